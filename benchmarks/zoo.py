@@ -1,0 +1,22 @@
+"""The benchmark's models, with seeded weights that give results of order one."""
+
+from typing import Any
+
+import timm
+import torch
+import torchvision
+
+from torchkiln.models.weights import enliven, example_image, seeded
+
+IMAGE = (3, 224, 224)
+
+
+def build(name: str) -> Any:
+    with seeded():
+        in_torchvision = name in torchvision.models.list_models()
+        model = torchvision.models.get_model(name) if in_torchvision else timm.create_model(name)
+        return enliven(model, example_image(IMAGE, batch=4))
+
+
+def images(batch: int) -> Any:
+    return torch.randn(batch, *IMAGE, generator=torch.Generator().manual_seed(1))

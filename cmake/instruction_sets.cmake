@@ -1,0 +1,21 @@
+# Builds src/kernels/simd once for each instruction set, each in its own namespace. The CPU chooses at run time.
+file(GLOB simd_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/kernels/simd/*.cpp)
+
+function(kiln_instruction_set name lanes)
+  add_library(kiln_simd_${name} OBJECT ${simd_sources})
+  target_include_directories(kiln_simd_${name} PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
+  target_compile_definitions(kiln_simd_${name} PRIVATE KILN_ISA=${name} KILN_LANES=${lanes})
+  # A register tile needs -O3 in every build type: at -O2 it runs at under half the speed.
+  target_compile_options(kiln_simd_${name} PRIVATE -O3 -g0 -ffp-contract=fast -fno-math-errno -Wno-psabi ${ARGN})
+endfunction()
+
+kiln_instruction_set(generic 4)
+set(KILN_INSTRUCTION_SETS generic)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  kiln_instruction_set(avx2 8 -mavx2 -mfma)
+  kiln_instruction_set(avx512 16 -mavx512f -mavx512vl -mavx512dq -mavx512bw -mfma)
+  list(APPEND KILN_INSTRUCTION_SETS avx2 avx512)
+endif()
+foreach(name IN LISTS KILN_INSTRUCTION_SETS)
+  target_sources(kiln_kernels PRIVATE $<TARGET_OBJECTS:kiln_simd_${name}>)
+endforeach()

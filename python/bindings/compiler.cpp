@@ -1,0 +1,32 @@
+#include <nanobind/stl/function.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "arrays.h"
+
+namespace kiln::python {
+
+void bind_compiler(nb::module_& module) {
+  using ReleasesGil = nb::call_guard<nb::gil_scoped_release>;
+  nb::class_<ExportedMethod>(module, "ExportedMethod")
+      .def(nb::init<std::string, std::string>())
+      .def(
+          "borrow_weight",
+          [](ExportedMethod& method, const std::string& name, const AnyArray& array) {
+            method.weights[name] = borrow_weight(array);
+          },
+          nb::keep_alive<1, 3>())
+      .def_rw("symbol_names", &ExportedMethod::symbol_names)
+      .def_rw("positional_parameters", &ExportedMethod::positional_parameters);
+  nb::class_<CompileOptions>(module, "CompileOptions")
+      .def(nb::init<RunOptions>())
+      .def_rw("metadata", &CompileOptions::metadata)
+      .def_rw("seed", &CompileOptions::seed)
+      .def_rw("on_stage", &CompileOptions::on_stage);
+  module.def("compile", compile, ReleasesGil());
+  module.def("compile_file", compile_file, ReleasesGil());
+  module.def("supported_operators", supported_operators);
+}
+
+}  // namespace kiln::python

@@ -1,0 +1,40 @@
+#include <cstring>
+
+#include "arrays.h"
+
+namespace kiln::python {
+namespace {
+
+// A message may quote a damaged file, so it need not be valid UTF-8.
+void raise_as(const char* name, const std::exception& error) {
+  const nb::object text =
+      nb::steal(PyUnicode_DecodeUTF8(error.what(), static_cast<Py_ssize_t>(std::strlen(error.what())), "replace"));
+  PyErr_SetObject(nb::module_::import_("torchkiln.errors").attr(name).ptr(), text.ptr());
+}
+
+void translate(const std::exception_ptr& thrown, void* /*payload*/) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const CaptureError& error) {
+    raise_as("CaptureError", error);
+  } catch (const UnsupportedError& error) {
+    raise_as("UnsupportedError", error);
+  } catch (const InputError& error) {
+    raise_as("InputError", error);
+  } catch (const FileError& error) {
+    raise_as("FileError", error);
+  } catch (const BackendError& error) {
+    raise_as("BackendError", error);
+  } catch (const Error& error) {
+    raise_as("Error", error);
+  }
+}
+
+}  // namespace
+}  // namespace kiln::python
+
+NB_MODULE(_core, module) {
+  nanobind::register_exception_translator(kiln::python::translate);
+  kiln::python::bind_program(module);
+  kiln::python::bind_compiler(module);
+}

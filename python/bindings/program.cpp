@@ -1,0 +1,75 @@
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "arrays.h"
+
+namespace kiln::python {
+namespace {
+
+using Arrays = std::vector<DenseArray>;
+using ReleasesGil = nb::call_guard<nb::gil_scoped_release>;
+
+void bind_descriptions(nb::module_& module) {
+  nb::class_<DynamicSize>(module, "DynamicSize")
+      .def_ro("name", &DynamicSize::name)
+      .def_ro("min", &DynamicSize::min)
+      .def_ro("max", &DynamicSize::max);
+  nb::class_<TensorSpec>(module, "TensorSpec")
+      .def_ro("name", &TensorSpec::name)
+      .def_prop_ro("dtype", [](const TensorSpec& spec) { return name_of(spec.dtype); })
+      .def_ro("shape", &TensorSpec::shape);
+  nb::class_<MethodSpec>(module, "MethodSpec")
+      .def_ro("name", &MethodSpec::name)
+      .def_ro("inputs", &MethodSpec::inputs)
+      .def_ro("outputs", &MethodSpec::outputs)
+      .def_ro("sizes", &MethodSpec::sizes)
+      .def_ro("changed_inputs", &MethodSpec::changed_inputs)
+      .def_ro("operators", &MethodSpec::operators)
+      .def_ro("structure", &MethodSpec::structure);
+  nb::class_<ProfileStep>(module, "ProfileStep")
+      .def_ro("module", &ProfileStep::module)
+      .def_ro("operators", &ProfileStep::operators)
+      .def_ro("kernel", &ProfileStep::kernel)
+      .def_ro("shape", &ProfileStep::shape)
+      .def_ro("flops", &ProfileStep::flops)
+      .def_ro("seconds", &ProfileStep::seconds);
+}
+
+}  // namespace
+
+void bind_program(nb::module_& module) {
+  bind_descriptions(module);
+  nb::class_<RunOptions>(module, "RunOptions").def(nb::init<int, bool, bool>());
+  nb::class_<Program>(module, "Program")
+      .def_static("load", &Program::load, ReleasesGil())
+      .def("save", &Program::save, ReleasesGil())
+      .def("run",
+           [](const Program& program, std::string_view method, const Arrays& inputs) {
+             return to_numpy(without_gil([&] { return program.run(method, borrow(inputs)); }));
+           })
+      .def("run_reference",
+           [](const Program& program, std::string_view method, const Arrays& inputs) {
+             return to_numpy(without_gil([&] { return program.run_reference(method, borrow(inputs)); }));
+           })
+      .def("profile",
+           [](const Program& program, std::string_view method, const Arrays& inputs) {
+             return without_gil([&] { return program.profile(method, borrow(inputs)); });
+           })
+      .def("state_dict",
+           [](const Program& program) { return to_numpy(without_gil([&] { return program.state_dict(); })); })
+      .def("reset_state", &Program::reset_state, ReleasesGil())
+      .def("clone", &Program::clone, ReleasesGil())
+      .def("methods", &Program::methods)
+      .def("input_shapes", &Program::input_shapes)
+      .def("metadata", &Program::metadata)
+      .def("weight_bytes", &Program::weight_bytes)
+      .def("threads", &Program::threads)
+      .def("instruction_set", &Program::instruction_set)
+      .def("graph_text", &Program::graph_text);
+  module.def("instruction_sets", instruction_sets);
+}
+
+}  // namespace kiln::python

@@ -1,0 +1,29 @@
+"""Kiln compiles PyTorch models and runs them on its own CPU engine."""
+
+from torchkiln._core import instruction_sets
+from torchkiln.compiler import compile, load
+from torchkiln.errors import BackendError, CaptureError, Error, FileError, InputError, UnsupportedError
+from torchkiln.example import Method
+from torchkiln.program import Program
+from torchkiln.specs import Dim, ProfileStep, TensorSpec
+from torchkiln.structure import Output
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BackendError",
+    "CaptureError",
+    "Dim",
+    "Error",
+    "FileError",
+    "InputError",
+    "Method",
+    "Output",
+    "ProfileStep",
+    "Program",
+    "TensorSpec",
+    "UnsupportedError",
+    "compile",
+    "instruction_sets",
+    "load",
+]

@@ -1,0 +1,17 @@
+"""Optional dependencies, imported on first use."""
+
+import importlib
+from types import ModuleType
+
+from torchkiln.errors import Error
+
+_EXTRAS = {"torch": "torch", "PIL": "models", "timm": "models", "torchvision": "models", "transformers": "models"}
+
+
+def need(module: str, purpose: str) -> ModuleType:
+    """Imports `module`, or says how to install it."""
+    package = module.partition(".")[0]
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise Error(f"{purpose} needs {error.name or package}: pip install 'torchkiln[{_EXTRAS[package]}]'") from None

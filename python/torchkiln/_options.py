@@ -1,0 +1,34 @@
+"""Checks the keywords that compiling and loading share."""
+
+import sys
+from collections.abc import Mapping
+
+from torchkiln import _core
+from torchkiln._stages import Stages
+from torchkiln.errors import InputError, UnsupportedError
+
+_MAX_THREADS = 256
+
+
+def run_options(threads: int | None, winograd: bool, low_memory: bool = False) -> _core.RunOptions:
+    if threads is not None and not (isinstance(threads, int) and 1 <= threads <= _MAX_THREADS):
+        raise InputError(f"threads is {threads!r}, but must be a whole number from 1 to {_MAX_THREADS}.")
+    return _core.RunOptions(threads or 0, bool(winograd), bool(low_memory))
+
+
+def compile_options(
+    run: _core.RunOptions, stages: Stages, precision: str, metadata: Mapping[str, str] | None, seed: int | None
+) -> _core.CompileOptions:
+    if precision != "fp32":
+        raise UnsupportedError(f"precision is {precision!r}, but this release of Kiln has only 'fp32'.")
+    for key, value in (metadata or {}).items():
+        if not (isinstance(key, str) and isinstance(value, str)):
+            raise InputError(f"metadata maps strings to strings, but has {key!r}: {value!r}.")
+    if seed is None:
+        torch = sys.modules.get("torch")
+        seed = torch.initial_seed() if torch else 0
+    options = _core.CompileOptions(run)
+    options.metadata = dict(metadata or {})
+    options.seed = seed % 2**63
+    options.on_stage = stages.finished
+    return options

@@ -1,0 +1,45 @@
+"""Runs `torch.export`, and hands its result to the C++ importer. Only this package and the models need PyTorch."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from torchkiln import _core
+from torchkiln.capture.serialize import serialize
+from torchkiln.capture.tracing import trace
+from torchkiln.capture.wrappers import MethodOf
+from torchkiln.errors import InputError
+from torchkiln.example import Method
+
+
+def _examples(example: Method, methods: Mapping[str, Any] | None) -> dict[str, Method]:
+    examples = {name: given if isinstance(given, Method) else Method(given) for name, given in (methods or {}).items()}
+    if example.args is not None or example.kwargs is not None:
+        if "forward" in examples:
+            raise InputError("The example for forward() was given twice: as the arguments, and in methods.")
+        examples = {"forward": example, **examples}
+    if not examples:
+        raise InputError("Compiling an nn.Module needs example inputs, as in torchkiln.compile(model, (x,)).")
+    return examples
+
+
+def capture_methods(model: Any, example: Method, methods: Mapping[str, Any] | None) -> list[_core.ExportedMethod]:
+    if isinstance(model, torch.export.ExportedProgram):
+        model = {"forward": model}
+    if (
+        isinstance(model, Mapping)
+        and model
+        and all(isinstance(p, torch.export.ExportedProgram) for p in model.values())
+    ):
+        if example.dynamic_shapes is not None or methods:
+            raise InputError("An ExportedProgram is already captured, so its shapes and methods cannot be chosen here.")
+        return [serialize(name, program) for name, program in model.items()]
+    if not isinstance(model, torch.nn.Module):
+        raise InputError(
+            f"The model must be an nn.Module, an ExportedProgram, a file or a model's name, but is a {type(model).__name__}."
+        )
+    return [
+        trace(name, model if name == "forward" else MethodOf(model, name), given)
+        for name, given in _examples(example, methods).items()
+    ]

@@ -1,0 +1,52 @@
+"""An `ExportedProgram` as JSON and borrowed weights, with no archive and no pickle in between."""
+
+import json
+from typing import Any
+
+import torch
+from torch._export.serde import schema
+from torch._export.serde import serialize as serde
+from torch.utils import _pytree as pytree
+
+from torchkiln import _arrays, _core
+from torchkiln.capture.wrappers import WRAPPED
+from torchkiln.errors import CaptureError
+
+
+def _name_containers(spec: Any) -> None:
+    """PyTorch serialises a container only if its class has been given a name."""
+    if spec.is_leaf():
+        return
+    kind = spec.context if spec.type is pytree.namedtuple else spec.type
+    if spec.type is pytree.namedtuple and kind not in pytree.SUPPORTED_SERIALIZED_TYPES:
+        pytree._register_namedtuple(kind, serialized_type_name=f"{kind.__module__}.{kind.__qualname__}")
+    for child in spec.children() if hasattr(spec, "children") else spec.children_specs:
+        _name_containers(child)
+
+
+def _graph_json(program: torch.export.ExportedProgram) -> str:
+    _name_containers(program.call_spec.in_spec)
+    _name_containers(program.call_spec.out_spec)
+    serializer = serde.GraphModuleSerializer(program.graph_signature, program.module_call_graph)
+    serialized = schema.ExportedProgram(
+        graph_module=serializer.serialize(program.graph_module),
+        opset_version={},
+        range_constraints=serde.serialize_range_constraints(program.range_constraints),
+        schema_version=schema.SchemaVersion(*schema.SCHEMA_VERSION),
+        guards_code=program._guards_code,
+    )
+    text = json.dumps(serde._dataclass_to_dict(serialized), cls=serde.EnumEncoder, allow_nan=False)
+    return text.replace(f"{WRAPPED}.", "").replace(f",{WRAPPED},", ",,")
+
+
+def serialize(name: str, program: torch.export.ExportedProgram) -> _core.ExportedMethod:
+    try:
+        exported = _core.ExportedMethod(name, _graph_json(program))
+    except (serde.SerializeError, NotImplementedError) as error:
+        cause = error.__cause__ or error
+        raise CaptureError(f"PyTorch cannot serialise the graph of {name}(): {str(cause).splitlines()[0]}") from error
+    for key, weight in {**program.state_dict, **program.constants}.items():
+        if isinstance(weight, torch.Tensor):
+            key = key.removeprefix(f"{WRAPPED}.")
+            exported.borrow_weight(key, _arrays.view_of(weight, f"The weight '{key}'"))
+    return exported

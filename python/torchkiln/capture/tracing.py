@@ -1,0 +1,80 @@
+"""`torch.export`, set up so that it captures what the user meant."""
+
+import contextlib
+import inspect
+import io
+import logging
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+import torch.fx.experimental._config as shape_config
+from torch.utils import _pytree as pytree
+
+from torchkiln import _core
+from torchkiln.capture import dynamic
+from torchkiln.capture.diagnosis import explain
+from torchkiln.capture.serialize import serialize
+from torchkiln.errors import Error, InputError
+from torchkiln.example import Method
+
+
+def _own_copy(value: Any) -> Any:
+    """One tensor given twice would otherwise be traced as a single input."""
+    if isinstance(value, np.ndarray):
+        return torch.from_numpy(value.copy())
+    if isinstance(value, torch.Tensor):
+        if not value.is_cpu:
+            raise InputError(f"An example input is on '{value.device}'. Move the model and its inputs to the CPU.")
+        return value.detach().clone(memory_format=torch.contiguous_format)
+    # A tokenizer's result is a mapping that torch.export does not know.
+    return pytree.tree_map(_own_copy, dict(value)) if isinstance(value, Mapping) else value
+
+
+def example_call(example: Method) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    args = () if example.args is None else example.args
+    return tuple(args) if type(args) in (tuple, list) else (args,), dict(example.kwargs or {})
+
+
+def positional_parameters(model: torch.nn.Module) -> list[str]:
+    parameters = inspect.signature(model.forward).parameters.values()
+    return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+
+
+@contextlib.contextmanager
+def _quiet_failures() -> Iterator[None]:
+    """A failing export prints its partial graph and logs tracebacks; Kiln's own error says what matters."""
+    loggers = [logging.getLogger(name) for name in ("torch._subclasses.fake_tensor", "torch.fx.experimental.recording")]
+    levels = [logger.level for logger in loggers]
+    for logger in loggers:
+        logger.setLevel(logging.CRITICAL)
+    printed = io.StringIO()
+    try:
+        with contextlib.redirect_stderr(printed):
+            yield
+    finally:
+        for logger, level in zip(loggers, levels, strict=True):
+            logger.setLevel(level)
+    sys.stderr.write(printed.getvalue())
+
+
+def trace(name: str, model: torch.nn.Module, example: Method) -> _core.ExportedMethod:
+    # Under the caller's no_grad, the model's own no_grad regions would leave no mark.
+    with torch.inference_mode(False), torch.enable_grad():
+        given_args, given_kwargs = example_call(example)
+        args, kwargs = pytree.tree_map(_own_copy, (given_args, given_kwargs))
+        try:
+            shapes = dynamic.resolve(example.dynamic_shapes, model, (given_args, given_kwargs), (args, kwargs))
+            # Without this setting, an example batch of 1 would be taken as fixed.
+            with _quiet_failures(), shape_config.patch(backed_size_oblivious=shapes is not None):
+                program = torch.export.export(model, args, kwargs, dynamic_shapes=shapes, strict=False)
+        except Error:
+            raise
+        except Exception as error:
+            raise explain(name, error) from error
+    exported = serialize(name, program)
+    exported.symbol_names = dynamic.symbol_names(program, shapes, model, args, kwargs)
+    exported.positional_parameters = positional_parameters(model)
+    return exported

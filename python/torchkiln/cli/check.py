@@ -1,0 +1,139 @@
+"""`--check`: compares a program with PyTorch over several calls, and at the bounds of its dynamic sizes."""
+
+import copy
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from torchkiln import _arrays
+from torchkiln._arrays import Array
+from torchkiln.cli import inputs, terminal
+from torchkiln.cli.subject import Subject
+from torchkiln.errors import Error
+from torchkiln.program import CompiledMethod
+from torchkiln.structure import Output
+
+# Of the largest expected magnitude.
+_TOLERANCES = {"float16": 1e-2, "bfloat16": 5e-2}
+_TOLERANCE = 1e-4
+# An upper bound past this many input elements is approached rather than reached.
+_MAX_ELEMENTS = 2**24
+_SEARCH_STEPS = 64
+
+
+def as_numpy(value: Any) -> Array:
+    return _arrays.to_numpy(_arrays.view_of(value, "A result")) if hasattr(value, "shape") else np.asarray(value)
+
+
+def leaves_of(value: Any) -> Iterator[Array]:
+    if isinstance(value, dict | Output):
+        value = list(value.values())
+    elif hasattr(value, "__dataclass_fields__"):
+        value = [getattr(value, field) for field in value.__dataclass_fields__]
+    if isinstance(value, tuple | list):
+        for item in value:
+            yield from leaves_of(item)
+    elif value is not None and not isinstance(value, str):
+        yield as_numpy(value)
+
+
+def relative_error(got: Array, expected: Array) -> float:
+    """The largest difference over the largest expected magnitude. NaN, infinities and integers must match exactly."""
+    if got.shape != expected.shape:
+        return math.inf
+    if expected.dtype.kind != "f":
+        return 0.0 if np.array_equal(got, expected) else math.inf
+    finite = np.isfinite(expected)
+    if not np.array_equal(got[~finite], expected[~finite], equal_nan=True) or not np.isfinite(got[finite]).all():
+        return math.inf
+    difference = np.abs(got[finite].astype(np.float64) - expected[finite]).max(initial=0)
+    scale = float(np.abs(expected[finite]).max(initial=0))
+    return float(difference / scale if scale else difference)
+
+
+def call_with(
+    function: Callable[..., Any], method: CompiledMethod, arrays: Sequence[Array], in_torch: bool
+) -> Callable[[], Any]:
+    """A call on copies of the arrays, which gives the results and what became of the copies."""
+    tensors: list[Any] = [array.copy() for array in arrays]
+    if in_torch:
+        halves = [spec.dtype == "bfloat16" for spec in method.inputs]
+        tensors = [
+            _arrays.to_torch(_arrays.as_bfloat16(t) if half else t) for t, half in zip(tensors, halves, strict=True)
+        ]
+    args, kwargs = method.signature.unflatten(tensors)
+    return lambda: (function(*args, **kwargs), tensors)
+
+
+def _fits(method: CompiledMethod, sizes: Sequence[int]) -> bool:
+    shapes = method.input_shapes(sizes)
+    return shapes is not None and sum(map(math.prod, shapes)) <= _MAX_ELEMENTS
+
+
+def _sizes_at_bounds(method: CompiledMethod) -> Iterator[list[int]]:
+    """For each dynamic size, the least and the greatest value that the method takes with the others typical."""
+    typical = inputs.typical_sizes(method)
+    for index, dim in enumerate(method.signature.sizes):
+        top = 2 * typical[index] + 1 if dim.max is None else dim.max
+        moved = lambda value, index=index: [*typical[:index], value, *typical[index + 1 :]]  # noqa: E731
+        lowest = range(max(dim.min, 1), max(dim.min, 1) + _SEARCH_STEPS)
+        highest = ((top >> halvings) - step for halvings in range(top.bit_length()) for step in range(_SEARCH_STEPS))
+        for values in (lowest, highest):
+            if (found := next((moved(v) for v in values if v > 0 and _fits(method, moved(v))), None)) is not None:
+                yield found
+
+
+def _calls(method: CompiledMethod, first: list[Array], count: int) -> Iterator[tuple[str, list[Array]]]:
+    generator = np.random.default_rng(1)
+    yield "the inputs above", first
+    for _ in range(count - 1):
+        yield (
+            "new random inputs",
+            [inputs.made_up(a.dtype.name, a.shape, generator) if a.dtype.kind == "f" else a for a in first],
+        )
+    for sizes in _sizes_at_bounds(method) if method.signature.sizes else ():
+        label = ", ".join(f"{dim.name} = {size}" for dim, size in zip(method.signature.sizes, sizes, strict=True))
+        yield label, inputs.made_up_inputs(method, sizes, generator)
+
+
+def eager_method(subject: Subject, name: str) -> Callable[..., Any]:
+    """On a copy of the model, which may change its own buffers."""
+    import torch
+
+    assert subject.named is not None
+    module = copy.deepcopy(subject.named.module)
+    function: Callable[..., Any] = torch.no_grad()(module if name == "forward" else getattr(module, name))
+    return function
+
+
+def check(subject: Subject, name: str, first: list[Array]) -> None:
+    method = subject.program.clone().method(name)
+    if "random" in method.signature.operators:
+        raise Error("--check cannot compare a model that draws random numbers. Put it in evaluation mode.")
+    in_torch = subject.named is not None
+    # Running a .pt2 file in PyTorch would mean unpickling it.
+    judge = "PyTorch" if in_torch else "Kiln's reference interpreter (a file holds no PyTorch model)"
+    oracle = eager_method(subject, name) if in_torch else subject.program.clone().method(name).run_reference
+    tolerance = max(
+        (_TOLERANCES.get(spec.dtype, _TOLERANCE) for spec in method.inputs + method.outputs), default=_TOLERANCE
+    )
+    worst, labels = 0.0, []
+    for label, arrays in _calls(method, first, 3 if in_torch else 2):
+        with terminal.working(f"Checking with {label}"):
+            got = list(leaves_of(call_with(method, method, arrays, in_torch)()))
+            try:
+                expected = list(leaves_of(call_with(oracle, method, arrays, in_torch)()))
+            except (RuntimeError, ValueError, IndexError, AssertionError) as failure:
+                raise Error(f"With {label}, Kiln gives a result but PyTorch fails: {failure}") from failure
+        error = max(map(relative_error, got, expected), default=0.0) if len(got) == len(expected) else math.inf
+        if not error <= tolerance:
+            raise Error(
+                f"With {label}, the result differs from {judge}: the error is {error:.2g} of the largest value, past {tolerance:g}."
+            )
+        worst = max(worst, error)
+        labels.append(label)
+    terminal.say(f"check: matches {judge} on {len(labels)} calls; largest error {worst:.1e} of the largest value")
+    if bounds := [label for label in labels if "=" in label]:
+        terminal.say(f"       including {'; '.join(bounds)}")

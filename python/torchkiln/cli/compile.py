@@ -1,0 +1,28 @@
+"""Compile a model to a .kiln file."""
+
+import argparse
+from pathlib import Path
+
+from torchkiln.cli import subject, terminal
+from torchkiln.errors import FileError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    subject.add_model_arguments(parser)
+    parser.add_argument("-o", "--output", required=True, type=Path, metavar="FILE", help="the file to write")
+
+
+def check_destination(path: Path) -> None:
+    """Before the long work, not after it."""
+    if not path.resolve().parent.is_dir():
+        raise FileError(f"Cannot write '{path}': its folder does not exist.")
+    if path.is_dir():
+        raise FileError(f"Cannot write '{path}': it is a folder.")
+
+
+def execute(options: argparse.Namespace) -> None:
+    check_destination(options.output)
+    program = subject.compile_subject(options).program
+    with terminal.working(f"Writing {options.output}"):
+        program.save(options.output)
+    terminal.say(f"Wrote {options.output} ({terminal.size_text(options.output.stat().st_size)})")

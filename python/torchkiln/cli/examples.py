@@ -1,0 +1,76 @@
+"""The example call for a named model, once --shape and --input have had their say."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchkiln._arrays import Array, dense
+from torchkiln.capture.tracing import example_call, positional_parameters
+from torchkiln.capture.wrappers import MethodOf
+from torchkiln.cli.inputs import made_up, typical_size
+from torchkiln.cli.shapes import ShapeOption
+from torchkiln.errors import InputError
+from torchkiln.example import Method
+from torchkiln.models.named import NamedModel
+from torchkiln.specs import Dim
+
+
+def parameters_of(named: NamedModel, method: str) -> list[str]:
+    return positional_parameters(named.module if method == "forward" else MethodOf(named.module, method))
+
+
+def _shaped(option: ShapeOption, present: Any) -> torch.Tensor:
+    old_shape = tuple(present.shape) if isinstance(present, torch.Tensor) else ()
+    dtype = option.dtype or (
+        str(present.dtype).removeprefix("torch.") if isinstance(present, torch.Tensor) else "float32"
+    )
+    shape = []
+    for axis, size in enumerate(option.sizes):
+        if isinstance(size, Dim):
+            fits = len(old_shape) == len(option.sizes) and size.min <= old_shape[axis] <= (size.max or old_shape[axis])
+            shape.append(old_shape[axis] if fits else typical_size(size, axis))
+        else:
+            shape.append(size)
+    return torch.from_numpy(made_up(dtype, shape, np.random.default_rng(0))).to(getattr(torch, dtype))
+
+
+def example_for(named: NamedModel, method: str, shapes: Sequence[ShapeOption], given: Mapping[str, Array]) -> Method:
+    if not shapes and not given:
+        return named.require_example()
+    parameters = parameters_of(named, method)
+    args, kwargs = example_call(named.example or Method())
+    values = dict(zip(parameters, args, strict=False)) | kwargs
+    dims: dict[str, Any] = {}
+    dynamic: dict[str, dict[int, Any]] = {}
+    for position, option in enumerate(shapes):
+        name = option.name or (parameters[position] if position < len(parameters) else f"#{position + 1}")
+        if name not in parameters and name not in values:
+            raise InputError(f"--shape names '{name}', but {method}() takes: {', '.join(parameters)}.")
+        values[name] = _shaped(option, values.get(name))
+        for axis, size in enumerate(option.sizes):
+            if isinstance(size, Dim):
+                dim = dims.setdefault(size.name, torch.export.Dim(size.name, min=size.min, max=size.max))
+                dynamic.setdefault(name, {})[axis] = dim
+    for name, array in given.items():
+        if name not in parameters and name not in values:
+            raise InputError(f"--input names '{name}', but {method}() takes: {', '.join(parameters)}.")
+        present = values.get(name)
+        if (
+            isinstance(present, torch.Tensor)
+            and present.is_floating_point()
+            and array.dtype == np.float64
+            and present.dtype != torch.float64
+        ):
+            raise InputError(
+                f"'{name}' is float64, but the model takes {str(present.dtype).removeprefix('torch.')}. Convert it first."
+            )
+        values[name] = torch.from_numpy(dense(array).copy())
+    collection = torch.export.ShapesCollection()
+    for name, axes in dynamic.items():
+        collection[values[name]] = axes
+    leading = []
+    while len(leading) < len(parameters) and parameters[len(leading)] in values:
+        leading.append(values.pop(parameters[len(leading)]))
+    return Method(tuple(leading), values, collection if dynamic else None)

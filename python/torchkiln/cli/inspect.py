@@ -1,0 +1,66 @@
+"""Describe a .kiln or .pt2 file."""
+
+import argparse
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any
+
+from torchkiln import compiler
+from torchkiln.cli import terminal
+from torchkiln.program import Program
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", type=Path, metavar="FILE")
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--json", action="store_true", help="print JSON")
+    form.add_argument("--graph", action="store_true", help="print the graph")
+
+
+def _facts(path: Path, program: Program) -> dict[str, Any]:
+    return {
+        "file": str(path),
+        "file_bytes": path.stat().st_size,
+        "weight_bytes": program.weight_bytes,
+        "metadata": program.metadata,
+        "state": {name: list(value.shape) for name, value in program.state_dict().items()},
+        "methods": {
+            name: {
+                "inputs": list(map(dataclasses.asdict, method.inputs)),
+                "outputs": list(map(dataclasses.asdict, method.outputs)),
+                "operators": method.signature.operators,
+            }
+            for name, method in program.methods.items()
+        },
+    }
+
+
+def _show(facts: dict[str, Any], program: Program) -> None:
+    terminal.say(
+        f"{facts['file']}: {terminal.size_text(facts['file_bytes'])}, weights {terminal.size_text(facts['weight_bytes'])}"
+    )
+    for key, value in facts["metadata"].items():
+        terminal.say(f"{key}: {value}")
+    for name, method in program.methods.items():
+        terminal.say(f"\n{name}()")
+        for role, specs in (("input ", method.inputs), ("output", method.outputs)):
+            for spec in specs:
+                terminal.say(f"  {role} {spec}")
+        counts = sorted(method.signature.operators.items(), key=lambda entry: -entry[1])
+        terminal.say("  operators: " + (", ".join(f"{count} {operator}" for operator, count in counts) or "none"))
+    if facts["state"]:
+        terminal.say("\nstate")
+    for name, shape in facts["state"].items():
+        terminal.say(f"  {name} {shape}")
+
+
+def execute(options: argparse.Namespace) -> None:
+    with terminal.working(f"Reading {options.file}"):
+        program = compiler.compile(options.file)
+    if options.graph:
+        terminal.say(program.graph_text().rstrip())
+    elif options.json:
+        print(json.dumps(_facts(options.file, program), indent=2))
+    else:
+        _show(_facts(options.file, program), program)

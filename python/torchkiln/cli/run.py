@@ -1,0 +1,142 @@
+"""Run a model, and optionally check it against PyTorch or profile it."""
+
+import argparse
+import functools
+import statistics
+import sys
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from torchkiln._arrays import Array
+from torchkiln.cli import check, images, inputs, subject, tensor_files, terminal
+from torchkiln.errors import InputError
+from torchkiln.program import CompiledMethod
+from torchkiln.specs import ProfileStep
+
+_TIMING_SECONDS = 0.5
+_TOP_CLASSES = 5
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    subject.add_model_arguments(parser)
+    parser.add_argument(
+        "--input",
+        action="extend",
+        nargs="+",
+        default=[],
+        metavar="[NAME=]FILE",
+        help="a .npy, .npz or .safetensors file, or a JPEG or PNG for an image model (default: seeded random inputs)",
+    )
+    parser.add_argument(
+        "--output", type=Path, metavar="FILE", help="write the results to a .npy, .npz or .safetensors file"
+    )
+    parser.add_argument("--check", action="store_true", help="compare with PyTorch, and show its time too")
+    parser.add_argument("--profile", action="store_true", help="show the time of each step")
+    subject.add_engine_arguments(parser)
+    parser.add_argument("--low-memory", action="store_true", help="keep no packed copy of the weights; slower")
+
+
+def _first_inputs(found: subject.Subject, method: CompiledMethod) -> list[Array]:
+    if found.example is not None:
+        from torchkiln.capture.tracing import example_call
+
+        return [check.as_numpy(tensor) for tensor in method.signature.flatten(*example_call(found.example))]
+    names = [spec.name for spec in method.inputs]
+    if not found.given:
+        return inputs.made_up_inputs(method, inputs.typical_sizes(method), np.random.default_rng(0))
+    if set(found.given) != set(names):
+        raise InputError(f"{method.name}() takes {', '.join(names)}, but --input gave {', '.join(found.given)}.")
+    return [found.given[name] for name in names]
+
+
+def _repeat(call: Callable[[], object]) -> list[float]:
+    """Times at least three calls, after one to warm up."""
+    call()
+    times: list[float] = []
+    while len(times) < 3 or (sum(times) < _TIMING_SECONDS and len(times) < 10_000):
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    return times
+
+
+def _show_result(name: str, result: Array) -> None:
+    text = f"{name}: {result.dtype}{list(result.shape)}"
+    if result.size <= 8:
+        terminal.say(f"{text} = {np.array2string(result.ravel(), precision=5, separator=', ')}")
+    else:
+        terminal.say(f"{text}, from {result.min():.4g} to {result.max():.4g}")
+
+
+def _show_classes(logits: Array, classes: Sequence[str], pictures: Sequence[Path]) -> None:
+    for picture, row in zip(pictures, logits.astype(np.float64), strict=True):
+        weights = np.exp(row - row.max())
+        terminal.say(str(picture))
+        for index in np.argsort(-row, kind="stable")[:_TOP_CLASSES]:
+            terminal.say(f"  {weights[index] / weights.sum():6.1%}  {classes[index]}")
+
+
+def _show_times(found: subject.Subject, name: str, arrays: list[Array], with_eager: bool) -> None:
+    method = found.program.clone().method(name)
+    ours = statistics.median(_repeat(check.call_with(method, method, arrays, in_torch=False)))
+    threads = found.program.threads
+    line = f"time:  {1e3 * ours:.3g} ms on {threads} thread{'s' * (threads > 1)} ({found.program.instruction_set})"
+    if with_eager:
+        sys.modules["torch"].set_num_threads(threads)
+        theirs = statistics.median(
+            _repeat(check.call_with(check.eager_method(found, name), method, arrays, in_torch=True))
+        )
+        line += f"; PyTorch eager {1e3 * theirs:.3g} ms, {theirs / ours:.2f} times as long"
+    terminal.say(line)
+
+
+def show_profile(profile: Callable[[], list[ProfileStep]]) -> None:
+    runs: list[list[ProfileStep]] = []
+    _repeat(lambda: runs.append(profile()))
+    steps = [
+        sorted(samples, key=lambda step: step.seconds)[len(samples) // 2] for samples in zip(*runs[1:], strict=True)
+    ]
+    total = sum(step.seconds for step in steps) or 1.0
+    rows = (
+        (
+            s.module,
+            s.operators,
+            s.kernel,
+            "x".join(map(str, s.shape)),
+            f"{1e3 * s.seconds:.3f}",
+            f"{s.seconds / total:.1%}",
+            f"{s.gflops:.1f}" if s.flops else "",
+        )
+        for s in steps
+    )
+    terminal.show_table(
+        ("module", "operators", "kernel", "shape", "ms", "share", "GFLOP/s"), rows, ("ms", "share", "GFLOP/s")
+    )
+
+
+def execute(options: argparse.Namespace) -> None:
+    if options.output:
+        tensor_files.check_writable(options.output, 1)
+    found = subject.compile_subject(options)
+    method = found.program.clone().method(options.method)
+    arrays = _first_inputs(found, method)
+    with terminal.working("Running"):
+        results = method.run_flat([array.copy() for array in arrays])
+    named_results = dict(zip((spec.name for spec in method.outputs), results, strict=True))
+    for name, result in named_results.items():
+        _show_result(name, result)
+    pictures = [path for _, path in map(inputs.split_option, options.input) if images.is_image(path)]
+    classes = found.named.classes if found.named else None
+    if pictures and classes and results[0].shape == (len(pictures), len(classes)):
+        _show_classes(results[0], classes, pictures)
+    if options.output:
+        tensor_files.write_tensors(options.output, named_results)
+    if options.check:
+        check.check(found, options.method, arrays)
+    _show_times(found, options.method, arrays, with_eager=options.check and found.named is not None)
+    if options.profile:
+        args, kwargs = method.signature.unflatten([array.copy() for array in arrays])
+        show_profile(functools.partial(method.profile, *args, **kwargs))

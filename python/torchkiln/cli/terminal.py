@@ -1,0 +1,74 @@
+"""What the command line shows. Names from models and files stay text: no markup, no control codes."""
+
+import contextlib
+import logging
+import re
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from torchkiln._stages import log
+
+_CONTROL_CODES = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_WIDTH_WHEN_PIPED = 200
+
+
+def _plain(text: str) -> str:
+    return _CONTROL_CODES.sub(lambda match: repr(match.group())[1:-1], text)
+
+
+def say(text: str = "") -> None:
+    print(_plain(text), flush=True)
+
+
+def complain(text: str) -> None:
+    print(f"kiln: {_plain(text)}", file=sys.stderr, flush=True)
+
+
+def show_table(columns: Sequence[str], rows: Iterable[Sequence[str]], numeric: Sequence[str] = ()) -> None:
+    table = Table(box=None, pad_edge=False)
+    for column in columns:
+        table.add_column(column, justify="right" if column in numeric else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(_plain(cell)) for cell in row))
+    Console(width=None if sys.stdout.isatty() else _WIDTH_WHEN_PIPED).print(table)
+
+
+@contextlib.contextmanager
+def working(activity: str) -> Iterator[None]:
+    """Shows a spinner on a terminal while long work goes on."""
+    if not sys.stderr.isatty():
+        yield
+        return
+    with Console(stderr=True).status(Text(_plain(activity)), refresh_per_second=4):
+        yield
+
+
+class _StderrHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        complain(record.getMessage())
+
+
+@contextlib.contextmanager
+def logging_to_stderr(verbose: bool) -> Iterator[None]:
+    handler, level, propagates = _StderrHandler(), log.level, log.propagate
+    log.addHandler(handler)
+    log.setLevel(logging.INFO if verbose else logging.WARNING)
+    log.propagate = False
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)
+        log.propagate = propagates
+
+
+def size_text(count: float) -> str:
+    for unit in ("bytes", "kB", "MB"):
+        if count < 1000:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:.3g} GB"

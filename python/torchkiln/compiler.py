@@ -1,0 +1,70 @@
+"""From a model, in any of the forms that Kiln takes, to a program."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from torchkiln import _core, _options, models
+from torchkiln._extras import need
+from torchkiln._stages import Stages
+from torchkiln.errors import InputError
+from torchkiln.example import Method
+from torchkiln.program import Program
+
+
+def compile(
+    model: Any,
+    args: Any = None,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    dynamic_shapes: Any = None,
+    methods: Mapping[str, Any] | None = None,
+    threads: int | None = None,
+    precision: str = "fp32",
+    metadata: Mapping[str, str] | None = None,
+    winograd: bool = True,
+    low_memory: bool = False,
+    seed: int | None = None,
+    dump: str | os.PathLike[str] | None = None,
+) -> Program:
+    """Compiles a model for Kiln's engine. The weights are copied, and nothing of the caller's changes.
+
+    Args:
+        model: An `nn.Module`, an `ExportedProgram` or a dict of them by method name, the path of a .pt2 or .kiln
+            file, or a name such as "torchvision:resnet18".
+        args: Example positional arguments. Only a module needs them.
+        kwargs: Example keyword arguments.
+        dynamic_shapes: As for `torch.export`, or "auto". Without it the program takes only the example's shapes.
+        methods: Example arguments, or a `Method`, for each method to compile. They share weights and state.
+        threads: By default KILN_THREADS, or else the cores that the process may use.
+        precision: Only "fp32".
+        metadata: Strings to keep with the program and its file.
+        winograd: False keeps a NaN or an infinity from spreading to neighbouring results, at some cost in speed.
+        low_memory: True keeps no second, packed copy of the weights, at some cost in speed.
+        seed: For dropout and other random operators. By default `torch.initial_seed()`.
+        dump: A folder to write the graph to after each stage.
+    """
+    stages = Stages(dump)
+    options = _options.compile_options(
+        _options.run_options(threads, winograd, low_memory), stages, precision, metadata, seed
+    )
+    example = Method(args, kwargs, dynamic_shapes)
+    if models.is_file(model):
+        if dynamic_shapes is not None or methods:
+            raise InputError(f"'{model}' is already captured, so its shapes and methods cannot be chosen here.")
+        return Program(_core.compile_file(os.fspath(model), options))
+    need("torch", "Compiling a PyTorch model")
+    from torchkiln import capture
+
+    if isinstance(model, str):
+        model, example = models.open_with_example(model, example)
+    exported = capture.capture_methods(model, example, methods)
+    stages.finished("capture")
+    return Program(_core.compile(exported, options))
+
+
+def load(
+    path: str | os.PathLike[str], threads: int | None = None, *, winograd: bool = True, low_memory: bool = False
+) -> Program:
+    """Opens a .kiln file. It needs neither PyTorch nor a compiler."""
+    return Program(_core.Program.load(os.fspath(path), _options.run_options(threads, winograd, low_memory)))

@@ -1,0 +1,65 @@
+"""Seeded weights for a model whose pretrained ones are out of reach."""
+
+import contextlib
+import socket
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from torchkiln._stages import log
+
+_FETCH_TIMEOUT_SECONDS = 15
+
+
+@contextlib.contextmanager
+def seeded() -> Iterator[None]:
+    """Makes random choices repeatable without moving the caller's generator."""
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        yield
+
+
+def example_image(shape: tuple[int, ...], batch: int = 1) -> torch.Tensor:
+    return torch.randn(batch, *shape, generator=torch.Generator().manual_seed(0))
+
+
+@torch.no_grad()
+def enliven(module: torch.nn.Module, sample: torch.Tensor) -> torch.nn.Module:
+    """Makes fresh weights give results of order one, so that a comparison with them can fail.
+
+    Many models start with a zero head, or with BatchNorm statistics under which the signal dies away.
+    """
+    for parameter in module.parameters():
+        if parameter.dim() > 1 and torch.count_nonzero(parameter) == 0:
+            torch.nn.init.normal_(parameter, std=0.02)
+    momenta = {m: m.momentum for m in module.modules() if isinstance(m, torch.nn.modules.batchnorm._BatchNorm)}
+    module.eval()
+    for norm in momenta:
+        norm.train().momentum = 1.0
+    if momenta:
+        module(sample)
+    for norm, momentum in momenta.items():
+        norm.eval().momentum = momentum
+    return module
+
+
+def pretrained_or_seeded(
+    name: str, create: Callable[[bool], Any], image_shape: Callable[[Any], tuple[int, ...]]
+) -> Any:
+    """`create(pretrained)` builds the model."""
+    timeout = socket.getdefaulttimeout()
+    socket.setdefaulttimeout(timeout or _FETCH_TIMEOUT_SECONDS)
+    try:
+        with seeded():
+            return create(True).eval()
+    except Exception as error:  # each zoo and HTTP library has its own errors
+        reason = (str(error).strip() or type(error).__name__).splitlines()[0][:120]
+        log.warning(
+            "%s has seeded random weights, because its pretrained ones could not be fetched (%s).", name, reason
+        )
+    finally:
+        socket.setdefaulttimeout(timeout)
+    with seeded():
+        module = create(False)
+        return enliven(module, example_image(image_shape(module), batch=4))

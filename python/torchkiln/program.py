@@ -1,0 +1,118 @@
+"""A compiled model."""
+
+import functools
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from torchkiln import _arrays, _core
+from torchkiln._arrays import Array
+from torchkiln.errors import InputError
+from torchkiln.signature import Signature
+from torchkiln.specs import ProfileStep, TensorSpec, profile_of
+
+
+class CompiledMethod:
+    """One method of a program. Call it as you would the model's."""
+
+    def __init__(self, core: _core.Program, spec: _core.MethodSpec) -> None:
+        self._core = core
+        self.signature = Signature(spec)
+        self.name = spec.name
+        self.inputs = self.signature.inputs
+        self.outputs = self.signature.outputs
+        self._run = functools.partial(core.run, spec.name)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.signature.call(self._run, args, kwargs)
+
+    def run_flat(self, tensors: Sequence[Any]) -> list[Array]:
+        """A call with one tensor for each of `inputs`, which gives one array for each of `outputs`."""
+        return [_arrays.to_numpy(result) for result in self.signature.run(self._run, tensors)]
+
+    def run_reference(self, /, *args: Any, **kwargs: Any) -> Any:
+        """The same call on Kiln's slow, plain interpreter."""
+        return self.signature.call(functools.partial(self._core.run_reference, self.name), args, kwargs)
+
+    def profile(self, /, *args: Any, **kwargs: Any) -> list[ProfileStep]:
+        """Makes one call and times each step of it."""
+        tensors = self.signature.flatten(args, kwargs)
+        return profile_of(self.signature.run(functools.partial(self._core.profile, self.name), tensors))
+
+    def input_shapes(self, sizes: Sequence[int]) -> list[list[int]] | None:
+        """The inputs' shapes at these values of `signature.sizes`, or None if a call would refuse them."""
+        return self._core.input_shapes(self.name, list(sizes))
+
+
+class Program:
+    """Made by `torchkiln.compile` or `torchkiln.load`. Calling it calls `forward`; other methods are attributes."""
+
+    def __init__(self, core: _core.Program) -> None:
+        self._core = core
+        self.methods = {spec.name: CompiledMethod(core, spec) for spec in core.methods()}
+
+    def method(self, name: str = "forward") -> CompiledMethod:
+        try:
+            return self.methods[name]
+        except KeyError:
+            raise InputError(f"This program has no method '{name}'. It has: {', '.join(self.methods)}.") from None
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.method()(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> CompiledMethod:
+        method: CompiledMethod | None = self.__dict__.get("methods", {}).get(name)
+        if method is None:
+            raise AttributeError(f"This program has no method or attribute '{name}'.")
+        return method
+
+    @property
+    def inputs(self) -> tuple[TensorSpec, ...]:
+        return self.method().inputs
+
+    @property
+    def outputs(self) -> tuple[TensorSpec, ...]:
+        return self.method().outputs
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        return self._core.metadata()
+
+    @property
+    def threads(self) -> int:
+        return self._core.threads()
+
+    @property
+    def instruction_set(self) -> str:
+        return self._core.instruction_set()
+
+    @property
+    def weight_bytes(self) -> int:
+        return self._core.weight_bytes()
+
+    def graph_text(self) -> str:
+        return self._core.graph_text()
+
+    def profile(self, /, *args: Any, **kwargs: Any) -> list[ProfileStep]:
+        """Makes one call of `forward` and times each step of it."""
+        return self.method().profile(*args, **kwargs)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a .kiln file, with the state as it is now. An existing file is replaced atomically."""
+        self._core.save(os.fspath(path))
+
+    def state_dict(self) -> dict[str, Any]:
+        """Copies of what the model writes and keeps between calls. Weights that never change are not state."""
+        return _arrays.named_results(self._core.state_dict())
+
+    def reset_state(self) -> None:
+        """Goes back to the state that the program was compiled or loaded with."""
+        self._core.reset_state()
+
+    def clone(self) -> "Program":
+        """A program with its own copy of the present state, over the same weights."""
+        return Program(self._core.clone())
+
+    def __repr__(self) -> str:
+        methods = (f"{method.name}({', '.join(map(str, method.inputs))})" for method in self.methods.values())
+        return f"<Program {'; '.join(methods)}>"

@@ -1,0 +1,111 @@
+"""One method's Python calling convention."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from torchkiln import _arrays, _core, structure
+from torchkiln._arrays import Array
+from torchkiln.errors import FileError, InputError
+from torchkiln.specs import dim_of, tensor_spec_of
+
+Result = TypeVar("Result")
+
+
+class Signature:
+    def __init__(self, spec: _core.MethodSpec) -> None:
+        self.name = spec.name
+        self.inputs = tuple(map(tensor_spec_of, spec.inputs))
+        self.outputs = tuple(map(tensor_spec_of, spec.outputs))
+        self.sizes = tuple(map(dim_of, spec.sizes))
+        self.operators = spec.operators
+        self._changed = spec.changed_inputs
+        self._labels = [f"{self.name}(): '{spec.name}'" for spec in self.inputs]
+        self._bfloat16 = [index for index, spec in enumerate(self.inputs) if spec.dtype == "bfloat16"]
+        try:
+            nesting = json.loads(spec.structure)
+            self._trees = {argument["name"]: argument["tree"] for argument in nesting["arguments"]}
+            self._names = {a["position"]: a["name"] for a in nesting["arguments"] if a["position"] is not None}
+            self._result = nesting["result"]
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
+            raise FileError(f"The description of {self.name}()'s arguments is damaged: {error!r}") from None
+        self._is_flat = all(self._trees.get(self._names.get(i)) == {"tensor": i} for i in range(len(self.inputs)))
+
+    def _named(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        expected = ", ".join(self._trees)
+        named = {self._names[i]: value for i, value in enumerate(args) if i in self._names}
+        # None may hold the place of a parameter that was left out at capture.
+        last = max(self._names, default=-1)
+        if any(i not in self._names and (value is not None or i > last) for i, value in enumerate(args)):
+            raise InputError(
+                f"{self.name}() takes {len(self._names)} positional arguments ({expected}), but got {len(args)}."
+            )
+        for name, value in kwargs.items():
+            if name in named:
+                raise InputError(f"{self.name}() got two values for '{name}'.")
+            if name not in self._trees:
+                raise InputError(f"{self.name}() was compiled without an argument '{name}'. It takes: {expected}.")
+            named[name] = value
+        for name, tree in self._trees.items():
+            if name not in named and structure.holds_tensors(tree):
+                raise InputError(f"{self.name}() is missing the argument '{name}'. It takes: {expected}.")
+        return named
+
+    def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Any]:
+        """The call's tensors, in the order of `inputs`."""
+        if self._is_flat and not kwargs and len(args) == len(self.inputs):
+            return args
+        tensors: list[Any] = [None] * len(self.inputs)
+        for name, value in self._named(args, kwargs).items():
+            try:
+                structure.flatten(self._trees[name], value, name, tensors)
+            except InputError as error:
+                raise InputError(f"{self.name}(): {error}") from None
+        return tensors
+
+    def unflatten(self, tensors: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The arguments of a call that has these tensors."""
+        named = {name: structure.build(tree, tensors) for name, tree in self._trees.items()}
+        args: list[Any] = []
+        while len(args) in self._names:
+            args.append(named.pop(self._names[len(args)]))
+        return tuple(args), named
+
+    def run(self, runner: Callable[[list[Array]], Result], tensors: Sequence[Any]) -> Result:
+        """Hands the tensors to the extension, copying only those that are not contiguous."""
+        views = [_arrays.view_of(tensor, label) for tensor, label in zip(tensors, self._labels, strict=True)]
+        arrays = [_arrays.dense(view) for view in views]
+        for index in self._bfloat16:
+            if (
+                isinstance(tensors[index], np.ndarray)
+                and arrays[index].dtype == np.float32
+                and index not in self._changed
+            ):
+                arrays[index] = _arrays.as_bfloat16(arrays[index])
+        for index in self._changed:
+            self._check_changeable(views, index)
+        results = runner(arrays)
+        for index in self._changed:
+            if arrays[index] is not views[index]:
+                views[index][...] = arrays[index]
+        return results
+
+    def _check_changeable(self, views: list[Array], index: int) -> None:
+        view = views[index]
+        repeats = any(stride == 0 and size > 1 for stride, size in zip(view.strides, view.shape, strict=True))
+        shared = any(np.shares_memory(view, other) for i, other in enumerate(views) if i != index)
+        if not view.flags.writeable or repeats or shared:
+            raise InputError(
+                f"{self._labels[index]} is changed in place, so it must be writable and have its own memory. Pass a copy."
+            )
+
+    def call(self, runner: Callable[[list[Array]], list[Array]], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Runs the method, and gives results of the same kind as the arguments in the model's own structure."""
+        tensors = self.flatten(args, kwargs)
+        results = self.run(runner, tensors)
+        if not tensors:
+            return structure.build(self._result, [_arrays.to_default(result) for result in results])
+        convert = _arrays.to_torch if any(map(_arrays.is_torch_tensor, tensors)) else _arrays.to_numpy
+        return structure.build(self._result, [convert(result) for result in results])

@@ -1,0 +1,160 @@
+#include "kiln/program.h"
+
+#include <set>
+
+#include "api/program_parts.h"
+#include "core/cores.h"
+#include "formats/kiln_file.h"
+#include "ir/printer.h"
+#include "ir/verifier.h"
+#include "reference/interpreter.h"
+
+namespace kiln {
+
+engine::Settings detail::settings_for(const RunOptions& options) {
+  const ThreadPool pool(options.threads == 0 ? default_thread_count() : options.threads);
+  return {{&kernels::default_instruction_set(), pool}, options.winograd, options.low_memory};
+}
+
+Program detail::make_program(Module module, const RunOptions& options) {
+  auto parts = std::make_shared<ProgramParts>();
+  parts->initial_state = module.state;
+  parts->engine = std::make_shared<const engine::Engine>(std::move(module), settings_for(options));
+  parts->state = parts->engine->adopt(parts->initial_state);
+  return Program(parts);
+}
+
+void detail::save_module(const engine::Engine& engine, State state, const std::string& path) {
+  Module module = engine.module();
+  module.state = std::move(state);
+  save_kiln_file(module, path);
+}
+
+namespace {
+
+// Without state there is nothing to take turns over.
+std::unique_lock<std::mutex> take_turn(detail::ProgramParts& parts) {
+  return parts.initial_state.empty() ? std::unique_lock<std::mutex>() : std::unique_lock(parts.state_mutex);
+}
+
+State present_state(detail::ProgramParts& parts) {
+  const auto turn = take_turn(parts);
+  return parts.engine->release(parts.state);
+}
+
+}  // namespace
+
+Program Program::load(const std::string& path, const RunOptions& options) {
+  return detail::make_program(load_kiln_file(path), options);
+}
+
+void Program::save(const std::string& path) const {
+  detail::save_module(*parts_->engine, present_state(*parts_), path);
+}
+
+std::vector<Tensor> Program::run(std::string_view method, std::span<const Tensor> inputs) const {
+  const auto turn = take_turn(*parts_);
+  return parts_->engine->run(parts_->engine->method_index(method), inputs, parts_->state);
+}
+
+std::vector<ProfileStep> Program::profile(std::string_view method, std::span<const Tensor> inputs) const {
+  const auto turn = take_turn(*parts_);
+  std::vector<engine::StepTime> times;
+  parts_->engine->run(parts_->engine->method_index(method), inputs, parts_->state, &times);
+  return detail::describe(times);
+}
+
+std::vector<Tensor> Program::run_reference(std::string_view method, std::span<const Tensor> inputs) const {
+  const auto turn = take_turn(*parts_);
+  const engine::Engine& engine = *parts_->engine;
+  const Method& found = engine.module().methods[engine.method_index(method)];
+  std::map<std::string, Tensor> state;
+  for (const auto& [name, entry] : engine.release(parts_->state)) state[name] = entry.value;
+  std::vector<Tensor> results = reference::run(found.graph, bind_symbols(found, inputs), inputs, state);
+  for (const auto& [name, value] : state) parts_->state[engine.slot(name).index] = engine.adopt(name, value);
+  return results;
+}
+
+std::map<std::string, Tensor> Program::state_dict() const {
+  std::map<std::string, Tensor> values;
+  for (const auto& [name, entry] : present_state(*parts_)) {
+    if (name != kRandomState) values[name] = entry.value;
+    for (const std::string& key : entry.keys) values[key] = entry.value;
+  }
+  return values;
+}
+
+void Program::reset_state() const {
+  engine::StateValues fresh = parts_->engine->adopt(parts_->initial_state);
+  const auto turn = take_turn(*parts_);
+  std::ranges::move(fresh, parts_->state.begin());
+}
+
+Program Program::clone() const {
+  auto parts = std::make_shared<detail::ProgramParts>();
+  parts->engine = parts_->engine;
+  parts->initial_state = parts_->initial_state;
+  const auto turn = take_turn(*parts_);
+  for (const Tensor& value : parts_->state) parts->state.push_back(value.clone());
+  return Program(parts);
+}
+
+std::vector<MethodSpec> Program::methods() const {
+  std::vector<MethodSpec> specs;
+  for (const Method& method : parts_->engine->module().methods) specs.push_back(detail::describe(method));
+  return specs;
+}
+
+std::optional<std::vector<Sizes>> Program::input_shapes(std::string_view method, const Sizes& sizes) const {
+  const Graph& graph = parts_->engine->module().methods[parts_->engine->method_index(method)].graph;
+  require<InputError>(sizes.size() == graph.symbols.size(), "{}() has {} sizes, but got {}.", method,
+                      graph.symbols.size(), sizes.size());
+  for (size_t i = 0; i < sizes.size(); ++i) {
+    if (sizes[i] < graph.symbols[i].min || sizes[i] > graph.symbols[i].max) return std::nullopt;
+  }
+  try {
+    if (std::ranges::any_of(graph.guards, [&](const Dim& guard) { return guard.evaluate(sizes) == 0; }))
+      return std::nullopt;
+    verify_sizes(graph, sizes);
+  } catch (const Error&) {
+    return std::nullopt;
+  }
+  std::vector<Sizes> shapes;
+  for (NodeId id : graph.inputs()) shapes.push_back(evaluate(graph[id].type.shape, sizes));
+  return shapes;
+}
+
+const std::map<std::string, std::string>& Program::metadata() const { return parts_->engine->module().metadata; }
+
+int64_t Program::weight_bytes() const {
+  int64_t bytes = 0;
+  std::set<const std::byte*> counted;
+  for (const Method& method : parts_->engine->module().methods) {
+    for (const Node& node : method.graph.nodes()) {
+      if (node.op != Op::Constant) continue;
+      const Tensor& value = node.attributes.tensor("value");
+      if (counted.insert(value.bytes()).second) bytes += value.byte_size();
+    }
+  }
+  return bytes;
+}
+
+int Program::threads() const { return parts_->engine->settings().machine.threads(); }
+
+std::string Program::instruction_set() const { return parts_->engine->settings().machine.micro->name; }
+
+std::string Program::graph_text() const { return to_text(parts_->engine->module()); }
+
+std::string Program::plan_text() const {
+  std::string text;
+  for (size_t i = 0; i < parts_->engine->module().methods.size(); ++i) text += parts_->engine->describe_plan(i);
+  return text;
+}
+
+std::vector<std::string> instruction_sets() {
+  std::vector<std::string> names;
+  for (const kernels::Microkernels& set : kernels::supported_instruction_sets()) names.emplace_back(set.name);
+  return names;
+}
+
+}  // namespace kiln

@@ -1,0 +1,160 @@
+#include "core/thread_pool.h"
+
+#include <pthread.h>
+
+#include <array>
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "core/cores.h"
+#include "core/format.h"
+#include "core/integers.h"
+#include "core/memory.h"
+
+namespace kiln {
+namespace {
+
+// Long enough to bridge a serial step or the gap between two calls from Python; waking costs about 50 us.
+constexpr auto kSpinTime = std::chrono::microseconds(500);
+constexpr int kSpinsPerCheck = 256;
+
+void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+// A job is open while its number is odd. A helper signs in before it looks at a job, and the caller waits only
+// for those signed in, so a helper that the system has descheduled delays nobody.
+class Crew {
+ public:
+  explicit Crew(int threads) : queues_(threads) {}
+
+  bool try_run(int64_t count, const void* task, ThreadPool::Call call) {
+    if (busy_.exchange(true, std::memory_order_acquire)) return false;
+    if (!started_) start_helpers();
+    task_ = task;
+    call_ = call;
+    for (int slot = 0; slot < std::ssize(queues_); ++slot) {
+      const Range own = share(count, std::ssize(queues_), slot);
+      queues_[slot].next.store(own.begin, std::memory_order_relaxed);
+      queues_[slot].end = own.end;
+    }
+    ++job_;
+    if (sleepers_ > 0) {
+      const std::scoped_lock lock(mutex_);
+      wake_.notify_all();
+    }
+    drain(0);
+    ++job_;
+    for (int64_t spins = 1; signed_in_ > 0; ++spins) {
+      relax();
+      if (spins % kSpinsPerCheck == 0) std::this_thread::yield();
+    }
+    busy_.store(false, std::memory_order_release);
+    return true;
+  }
+
+ private:
+  struct alignas(kCacheLine) Queue {
+    std::atomic<int64_t> next = 0;
+    int64_t end = 0;
+  };
+
+  void start_helpers() {
+    started_ = true;
+    try {
+      for (int slot = 1; slot < std::ssize(queues_); ++slot) std::thread([this, slot] { help(slot); }).detach();
+    } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch): the others take a missing helper's tasks
+    }
+  }
+
+  void drain(int slot) {
+    for (size_t i = 0; i < queues_.size(); ++i) {
+      Queue& queue = queues_[(slot + i) % queues_.size()];
+      while (queue.next.load(std::memory_order_relaxed) < queue.end) {
+        const int64_t index = queue.next.fetch_add(1, std::memory_order_relaxed);
+        if (index < queue.end) call_(task_, index, slot);
+      }
+    }
+  }
+
+  uint64_t await_job(uint64_t seen) {
+    uint64_t job = 0;
+    const auto arrived = [&] {
+      job = job_;
+      return job % 2 == 1 && job != seen;
+    };
+    const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
+    for (int64_t spins = 1; !arrived(); ++spins) {
+      relax();
+      if (spins % kSpinsPerCheck != 0) continue;
+      if (std::chrono::steady_clock::now() < deadline) {
+        std::this_thread::yield();
+        continue;
+      }
+      std::unique_lock lock(mutex_);
+      const uint64_t last = job;
+      ++sleepers_;
+      wake_.wait(lock, [&] { return job_ != last; });
+      --sleepers_;
+      return seen;  // spin afresh: the job that woke us may be over, but more are likely to follow
+    }
+    return job;
+  }
+
+  [[noreturn]] void help(int slot) {
+    for (uint64_t seen = 0;;) {
+      const uint64_t job = await_job(seen);
+      if (job == seen) continue;
+      seen = job;
+      ++signed_in_;
+      if (job_ == job) drain(slot);
+      --signed_in_;
+    }
+  }
+
+  std::vector<Queue> queues_;
+  std::atomic<bool> busy_ = false;
+  bool started_ = false;
+  std::mutex mutex_;
+  std::condition_variable wake_;
+  alignas(kCacheLine) std::atomic<uint64_t> job_ = 0;
+  std::atomic<int> signed_in_ = 0;
+  std::atomic<int> sleepers_ = 0;
+  const void* task_ = nullptr;
+  ThreadPool::Call call_ = nullptr;
+};
+
+// Crews live as long as the process. A forked child has none of their threads, so it forgets them.
+std::array<std::atomic<Crew*>, kMaxThreads + 1> crews;
+
+Crew& crew_of(int threads) {
+  [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, [] {
+    for (auto& crew : crews) crew = nullptr;
+  });
+  Crew* crew = crews[threads].load(std::memory_order_acquire);
+  if (crew != nullptr) return *crew;
+  auto fresh = std::make_unique<Crew>(threads);
+  return crews[threads].compare_exchange_strong(crew, fresh.get()) ? *fresh.release() : *crew;
+}
+
+}  // namespace
+
+ThreadPool::ThreadPool(int threads) : threads_(threads) {
+  require<InputError>(threads >= 1 && threads <= kMaxThreads, "threads is {}, but must be from 1 to {}.", threads,
+                      kMaxThreads);
+}
+
+void ThreadPool::dispatch(int64_t count, const void* task, Call call) const {
+  if (threads_ > 1 && count > 1 && crew_of(threads_).try_run(count, task, call)) return;
+  for (int64_t index = 0; index < count; ++index) call(task, index, 0);
+}
+
+}  // namespace kiln

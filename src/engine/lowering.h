@@ -1,0 +1,99 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "engine/views.h"
+
+namespace kiln::engine {
+
+class Lowering;
+
+/// Work that is not a step yet, because later nodes may still fuse into it. It depends only on finished values.
+class OpenStep {
+ public:
+  OpenStep() = default;
+  virtual ~OpenStep() = default;
+  OpenStep(const OpenStep&) = delete;
+  OpenStep& operator=(const OpenStep&) = delete;
+
+  /// Emits the step and defines the nodes that others need.
+  virtual void close(Lowering& lowering) = 0;
+
+  /// The nodes whose results it holds.
+  std::vector<NodeId> members;
+};
+
+/// Walks a graph in order. Each kernel asks for its operands in the layouts that it can use, and a copy is made only
+/// where strides do not already give that; so channels-last spreads from the convolutions with no pass of its own.
+class Lowering {
+ public:
+  Lowering(const Graph& graph, const StateSlots& state);
+  Plan run();
+
+  const Graph& graph() const { return graph_; }
+  int uses(NodeId id) const { return uses_[id]; }
+  /// The slot of the state that this node's value will be stored to, or null.
+  const StateSlot* stored_to(NodeId id) const;
+
+  /// A node's value in whatever layout it has.
+  View view(NodeId id);
+  View dense(NodeId id, const Sizes& order);
+  /// In any layout that has `axis` contiguous.
+  View contiguous_along(NodeId id, int64_t axis);
+  /// The axes from the largest stride to the smallest.
+  Sizes order_of(const View& view) const;
+
+  View allocate(const Type& type, const Sizes& order);
+  void define(NodeId id, View view);
+  void emit(Step step) { plan_.steps.push_back(std::move(step)); }
+  /// Emits a step for one node, and defines the node as the last thing written.
+  void emit(NodeId id, std::vector<View> reads, std::vector<View> writes, std::function<Launch(const Site&)> bind,
+            std::vector<int> overwritable = {});
+  void emit_copy(const View& from, const View& to, NodeId cause);
+
+  std::shared_ptr<OpenStep> open_step_of(NodeId id) const { return values_[id].open; }
+  /// The open step that most recently took `id` as an operand, if it is still open.
+  std::shared_ptr<OpenStep> open_reader_of(NodeId id) const { return values_[id].reader.lock(); }
+  void hold(NodeId id, const std::shared_ptr<OpenStep>& step);
+  void close(std::shared_ptr<OpenStep> step);
+
+ private:
+  struct Lowered {
+    std::optional<View> view;
+    std::optional<Regrouped> regrouped;
+    std::shared_ptr<OpenStep> open;
+    std::weak_ptr<OpenStep> reader;
+  };
+
+  void lower(NodeId id);
+  void lower_view(NodeId id);
+  void settle(NodeId id);
+  View add_buffer(Buffer buffer, const Sizes& order);
+  View gather(NodeId id, const Sizes& order);
+  void close_stores();
+  void deliver_outputs();
+  void store_results();
+
+  const Graph& graph_;
+  const StateSlots& state_;
+  std::vector<int> uses_;
+  std::vector<Lowered> values_;
+  std::map<NodeId, const StateSlot*> stored_;
+  std::map<int, View> state_views_;
+  std::vector<NodeId> open_stores_;
+  std::vector<std::weak_ptr<OpenStep>> open_layers_;
+  /// Stand-ins for the symbols, by which strides are ranked.
+  Sizes typical_symbols_;
+  Plan plan_;
+};
+
+// Each of these lowers the node if its kernels can, and says whether it did.
+bool fuse_into_layer(Lowering& lowering, NodeId id);
+bool lower_pointwise(Lowering& lowering, NodeId id);
+bool lower_layer(Lowering& lowering, NodeId id);
+bool lower_rows(Lowering& lowering, NodeId id);
+bool lower_movement(Lowering& lowering, NodeId id);
+void lower_to_reference(Lowering& lowering, NodeId id);
+
+}  // namespace kiln::engine

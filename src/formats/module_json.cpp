@@ -1,0 +1,163 @@
+#include "formats/module_json.h"
+
+#include "ir/dim_parser.h"
+
+namespace kiln {
+namespace {
+
+class Writer {
+ public:
+  explicit Writer(std::vector<Tensor>& tensors) : tensors_(tensors) {}
+
+  Json operator()(int64_t value) const { return {{"integer", value}}; }
+  Json operator()(double value) const { return {{"real", real_to_json(value)}}; }
+  Json operator()(const std::string& value) const { return {{"text", value}}; }
+  Json operator()(DType value) const { return {{"dtype", name_of(value)}}; }
+  Json operator()(const Dim& value) const { return {{"dim", dim(value)}}; }
+  Json operator()(const Sizes& values) const { return {{"integers", values}}; }
+  Json operator()(const std::vector<double>& values) const { return {{"reals", each(values, real_to_json)}}; }
+  Json operator()(const Shape& values) const { return {{"dims", each(values, dim)}}; }
+  Json operator()(const Tensor& value) { return {{"tensor", tensor(value)}}; }
+
+  // Methods share their weights, so each is stored once.
+  size_t tensor(const Tensor& value) {
+    const auto [entry, is_new] = places_.try_emplace({value.bytes(), value.dtype(), value.shape()}, tensors_.size());
+    if (is_new) tensors_.push_back(value);
+    return entry->second;
+  }
+
+  Json method(const Method& method) {
+    const Graph& graph = method.graph;
+    Json json = {{"name", method.name},
+                 {"input_names", method.input_names},
+                 {"output_names", method.output_names},
+                 {"structure", method.structure},
+                 {"symbols", each(graph.symbols,
+                                  [](const Symbol& symbol) {
+                                    return Json{{"name", symbol.name}, {"min", symbol.min}, {"max", symbol.max}};
+                                  })},
+                 {"guards", each(graph.guards, dim)},
+                 {"outputs", graph.outputs},
+                 {"state_writes", graph.state_writes},
+                 {"input_writes", graph.input_writes},
+                 {"origins", Json::array()}};
+    std::map<const Origin*, size_t> origins;
+    Json nodes = each(graph.nodes(), [&](const Node& node) {
+      const auto [origin, is_new] = origins.try_emplace(node.origin.get(), origins.size());
+      if (is_new) json["origins"].push_back({{"module", node.origin->module}, {"source", node.origin->source}});
+      Json attributes = Json::object();
+      for (const auto& [name, value] : node.attributes.entries()) attributes[name] = std::visit(*this, value);
+      return Json{{"op", info(node.op).name},
+                  {"operands", node.operands},
+                  {"attributes", attributes},
+                  {"origin", origin->second}};
+    });
+    json["nodes"] = std::move(nodes);
+    return json;
+  }
+
+ private:
+  static Json dim(const Dim& value) { return value.is_constant() ? Json(value.constant()) : Json(to_text(value)); }
+
+  static Json each(const auto& items, auto convert) {
+    Json array = Json::array();
+    for (const auto& item : items) array.push_back(convert(item));
+    return array;
+  }
+
+  std::vector<Tensor>& tensors_;
+  std::map<std::tuple<const std::byte*, DType, Sizes>, size_t> places_;
+};
+
+const Tensor& tensor_at(const Json& index, const std::vector<Tensor>& tensors) {
+  require(index.get<size_t>() < tensors.size(), "there is no tensor {}", index.get<size_t>());
+  return tensors[index.get<size_t>()];
+}
+
+Dim read_dim(const Json& json, const Graph& graph) {
+  return json.is_string() ? parse_dim(json.get<std::string>(), symbol_resolver(graph.symbols))
+                          : Dim(json.get<int64_t>());
+}
+
+Attribute read_attribute(const Json& json, const Graph& graph, const std::vector<Tensor>& tensors) {
+  require(json.is_object() && json.size() == 1, "an attribute has no kind");
+  const std::string& kind = json.begin().key();
+  const Json& value = json.begin().value();
+  if (kind == "integer") return value.get<int64_t>();
+  if (kind == "real") return real_from_json(value);
+  if (kind == "text") return value.get<std::string>();
+  if (kind == "dtype") return dtype_named(value.get<std::string>());
+  if (kind == "dim") return read_dim(value, graph);
+  if (kind == "integers") return value.get<Sizes>();
+  if (kind == "tensor") return tensor_at(value, tensors);
+  require(kind == "reals" || kind == "dims", "an attribute has the unknown kind '{}'", kind);
+  std::vector<double> reals;
+  Shape dims;
+  for (const Json& item : items_of(value))
+    kind == "reals" ? reals.push_back(real_from_json(item)) : dims.push_back(read_dim(item, graph));
+  return kind == "reals" ? Attribute(reals) : Attribute(dims);
+}
+
+Method read_method(const Json& json, const std::vector<Tensor>& tensors) {
+  Method method;
+  json.at("name").get_to(method.name);
+  json.at("input_names").get_to(method.input_names);
+  json.at("output_names").get_to(method.output_names);
+  json.at("structure").get_to(method.structure);
+  Graph& graph = method.graph;
+  for (const Json& symbol : items_of(json.at("symbols"))) {
+    graph.symbols.push_back({symbol.at("name"), symbol.at("min"), symbol.at("max")});
+    require(graph.symbols.back().min >= 0 && graph.symbols.back().min <= graph.symbols.back().max,
+            "a size has no values");
+  }
+  for (const Json& guard : items_of(json.at("guards"))) graph.guards.push_back(read_dim(guard, graph));
+  std::vector<std::shared_ptr<const Origin>> origins;
+  for (const Json& origin : items_of(json.at("origins"))) {
+    origins.push_back(std::make_shared<const Origin>(Origin{origin.at("module"), origin.at("source")}));
+  }
+  for (const Json& node : items_of(json.at("nodes"))) {
+    std::vector<Value> operands;
+    for (const int64_t id : node.at("operands").get<Sizes>()) {
+      require(id >= 0 && id < graph.size(), "node {} uses node {}", graph.size(), id);
+      operands.emplace_back(graph, static_cast<NodeId>(id));
+    }
+    Attributes attributes;
+    for (const auto& [name, value] : node.at("attributes").items())
+      attributes = attributes.with(name, read_attribute(value, graph, tensors));
+    require(node.at("origin").get<size_t>() < origins.size(), "node {} has no origin", graph.size());
+    graph.origin = origins[node.at("origin").get<size_t>()];
+    graph.add(op_named(node.at("op").get<std::string>()), operands, std::move(attributes));
+  }
+  json.at("outputs").get_to(graph.outputs);
+  json.at("state_writes").get_to(graph.state_writes);
+  json.at("input_writes").get_to(graph.input_writes);
+  return method;
+}
+
+}  // namespace
+
+Json module_to_json(const Module& module, std::vector<Tensor>& tensors) {
+  Writer writer(tensors);
+  Json json = {{"metadata", module.metadata}, {"methods", Json::array()}, {"state", Json::object()}};
+  for (const Method& method : module.methods) json["methods"].push_back(writer.method(method));
+  for (const auto& [name, entry] : module.state) {
+    json["state"][name] = {{"tensor", writer.tensor(entry.value)},
+                           {"keys", entry.keys},
+                           {"is_parameter", entry.is_parameter},
+                           {"requires_grad", entry.requires_grad}};
+  }
+  return json;
+}
+
+Module module_from_json(const Json& json, const std::vector<Tensor>& tensors) {
+  Module module;
+  json.at("metadata").get_to(module.metadata);
+  for (const Json& method : items_of(json.at("methods"))) module.methods.push_back(read_method(method, tensors));
+  for (const auto& [name, entry] : json.at("state").items()) {
+    module.state[name] = {tensor_at(entry.at("tensor"), tensors), entry.at("keys").get<std::vector<std::string>>(),
+                          entry.at("is_parameter"), entry.at("requires_grad")};
+  }
+  return module;
+}
+
+}  // namespace kiln

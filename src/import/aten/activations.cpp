@@ -1,0 +1,103 @@
+#include "import/rules.h"
+
+namespace kiln::aten {
+
+Value log_sigmoid(Value x) { return minimum(x, 0) - unary(Op::Log1p, exp(-abs(x))); }
+
+namespace {
+
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+
+Value bounded(Value x, double min, double max) {
+  if (is_floating(x.dtype())) return clamp(x, min, max);
+  x = maximum(x, x.dtype() == DType::UInt8 ? std::max(min, 0.0) : min);
+  return max < kInfinity ? minimum(x, max) : x;
+}
+
+// Each branch sees only the inputs that choose it, so the other cannot overflow and poison the gradient.
+Value exponential_unit(Value x, double alpha, double scale, double input_scale) {
+  const Value positive = x > 0;
+  return where(positive, x * scale, unary(Op::Expm1, where(positive, 0, x) * input_scale) * (alpha * scale));
+}
+
+Value soft_plus(Value x, double beta, double threshold) {
+  const Value linear = x * beta > threshold;
+  return where(linear, x, unary(Op::Log1p, exp(where(linear, 0, x) * beta)) / beta);
+}
+
+Results gelu(const AtenCall& call) {
+  return unary(call.text_or("approximate", "none") == "tanh" ? Op::GeluTanh : Op::Gelu, call.self());
+}
+
+Results leaky_relu(const AtenCall& call) {
+  const Value x = call.self();
+  return where(x > 0, x, x * call.real_or("negative_slope", 0.01));
+}
+
+Results parametric_relu(const AtenCall& call) {
+  const Value x = call.self();
+  const Value slope = x.rank() < 2 ? reshape(call.tensor("weight"), {}) : spread(call.tensor("weight"), 1, x.rank());
+  return where(x > 0, x, x * slope);
+}
+
+Results gated_linear_unit(const AtenCall& call) {
+  const Value x = call.self();
+  const int64_t axis = call.integer_or("dim", -1);
+  const Dim half = floor_divide(x.size(axis), 2);
+  return slice(x, axis, 0, half) * sigmoid(slice(x, axis, half, half));
+}
+
+template <Op kOp, bool kSafe = false>
+Results softmax(const AtenCall& call) {
+  const Value x = cast(call.self(), call.dtype());
+  const int64_t axis = call.integer("dim");
+  return reshape(along(kOp, x.rank() == 0 ? flatten(x) : x, axis, {{"safe", flag(kSafe)}}), x.shape());
+}
+
+constexpr ImportRule kRules[] = {
+    {"relu", [](const AtenCall& call) -> Results { return bounded(call.self(), 0, kInfinity); }},
+    {"relu6", [](const AtenCall& call) -> Results { return bounded(call.self(), 0, 6); }},
+    {"hardtanh",
+     [](const AtenCall& call) -> Results {
+       return bounded(call.self(), call.real_or("min_val", -1), call.real_or("max_val", 1));
+     }},
+    {"hardsigmoid", [](const AtenCall& call) -> Results { return clamp(call.self() + 3, 0, 6) / 6; }},
+    {"hardswish", [](const AtenCall& call) -> Results { return unary(Op::HardSwish, call.self()); }},
+    {"silu", [](const AtenCall& call) -> Results { return unary(Op::Silu, call.self()); }},
+    {"mish", [](const AtenCall& call) -> Results { return call.self() * tanh(soft_plus(call.self(), 1, 20)); }},
+    {"gelu", gelu},
+    {"leaky_relu", leaky_relu},
+    {"prelu", parametric_relu},
+    {"elu",
+     [](const AtenCall& call) -> Results {
+       return exponential_unit(call.self(), call.real_or("alpha", 1), call.real_or("scale", 1),
+                               call.real_or("input_scale", 1));
+     }},
+    {"selu",
+     [](const AtenCall& call) -> Results {
+       return exponential_unit(call.self(), 1.6732632423543772, 1.0507009873554805, 1);
+     }},
+    {"celu",
+     [](const AtenCall& call) -> Results {
+       return exponential_unit(call.self(), call.real_or("alpha", 1), 1, 1 / call.real_or("alpha", 1));
+     }},
+    {"softplus",
+     [](const AtenCall& call) -> Results {
+       return soft_plus(call.self(), call.real_or("beta", 1), call.real_or("threshold", 20));
+     }},
+    {"log_sigmoid", [](const AtenCall& call) -> Results { return log_sigmoid(call.self()); }},
+    {"threshold",
+     [](const AtenCall& call) -> Results {
+       return where(call.self() <= call.real("threshold"), call.real("value"), call.self());
+     }},
+    {"glu", gated_linear_unit},
+    {"softmax.int _softmax", softmax<Op::Softmax>},
+    {"_safe_softmax", softmax<Op::Softmax, true>},
+    {"log_softmax.int _log_softmax", softmax<Op::LogSoftmax>},
+};
+
+}  // namespace
+
+Rules activation_rules() { return kRules; }
+
+}  // namespace kiln::aten

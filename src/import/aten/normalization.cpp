@@ -1,0 +1,139 @@
+#include "import/rules.h"
+
+namespace kiln::aten {
+namespace {
+
+DType working(Value x) { return std::max(x.dtype(), DType::Float32); }
+
+Value per_channel(const AtenCall& call, std::string_view name, Value x, double fallback) {
+  return spread(call.operand_or(name, x.dtype(), fallback), 1, x.rank());
+}
+
+struct Statistics {
+  Value mean;
+  Value variance;
+  Dim count;
+};
+
+// Both sums come from one pass. They are taken about the first element, so that a large mean cancels before it can
+// swamp the variance.
+Statistics statistics_of(Value x, const Sizes& axes) {
+  x = detach(x);
+  Value origin = x;
+  Dim count = 1;
+  for (int64_t axis : axes) {
+    origin = slice(origin, axis, 0, 1);
+    count = count * x.size(axis);
+  }
+  const Value shifted = x - origin;
+  const Value total = sum(shifted, axes);
+  const Value squares = sum(shifted * shifted, axes);
+  const Value offset = total / count;
+  return {origin + offset, maximum(squares / count - offset * offset, 0), count};
+}
+
+void update_running_statistics(const AtenCall& call, const Statistics& batch) {
+  const double momentum = call.real_or("momentum", 0.1);
+  if (!call.has("running_mean")) return;
+  const auto blend = [&](std::string_view name, Value fresh) {
+    const Value old = per_channel(call, name, fresh, 0);
+    call.overwrite(name, flatten(old * (1 - momentum) + mean(fresh, {0}) * momentum));
+  };
+  blend("running_mean", batch.mean);
+  blend("running_var", batch.variance * batch.count / (batch.count - 1));
+}
+
+Results normalize_channels(const AtenCall& call, bool own_statistics, bool across_batch) {
+  const Value x = cast(call.self(), working(call.self()));
+  const Value weight = per_channel(call, "weight", x, 1);
+  const Value bias = per_channel(call, "bias", x, 0);
+  const double epsilon = call.real("eps");
+  std::vector<Value> results;
+  if (own_statistics) {
+    Sizes axes = axis_range(2, x.rank());
+    if (across_batch) axes.push_back(0);
+    // One value for each channel has no variance, and PyTorch refuses it too.
+    const Statistics batch = statistics_of(x, axes);
+    if (!batch.count.is_constant()) call.graph().guards.push_back(is_less(1, batch.count));
+    const Value scale = rsqrt(batch.variance + epsilon);
+    update_running_statistics(call, batch);
+    results = {call.graph().add(Op::Normalize, {x, batch.mean, scale, weight, bias}), batch.mean, scale};
+  } else {
+    call.ignore({"momentum"});
+    const Value scale = weight * rsqrt(detach(per_channel(call, "running_var", x, 1)) + epsilon);
+    const Value shift = bias - detach(per_channel(call, "running_mean", x, 0)) * scale;
+    results = {x * scale + shift};
+  }
+  // The lower-level forms also return statistics, which are empty in evaluation.
+  for (size_t i = 0; i < call.result_count(); ++i) {
+    const Type type = call.result_type(i);
+    if (i == results.size()) results.push_back(full(call.graph(), type, 0));
+    results[i] = reshape(cast(results[i], type.dtype), i == 0 ? x.shape() : type.shape);
+  }
+  results.resize(call.result_count());
+  return results;
+}
+
+// With the statistics that the `native_` forms also return.
+Results with_row_statistics(const AtenCall& call, Value result, Value rows, double epsilon) {
+  if (call.result_count() == 1) return result;
+  const Statistics row = statistics_of(cast(rows, working(rows)), {rows.rank() - 1});
+  const auto recorded = [&](Value x, size_t index) {
+    return reshape(cast(x, call.result_type(index).dtype), call.result_type(index).shape);
+  };
+  return {result, recorded(row.mean, 1), recorded(rsqrt(row.variance + epsilon), 2)};
+}
+
+Value normalized_rows(Value rows, Value weight, Value bias, double epsilon) {
+  const auto row = [&](Value x) { return broadcast(flatten(x), {rows.size(-1)}); };
+  return rows.graph().add(Op::LayerNorm, {rows, row(weight), row(bias)}, {{"epsilon", epsilon}});
+}
+
+Results layer_norm(const AtenCall& call) {
+  const Value x = call.self();
+  const int first = x.axis(-std::ssize(call.dims("normalized_shape")));
+  Shape shape(x.shape().begin(), x.shape().begin() + first);
+  shape.push_back(product(std::span(x.shape()).subspan(first)));
+  const Value rows = reshape(x, shape);
+  const double epsilon = call.real_or("eps", 1e-5);
+  const Value result =
+      normalized_rows(rows, call.operand_or("weight", x.dtype(), 1), call.operand_or("bias", x.dtype(), 0), epsilon);
+  return with_row_statistics(call, reshape(result, x.shape()), rows, epsilon);
+}
+
+Results group_norm(const AtenCall& call) {
+  call.ignore({"N", "C", "HxW"});
+  const Value x = call.self();
+  const int64_t groups = call.integer(call.has("group") ? "group" : "num_groups");
+  const Dim channels = floor_divide(x.size(1), groups);
+  const Value rows = reshape(x, {x.size(0), groups, channels * product(std::span(x.shape()).subspan(2))});
+  const double epsilon = call.real_or("eps", 1e-5);
+  const Value normal =
+      normalized_rows(rows, scalar(x.graph(), x.dtype(), 1.0), scalar(x.graph(), x.dtype(), 0.0), epsilon);
+  const Value result = reshape(normal, x.shape()) * per_channel(call, "weight", x, 1) + per_channel(call, "bias", x, 0);
+  return with_row_statistics(call, result, rows, epsilon);
+}
+
+Results rms_norm(const AtenCall& call) {
+  const Value x = cast(call.self(), working(call.self()));
+  const Sizes axes = axis_range(x.axis(-std::ssize(call.dims("normalized_shape"))), x.rank());
+  const double epsilon = call.real_or("eps", x.dtype() == DType::Float64 ? 0x1p-52 : 0x1p-23);
+  return cast(x * rsqrt(mean(x * x, axes) + epsilon) * call.operand_or("weight", x.dtype(), 1), call.dtype());
+}
+
+constexpr ImportRule kRules[] = {
+    {"batch_norm native_batch_norm _native_batch_norm_legit _native_batch_norm_legit.no_stats "
+     "_native_batch_norm_legit_no_training",
+     [](const AtenCall& call) { return normalize_channels(call, call.flag_or("training", false), true); }},
+    {"instance_norm",
+     [](const AtenCall& call) { return normalize_channels(call, call.flag_or("use_input_stats", true), false); }},
+    {"layer_norm native_layer_norm", layer_norm},
+    {"group_norm native_group_norm", group_norm},
+    {"rms_norm", rms_norm},
+};
+
+}  // namespace
+
+Rules normalization_rules() { return kRules; }
+
+}  // namespace kiln::aten

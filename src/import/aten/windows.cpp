@@ -1,0 +1,138 @@
+// Convolution, pooling and resizing.
+#include "ir/windows.h"
+
+#include "import/rules.h"
+
+namespace kiln::aten {
+namespace {
+
+// These operators also take a single sample with no batch axis.
+Value batched(Value x, size_t spatial_rank) { return x.shape().size() == spatial_rank + 1 ? unsqueeze(x, 0) : x; }
+Value like_input(const AtenCall& call, Value result) {
+  return result.rank() > call.self().rank() ? squeeze(result, {0}) : result;
+}
+
+Shape recorded_extents(const AtenCall& call, size_t spatial_rank) {
+  const Shape shape = call.result_type().shape;
+  require<ShapeError>(shape.size() > spatial_rank, "its result has too few axes");
+  return {shape.end() - static_cast<int64_t>(spatial_rank), shape.end()};
+}
+
+template <bool kTransposed, bool kNamedPadding = false>
+Results convolution(const AtenCall& call) {
+  const Value weights = call.tensor("weight");
+  const size_t rank = weights.axis(2) > 0 ? weights.rank() - 2 : 0;
+  const Value x = batched(call.self(), rank);
+  Window window{call.per_axis("stride", rank, 1), call.per_axis("dilation", rank, 1), Sizes(rank), Sizes(rank)};
+  if (!kNamedPadding) {
+    window.pad_before = window.pad_after = call.per_axis("padding", rank, 0);
+  } else if (call.text_or("padding", "valid") == "same") {
+    for (size_t axis = 0; axis < rank; ++axis) {
+      const int64_t total = ((weights.shape()[axis + 2] - 1) * window.dilation[axis]).constant();
+      window.pad_before[axis] = total / 2;
+      window.pad_after[axis] = total - total / 2;
+    }
+  }
+  const bool transposed = call.flag_or("transposed", kTransposed);
+  const Sizes extra = call.per_axis("output_padding", rank, 0);
+  for (size_t axis = 0; transposed && axis < rank; ++axis) {
+    if (extra[axis] >= window.stride[axis]) window.pad_after[axis] -= extra[axis];
+  }
+  const Attributes attributes = attributes_of(window).with("groups", call.integer_or("groups", 1));
+  Value result = transposed ? call.graph().add(Op::ConvTranspose, {x, weights},
+                                               attributes.with("size", recorded_extents(call, rank)))
+                            : call.graph().add(Op::Conv, {x, weights}, attributes);
+  if (call.has("bias")) result = result + spread(call.tensor("bias"), 1, result.rank());
+  return like_input(call, result);
+}
+
+Attributes pool_attributes(const AtenCall& call, size_t rank) {
+  Shape kernel = call.dims("kernel_size");
+  if (kernel.size() == 1) kernel.resize(rank, kernel[0]);
+  Sizes stride = call.per_axis("stride", rank, 0);
+  if (call.integers("stride").empty()) stride = call.per_axis("kernel_size", rank, 0);
+  const Sizes padding = call.per_axis("padding", rank, 0);
+  return attributes_of({stride, call.per_axis("dilation", rank, 1), padding, padding})
+      .with("kernel", kernel)
+      .with("ceil", flag(call.flag_or("ceil_mode", false)));
+}
+
+Results maxima(const AtenCall& call, size_t rank, const Attributes& attributes) {
+  const Value x = batched(call.self(), rank);
+  const Value result = like_input(call, call.graph().add(Op::MaxPool, {x}, attributes));
+  if (call.result_count() == 1) return result;
+  return {result, like_input(call, call.graph().add(Op::MaxPoolIndex, {x}, attributes))};
+}
+
+template <size_t kRank>
+Results max_pool(const AtenCall& call) {
+  return maxima(call, kRank, pool_attributes(call, kRank));
+}
+
+template <size_t kRank>
+Results adaptive_max_pool(const AtenCall& call) {
+  return maxima(call, kRank, {{"adaptive", recorded_extents(call, kRank)}});
+}
+
+template <size_t kRank>
+Results average_pool(const AtenCall& call) {
+  Attributes attributes =
+      pool_attributes(call, kRank).with("count_padding", flag(call.flag_or("count_include_pad", true)));
+  if (call.has("divisor_override")) attributes = attributes.with("divisor", call.integer("divisor_override"));
+  return like_input(call, call.graph().add(Op::AvgPool, {batched(call.self(), kRank)}, attributes));
+}
+
+template <size_t kRank>
+Results adaptive_average_pool(const AtenCall& call) {
+  const Value x = batched(call.self(), kRank);
+  const Shape extents = recorded_extents(call, kRank);
+  if (call.result_type().shape == call.self().shape()) return call.self();
+  if (product(extents) == 1) return like_input(call, mean(x, axis_range(2, x.rank())));
+  return like_input(call, call.graph().add(Op::AvgPool, {x}, {{"adaptive", extents}}));
+}
+
+Results resize(const AtenCall& call, const std::string& mode) {
+  const size_t rank = call.self().axis(2) > 0 ? call.self().rank() - 2 : 0;
+  std::vector<double> scales{call.real_or("scales_d", 0), call.real_or("scales_h", 0),
+                             call.real_or("scales_w", call.real_or("scales", 0))};
+  scales.erase(scales.begin(), scales.end() - std::min<int64_t>(static_cast<int64_t>(rank), 3));
+  if (call.has("scale_factors")) scales = call.reals("scale_factors");
+  return call.graph().add(Op::Resize, {call.self()},
+                          {{"mode", mode},
+                           {"size", recorded_extents(call, rank)},
+                           {"scales", scales},
+                           {"align_corners", flag(call.flag_or("align_corners", false))}});
+}
+
+constexpr ImportRule kRules[] = {
+    {"conv1d conv2d conv3d convolution", convolution<false>},
+    {"conv1d.padding conv2d.padding conv3d.padding", convolution<false, true>},
+    {"conv_transpose1d conv_transpose2d.input conv_transpose3d.input", convolution<true>},
+    {"max_pool1d max_pool1d_with_indices", max_pool<1>},
+    {"max_pool2d max_pool2d_with_indices", max_pool<2>},
+    {"max_pool3d max_pool3d_with_indices", max_pool<3>},
+    {"adaptive_max_pool1d", adaptive_max_pool<1>},
+    {"adaptive_max_pool2d", adaptive_max_pool<2>},
+    {"adaptive_max_pool3d", adaptive_max_pool<3>},
+    {"avg_pool1d", average_pool<1>},
+    {"avg_pool2d", average_pool<2>},
+    {"avg_pool3d", average_pool<3>},
+    {"adaptive_avg_pool1d", adaptive_average_pool<1>},
+    {"adaptive_avg_pool2d _adaptive_avg_pool2d", adaptive_average_pool<2>},
+    {"adaptive_avg_pool3d _adaptive_avg_pool3d", adaptive_average_pool<3>},
+    {"upsample_nearest1d.vec upsample_nearest2d.vec upsample_nearest3d.vec upsample_nearest1d upsample_nearest2d "
+     "upsample_nearest3d",
+     [](const AtenCall& call) { return resize(call, "nearest"); }},
+    {"_upsample_nearest_exact1d.vec _upsample_nearest_exact2d.vec _upsample_nearest_exact3d.vec",
+     [](const AtenCall& call) { return resize(call, "nearest-exact"); }},
+    {"upsample_linear1d.vec upsample_bilinear2d.vec upsample_trilinear3d.vec upsample_linear1d upsample_bilinear2d "
+     "upsample_trilinear3d",
+     [](const AtenCall& call) { return resize(call, "linear"); }},
+    {"upsample_bicubic2d.vec upsample_bicubic2d", [](const AtenCall& call) { return resize(call, "cubic"); }},
+};
+
+}  // namespace
+
+Rules window_rules() { return kRules; }
+
+}  // namespace kiln::aten

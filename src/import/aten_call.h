@@ -1,0 +1,80 @@
+#pragma once
+
+#include <nlohmann/json_fwd.hpp>
+#include <optional>
+#include <set>
+
+#include "ir/builder.h"
+
+namespace kiln {
+
+class Scope;
+
+/// One ATen node, as its import rule sees it. Arguments go by the names in the operator's schema; the archive leaves
+/// defaults out. An argument that the rule never asks for gets the node refused, so none is dropped unnoticed.
+class AtenCall {
+ public:
+  AtenCall(Scope& scope, const nlohmann::json& node) : scope_(scope), node_(node) {}
+
+  Graph& graph() const;
+  /// Whether the argument is there and not None.
+  bool has(std::string_view name) const;
+  bool is_tensor(std::string_view name) const;
+
+  Value tensor(std::string_view name) const;
+  std::optional<Value> optional_tensor(std::string_view name) const;
+  std::vector<Value> tensors(std::string_view name) const;
+  std::vector<std::optional<Value>> optional_tensors(std::string_view name) const;
+  /// The first argument, whatever its name.
+  Value self() const;
+
+  /// A tensor or a number, as a value of `dtype`.
+  Value operand(std::string_view name, DType dtype) const;
+  Value operand_or(std::string_view name, DType dtype, double fallback) const;
+  /// PyTorch's common dtype for these arguments.
+  DType promoted(std::initializer_list<std::string_view> names) const;
+
+  Dim dim(std::string_view name) const;
+  Shape dims(std::string_view name) const;
+  int64_t integer(std::string_view name) const { return dim(name).constant(); }
+  int64_t integer_or(std::string_view name, int64_t fallback) const { return has(name) ? integer(name) : fallback; }
+  bool flag_or(std::string_view name, bool fallback) const { return has(name) ? integer(name) != 0 : fallback; }
+  double real(std::string_view name) const;
+  double real_or(std::string_view name, double fallback) const { return has(name) ? real(name) : fallback; }
+  /// The number, if the argument is a fixed one.
+  std::optional<double> literal(std::string_view name) const;
+  std::vector<double> reals(std::string_view name) const;
+  std::string text_or(std::string_view name, const std::string& fallback) const;
+  /// Empty when the argument is missing; a lone integer gives one entry.
+  Sizes integers(std::string_view name) const;
+  /// One entry for each of `count` axes.
+  Sizes per_axis(std::string_view name, size_t count, int64_t fallback) const;
+
+  /// What PyTorch recorded of a result.
+  Type result_type(size_t index = 0) const;
+  size_t result_count() const;
+  DType dtype() const;
+
+  /// For operators that change an argument besides returning a result.
+  void overwrite(std::string_view name, Value value) const;
+  /// A fresh draw, uniform in [0, 1).
+  Value random(const Shape& shape) const;
+
+  /// For arguments that the recorded result already accounts for, or that make no difference here.
+  void ignore(std::initializer_list<std::string_view> names) const { read_.insert(names.begin(), names.end()); }
+  /// Throws UnsupportedError if an argument that matters was never asked for.
+  void require_all_read() const;
+
+ private:
+  const nlohmann::json* find(std::string_view name) const;
+  const nlohmann::json& get(std::string_view name) const;
+
+  Scope& scope_;
+  const nlohmann::json& node_;
+  mutable std::set<std::string_view> read_;
+};
+
+/// The schema's TensorArguments among a node's outputs, in order; null for a result that is not a tensor.
+std::vector<const nlohmann::json*> tensor_results(const nlohmann::json& node);
+
+}  // namespace kiln

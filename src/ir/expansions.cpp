@@ -1,0 +1,93 @@
+#include "ir/expansions.h"
+
+#include <numbers>
+
+#include "ir/builder.h"
+
+namespace kiln {
+namespace {
+
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+
+// Half-precision composites work in float32 and round once, as PyTorch's do.
+Value widened(Value x) { return cast(x, std::max(x.dtype(), DType::Float32)); }
+
+// Subtracting the maximum changes neither the result nor its gradient.
+Value row_maximum(Value x, int64_t axis) { return x.size(axis) == 0 ? x : detach(reduce(Op::Max, x, {axis})); }
+
+}  // namespace
+
+Value attention_weights(std::span<const Value> operands, const Attributes& attributes) {
+  Value scores = matmul(widened(operands[0]), transpose(widened(operands[1]))) * attributes.real("scale");
+  if (operands.size() == 4) scores = scores + widened(operands[3]);
+  if (attributes.flag("causal")) {
+    Graph& graph = scores.graph();
+    scores = where(iota(graph, scores.size(-1)) <= unsqueeze(iota(graph, scores.size(-2)), 1), scores, -kInfinity);
+  }
+  return along(Op::Softmax, scores, -1, {{"safe", flag(true)}});
+}
+
+namespace expansions {
+
+Value clamp(std::span<const Value> operands, const Attributes& attributes) {
+  Value x = operands[0];
+  if (attributes.real("min") > -kInfinity) x = maximum(x, attributes.real("min"));
+  return attributes.real("max") < kInfinity ? minimum(x, attributes.real("max")) : x;
+}
+
+Value silu(std::span<const Value> operands, const Attributes& /*attributes*/) {
+  const Value x = widened(operands[0]);
+  return cast(x * sigmoid(x), operands[0].dtype());
+}
+
+Value gelu(std::span<const Value> operands, const Attributes& /*attributes*/) {
+  const Value x = widened(operands[0]);
+  return cast(x * 0.5 * (1 + unary(Op::Erf, x * (1 / std::numbers::sqrt2))), operands[0].dtype());
+}
+
+Value gelu_tanh(std::span<const Value> operands, const Attributes& /*attributes*/) {
+  const Value x = widened(operands[0]);
+  const Value inner = (x + x * x * x * 0.044715) * (std::numbers::sqrt2 * std::numbers::inv_sqrtpi);
+  return cast(x * 0.5 * (1 + tanh(inner)), operands[0].dtype());
+}
+
+Value hardswish(std::span<const Value> operands, const Attributes& /*attributes*/) {
+  const Value x = widened(operands[0]);
+  return cast(x * kiln::clamp(x + 3, 0, 6) / 6, operands[0].dtype());
+}
+
+Value softmax(std::span<const Value> operands, const Attributes& attributes) {
+  const int64_t axis = attributes.integer("axis");
+  const Value x = widened(operands[0]);
+  const Value top = row_maximum(x, axis);
+  const Value weights = exp(x - top);
+  const Value result = weights / sum(weights, {axis});
+  return cast(attributes.flag("safe") ? where(equal(top, -kInfinity), 0, result) : result, operands[0].dtype());
+}
+
+Value log_softmax(std::span<const Value> operands, const Attributes& attributes) {
+  const int64_t axis = attributes.integer("axis");
+  const Value x = widened(operands[0]);
+  const Value shifted = x - row_maximum(x, axis);
+  return cast(shifted - log(sum(exp(shifted), {axis})), operands[0].dtype());
+}
+
+Value layer_norm(std::span<const Value> operands, const Attributes& attributes) {
+  const Value x = widened(operands[0]);
+  const Value centred = x - mean(x, {-1});
+  const Value normal = centred * rsqrt(mean(centred * centred, {-1}) + attributes.real("epsilon"));
+  return cast(normal * widened(operands[1]) + widened(operands[2]), operands[0].dtype());
+}
+
+Value normalize(std::span<const Value> operands, const Attributes& /*attributes*/) {
+  const Value scale = operands[2] * operands[3];
+  const Value shift = operands[4] - operands[1] * scale;
+  return operands[0] * scale + shift;
+}
+
+Value attention(std::span<const Value> operands, const Attributes& attributes) {
+  return cast(matmul(attention_weights(operands, attributes), widened(operands[2])), operands[0].dtype());
+}
+
+}  // namespace expansions
+}  // namespace kiln

@@ -1,0 +1,38 @@
+#pragma once
+
+#include "ir/op.h"
+
+namespace kiln {
+
+/// NumPy's rule, where only a literal 1 stretches.
+Shape broadcast_shapes(const Shape& a, const Shape& b);
+
+namespace rules {
+
+using Rule = Type(const Signature&);
+
+// shape_rules.cpp
+Rule declared, constant, size, iota, random;
+Rule arithmetic, floating, bitwise, cast, comparison, where, same_types, clamp;
+Rule reduction, selecting_reduction, arg_reduction, scan, arg_sort;
+Rule reshape, permute, broadcast, slice, update_slice, concat, pad;
+Rule check_index, take, put, gather, scatter;
+
+// layer_rules.cpp
+Rule matmul, conv, conv_transpose, conv_weight_grad;
+Rule max_pool, max_pool_index, max_pool_grad, avg_pool, avg_pool_grad;
+Rule softmax, layer_norm, normalize, attention, resize;
+
+template <class... Args>
+void expect(bool condition, detail::Pattern<Args...> pattern, const Args&... arguments) {
+  require<ShapeError, Args...>(condition, pattern, arguments...);
+}
+
+void expect_shape(const Shape& actual, const Shape& expected);
+/// Returns the dtype that all operands share.
+DType common_dtype(const Signature& node);
+DType common_floating_dtype(const Signature& node);
+int axis_of(const Signature& node);
+
+}  // namespace rules
+}  // namespace kiln

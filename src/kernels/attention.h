@@ -1,0 +1,69 @@
+#pragma once
+
+#include "kernels/layer.h"
+
+namespace kiln::kernels {
+
+/// Where the matrices of one operand lie: a stride for each batch axis, then the row and column strides.
+struct MatrixStack {
+  Sizes batch;
+  int64_t row = 0;
+  int64_t column = 0;
+};
+
+struct AttentionShape {
+  /// Every axis before the matrices, heads included.
+  Sizes batch;
+  int64_t queries;
+  int64_t keys;
+  int64_t depth;
+  int64_t value_depth;
+  float scale;
+  bool causal;
+  /// The columns of the mask and of the result are contiguous.
+  MatrixStack query, key, value, mask, result;
+};
+
+struct AttentionCall {
+  const float* query;
+  const float* key;
+  const float* value;
+  const float* mask;  // may be null
+  float* result;
+  std::byte* scratch;
+};
+
+/// Reads its operands where they lie, and keeps only a strip of the scores at a time.
+class Attention {
+ public:
+  Attention(AttentionShape shape, const Machine& machine);
+
+  int64_t scratch_bytes() const { return scratch_.bytes(); }
+  void run(const AttentionCall& call) const;
+
+ protected:
+  /// A matrix packed as the right-hand side of a product.
+  struct Packed {
+    float* first;
+    int64_t depth;
+    Panels panels;
+  };
+
+  template <class T>
+  Pixels<T> matrix_of(T* first, const MatrixStack& stack, int64_t head, int64_t row = 0) const;
+  Packed pack(Pixels<const float> matrix, int64_t depth, int64_t columns, float* to) const;
+  void multiply(Pixels<const float> a, int64_t rows, const Packed& b, int64_t depth, int64_t columns,
+                Rows<float> c) const;
+  /// Fills `weights` with the probabilities of some queries, and returns how many keys any of them sees.
+  int64_t weigh(const AttentionCall& call, int64_t head, Range queries, const Packed& keys, float* weights) const;
+
+  AttentionShape shape_;
+  Machine machine_;
+  ScratchPlan scratch_;
+  int64_t heads_;
+  int64_t weight_stride_;
+  int64_t strip_rows_;
+  Area<> keys_, values_, weights_;
+};
+
+}  // namespace kiln::kernels

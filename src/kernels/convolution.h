@@ -1,0 +1,84 @@
+#pragma once
+
+#include <array>
+
+#include "kernels/contraction.h"
+
+namespace kiln::kernels {
+
+/// One spatial axis of a convolution: result `i` reads input `i * stride + tap * dilation - pad`, or zero outside.
+/// `x`, `w` and `y` are its strides in the input, the weights and the result.
+struct ConvAxis {
+  int64_t input = 1;
+  int64_t output = 1;
+  int64_t taps = 1;
+  int64_t stride = 1;
+  int64_t dilation = 1;
+  int64_t pad = 0;
+  int64_t x = 0;
+  int64_t w = 0;
+  int64_t y = 0;
+
+  /// How many input positions, padding included, the results read.
+  int64_t reach() const { return (output - 1) * stride + (taps - 1) * dilation + 1; }
+  bool is_padded() const { return pad > 0 || reach() - pad > input; }
+};
+
+/// The result's channels are contiguous. The input and the weights may have any layout.
+struct ConvShape {
+  int64_t batch;
+  int64_t groups;
+  /// Channels in one group.
+  int64_t inputs;
+  int64_t outputs;
+  /// Depth, height and width; a convolution of lower rank leaves the first ones at their defaults.
+  std::array<ConvAxis, 3> axes;
+  int64_t x_batch;
+  int64_t x_channel;
+  int64_t y_batch;
+  int64_t w_group;
+  int64_t w_output;
+  int64_t w_input;
+
+  const ConvAxis& height() const { return axes[1]; }
+  const ConvAxis& width() const { return axes[2]; }
+  bool is_planar() const { return axes[0].output == 1 && axes[0].taps == 1 && axes[0].pad == 0; }
+  bool is_depthwise() const { return inputs == 1 && outputs == 1 && groups > 1 && is_planar() && x_channel == 1; }
+};
+
+/// Chooses among the algorithms below.
+std::unique_ptr<Layer> plan_convolution(const ConvShape& shape, const LayerOptions& options, const Machine& machine);
+
+/// `shape` is the transposed convolution's own, except that `stride` and `pad` say which of its results each of
+/// its inputs reaches: input `i` adds to result `i * stride + tap * dilation - pad`.
+std::unique_ptr<Layer> plan_transposed_convolution(const ConvShape& shape, const LayerOptions& options,
+                                                   const Machine& machine);
+
+std::unique_ptr<Layer> plan_direct_convolution(const ConvShape& shape, const LayerOptions& options,
+                                               const Machine& machine);
+std::unique_ptr<Layer> plan_depthwise(const ConvShape& shape, const LayerOptions& options, const Machine& machine);
+
+/// The Winograd variant that should beat direct convolution, or null.
+const WinogradKernels* choose_winograd(const ConvShape& shape, const LayerOptions& options, const Machine& machine);
+std::unique_ptr<Layer> plan_winograd(const ConvShape& shape, const WinogradKernels& variant,
+                                     const LayerOptions& options, const Machine& machine);
+
+/// A channels-last copy of a convolution's input with its padding written out, so that a window is plain offsets.
+class PaddedInput {
+ public:
+  PaddedInput(const ConvShape& shape, const Machine& machine);
+
+  /// The convolution as it reads the copy, or the original where no copy is needed.
+  const ConvShape& shape() const { return padded_; }
+  int64_t floats() const { return needed_ ? padded_.batch * padded_.x_batch : 0; }
+  /// Returns the input to read.
+  const float* prepare(const float* x, float* copy) const;
+
+ private:
+  Machine machine_;
+  ConvShape source_;
+  ConvShape padded_;
+  bool needed_;
+};
+
+}  // namespace kiln::kernels

@@ -1,0 +1,26 @@
+#pragma once
+
+#include "core/strides.h"
+#include "kernels/machine.h"
+
+namespace kiln::kernels {
+
+/// Copies between any two layouts of one shape, for elements of any width.
+class Copy {
+ public:
+  Copy(int64_t width, const Sizes& shape, const Sizes& from_strides, const Sizes& to_strides, const Machine& machine);
+  void run(const void* from, void* to) const;
+
+ private:
+  void copy_block(const std::byte* from, std::byte* to, int64_t rows, int64_t columns) const;
+
+  Machine machine_;
+  int64_t width_;
+  int64_t count_;
+  /// Ends with the rows and columns of the blocks that are copied.
+  LoopNest nest_;
+  int64_t block_rows_;
+  int64_t block_columns_;
+};
+
+}  // namespace kiln::kernels

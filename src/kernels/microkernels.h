@@ -1,0 +1,208 @@
+#pragma once
+
+#include <cstdint>
+
+#include "core/integers.h"
+#include "core/window.h"
+
+// The border between the drivers, which block and thread the work, and the vector code in simd/, which is compiled
+// once for each instruction set. Only plain data crosses it. Strides count floats, and nothing is read past its end.
+namespace kiln::kernels {
+
+constexpr int kMaxLanes = 16;
+
+enum class Activation : uint8_t { None, Clamp, Sigmoid, Silu, Gelu, GeluTanh, HardSwish };
+
+/// What happens to a sum on its way out: `activation(sum + bias + addend)`.
+struct Epilogue {
+  const float* bias = nullptr;    // one for each column
+  const float* addend = nullptr;  // laid out like the result, and may be the same memory
+  Activation activation = Activation::None;
+  float min = 0;
+  float max = 0;
+};
+
+/// Rows that start at `first + offsets[row]` or, with no table, at `first + row * stride`.
+template <class T>
+struct Rows {
+  T* first;
+  int64_t stride;
+  const int64_t* offsets = nullptr;
+};
+
+/// Memory that the next call will read: `count` pieces of `bytes`, `stride` bytes apart.
+struct Prefetch {
+  const void* first = nullptr;
+  int64_t bytes = 0;
+  int64_t count = 1;
+  int64_t stride = 0;
+};
+
+/// C = A B for one panel of B, which is at most `panel_vectors` wide and readable in whole vectors.
+/// A row of A is `segment_count` runs of `depth` elements, which is how a convolution's window reads an image.
+struct PanelProduct {
+  int64_t rows;
+  int64_t columns;
+  Rows<const float> a;
+  int64_t a_step;
+  const int64_t* segments;
+  int64_t segment_count;
+  int64_t depth;
+  const float* b;
+  int64_t b_stride;
+  Rows<float> c;
+  bool accumulate = false;
+  Epilogue epilogue;
+  Prefetch prefetch;
+};
+
+/// `to[row * to_stride + column] = from[row * row_stride + column * column_stride]`
+struct BlockCopy {
+  const float* from;
+  int64_t row_stride;
+  int64_t column_stride;
+  int64_t rows;
+  int64_t columns;
+  float* to;
+  int64_t to_stride;
+  /// Whether to fill each row up to whole vectors with zeros.
+  bool pad = false;
+};
+
+/// A grid of pixels whose channels are contiguous.
+template <class T>
+struct Pixels {
+  T* first;
+  int64_t row_stride;
+  int64_t column_stride;
+};
+
+/// One square of pixels through a Winograd transform. The image side holds only `rows` by `columns` of the square,
+/// and its `first` is the first pixel that it holds.
+struct TileTransform {
+  Pixels<const float> from;
+  Pixels<float> to;
+  Range rows;
+  Range columns;
+  int64_t channels;
+  Epilogue epilogue;
+};
+
+/// F(outputs x outputs, taps x taps), which needs `points` = outputs + taps - 1 products along each axis.
+struct WinogradKernels {
+  using Transform = void (*)(const TileTransform&);
+  int outputs;
+  int taps;
+  int points;
+  Transform input;
+  Transform weights;
+  Transform output;
+};
+constexpr int kWinogradVariants = 4;
+
+/// One result row of a depthwise convolution. `x` and `weights` start at the first row of taps that is in the image.
+struct DepthwiseRow {
+  Pixels<const float> x;
+  Pixels<const float> weights;
+  int64_t tap_rows;
+  int64_t tap_columns;
+  int64_t width;
+  int64_t stride;
+  int64_t dilation;
+  int64_t pad;
+  float* y;
+  int64_t y_stride;
+  int64_t y_width;
+  int64_t channels;
+  Epilogue epilogue;
+};
+
+/// One result row of pooling over dense channels-last data. `lines` are the offsets of the image rows it reads.
+struct PoolRow {
+  const float* x;
+  const int64_t* lines;
+  int64_t line_count;
+  const PoolSpan* spans;
+  int64_t span_count;
+  int64_t channels;
+  /// The lines' factor of an average's divisor.
+  float divisor;
+  float* y;
+};
+
+/// Truth values are 0 and 1. Clamp and MulAdd take three operands in the order of their names.
+// clang-format off
+enum class Arithmetic : uint8_t {
+  Add, Sub, Mul, Div, MulAdd, Maximum, Minimum, Clamp, Equal, NotEqual, Less, LessEqual, Where,
+  Neg, Abs, Sqrt, Rsqrt, Exp, Erf, Tanh, Sigmoid, Silu, Gelu, GeluTanh, HardSwish,
+  Log, Log1p, Sin, Cos, Pow, Floor, Round, Trunc,
+};
+// clang-format on
+constexpr int kArithmeticCount = static_cast<int>(Arithmetic::Trunc) + 1;
+
+/// An array (step 1), or one value repeated in kMaxLanes floats (step 0).
+struct Stream {
+  const float* first;
+  int64_t step;
+};
+
+enum class SoftmaxKind : uint8_t { Plain, Safe, Log };
+
+/// The softmax of `x * scale + mask`. Safe gives zeros where the whole row is -inf.
+struct SoftmaxRow {
+  const float* x;
+  float* y;
+  int64_t length;
+  SoftmaxKind kind;
+  float scale = 1;
+  const float* mask = nullptr;
+};
+
+struct LayerNormRow {
+  const float* x;
+  const float* weight;
+  const float* bias;
+  float* y;
+  int64_t length;
+  float epsilon;
+};
+
+/// `y = sum of factors[i] * row indices[i]`, over `columns` columns.
+struct RowCombination {
+  Rows<const float> matrix;
+  const int32_t* indices;
+  const float* factors;
+  int64_t count;
+  int64_t columns;
+  float* y;
+};
+
+struct Microkernels {
+  const char* name;
+  int lanes;
+  int panel_vectors;
+  /// Rows in the register tile of a full panel.
+  int tile_rows;
+
+  void (*multiply_panel)(const PanelProduct&);
+  void (*copy_block)(const BlockCopy&);
+  void (*combine_rows)(const RowCombination&);
+  /// `y[row] = x . matrix row`
+  void (*dot_rows)(Rows<const float> matrix, int64_t rows, const float* x, int64_t depth, float* y);
+  void (*finish_row)(float* y, int64_t columns, const Epilogue&);
+
+  WinogradKernels winograd[kWinogradVariants];
+  void (*depthwise_row)(const DepthwiseRow&);
+  void (*max_pool_row)(const PoolRow&);
+  void (*average_pool_row)(const PoolRow&);
+
+  void (*arithmetic[kArithmeticCount])(const Stream* operands, float* y, int64_t count);
+  /// These add the sums of a dense block's rows, or of its columns, to `totals`.
+  void (*add_row_sums)(const float* block, int64_t rows, int64_t columns, double* totals, int64_t totals_step);
+  void (*add_column_sums)(const float* block, int64_t rows, int64_t columns, double* totals);
+
+  void (*softmax_row)(const SoftmaxRow&);
+  void (*layer_norm_row)(const LayerNormRow&);
+};
+
+}  // namespace kiln::kernels

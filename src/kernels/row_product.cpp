@@ -1,0 +1,92 @@
+// One row times a matrix reads each weight once, so memory sets its speed and the only gain is in reading less.
+#include "kernels/contraction.h"
+
+namespace kiln::kernels {
+namespace {
+
+class RowProduct : public Layer {
+ public:
+  RowProduct(const Contraction& shape, const LayerOptions& options, const Machine& machine)
+      : Layer(machine),
+        a_depth_(shape.depth, &Axis::a),
+        b_depth_(shape.depth, &Axis::b),
+        columns_(shape.columns),
+        skips_zeros_(options.finite_weights),
+        by_dots_(!options.prepacked && columns_.b != 1),
+        stride_(options.prepacked ? padded_columns() : (by_dots_ ? columns_.b : b_depth_.step())),
+        indices_(scratch_.add<int32_t>(depth())),
+        factors_(scratch_.add(depth())),
+        sums_(scratch_.add(padded_columns())) {}
+
+  std::string name() const override { return by_dots_ ? "gemv_dots" : "gemv_rows"; }
+  std::string packing_name() const override { return "rows"; }
+  int64_t packed_floats() const override { return depth() * padded_columns(); }
+
+  void pack(const float* weights, float* packed) const override {
+    machine_.split(depth(), static_cast<double>(packed_floats()), [&](Range range, int) {
+      for (int64_t k = range.begin; k < range.end;) {
+        const int64_t count = std::min(range.end - k, b_depth_.run() - k % b_depth_.run());
+        micro_.copy_block({weights + b_depth_.offset(k), b_depth_.step(), columns_.b, count, columns_.size,
+                           packed + k * padded_columns(), padded_columns(), true});
+        k += count;
+      }
+    });
+  }
+
+  void run(const LayerCall& call) const override {
+    int32_t* indices = indices_.in(call.scratch);
+    float* factors = factors_.in(call.scratch);
+    int64_t count = 0;
+    for (int64_t first = 0; first < depth(); first += a_depth_.run()) {
+      const float* x = call.x + a_depth_.offset(first);
+      for (int64_t k = 0, run = a_depth_.run(), step = a_depth_.step(); k < run; ++k) {
+        indices[count] = static_cast<int32_t>(first + k);
+        factors[count] = x[k * step];
+        count += by_dots_ || !skips_zeros_ || x[k * step] != 0 ? 1 : 0;
+      }
+    }
+    // One task a thread, since longer runs stream better.
+    const int64_t vectors = padded_columns() / kMaxLanes;
+    const double cycles = static_cast<double>(count * columns_.size) / 4;
+    const int64_t tasks = std::min<int64_t>(machine_.tasks_for(vectors, cycles), machine_.threads());
+    machine_.pool.run(tasks, [&](int64_t task, int) {
+      const Range range = share(vectors, tasks, task);
+      const int64_t first = range.begin * kMaxLanes;
+      const int64_t columns = std::min(range.end * kMaxLanes, columns_.size) - first;
+      float* sums = sums_.in(call.scratch) + first;
+      if (by_dots_) {
+        micro_.dot_rows({call.weights + first * stride_, stride_}, columns, factors, count, sums);
+      } else {
+        micro_.combine_rows({{call.weights + first, stride_}, indices, factors, count, columns, sums});
+      }
+      micro_.finish_row(sums, columns, shifted(call.epilogue, first, first));
+      std::copy_n(sums, columns, call.y + first);
+    });
+  }
+
+ private:
+  int64_t depth() const { return a_depth_.count(); }
+  int64_t padded_columns() const { return round_up(columns_.size, kMaxLanes); }
+
+  Walk a_depth_;
+  Walk b_depth_;
+  Axis columns_;
+  bool skips_zeros_;
+  bool by_dots_;
+  int64_t stride_;
+  Area<int32_t> indices_;
+  Area<> factors_;
+  Area<> sums_;
+};
+
+}  // namespace
+
+std::unique_ptr<Layer> plan_row_product(const Contraction& shape, const LayerOptions& options, const Machine& machine) {
+  const Walk depth(shape.depth, &Axis::b);
+  const bool one_row = Walk(shape.batch, &Axis::c).count() * Walk(shape.rows, &Axis::c).count() == 1;
+  const bool streams = options.prepacked || (depth.is_linear() && (shape.columns.b == 1 || depth.step() == 1));
+  if (!one_row || !streams || depth.count() > INT32_MAX) return nullptr;
+  return std::make_unique<RowProduct>(shape, options, machine);
+}
+
+}  // namespace kiln::kernels

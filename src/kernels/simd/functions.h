@@ -1,0 +1,78 @@
+#pragma once
+
+#include "kernels/simd/vector.h"
+
+namespace kiln::kernels::KILN_ISA {
+
+/// Coefficients from the highest power down.
+template <class... Coefficients>
+KILN_INLINE Vec polynomial(Vec x, float highest, Coefficients... rest) {
+  Vec sum = splat(highest);
+  ((sum = sum * x + rest), ...);
+  return sum;
+}
+
+/// Within 3e-7. e^x = 2^n e^r, where n is the whole number nearest x / ln 2.
+KILN_INLINE Vec exponential(Vec x) {
+  constexpr float kRounder = 0x1.8p23F;  // adding it leaves the nearest whole number in the low bits
+  x = clamp(x, splat(-104.0F), splat(89.0F));
+  const Vec rounded = x * 1.44269504F + kRounder;
+  const Vec n = rounded - kRounder;
+  const Vec r = x - n * 0.693359375F + n * 2.12194440e-4F;  // ln 2 in two parts, the first exact in a product
+  const Vec power = polynomial(r, 8.29031473e-3F, 4.18979300e-2F, 1.66676362e-1F, 4.99991495e-1F, 9.99999707e-1F, 1.0F);
+#if defined(KILN_AVX512)
+  return _mm512_maskz_scalef_ps(0xffff, power, n);
+#else
+  // Two factors, since 2^n alone may be out of range when the result is not.
+  const Ints whole = (bits_of(rounded) & 0x7fffff) - 0x400000;
+  const Ints half = whole >> 1;
+  return power * from_bits(((half + 127) & 0xff) << 23) * from_bits(((whole - half + 127) & 0xff) << 23);
+#endif
+}
+
+KILN_INLINE Vec sigmoid(Vec x) { return 1.0F / (1.0F + exponential(-x)); }
+KILN_INLINE Vec silu(Vec x) { return x / (1.0F + exponential(-x)); }
+
+KILN_INLINE Vec hyperbolic_tangent(Vec x) {
+  const Vec size = magnitude(x);
+  const Vec series = x * polynomial(x * x, 62.0F / 2835, -17.0F / 315, 2.0F / 15, -1.0F / 3, 1.0F);
+  return size < 0.3F ? series : with_sign_of(x, 1.0F - 2.0F / (exponential(size + size) + 1.0F));
+}
+
+/// For x >= 0, within 1.5e-7: formula 7.1.26 of Abramowitz and Stegun.
+KILN_INLINE Vec complementary_error(Vec x) {
+  const Vec t = 1.0F / (1.0F + 0.3275911F * x);
+  return t * polynomial(t, 1.061405429F, -1.453152027F, 1.421413741F, -0.284496736F, 0.254829592F) *
+         exponential(-x * x);
+}
+
+KILN_INLINE Vec error_function(Vec x) {
+  const Vec size = magnitude(x);
+  const Vec series = 1.12837917F * x * polynomial(x * x, -1.0F / 1320, 1.0F / 216, -1.0F / 42, 0.1F, -1.0F / 3, 1.0F);
+  return size < 0.5F ? series : with_sign_of(x, 1.0F - complementary_error(size));
+}
+
+/// The standard normal distribution function.
+KILN_INLINE Vec normal_probability(Vec x) {
+  const Vec tail = 0.5F * complementary_error(magnitude(x) * 0.707106781F);
+  return x < 0.0F ? tail : 1.0F - tail;
+}
+
+KILN_INLINE Vec gelu(Vec x) { return x * normal_probability(x); }
+// (1 + tanh(u)) / 2 is the sigmoid of 2u.
+KILN_INLINE Vec gelu_tanh(Vec x) { return x / (1.0F + exponential(x * (x * x * -0.0713548163F - 1.59576912F))); }
+KILN_INLINE Vec hardswish(Vec x) { return x * clamp(x + 3.0F, splat(0), splat(6)) * (1.0F / 6); }
+
+/// Whether the activation is too long to inline beside a register tile, and so runs on what was just stored.
+KILN_INLINE bool runs_after_store(Activation activation) { return activation > Activation::Clamp; }
+
+void activate(Activation activation, float* values, int64_t count);
+
+/// An epilogue's bias, addend and clamp, for the vector at `column` that goes `offset` floats into the result.
+KILN_INLINE Vec finish(Vec sum, const Epilogue& epilogue, int64_t column, int64_t offset, Part part) {
+  if (epilogue.bias != nullptr) sum += part.load(epilogue.bias + column);
+  if (epilogue.addend != nullptr) sum += part.load(epilogue.addend + offset);
+  return epilogue.activation == Activation::Clamp ? clamp(sum, splat(epilogue.min), splat(epilogue.max)) : sum;
+}
+
+}  // namespace kiln::kernels::KILN_ISA

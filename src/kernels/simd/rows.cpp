@@ -1,0 +1,78 @@
+// Kernels that normalise one contiguous row.
+#include "kernels/simd/functions.h"
+
+namespace kiln::kernels::KILN_ISA {
+namespace {
+
+[[gnu::flatten]] void softmax_row(const SoftmaxRow& request) {
+  const SoftmaxRow row = request;
+  // This maximum may drop a NaN, which the sum then picks up.
+  Vec tops = splat(-kInfinity);
+  for_each_vector(row.length, [&](int64_t i, Part part) {
+    Vec x = part.load(row.x + i) * row.scale;
+    if (row.mask != nullptr) x += part.load(row.mask + i);
+    part.store(row.y + i, x);
+    tops = at_least(tops, part.keep(x, -kInfinity));
+  });
+  float top = fold_lanes(tops, [](Vec a, Vec b) { return at_least(a, b); });
+  const bool all_masked = row.kind == SoftmaxKind::Safe && top == -kInfinity;
+  if (all_masked) top = 0;
+  Vec sums{};
+  for_each_vector(row.length, [&](int64_t i, Part part) {
+    const Vec weight = exponential(part.load(row.y + i) - top);
+    if (row.kind != SoftmaxKind::Log) part.store(row.y + i, weight);
+    sums += part.keep(weight, 0);
+  });
+  const float sum = sum_of_lanes(sums);
+  if (row.kind == SoftmaxKind::Log) {
+    const float shift = __builtin_logf(sum);
+    for_each_vector(row.length,
+                    [&](int64_t i, Part part) { part.store(row.y + i, part.load(row.y + i) - top - shift); });
+  } else {
+    const float factor = all_masked ? sum : 1 / sum;
+    for_each_vector(row.length, [&](int64_t i, Part part) { part.store(row.y + i, part.load(row.y + i) * factor); });
+  }
+}
+
+// A row's statistics. Its mean is `rough_mean + correction`, kept apart so that a large offset costs no accuracy.
+struct Moments {
+  float rough_mean;
+  float correction;
+  float inverse_deviation;
+
+  KILN_INLINE Vec normal(Vec x) const { return (x - rough_mean - correction) * inverse_deviation; }
+};
+
+KILN_INLINE Moments moments_of(const float* x, int64_t length, float epsilon) {
+  const float share = 1 / static_cast<float>(length);
+  Vec sums{};
+  for_each_vector(length, [&](int64_t i, Part part) { sums += part.load(x + i); });
+  const float rough_mean = sum_of_lanes(sums) * share;
+  Vec errors{};
+  Vec squares{};
+  for_each_vector(length, [&](int64_t i, Part part) {
+    const Vec centred = part.keep(part.load(x + i) - rough_mean, 0);
+    errors += centred;
+    squares += centred * centred;
+  });
+  const float correction = sum_of_lanes(errors) * share;
+  const float variance = sum_of_lanes(squares) * share - correction * correction;
+  return {rough_mean, correction, 1 / __builtin_sqrtf((variance < 0 ? 0 : variance) + epsilon)};
+}
+
+[[gnu::flatten]] void layer_norm_row(const LayerNormRow& request) {
+  const LayerNormRow row = request;
+  const Moments moments = moments_of(row.x, row.length, row.epsilon);
+  for_each_vector(row.length, [&](int64_t i, Part part) {
+    part.store(row.y + i, moments.normal(part.load(row.x + i)) * part.load(row.weight + i) + part.load(row.bias + i));
+  });
+}
+
+}  // namespace
+
+void add_row_kernels(Microkernels& table) {
+  table.softmax_row = softmax_row;
+  table.layer_norm_row = layer_norm_row;
+}
+
+}  // namespace kiln::kernels::KILN_ISA

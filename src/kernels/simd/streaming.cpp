@@ -1,0 +1,135 @@
+// Kernels bound by memory rather than arithmetic: copies, and products with a single row.
+#include "kernels/simd/functions.h"
+
+namespace kiln::kernels::KILN_ISA {
+namespace {
+
+KILN_INLINE void transpose(Vec (&rows)[kLanes]) {
+  KILN_UNROLL
+  for (int round = 1; round < kLanes; round *= 2) {
+    Vec zipped[kLanes];
+    KILN_UNROLL
+    for (int64_t i = 0; i < kLanes / 2; ++i) {
+      zipped[2 * i] = zip_low(rows[i], rows[i + kLanes / 2]);
+      zipped[2 * i + 1] = zip_high(rows[i], rows[i + kLanes / 2]);
+    }
+    KILN_UNROLL
+    for (int i = 0; i < kLanes; ++i) rows[i] = zipped[i];
+  }
+}
+
+KILN_INLINE void transpose_square(const BlockCopy& copy, int64_t row, int64_t column, int64_t rows, int64_t columns) {
+  const float* from = copy.from + row + column * copy.column_stride;
+  float* to = copy.to + row * copy.to_stride + column;
+  Vec square[kLanes];
+  KILN_UNROLL
+  for (int i = 0; i < kLanes; ++i) square[i] = i < columns ? Part(rows).load(from + i * copy.column_stride) : Vec{};
+  transpose(square);
+  const Part stored(copy.pad ? kLanes : columns);
+  KILN_UNROLL
+  for (int i = 0; i < kLanes; ++i) {
+    if (i < rows) stored.store(to + i * copy.to_stride, square[i]);
+  }
+}
+
+void copy_transposed(const BlockCopy copy) {
+  // Short strips keep the lines being written in L1 while the reads run along their own rows.
+  constexpr int64_t kStripRows = 128;
+  for (int64_t strip = 0; strip < copy.rows; strip += kStripRows) {
+    for (int64_t column = 0; column < copy.columns; column += kLanes) {
+      for (int64_t row = strip; row < smaller(strip + kStripRows, copy.rows); row += kLanes) {
+        if (row + kLanes <= copy.rows && column + kLanes <= copy.columns) {
+          transpose_square(copy, row, column, kLanes, kLanes);
+        } else {
+          transpose_square(copy, row, column, copy.rows - row, copy.columns - column);
+        }
+      }
+    }
+  }
+}
+
+void copy_block(const BlockCopy& request) {
+  const BlockCopy copy = request;
+  if (copy.row_stride == 1 && copy.column_stride > 1 && copy.rows > 2) return copy_transposed(copy);
+  for (int64_t row = 0; row < copy.rows; ++row) {
+    const float* from = copy.from + row * copy.row_stride;
+    float* to = copy.to + row * copy.to_stride;
+    const auto put = [&](int64_t i, Part part, Vec v) { copy.pad ? store(to + i, v) : part.store(to + i, v); };
+    if (copy.column_stride == 1) {
+      for_each_vector(copy.columns, [&](int64_t i, Part part) { put(i, part, part.load(from + i)); });
+    } else if (copy.column_stride == 0) {
+      for_each_vector(copy.columns, [&](int64_t i, Part part) { put(i, part, part.keep(splat(*from), 0)); });
+    } else {
+      for (int64_t i = 0; i < copy.columns; ++i) to[i] = from[i * copy.column_stride];
+      for (int64_t i = copy.columns; copy.pad && i % kLanes != 0; ++i) to[i] = 0;
+    }
+  }
+}
+
+// Several rows at once keep several streams from memory in flight.
+constexpr int kStreams = 4;
+
+template <int kRows>
+KILN_INLINE void add_rows(const RowCombination& sum, int64_t first) {
+  const float* rows[kRows];
+  const float* following[kRows];
+  Vec factors[kRows];
+  KILN_UNROLL
+  for (int r = 0; r < kRows; ++r) {
+    rows[r] = row_at(sum.matrix, sum.indices[first + r]);
+    following[r] = row_at(sum.matrix, sum.indices[smaller(first + kRows + r, sum.count - 1)]);
+    factors[r] = splat(sum.factors[first + r]);
+  }
+  float* const y = sum.y;
+  for_each_vector(sum.columns, [&](int64_t i, Part part) {
+    Vec total = part.load(y + i);
+    KILN_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      __builtin_prefetch(following[r] + i, 0, 2);  // the hardware cannot guess which rows are skipped
+      total += factors[r] * part.load(rows[r] + i);
+    }
+    part.store(y + i, total);
+  });
+}
+
+void combine_rows(const RowCombination& sum) {
+  for_each_vector(sum.columns, [&](int64_t i, Part part) { part.store(sum.y + i, Vec{}); });
+  int64_t row = 0;
+  for (; row + kStreams <= sum.count; row += kStreams) add_rows<kStreams>(sum, row);
+  for (; row < sum.count; ++row) add_rows<1>(sum, row);
+}
+
+template <int kRows>
+KILN_INLINE void dot_some(Rows<const float> matrix, int64_t first, const float* x, int64_t depth, float* y) {
+  Vec sums[kRows] = {};
+  for_each_vector(depth, [&](int64_t i, Part part) {
+    const Vec factor = part.load(x + i);
+    KILN_UNROLL
+    for (int r = 0; r < kRows; ++r) sums[r] += factor * part.load(matrix.first + (first + r) * matrix.stride + i);
+  });
+  KILN_UNROLL
+  for (int r = 0; r < kRows; ++r) y[first + r] = sum_of_lanes(sums[r]);
+}
+
+void dot_rows(Rows<const float> matrix, int64_t rows, const float* x, int64_t depth, float* y) {
+  int64_t row = 0;
+  for (; row + kStreams <= rows; row += kStreams) dot_some<kStreams>(matrix, row, x, depth, y);
+  for (; row < rows; ++row) dot_some<1>(matrix, row, x, depth, y);
+}
+
+void finish_row(float* y, int64_t columns, const Epilogue& epilogue) {
+  for_each_vector(columns,
+                  [&](int64_t i, Part part) { part.store(y + i, finish(part.load(y + i), epilogue, i, i, part)); });
+  if (runs_after_store(epilogue.activation)) activate(epilogue.activation, y, columns);
+}
+
+}  // namespace
+
+void add_streaming_kernels(Microkernels& table) {
+  table.copy_block = copy_block;
+  table.combine_rows = combine_rows;
+  table.dot_rows = dot_rows;
+  table.finish_row = finish_row;
+}
+
+}  // namespace kiln::kernels::KILN_ISA

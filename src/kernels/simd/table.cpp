@@ -1,0 +1,21 @@
+#include "kernels/simd/vector.h"
+
+#define KILN_QUOTE(name) #name
+#define KILN_NAME_OF(name) KILN_QUOTE(name)
+
+namespace kiln::kernels::KILN_ISA {
+
+Microkernels make_table() {
+  Microkernels table{};
+  table.name = KILN_NAME_OF(KILN_ISA);
+  table.lanes = kLanes;
+  add_matrix_kernels(table);
+  add_streaming_kernels(table);
+  add_winograd_kernels(table);
+  add_window_kernels(table);
+  add_pointwise_kernels(table);
+  add_row_kernels(table);
+  return table;
+}
+
+}  // namespace kiln::kernels::KILN_ISA

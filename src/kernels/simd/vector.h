@@ -1,0 +1,172 @@
+#pragma once
+
+#include <cstdint>
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#endif
+
+#include "kernels/microkernels.h"
+
+// Code in this folder must not call inline functions from outside its namespace, `std::` ones included: the linker
+// could pick this instruction set's copy for every caller. A test checks the objects' symbols.
+
+#define KILN_INLINE [[gnu::always_inline]] inline
+#define KILN_UNROLL _Pragma("GCC unroll 32")
+
+#if defined(__AVX512F__) && KILN_LANES == 16
+#define KILN_AVX512
+#elif defined(__AVX2__) && KILN_LANES == 8
+#define KILN_AVX2
+#endif
+
+namespace kiln::kernels::KILN_ISA {
+
+constexpr int kLanes = KILN_LANES;
+using Vec = float __attribute__((vector_size(kLanes * 4)));
+using Ints = int32_t __attribute__((vector_size(kLanes * 4)));
+
+constexpr float kInfinity = __builtin_inff();
+
+KILN_INLINE int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
+KILN_INLINE Vec splat(float x) { return x - Vec{}; }
+
+KILN_INLINE Vec load(const float* from) {
+  Vec v;
+  __builtin_memcpy(&v, from, sizeof v);
+  return v;
+}
+
+KILN_INLINE void store(float* to, Vec v) { __builtin_memcpy(to, &v, sizeof v); }
+
+KILN_INLINE Ints lane_numbers() {
+  Ints numbers{};
+  KILN_UNROLL
+  for (int i = 0; i < kLanes; ++i) numbers[i] = i;
+  return numbers;
+}
+
+/// The leading lanes that `remaining` elements fill. Loads give zero in the others.
+class Part {
+ public:
+  KILN_INLINE explicit Part(int64_t remaining) : count_(static_cast<int>(smaller(remaining, kLanes))) {}
+
+  /// `v` in these lanes and `others` in the rest.
+  KILN_INLINE Vec keep(Vec v, float others) const { return lane_numbers() < count_ ? v : splat(others); }
+
+#if defined(KILN_AVX512)
+  KILN_INLINE Vec load(const float* from) const { return _mm512_maskz_loadu_ps(mask(), from); }
+  KILN_INLINE void store(float* to, Vec v) const { _mm512_mask_storeu_ps(to, mask(), v); }
+
+ private:
+  KILN_INLINE __mmask16 mask() const { return static_cast<__mmask16>((1U << count_) - 1); }
+#else
+  KILN_INLINE Vec load(const float* from) const { return count_ == kLanes ? KILN_ISA::load(from) : load_some(from); }
+  KILN_INLINE void store(float* to, Vec v) const { count_ == kLanes ? KILN_ISA::store(to, v) : store_some(to, v); }
+
+ private:
+#if defined(KILN_AVX2)
+  KILN_INLINE __m256i mask() const { return __builtin_bit_cast(__m256i, lane_numbers() < count_); }
+  KILN_INLINE Vec load_some(const float* from) const { return _mm256_maskload_ps(from, mask()); }
+  KILN_INLINE void store_some(float* to, Vec v) const { _mm256_maskstore_ps(to, mask(), v); }
+#else
+  [[gnu::noinline]] Vec load_some(const float* from) const {
+    Vec v{};
+    __builtin_memcpy(&v, from, count_ * sizeof(float));
+    return v;
+  }
+  [[gnu::noinline]] void store_some(float* to, Vec v) const { __builtin_memcpy(to, &v, count_ * sizeof(float)); }
+#endif
+#endif
+
+  int count_;
+};
+
+/// Calls `body(index, part)` over `count` elements; the compiler sees that all but the last part are whole.
+template <class Body>
+KILN_INLINE void for_each_vector(int64_t count, Body body) {
+  int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) body(i, Part(kLanes));
+  if (i < count) body(i, Part(count - i));
+}
+
+// A NaN in `x` stays.
+#if defined(KILN_AVX512)
+KILN_INLINE Vec at_least(Vec x, Vec bound) { return _mm512_maskz_max_ps(0xffff, bound, x); }
+KILN_INLINE Vec at_most(Vec x, Vec bound) { return _mm512_maskz_min_ps(0xffff, bound, x); }
+#elif defined(KILN_AVX2)
+KILN_INLINE Vec at_least(Vec x, Vec bound) { return _mm256_max_ps(bound, x); }
+KILN_INLINE Vec at_most(Vec x, Vec bound) { return _mm256_min_ps(bound, x); }
+#else
+KILN_INLINE Vec at_least(Vec x, Vec bound) { return x < bound ? bound : x; }
+KILN_INLINE Vec at_most(Vec x, Vec bound) { return x > bound ? bound : x; }
+#endif
+
+// NOLINTBEGIN(misc-redundant-expression): only a NaN differs from itself
+KILN_INLINE Vec maximum(Vec a, Vec b) { return b != b ? b : at_least(a, b); }
+KILN_INLINE Vec minimum(Vec a, Vec b) { return b != b ? b : at_most(a, b); }
+// NOLINTEND(misc-redundant-expression)
+
+KILN_INLINE Vec clamp(Vec x, Vec min, Vec max) { return at_most(at_least(x, min), max); }
+KILN_INLINE Ints bits_of(Vec v) { return __builtin_bit_cast(Ints, v); }
+KILN_INLINE Vec from_bits(Ints bits) { return __builtin_bit_cast(Vec, bits); }
+KILN_INLINE Vec magnitude(Vec x) { return from_bits(bits_of(x) & 0x7fffffff); }
+KILN_INLINE Vec with_sign_of(Vec x, Vec size) { return from_bits((bits_of(x) & INT32_MIN) | bits_of(size)); }
+
+/// The first halves of `a` and `b` shuffled together, and their second halves.
+#if KILN_LANES == 16
+KILN_INLINE Vec zip_low(Vec a, Vec b) {
+  return __builtin_shufflevector(a, b, 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+}
+KILN_INLINE Vec zip_high(Vec a, Vec b) {
+  return __builtin_shufflevector(a, b, 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31);
+}
+#elif KILN_LANES == 8
+KILN_INLINE Vec zip_low(Vec a, Vec b) { return __builtin_shufflevector(a, b, 0, 8, 1, 9, 2, 10, 3, 11); }
+KILN_INLINE Vec zip_high(Vec a, Vec b) { return __builtin_shufflevector(a, b, 4, 12, 5, 13, 6, 14, 7, 15); }
+#else
+KILN_INLINE Vec zip_low(Vec a, Vec b) { return __builtin_shufflevector(a, b, 0, 4, 1, 5); }
+KILN_INLINE Vec zip_high(Vec a, Vec b) { return __builtin_shufflevector(a, b, 2, 6, 3, 7); }
+#endif
+
+template <class Combine>
+KILN_INLINE float fold_lanes(Vec v, Combine combine) {
+  KILN_UNROLL
+  for (int width = kLanes; width > 1; width /= 2) v = combine(zip_low(v, v), zip_high(v, v));
+  return v[0];
+}
+
+KILN_INLINE float sum_of_lanes(Vec v) {
+  return fold_lanes(v, [](Vec a, Vec b) { return a + b; });
+}
+
+template <class Function>
+KILN_INLINE Vec each_lane(Vec x, Function function) {
+  for (int i = 0; i < kLanes; ++i) x[i] = function(x[i]);
+  return x;
+}
+
+KILN_INLINE Vec square_root(Vec x) {
+#if defined(KILN_AVX512)
+  return _mm512_maskz_sqrt_ps(0xffff, x);
+#elif defined(KILN_AVX2)
+  return _mm256_sqrt_ps(x);
+#else
+  return each_lane(x, [](float value) { return __builtin_sqrtf(value); });
+#endif
+}
+
+template <class T>
+KILN_INLINE T* row_at(const Rows<T>& rows, int64_t row) {
+  return rows.first + (rows.offsets != nullptr ? rows.offsets[row] : row * rows.stride);
+}
+
+// Each file in this folder fills its own part of the table.
+void add_matrix_kernels(Microkernels& table);
+void add_streaming_kernels(Microkernels& table);
+void add_winograd_kernels(Microkernels& table);
+void add_window_kernels(Microkernels& table);
+void add_pointwise_kernels(Microkernels& table);
+void add_row_kernels(Microkernels& table);
+
+}  // namespace kiln::kernels::KILN_ISA

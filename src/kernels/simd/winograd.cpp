@@ -1,0 +1,183 @@
+// Toom-Cook transforms at the points 0, 1, -1, 2, -2, 1/2, -1/2 and infinity; a smaller tile stops earlier in that
+// list. Points come in opposite pairs, which share their even and odd sums.
+#include "kernels/simd/functions.h"
+
+namespace kiln::kernels::KILN_ISA {
+namespace {
+
+constexpr float power_of_pair(int pair, int exponent) {
+  const auto whole = static_cast<float>(1 << exponent);
+  return pair == 0 ? 1 : (pair == 1 ? whole : 1 / whole);
+}
+
+// The Lagrange denominators, which are left with the weights so that the input's transform has short constants.
+constexpr float denominator(int points, int point) {
+  constexpr float kFour[] = {1, 0.5F, 0.5F, 1};
+  constexpr float kSix[] = {0.25F, -1.0F / 6, -1.0F / 6, 1.0F / 24, 1.0F / 24, 1};
+  constexpr float kEight[] = {1, -2.0F / 9, -2.0F / 9, 1.0F / 90, 1.0F / 90, 32.0F / 45, 32.0F / 45, 1};
+  return points == 4 ? kFour[point] : (points == 6 ? kSix[point] : kEight[point]);
+}
+
+template <int kPoints>
+struct InputTransform {
+  static constexpr int kFrom = kPoints;
+  static constexpr int kTo = kPoints;
+
+  KILN_INLINE static void apply(const Vec (&d)[kFrom], Vec (&t)[kTo]) {
+    const auto pair = [&](int at, Vec even, Vec odd) __attribute__((always_inline)) {
+      t[at] = even + odd;
+      t[at + 1] = even - odd;
+    };
+    if constexpr (kPoints == 4) {
+      t[0] = d[0] - d[2];
+      pair(1, d[2], d[1]);
+      t[3] = d[3] - d[1];
+    } else if constexpr (kPoints == 6) {
+      t[0] = 4 * d[0] + (d[4] - 5 * d[2]);
+      pair(1, d[4] - 4 * d[2], d[3] - 4 * d[1]);
+      pair(3, d[4] - d[2], 2 * (d[3] - d[1]));
+      t[5] = 4 * d[1] + (d[5] - 5 * d[3]);
+    } else {
+      t[0] = d[0] - d[6] + 5.25F * (d[4] - d[2]);
+      pair(1, d[2] + d[6] - 4.25F * d[4], d[1] + d[5] - 4.25F * d[3]);
+      pair(3, d[6] + 0.25F * d[2] - 1.25F * d[4], 2 * (d[5] + 0.25F * d[1] - 1.25F * d[3]));
+      pair(5, d[6] + 4 * d[2] - 5 * d[4], 0.5F * (d[5] + 4 * d[1] - 5 * d[3]));
+      t[7] = d[7] - d[1] + 5.25F * (d[3] - d[5]);
+    }
+  }
+};
+
+// A polynomial's coefficients to its values at the points.
+template <int kPoints, int kTerms, bool kDivides>
+struct Evaluation {
+  static constexpr int kFrom = kTerms;
+  static constexpr int kTo = kPoints;
+
+  KILN_INLINE static void apply(const Vec (&terms)[kFrom], Vec (&values)[kTo]) {
+    values[0] = terms[0] * (kDivides ? denominator(kPoints, 0) : 1);
+    values[kPoints - 1] = terms[kTerms - 1];
+    KILN_UNROLL
+    for (int pair = 0; pair < kPoints / 2 - 1; ++pair) {
+      const float scale = kDivides ? denominator(kPoints, 2 * pair + 1) : 1;
+      Vec sums[2] = {terms[0] * scale, terms[1] * (scale * power_of_pair(pair, 1))};
+      KILN_UNROLL
+      for (int i = 2; i < kTerms; ++i) sums[i % 2] += terms[i] * (scale * power_of_pair(pair, i));
+      values[2 * pair + 1] = sums[0] + sums[1];
+      values[2 * pair + 2] = sums[0] - sums[1];
+    }
+  }
+};
+
+// The transpose of Evaluation.
+template <int kPoints, int kTerms, bool kDivides>
+struct Collection {
+  static constexpr int kFrom = kPoints;
+  static constexpr int kTo = kTerms;
+
+  KILN_INLINE static void apply(const Vec (&values)[kFrom], Vec (&terms)[kTo]) {
+    KILN_UNROLL
+    for (int pair = 0; pair < kPoints / 2 - 1; ++pair) {
+      const float scale = kDivides ? denominator(kPoints, 2 * pair + 1) : 1;
+      const Vec sums[2] = {values[2 * pair + 1] + values[2 * pair + 2], values[2 * pair + 1] - values[2 * pair + 2]};
+      KILN_UNROLL
+      for (int i = 0; i < kTerms; ++i) {
+        const Vec share = sums[i % 2] * (scale * power_of_pair(pair, i));
+        terms[i] = pair == 0 ? share : terms[i] + share;
+      }
+    }
+    terms[0] += values[0] * (kDivides ? denominator(kPoints, 0) : 1);
+    terms[kTerms - 1] += values[kPoints - 1];
+  }
+};
+
+// Applies a transform down the columns and then along the rows, one vector of channels at a time.
+template <class Transform, class Read, class Write>
+KILN_INLINE void transform_square(Read read, Write write) {
+  Vec halfway[Transform::kTo][Transform::kFrom];
+  KILN_UNROLL
+  for (int column = 0; column < Transform::kFrom; ++column) {
+    Vec from[Transform::kFrom];
+    Vec to[Transform::kTo];
+    KILN_UNROLL
+    for (int row = 0; row < Transform::kFrom; ++row) from[row] = read(row, column);
+    Transform::apply(from, to);
+    KILN_UNROLL
+    for (int row = 0; row < Transform::kTo; ++row) halfway[row][column] = to[row];
+  }
+  KILN_UNROLL
+  for (int row = 0; row < Transform::kTo; ++row) {
+    Vec to[Transform::kTo];
+    Transform::apply(halfway[row], to);
+    KILN_UNROLL
+    for (int column = 0; column < Transform::kTo; ++column) write(row, column, to[column]);
+  }
+}
+
+// Bit i is set when position i lies in the range.
+KILN_INLINE uint32_t members(Range range) { return (1U << range.end) - (1U << range.begin); }
+
+// The points' side is padded to whole vectors.
+template <class Transform>
+[[gnu::flatten]] void from_image(const TileTransform& request) {
+  const Pixels<const float> from = request.from;
+  const Pixels<float> to = request.to;
+  const uint32_t rows = members(request.rows);
+  const uint32_t columns = members(request.columns);
+  const int64_t corner = -request.rows.begin * from.row_stride - request.columns.begin * from.column_stride;
+  for (int64_t channel = 0; channel < request.channels; channel += kLanes) {
+    const Part part(request.channels - channel);
+    transform_square<Transform>(
+        [&](int row, int column) {
+          if ((rows >> row & columns >> column & 1) == 0) return Vec{};
+          return part.load(from.first + (corner + channel + row * from.row_stride + column * from.column_stride));
+        },
+        [&](int row, int column, Vec v) {
+          store(to.first + channel + row * to.row_stride + column * to.column_stride, v);
+        });
+  }
+}
+
+template <class Transform>
+[[gnu::flatten]] void to_image(const TileTransform& request) {
+  const TileTransform tile = request;
+  for (int64_t channel = 0; channel < tile.channels; channel += kLanes) {
+    const Part part(tile.channels - channel);
+    transform_square<Transform>(
+        [&](int row, int column) {
+          return load(tile.from.first + channel + row * tile.from.row_stride + column * tile.from.column_stride);
+        },
+        [&](int row, int column, Vec v) {
+          if (row >= tile.rows.end || column >= tile.columns.end) return;
+          const int64_t offset = channel + row * tile.to.row_stride + column * tile.to.column_stride;
+          part.store(tile.to.first + offset, finish(v, tile.epilogue, channel, offset, part));
+        });
+  }
+  for (int64_t row = 0; row < tile.rows.end && runs_after_store(tile.epilogue.activation); ++row) {
+    for (int64_t column = 0; column < tile.columns.end; ++column) {
+      activate(tile.epilogue.activation, tile.to.first + row * tile.to.row_stride + column * tile.to.column_stride,
+               tile.channels);
+    }
+  }
+}
+
+template <int kOutputs, int kTaps>
+WinogradKernels variant() {
+  constexpr int kPoints = kOutputs + kTaps - 1;
+  return {kOutputs,
+          kTaps,
+          kPoints,
+          from_image<InputTransform<kPoints>>,
+          from_image<Evaluation<kPoints, kTaps, true>>,
+          to_image<Collection<kPoints, kOutputs, false>>};
+}
+
+}  // namespace
+
+void add_winograd_kernels(Microkernels& table) {
+  table.winograd[0] = variant<2, 3>();
+  table.winograd[1] = variant<4, 3>();
+  table.winograd[2] = variant<6, 3>();
+  table.winograd[3] = variant<4, 5>();
+}
+
+}  // namespace kiln::kernels::KILN_ISA

@@ -1,0 +1,248 @@
+// A Winograd convolution is one matrix product for each point: transformed tiles times transformed weights.
+#include <limits>
+
+#include "core/format.h"
+#include "kernels/winograd_tiles.h"
+
+namespace kiln::kernels {
+namespace {
+
+// With this few tiles, transforming each weight where it is used beats a pass that stores them all.
+constexpr int64_t kMaxTilesForLateWeights = 128;
+// Weights transformed late come in slices of this many floats at each point, so that a slice stays in L2.
+constexpr int64_t kSliceFloats = 2048;
+
+class Winograd : public Layer {
+ public:
+  Winograd(const ConvShape& shape, const WinogradKernels& variant, const LayerOptions& options, const Machine& machine)
+      : Layer(machine),
+        shape_(shape),
+        variant_(variant),
+        tiles_(shape, variant),
+        panels_(shape.outputs, micro_),
+        prepacked_(options.prepacked),
+        late_weights_(!prepacked_ && tiles_.count() <= kMaxTilesForLateWeights),
+        slice_inputs_(std::min(kSliceFloats / panels_.width(), shape.inputs)),
+        tile_stride_(round_up(shape.inputs, kMaxLanes)) {
+    choose_blocks();
+    const int64_t block_tiles = divide_up(tiles_.count(), blocks_);
+    input_stride_ = WinogradTiles::point_stride((shares_inputs_ ? tiles_.count() : block_tiles) * tile_stride_);
+    sum_stride_ = WinogradTiles::point_stride(block_tiles * panels_.width());
+    inputs_ = scratch_.add(tiles_.points() * input_stride_, shares_inputs_ ? 1 : machine.threads());
+    sums_ = scratch_.add(tiles_.points() * sum_stride_, machine.threads());
+    if (late_weights_) packing_ = scratch_.add(tiles_.points() * slice_stride(), machine.threads());
+    if (!late_weights_ && !prepacked_) packing_ = scratch_.add(Winograd::packed_floats());
+  }
+
+  std::string name() const override {
+    return message("winograd_f{}_{}x{}", variant_.outputs, variant_.taps, variant_.taps);
+  }
+  std::string packing_name() const override { return message("{} in panels of {}", name(), panels_.width()); }
+  int64_t packed_floats() const override { return panels_.count() * tiles_.points() * packed_stride(); }
+
+  void pack(const float* weights, float* packed) const override {
+    const int64_t slices = divide_up(shape_.inputs, slice_inputs_);
+    machine_.split(panels_.count() * slices, static_cast<double>(packed_floats()) / 4, [&](Range range, int) {
+      for (int64_t i = range.begin; i < range.end; ++i) {
+        const int64_t panel = i / slices;
+        const int64_t first = i % slices * slice_inputs_;
+        transform_weights(weights, panel, first,
+                          packed + panel * tiles_.points() * packed_stride() + first * panels_.padded(panel),
+                          packed_stride());
+      }
+    });
+  }
+
+  void run(const LayerCall& request) const override {
+    LayerCall call = request;
+    if (!prepacked_ && !late_weights_) {
+      pack(call.weights, packing_.in(call.scratch));
+      call.weights = packing_.in(call.scratch);
+    }
+    if (shares_inputs_) {
+      float* inputs = inputs_.in(call.scratch);
+      machine_.split(tiles_.count(), static_cast<double>(tiles_.points() * input_stride_) / 4,
+                     [&](Range range, int) { transform_inputs(call.x, range, inputs + range.begin * tile_stride_); });
+      machine_.pool.run(panels_.count() * blocks_, [&](int64_t task, int slot) {
+        const Range block = share(tiles_.count(), blocks_, task % blocks_);
+        run_panel(call, block, inputs + block.begin * tile_stride_, task / blocks_, slot);
+      });
+      return;
+    }
+    machine_.pool.run(blocks_, [&](int64_t task, int slot) {
+      const Range block = share(tiles_.count(), blocks_, task);
+      transform_inputs(call.x, block, inputs_.in(call.scratch, slot));
+      for (int64_t panel = 0; panel < panels_.count(); ++panel)
+        run_panel(call, block, inputs_.in(call.scratch, slot), panel, slot);
+    });
+  }
+
+ private:
+  int64_t packed_stride() const { return WinogradTiles::point_stride(shape_.inputs * panels_.width()); }
+  int64_t slice_stride() const { return WinogradTiles::point_stride(slice_inputs_ * panels_.width()); }
+
+  // Many tiles: each task transforms a block of them and keeps it in L2 while all the weights stream by.
+  // Few tiles: they are transformed once for everyone, and each thread reads only its own panels' weights.
+  void choose_blocks() {
+    const int64_t threads = machine_.threads();
+    const int64_t count = tiles_.count();
+    shares_inputs_ =
+        late_weights_ || (count < shape_.outputs && count <= 256) || count < 2 * threads * micro_.tile_rows;
+    const int64_t floats_per_tile = tiles_.points() * (panels_.width() + (shares_inputs_ ? 0 : tile_stride_));
+    const int64_t least = (packed_floats() > l2_floats() ? 4 : 2) * int64_t{micro_.tile_rows};
+    const int64_t most = std::max(l2_floats() / 2 / floats_per_tile, shares_inputs_ ? 64 : least);
+    blocks_ = late_weights_ ? 1 : divide_up(count, most);
+    if (!shares_inputs_) blocks_ = round_up(blocks_, threads);
+    const auto deals_unevenly = [&] {
+      const int64_t tasks = blocks_ * panels_.count();
+      return round_up(tasks, threads) * 8 > tasks * 9;
+    };
+    while (shares_inputs_ && deals_unevenly() && count / (blocks_ + 1) >= micro_.tile_rows) ++blocks_;
+    blocks_ = std::min(blocks_, count);
+  }
+
+  void transform_inputs(const float* x, Range block, float* to) const {
+    for (int64_t tile = block.begin; tile < block.end; ++tile) {
+      tiles_.transform_input(x, tile, {0, shape_.inputs}, to + (tile - block.begin) * tile_stride_, input_stride_);
+    }
+  }
+
+  // One slice of one panel's weights.
+  void transform_weights(const float* weights, int64_t panel, int64_t first_input, float* to,
+                         int64_t point_stride) const {
+    const int64_t taps = variant_.taps;
+    const int64_t inputs = std::min(slice_inputs_, shape_.inputs - first_input);
+    const int64_t width = panels_.padded(panel);
+    weights += panels_.first(panel) * shape_.w_output + first_input * shape_.w_input;
+    if (shape_.w_output == 1) {
+      for (int64_t input = 0; input < inputs; ++input) {
+        variant_.weights({{weights + input * shape_.w_input, shape_.height().w, shape_.width().w},
+                          tiles_.at_points(to + input * width, point_stride),
+                          {0, taps},
+                          {0, taps},
+                          panels_.columns(panel)});
+      }
+      return;
+    }
+    // Otherwise a few inputs at a time are first turned so that the outputs run along the vectors.
+    constexpr int64_t kTapFloats = kMaxLanes * (4 * kMaxLanes + 1);
+    alignas(kCacheLine) float turned[25 * kTapFloats];
+    for (int64_t input = 0; input < inputs; input += kMaxLanes) {
+      const int64_t count = std::min<int64_t>(kMaxLanes, inputs - input);
+      for (int64_t tap = 0; tap < taps * taps; ++tap) {
+        micro_.copy_block(
+            {weights + input * shape_.w_input + tap / taps * shape_.height().w + tap % taps * shape_.width().w,
+             shape_.w_input, shape_.w_output, count, panels_.columns(panel), turned + tap * kTapFloats, width, true});
+      }
+      variant_.weights({{turned, taps * kTapFloats, kTapFloats},
+                        tiles_.at_points(to + input * width, point_stride),
+                        {0, taps},
+                        {0, taps},
+                        count * width});
+    }
+  }
+
+  void run_panel(const LayerCall& call, Range block, const float* inputs, int64_t panel, int slot) const {
+    float* sums = sums_.in(call.scratch, slot);
+    const int64_t width = panels_.padded(panel);
+    const int64_t step = late_weights_ ? slice_inputs_ : shape_.inputs;
+    const int64_t weight_stride = late_weights_ ? slice_stride() : packed_stride();
+    PanelProduct product{.rows = block.size(),
+                         .columns = width,
+                         .a_step = 1,
+                         .segments = kOneSegment,
+                         .segment_count = 1,
+                         .b_stride = width};
+    for (int64_t first = 0; first < shape_.inputs; first += step) {
+      if (late_weights_) transform_weights(call.weights, panel, first, packing_.in(call.scratch, slot), weight_stride);
+      const float* weights =
+          late_weights_ ? packing_.in(call.scratch, slot) : call.weights + panel * tiles_.points() * weight_stride;
+      product.depth = std::min(step, shape_.inputs - first);
+      product.accumulate = first > 0;
+      for (int64_t point = 0; point < tiles_.points(); ++point) {
+        product.a = {inputs + point * input_stride_ + first, tile_stride_};
+        product.b = weights + point * weight_stride;
+        product.c = {sums + point * sum_stride_, width};
+        if (!late_weights_)
+          product.prefetch = {product.b + weight_stride, product.depth * width * int64_t{sizeof(float)}};
+        micro_.multiply_panel(product);
+      }
+    }
+    for (int64_t tile = block.begin; tile < block.end; ++tile) {
+      const int64_t offset = tiles_.output_offset(tile) + panels_.first(panel);
+      variant_.output({tiles_.at_points<const float>(sums + (tile - block.begin) * width, sum_stride_),
+                       {call.y + offset, shape_.height().y, shape_.width().y},
+                       tiles_.output_rows(tile),
+                       tiles_.output_columns(tile),
+                       panels_.columns(panel),
+                       shifted(call.epilogue, panels_.first(panel), offset)});
+    }
+  }
+
+  ConvShape shape_;
+  WinogradKernels variant_;
+  WinogradTiles tiles_;
+  Panels panels_;
+  bool prepacked_;
+  bool late_weights_;
+  bool shares_inputs_ = false;
+  int64_t slice_inputs_;
+  int64_t tile_stride_;
+  int64_t blocks_ = 1;
+  int64_t input_stride_;
+  int64_t sum_stride_;
+  Area<> inputs_, sums_, packing_;
+};
+
+// Estimates in one core's cycles. A vector through a transform costs about this many, loads and stores included.
+constexpr double kTransformCycles = 5;
+constexpr double kWeightTransformCycles = 2.5;
+constexpr double kMemoryFloatsPerCycle = 1.5;
+
+double product_cycles(double rows, double weights, double lanes) {
+  const double arithmetic = rows * weights / (2 * lanes);
+  const double traffic = weights / kMemoryFloatsPerCycle;
+  return std::max(arithmetic, traffic) + 0.25 * std::min(arithmetic, traffic);  // they overlap, but not wholly
+}
+
+}  // namespace
+
+const WinogradKernels* choose_winograd(const ConvShape& shape, const LayerOptions& options, const Machine& machine) {
+  const auto is_plain = [&](const ConvAxis& axis) { return axis.stride == 1 && axis.dilation == 1; };
+  const int64_t taps = shape.width().taps;
+  if (shape.groups != 1 || !shape.is_planar() || shape.x_channel != 1 || shape.height().taps != taps ||
+      !is_plain(shape.height()) || !is_plain(shape.width()) || shape.inputs == 0) {
+    return nullptr;
+  }
+  const auto lanes = static_cast<double>(machine.micro->lanes);
+  const auto inputs = static_cast<double>(round_up(shape.inputs, machine.micro->lanes));
+  const auto outputs = static_cast<double>(round_up(shape.outputs, machine.micro->lanes));
+  const double pairs = static_cast<double>(shape.inputs) * outputs;
+  const double stored = pairs * static_cast<double>(taps * taps);
+  double best_cycles =
+      product_cycles(static_cast<double>(shape.batch * shape.height().output * shape.width().output), stored, lanes);
+  const WinogradKernels* best = nullptr;
+  for (const WinogradKernels& variant : machine.micro->winograd) {
+    if (variant.taps != taps) continue;
+    const WinogradTiles tiles(shape, variant);
+    const auto count = static_cast<double>(tiles.count());
+    const auto points = static_cast<double>(tiles.points());
+    double cycles = count * points * (inputs + outputs) / lanes * kTransformCycles;
+    if (options.prepacked) {
+      cycles += product_cycles(count, points * pairs, lanes);
+    } else {
+      cycles += points * pairs / lanes * (count / 2 + kWeightTransformCycles) + stored / kMemoryFloatsPerCycle / 2;
+    }
+    if (cycles >= best_cycles) continue;
+    best_cycles = cycles;
+    best = &variant;
+  }
+  return best;
+}
+
+std::unique_ptr<Layer> plan_winograd(const ConvShape& shape, const WinogradKernels& variant,
+                                     const LayerOptions& options, const Machine& machine) {
+  return std::make_unique<Winograd>(shape, variant, options, machine);
+}
+
+}  // namespace kiln::kernels

@@ -1,0 +1,66 @@
+#pragma once
+
+#include "kernels/convolution.h"
+
+namespace kiln::kernels {
+
+/// The squares that a Winograd variant cuts a convolution's result into, numbered across the whole batch.
+/// On the points' side a tile is one vector of channels at each point, `point_stride` floats apart.
+class WinogradTiles {
+ public:
+  WinogradTiles(const ConvShape& shape, const WinogradKernels& variant)
+      : shape_(shape),
+        variant_(variant),
+        down_(divide_up(shape.height().output, variant.outputs)),
+        across_(divide_up(shape.width().output, variant.outputs)) {}
+
+  int64_t count() const { return shape_.batch * down_ * across_; }
+  int64_t points() const { return int64_t{variant_.points} * variant_.points; }
+
+  /// A distance between points that holds `floats` and spreads them over the cache's sets.
+  static int64_t point_stride(int64_t floats) { return round_up(floats, kMaxLanes) | kMaxLanes; }
+
+  template <class T>
+  Pixels<T> at_points(T* first, int64_t point_stride) const {
+    return {first, variant_.points * point_stride, point_stride};
+  }
+
+  void transform_input(const float* x, int64_t tile, Range channels, float* to, int64_t point_stride) const {
+    const ConvAxis& height = shape_.height();
+    const ConvAxis& width = shape_.width();
+    const int64_t top = row_of(tile) - height.pad;
+    const int64_t left = column_of(tile) - width.pad;
+    const Range rows = held(top, height.input);
+    const Range columns = held(left, width.input);
+    x += image_of(tile) * shape_.x_batch + channels.begin;
+    if (rows.size() > 0 && columns.size() > 0) x += (top + rows.begin) * height.x + (left + columns.begin) * width.x;
+    variant_.input({{x, height.x, width.x}, at_points(to, point_stride), rows, columns, channels.size()});
+  }
+
+  /// Where a tile starts in the result, and how much of it is inside.
+  int64_t output_offset(int64_t tile) const {
+    return image_of(tile) * shape_.y_batch + row_of(tile) * shape_.height().y + column_of(tile) * shape_.width().y;
+  }
+  Range output_rows(int64_t tile) const {
+    return {0, std::min<int64_t>(variant_.outputs, shape_.height().output - row_of(tile))};
+  }
+  Range output_columns(int64_t tile) const {
+    return {0, std::min<int64_t>(variant_.outputs, shape_.width().output - column_of(tile))};
+  }
+
+ private:
+  int64_t image_of(int64_t tile) const { return tile / (down_ * across_); }
+  int64_t row_of(int64_t tile) const { return tile / across_ % down_ * variant_.outputs; }
+  int64_t column_of(int64_t tile) const { return tile % across_ * variant_.outputs; }
+
+  Range held(int64_t start, int64_t size) const {
+    return {std::clamp<int64_t>(-start, 0, variant_.points), std::clamp<int64_t>(size - start, 0, variant_.points)};
+  }
+
+  ConvShape shape_;
+  WinogradKernels variant_;
+  int64_t down_;
+  int64_t across_;
+};
+
+}  // namespace kiln::kernels

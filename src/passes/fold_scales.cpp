@@ -1,0 +1,89 @@
+#include <unordered_set>
+
+#include "core/elements.h"
+#include "ir/builder.h"
+#include "ir/rewrite.h"
+#include "passes/passes.h"
+
+namespace kiln {
+namespace {
+
+// A convolution or matrix product with constant weights, and perhaps a constant bias after it.
+struct Layer {
+  Value product;
+  std::optional<Value> bias;
+};
+
+class ScaleFolder {
+ public:
+  explicit ScaleFolder(const Graph& graph) : uses_(graph.use_counts()) {}
+
+  Value operator()(const Rewriting& at) {
+    const std::optional<Value> folded = fold(at);
+    const Value result = folded ? *folded : at.copy();
+    if (uses_[at.id] > 1) shared_.insert(result.id());
+    return result;
+  }
+
+ private:
+  static int channel_axis(Value product) { return product.op() == Op::Conv ? 1 : product.rank() - 1; }
+
+  static bool is_per_channel(Value factor, Value product) {
+    if (factor.op() != Op::Constant || factor.rank() > product.rank()) return false;
+    if (!all_finite(factor.attributes().tensor("value"))) return false;
+    for (int axis = 0; axis < factor.rank(); ++axis) {
+      const int aligned = axis + product.rank() - factor.rank();
+      const bool spans_channels = aligned == channel_axis(product) && factor.size(axis) == product.size(aligned);
+      if (factor.size(axis) != 1 && !spans_channels) return false;
+    }
+    return true;
+  }
+
+  // Only what nobody else reads may change.
+  std::optional<Layer> layer_ending_in(Value x) const {
+    std::optional<Value> bias;
+    if (x.op() == Op::Add && !shared_.contains(x.id())) {
+      bias = x.operand(1);
+      x = x.operand(0);
+    }
+    if ((x.op() != Op::Conv && x.op() != Op::MatMul) || shared_.contains(x.id())) return std::nullopt;
+    if (x.dtype() < DType::Float32 || !is_fixed(x.operand(1)) || (bias && !is_fixed(*bias))) return std::nullopt;
+    return Layer{x, bias};
+  }
+
+  bool is_fixed(Value x) const {
+    while (info(x.op()).kind == OpKind::View) x = x.operand(0);
+    return x.op() == Op::Constant || foldable_.contains(x.id());
+  }
+
+  // Notes arithmetic on constants, which the next pass works out.
+  Value fixed(Value x) {
+    foldable_.insert(x.id());
+    return x;
+  }
+
+  std::optional<Value> fold(const Rewriting& at) {
+    if (at.node.op != Op::Mul && at.node.op != Op::Add) return std::nullopt;
+    const size_t factor_index = at.operands[0].op() == Op::Constant ? 0 : 1;
+    const Value factor = at.operands[factor_index];
+    const std::optional<Layer> layer = layer_ending_in(at.operands[1 - factor_index]);
+    if (!layer || !is_per_channel(factor, layer->product)) return std::nullopt;
+    const Value product = layer->product;
+    at.graph.origin = product.node().origin;
+    if (at.node.op == Op::Add) return product + (layer->bias ? fixed(*layer->bias + factor) : factor);
+    const Value weights = product.operand(1);
+    const Value scaled = weights * spread(factor, product.op() == Op::Conv ? 0 : weights.rank() - 1, weights.rank());
+    const Value result = at.graph.add(product.op(), {product.operand(0), fixed(scaled)}, product.attributes());
+    return layer->bias ? result + fixed(*layer->bias * factor) : result;
+  }
+
+  std::vector<int> uses_;
+  std::unordered_set<NodeId> shared_;
+  std::unordered_set<NodeId> foldable_;
+};
+
+}  // namespace
+
+Graph fold_scales(const Graph& graph) { return rewrite(graph, ScaleFolder(graph)); }
+
+}  // namespace kiln

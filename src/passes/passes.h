@@ -1,0 +1,37 @@
+#pragma once
+
+#include <functional>
+#include <string_view>
+
+#include "ir/module.h"
+
+/// Rewrites that help every target. Each keeps the answer, NaN and infinity included, up to rounding.
+namespace kiln {
+
+/// Makes constants of the state that no method writes, and drops the state that none uses.
+Module freeze(Module module);
+
+/// Removes steps that do nothing and joins chains of views. Gradient markers go too, so differentiate first.
+Graph simplify(const Graph& graph);
+
+/// Computes what depends only on constants. Views of constants and results far larger than their operands stay as
+/// they are: a target reads the former for free, and the latter would bloat the file.
+Graph fold_constants(const Graph& graph);
+
+/// Moves a per-channel scale and shift, which is what an evaluating BatchNorm is, into the weights and bias of the
+/// convolution or matrix product before it.
+Graph fold_scales(const Graph& graph);
+
+/// Keeps one of each set of nodes with the same operator, operands and attributes.
+Graph merge_duplicates(const Graph& graph);
+
+/// Replaces each composite that `keep` declines with its expansion, until none is left.
+Graph expand_composites(const Graph& graph, const std::function<bool(const Node&)>& keep);
+
+/// Told of each stage as it ends.
+using StageObserver = std::function<void(std::string_view stage, const Module& module)>;
+
+/// The standard sequence, on every method.
+void optimize(Module& module, const StageObserver& observer = {});
+
+}  // namespace kiln

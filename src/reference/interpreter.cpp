@@ -1,0 +1,98 @@
+#include "reference/interpreter.h"
+
+#include <cstring>
+
+#include "ir/builder.h"
+#include "reference/operators.h"
+
+namespace kiln::reference {
+namespace {
+
+using Implementation = void (*)(const Call&);
+
+Implementation implementation_of(Op op) {
+  if (info(op).kind == OpKind::Pointwise) return pointwise;
+  if (op <= Op::Random) return source;
+  if (op <= Op::Min) return reduction;
+  if (op <= Op::ArgSort) return along_axis;
+  if (op <= Op::Pad) return movement;
+  if (op <= Op::Scatter) return indexing;
+  if (op == Op::MatMul) return matmul;
+  return op <= Op::ConvWeightGrad ? convolution : pooling;
+}
+
+Tensor evaluate_composite(Op op, const Attributes& attributes, std::span<const Tensor> operands) {
+  Graph graph;
+  std::vector<Value> values;
+  for (const Tensor& operand : operands) values.push_back(constant(graph, operand));
+  graph.outputs = {info(op).expand(values, attributes).id()};
+  std::map<std::string, Tensor> no_state;
+  return run(graph, {}, {}, no_state)[0];
+}
+
+}  // namespace
+
+Sizes broadcast_strides(const Sizes& shape, size_t rank) {
+  Sizes strides = row_major_strides(shape);
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    if (shape[axis] == 1) strides[axis] = 0;
+  }
+  strides.insert(strides.begin(), rank - shape.size(), 0);
+  return strides;
+}
+
+Sizes all_offsets(Sizes shape, Sizes strides) {
+  Sizes offsets(element_count(shape));
+  const LoopNest nest = LoopNest{std::move(shape), {std::move(strides)}}.merged(1);
+  list_offsets(nest.sizes, nest.strides[0], 0, std::ssize(offsets), offsets.data());
+  return offsets;
+}
+
+Tensor evaluate(Op op, const Attributes& attributes, std::span<const Tensor> operands) {
+  if (op == Op::Constant) return attributes.tensor("value");
+  std::vector<Type> types(operands.size());
+  std::vector<const Type*> pointers;
+  for (size_t i = 0; i < operands.size(); ++i) {
+    types[i] = {operands[i].dtype(), to_shape(operands[i].shape())};
+    pointers.push_back(&types[i]);
+  }
+  const Type type = infer_type(op, pointers, attributes);
+  const Sizes shape = kiln::evaluate(type.shape, {});
+  if (op == Op::Reshape) return operands[0].reshaped(shape);
+  if (op == Op::Detach || op == Op::Overwrite) return operands.back();
+  if (info(op).expand != nullptr) return evaluate_composite(op, attributes, operands);
+  Tensor result = Tensor::empty(type.dtype, shape);
+  if (result.size() > 0) implementation_of(op)({op, attributes, operands, result});
+  return result;
+}
+
+std::vector<Tensor> run(const Graph& graph, SymbolValues values, std::span<const Tensor> inputs,
+                        std::map<std::string, Tensor>& state) {
+  std::vector<Tensor> results(graph.size());
+  std::vector<int> uses = graph.use_counts();
+  for (NodeId id = 0; id < graph.size(); ++id) {
+    const Node& node = graph[id];
+    std::vector<Tensor> operands;
+    for (NodeId operand : node.operands) {
+      operands.push_back(results[operand]);
+      if (--uses[operand] == 0) results[operand] = {};
+    }
+    if (node.op == Op::Input) {
+      results[id] = inputs[node.attributes.integer("index")].clone();
+    } else if (node.op == Op::State) {
+      results[id] = state.at(node.attributes.text("name"));
+    } else {
+      results[id] = evaluate(node.op, node.attributes.bound(values), operands);
+    }
+  }
+  for (const auto& [name, id] : graph.state_writes) state[name] = results[id];
+  for (const auto& [index, id] : graph.input_writes) {
+    std::memcpy(inputs[index].bytes(), results[id].bytes(), results[id].byte_size());
+  }
+  std::vector<Tensor> outputs;
+  outputs.reserve(graph.outputs.size());
+  for (NodeId id : graph.outputs) outputs.push_back(results[id].clone());
+  return outputs;
+}
+
+}  // namespace kiln::reference
