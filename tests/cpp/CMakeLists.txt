@@ -1,0 +1,27 @@
+find_package(GTest REQUIRED)
+include(GoogleTest)
+
+# The AVX2 and AVX-512 tiles on the generic vector type, so that every CPU tests them.
+kiln_instruction_set(generic8 8)
+kiln_instruction_set(generic16 16)
+target_compile_options(kiln_simd_generic8 PRIVATE -O1)
+target_compile_options(kiln_simd_generic16 PRIVATE -O1)
+
+file(GLOB test_sources CONFIGURE_DEPENDS *.cpp)
+add_executable(kiln_tests ${test_sources})
+target_compile_options(kiln_tests PRIVATE -O1)
+target_link_libraries(kiln_tests PRIVATE kiln_api kiln_simd_generic8 kiln_simd_generic16 GTest::gtest_main)
+gtest_discover_tests(kiln_tests DISCOVERY_MODE PRE_TEST)
+
+if(NOT KILN_SANITIZE)
+  foreach(name IN LISTS KILN_INSTRUCTION_SETS)
+    add_test(NAME Symbols.${name}
+             COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} -DNAME=${name} "-DOBJECTS=$<TARGET_OBJECTS:kiln_simd_${name}>"
+                     -P ${CMAKE_CURRENT_SOURCE_DIR}/check_symbols.cmake)
+  endforeach()
+endif()
+
+add_test(NAME Rooms.RefuseAForbiddenInclude
+         COMMAND ${CMAKE_COMMAND} -DFOLDER=${PROJECT_SOURCE_DIR}/src/engine -DALLOWED=engine|core
+                 -P ${PROJECT_SOURCE_DIR}/cmake/check_includes.cmake)
+set_tests_properties(Rooms.RefuseAForbiddenInclude PROPERTIES PASS_REGULAR_EXPRESSION "may[ \n]+use[ \n]+only")

@@ -1,0 +1,129 @@
+#include <cmath>
+
+#include "harness.h"
+#include "ir/windows.h"
+
+namespace kiln::testing {
+namespace {
+
+struct Convolution {
+  Sizes x;
+  Sizes weights;
+  Attributes attributes;
+
+  Sizes result() const {
+    const Type input{DType::Float32, to_shape(x)};
+    const Type taps{DType::Float32, to_shape(weights)};
+    return evaluate(infer_type(Op::Conv, std::vector{&input, &taps}, attributes).shape, {});
+  }
+};
+
+Convolution random_convolution(Case& test, int64_t groups, int64_t inputs, int64_t outputs) {
+  const int64_t rank = test.pick({1, 2, 2, 2, 3});
+  Convolution conv{{test.pick(1, 3), groups * inputs}, {groups * outputs, inputs}, {}};
+  Window window;
+  for (int64_t axis = 0; axis < rank; ++axis) {
+    const int64_t taps = rank == 3 ? test.pick(1, 3) : test.pick({1, 2, 3, 3, 4, 5, 7});
+    window.stride.push_back(test.pick({1, 1, 2, 2, 3}));
+    window.dilation.push_back(test.pick({1, 1, 1, 2, 3}));
+    window.pad_before.push_back(test.pick(0, taps));
+    window.pad_after.push_back(test.coin() ? window.pad_before.back() : test.pick(0, 2));
+    const int64_t least = (taps - 1) * window.dilation.back() + 1 - window.pad_before.back() - window.pad_after.back();
+    conv.x.push_back(std::max<int64_t>(least, 1) + test.pick(0, axis + 1 == rank ? 22 : 4));
+    conv.weights.push_back(taps);
+  }
+  conv.attributes = attributes_of(window).with("groups", groups);
+  return conv;
+}
+
+Convolution any_convolution(Case& test, int kind) {
+  if (kind == 0) return random_convolution(test, 1, test.pick({1, 3, 7, 16, 37}), test.pick({1, 5, 16, 17, 48, 67}));
+  if (kind == 1) return random_convolution(test, test.pick(2, 5), test.pick({1, 2, 5}), test.pick({1, 3, 16}));
+  return random_convolution(test, test.pick({2, 7, 16, 19, 40}), 1, 1);
+}
+
+Convolution winograd_candidate(Case& test) {
+  const int64_t taps = test.pick({3, 3, 3, 5});
+  const int64_t pad = test.pick(0, taps / 2 + 1);
+  const int64_t side = test.pick({5, 7, 13, 23, 37});
+  const int64_t inputs = side > 13 ? test.pick({29, 48}) : test.pick({37, 64, 83});
+  return {{test.pick(1, 2), inputs, side, side + test.pick(0, 3)}, {test.pick({31, 48, 70}), inputs, taps, taps},
+          attributes_of({{1, 1}, {1, 1}, {pad, pad}, {pad, pad}}).with("groups", int64_t{1})};
+}
+
+Value forward(Case& test, const Convolution& conv) {
+  const Value x = test.scrambled_input(conv.x);
+  return test.with_epilogue(test.graph.add(Op::Conv, {x, test.weights(conv.weights)}, conv.attributes), 1);
+}
+
+Value transposed(Case& test, const Convolution& conv) {
+  const Value dy = test.scrambled_input(conv.result());
+  const Attributes attributes = conv.attributes.with("size", Shape(conv.x.begin() + 2, conv.x.end()));
+  return test.with_epilogue(test.graph.add(Op::ConvTranspose, {dy, test.weights(conv.weights)}, attributes), 1);
+}
+
+Value weight_gradient(Case& test, const Convolution& conv) {
+  const Value x = test.scrambled_input(conv.x);
+  const Attributes attributes = conv.attributes.with("kernel", Shape(conv.weights.begin() + 2, conv.weights.end()));
+  return test.graph.add(Op::ConvWeightGrad, {x, test.scrambled_input(conv.result())}, attributes);
+}
+
+using Builder = Value (*)(Case&, const Convolution&);
+
+void expect_exact_on_odd_shapes(Builder build) {
+  for (int seed = 0; seed < 240; ++seed) {
+    Case test(seed);
+    EXPECT_FALSE(test.expect_match({build(test, any_convolution(test, seed % 3))}, 0).contains("reference"));
+  }
+}
+
+// Returns how many Winograd variants ran.
+int64_t expect_close_with_winograd(Builder build) {
+  std::set<std::string> kernels;
+  for (int seed = 0; seed < 40; ++seed) {
+    Case test(seed);
+    // The clamp in an epilogue makes the largest result small, and so the tolerance wide.
+    kernels.merge(test.expect_match({build(test, winograd_candidate(test))}, 3e-4, true));
+  }
+  return std::ranges::count_if(kernels, [](const std::string& name) { return name.find("winograd") != std::string::npos; });
+}
+
+TEST(Convolution, IsExactOnOddShapes) { expect_exact_on_odd_shapes(forward); }
+TEST(Convolution, TransposedIsExactOnOddShapes) { expect_exact_on_odd_shapes(transposed); }
+TEST(Convolution, WeightGradientIsExactOnOddShapes) { expect_exact_on_odd_shapes(weight_gradient); }
+TEST(Winograd, EveryVariantIsClose) { EXPECT_EQ(expect_close_with_winograd(forward), 4); }
+TEST(Winograd, TransposedIsClose) { EXPECT_GE(expect_close_with_winograd(transposed), 3); }
+TEST(Winograd, WeightGradientIsClose) { EXPECT_GE(expect_close_with_winograd(weight_gradient), 2); }
+
+TEST(Convolution, KeepsANaNInEveryWindowPositionAndLane) {
+  constexpr int64_t kChannels = 19;
+  for (int64_t place = 0; place < kChannels * 9; ++place) {
+    Case test(static_cast<int>(place));
+    const Tensor image = test.whole_numbers({1, kChannels, 3, 3});
+    image.data<float>()[place] = NAN;
+    const Value x = test.input(image);
+    const Attributes window = attributes_of({{1, 1}, {1, 1}, {1, 1}, {1, 1}});
+    const auto convolve = [&](int64_t groups) {
+      const Value weights = constant(test.graph, test.whole_numbers({kChannels, kChannels / groups, 3, 3}));
+      return clamp(test.graph.add(Op::Conv, {x, weights}, window.with("groups", groups)), 0, 6);
+    };
+    test.expect_match({convolve(1), convolve(kChannels)}, 0);
+  }
+}
+
+TEST(Winograd, NeverLosesANaN) {
+  // It may spread, so the results that should be NaN are compared alone.
+  for (int seed = 0; seed < 12; ++seed) {
+    Case test(seed);
+    const Tensor image = test.whole_numbers({1, 48, 14, 14});
+    image.data<float>()[test.pick(0, image.size() - 1)] = NAN;
+    const Value x = test.input(image);
+    const Attributes window = attributes_of({{1, 1}, {1, 1}, {1, 1}, {1, 1}});
+    const Value y = clamp(test.graph.add(Op::Conv, {x, test.weights({48, 48, 3, 3})}, window.with("groups", int64_t{1})), 0, HUGE_VAL);
+    const Value reached = test.graph.add(Op::MaxPool, {sum(x, {1})}, window.with("kernel", Shape{3, 3}));
+    test.expect_match({where(equal(reached, reached), 0, y)}, 0, true);
+  }
+}
+
+}  // namespace
+}  // namespace kiln::testing

@@ -1,0 +1,112 @@
+#include "harness.h"
+
+#include <cmath>
+
+#include "core/elements.h"
+#include "engine/engine.h"
+#include "ir/printer.h"
+#include "reference/interpreter.h"
+
+// clang-format off
+namespace kiln::kernels::generic8 { Microkernels make_table(); }
+namespace kiln::kernels::generic16 { Microkernels make_table(); }
+// clang-format on
+
+namespace kiln::testing {
+
+const std::vector<kernels::Microkernels>& all_instruction_sets() {
+  static const std::vector<kernels::Microkernels> sets = [] {
+    std::vector<kernels::Microkernels> found = kernels::supported_instruction_sets();
+    found.insert(found.end(), {kernels::generic8::make_table(), kernels::generic16::make_table()});
+    return found;
+  }();
+  return sets;
+}
+
+double relative_error(const Tensor& got, const Tensor& expected) {
+  if (got.shape() != expected.shape() || got.dtype() != expected.dtype()) return HUGE_VAL;
+  const std::vector<double> ours = elements_of<double>(got);
+  const std::vector<double> theirs = elements_of<double>(expected);
+  double difference = 0;
+  double scale = 0;
+  for (size_t i = 0; i < ours.size(); ++i) {
+    if (!std::isfinite(ours[i]) || !std::isfinite(theirs[i])) {
+      if (ours[i] != theirs[i] && !(std::isnan(ours[i]) && std::isnan(theirs[i]))) return HUGE_VAL;
+      continue;
+    }
+    difference = std::max(difference, std::fabs(ours[i] - theirs[i]));
+    scale = std::max(scale, std::fabs(theirs[i]));
+  }
+  return scale > 0 ? difference / scale : difference;
+}
+
+Sizes Case::shuffled_axes(int rank) {
+  Sizes order = axis_range(0, rank);
+  for (int i = rank - 1; i > 0; --i) std::swap(order[i], order[pick(0, i)]);
+  return order;
+}
+
+Tensor Case::whole_numbers(const Sizes& shape, DType dtype) {
+  Sizes values(element_count(shape));
+  for (int64_t& value : values) value = pick(-3, 3);
+  return tensor_of(dtype, shape, values);
+}
+
+Tensor Case::reals(const Sizes& shape, double spread) {
+  std::vector<double> values(element_count(shape));
+  for (double& value : values) value = spread * static_cast<double>(pick(-1000000, 1000000)) * 1e-6;
+  return tensor_of(DType::Float32, shape, values);
+}
+
+Value Case::input(const Tensor& value) {
+  inputs_.push_back(value);
+  return graph.add_input({value.dtype(), to_shape(value.shape())});
+}
+
+Value Case::scrambled_input(const Sizes& shape) {
+  const Sizes order = shuffled_axes(static_cast<int>(shape.size()));
+  Sizes stored;
+  for (int64_t axis : order) stored.push_back(shape[axis]);
+  return permute(input(whole_numbers(stored)), inverse_order(order));
+}
+
+Value Case::weights(const Sizes& shape) { return coin() ? constant(graph, whole_numbers(shape)) : scrambled_input(shape); }
+
+Value Case::with_epilogue(Value x, int axis) {
+  if (coin()) x = x + spread(constant(graph, whole_numbers({x.size(axis).constant()})), axis, x.rank());
+  if (coin()) {
+    // Computed, so that the layer may write over it.
+    Sizes stored = evaluate(x.shape(), {});
+    Sizes order = axis_range(0, x.rank());
+    std::rotate(stored.begin() + axis, stored.begin() + axis + 1, stored.end());
+    std::rotate(order.begin() + axis, order.begin() + axis + 1, order.end());
+    x = x + permute(input(whole_numbers(stored)) * 2, inverse_order(order));
+  }
+  return coin() ? clamp(x, -20, 30) : x;
+}
+
+std::set<std::string> Case::expect_match(const std::vector<Value>& outputs, double tolerance, bool winograd) {
+  graph.outputs.clear();
+  for (const Value& output : outputs) graph.outputs.push_back(output.id());
+  const Method method{"forward", graph, std::vector<std::string>(inputs_.size()), std::vector<std::string>(outputs.size()), ""};
+  std::map<std::string, Tensor> expected_state;
+  for (const auto& [name, entry] : state) expected_state[name] = entry.value;
+  const std::vector<Tensor> expected = reference::run(graph, {}, inputs_, expected_state);
+  std::set<std::string> kernels;
+  for (const kernels::Microkernels& set : all_instruction_sets()) {
+    const int threads = static_cast<int>(pick({1, 2, 3, 5}));
+    const engine::Engine engine({{method}, state, {}}, {{&set, ThreadPool(threads)}, winograd, pick(0, 3) == 0});
+    const engine::StateValues values = engine.adopt(state);
+    std::vector<engine::StepTime> steps;
+    const std::vector<Tensor> got = engine.run(0, inputs_, values, &steps);
+    for (const engine::StepTime& step : steps) kernels.insert(step.kernel);
+    const auto story = [&] { return message("{} on {} threads\n{}{}", set.name, threads, to_text(method), engine.describe_plan(0)); };
+    for (size_t i = 0; i < got.size(); ++i) EXPECT_LE(relative_error(got[i], expected[i]), tolerance) << "result " << i << ", " << story();
+    for (const auto& [name, value] : expected_state) {
+      EXPECT_LE(relative_error(engine.release(name, values), value), tolerance) << name << ", " << story();
+    }
+  }
+  return kernels;
+}
+
+}  // namespace kiln::testing

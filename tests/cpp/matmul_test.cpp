@@ -1,0 +1,65 @@
+#include <cmath>
+
+#include "harness.h"
+
+namespace kiln::testing {
+namespace {
+
+TEST(MatMul, IsExactAroundEveryTile) {
+  for (int seed = 0; seed < 300; ++seed) {
+    Case test(seed);
+    const int64_t depth = test.pick({0, 1, 2, 7, 31, 64, 131, 530, 1100});
+    Sizes a{test.pick({1, 1, 2, 5, 6, 7, 8, 9, 13, 23, 53}), depth};
+    Sizes b{depth, test.pick({1, 3, 4, 8, 15, 16, 17, 33, 48, 63, 64, 65, 149, 211})};
+    for (int64_t extra = depth > 200 ? 0 : test.pick(0, 2); extra > 0; --extra) {
+      const int64_t size = test.pick(1, 3);
+      a.insert(a.begin(), test.coin() ? size : 1);
+      b.insert(b.begin(), test.coin() ? size : 1);
+    }
+    const Value left = test.scrambled_input(a);
+    const Value product = matmul(left, test.weights(b));
+    test.expect_match({test.with_epilogue(product, product.rank() - 1)}, 0);
+  }
+}
+
+TEST(MatMul, IsExactWhenTallOrDeep) {
+  const std::vector<Sizes> sizes{{1700, 40, 70}, {9, 9000, 20}, {30, 5000, 64}, {600, 600, 200}};
+  for (int seed = 0; seed < 16; ++seed) {
+    Case test(seed);
+    const Sizes& size = sizes[seed % sizes.size()];
+    const Value left = test.scrambled_input({size[0], size[1]});
+    test.expect_match({test.with_epilogue(matmul(left, test.weights({size[1], size[2]})), 1)}, 0);
+  }
+}
+
+TEST(MatMul, AppliesEachActivation) {
+  for (Op op : {Op::Sigmoid, Op::Silu, Op::Gelu, Op::GeluTanh, Op::HardSwish}) {
+    for (int64_t rows : {1, 11}) {
+      Case test(static_cast<int>(op));
+      const Value x = test.input(test.reals({rows, 600}, 0.2));
+      EXPECT_EQ(test.expect_match({unary(op, matmul(x, test.weights({600, 37})))}, 3e-6).count("fused_loop"), 0);
+    }
+  }
+}
+
+TEST(MatMul, SkipsAZeroInputOnlyWhenTheWeightsAreFinite) {
+  for (float odd : {NAN, INFINITY}) {
+    Case test(0);
+    const Tensor weights = test.whole_numbers({40, 21});
+    weights.data<float>()[100] = odd;
+    test.expect_match({matmul(test.input(Tensor::zeros(DType::Float32, {1, 40})), constant(test.graph, weights))}, 0);
+  }
+}
+
+TEST(MatMul, KeepsANaNInEveryLane) {
+  for (int64_t place = 0; place < 70; ++place) {
+    Case test(static_cast<int>(place));
+    const Tensor x = test.whole_numbers({place % 2 + 1, 70});
+    const Tensor weights = test.whole_numbers({70, 70});
+    (place % 3 == 0 ? x : weights).data<float>()[place] = NAN;
+    test.expect_match({clamp(matmul(test.input(x), constant(test.graph, weights)), 0, 6)}, 0);
+  }
+}
+
+}  // namespace
+}  // namespace kiln::testing

@@ -1,0 +1,64 @@
+import copy
+import subprocess
+import sys
+
+import timm
+import torch
+import torchvision
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import torchkiln
+from torchkiln.models.weights import enliven
+
+MODELS = ["vgg16", "alexnet", "mobilenet_v2", "efficientnet_b0", "resnet18", "vit_b_16", "vit_tiny_patch16_224", "mobilevit_s"]
+
+
+def zoo_model(name):
+    in_torchvision = name in torchvision.models.list_models()
+    model = torchvision.models.get_model(name) if in_torchvision else timm.create_model(name)
+    return enliven(model, torch.randn(4, 3, 224, 224))
+
+
+class Function(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *args):
+        return self.function(*args)
+
+
+def clones(values):
+    return tree_map_only(torch.Tensor, torch.clone, values)
+
+
+def assert_same(got, expected, tolerance=1e-5):
+    """Floats may differ by `tolerance` of the largest finite expected value; all else must be equal."""
+    for ours, theirs in zip(tree_leaves(got), tree_leaves(expected), strict=True):
+        if not isinstance(theirs, torch.Tensor):
+            assert ours == theirs
+            continue
+        theirs = theirs.detach()
+        scale = theirs.double().nan_to_num(0, 0, 0).abs().max().item() if theirs.numel() else 0
+        bound = tolerance * scale if theirs.is_floating_point() else 0
+        torch.testing.assert_close(torch.as_tensor(ours), theirs, rtol=0, atol=bound, equal_nan=True)
+
+
+def check(model, *calls, tolerance=1e-5, **options):
+    """Compiles with the first call's arguments. Compares each call's results, and what it did to its arguments."""
+    model = model if isinstance(model, torch.nn.Module) else Function(model)
+    program = torchkiln.compile(model, calls[0], **options)
+    eager = copy.deepcopy(model)
+    for args in calls:
+        ours, theirs = clones(args), clones(args)
+        with torch.no_grad():
+            assert_same(program(*ours), eager(*theirs), tolerance)
+        assert_same(ours, theirs, tolerance)
+    return program
+
+
+def run_without_pytorch(code, *args):
+    script = f"import sys; sys.modules['torch'] = None\nimport numpy as np, torchkiln\n{code}"
+    done = subprocess.run([sys.executable, "-c", script, *map(str, args)], capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+    return done.stdout

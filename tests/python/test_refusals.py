@@ -1,0 +1,56 @@
+import pytest
+import torch
+from helpers import Function
+from torch import nn
+
+import torchkiln
+
+
+@torch.library.custom_op("kiln_tests::mystery", mutates_args=())
+def mystery(x: torch.Tensor) -> torch.Tensor:
+    return x.clone()
+
+
+mystery.register_fake(torch.empty_like)
+
+
+def test_every_unsupported_operator_is_listed_with_its_place():
+    class Head(nn.Module):
+        def forward(self, x):
+            return mystery(x).relu()
+
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.parts = nn.ModuleList([Head()])
+
+        def forward(self, x):
+            return self.parts[0](torch.linalg.eigvalsh(x))
+
+    with pytest.raises(torchkiln.UnsupportedError) as caught:
+        torchkiln.compile(Model(), (torch.eye(3),))
+    caught.match(r"aten.linalg_eigvalsh.default.*\n +in the model at test_refusals.py:\d+: return self.parts")
+    caught.match(r"kiln_tests.mystery.default: a custom operator.*\n +in module 'parts.0' at test_refusals.py:\d+: return mystery")
+
+
+def test_an_argument_that_a_rule_lacks_is_refused_not_dropped():
+    with pytest.raises(torchkiln.UnsupportedError, match="scale_grad_by_freq"):
+        torchkiln.compile(nn.Embedding(4, 2, scale_grad_by_freq=True), (torch.tensor([1]),))
+
+
+def test_a_capture_failure_has_its_cause_line_and_fix(capfd):
+    def branch(x):
+        return x if x.sum() > 0 else -x
+
+    with pytest.raises(torchkiln.CaptureError, match=r"(?s)Cause: .*data-dependent.*At test_refusals.py:\d+: return x if.*Fix: .*torch.where"):
+        torchkiln.compile(Function(branch), (torch.ones(2),))
+    assert capfd.readouterr().err == ""
+
+
+def test_examples_that_do_not_fit_the_model():
+    with pytest.raises(torchkiln.CaptureError, match="runs on these example inputs"):
+        torchkiln.compile(nn.Linear(3, 3), (torch.ones(2, 4),))
+    with pytest.raises(torchkiln.InputError, match="needs example inputs"):
+        torchkiln.compile(nn.Linear(3, 3))
+    with pytest.raises(torchkiln.InputError, match="but is a builtin_function"):
+        torchkiln.compile(torch.relu, (torch.ones(1),))
