@@ -3,6 +3,7 @@
 #include <functional>
 
 #include "kiln/program.h"
+#include "kiln/trainer.h"
 
 namespace kiln {
 
@@ -36,8 +37,30 @@ struct CompileOptions {
 
 Program compile(const std::vector<ExportedMethod>& methods, const CompileOptions& options = {});
 
-/// Compiles a .pt2 file or loads a .kiln file, going by its contents. Nothing in it is unpickled.
+/// Compiles a .pt2 file or loads a .kiln file, going by its contents; a checkpoint gives its `to_program()`.
+/// Nothing in the file is unpickled.
 Program compile_file(const std::string& path, const CompileOptions& options = {});
+
+/// Weights whose names start with this belong to the loss, and stay out of `Trainer::state_dict`.
+constexpr std::string_view kLossPrefix = "kiln_loss.";
+
+struct TrainingOptions {
+  Optimizer optimizer;
+  /// Lets a lone "step" that draws no random numbers and writes no state also serve for evaluation.
+  bool same_in_both_modes = false;
+  /// For an optimiser that has already run: its tensors by parameter and PyTorch's key, and each group's updates.
+  std::map<std::pair<std::string, std::string>, Tensor> optimizer_state;
+  std::vector<int64_t> updates_so_far;
+};
+
+/// The methods are forward passes: "step", whose first result is the loss, and optionally "evaluate" and "predict".
+Trainer compile_training(const std::vector<ExportedMethod>& methods, const TrainingOptions& training,
+                         const CompileOptions& options = {});
+
+/// From a .pt2 file whose first result is the loss, in the mode that it was exported in; or from a checkpoint's
+/// model, with this optimiser in place of its own.
+Trainer compile_training_file(const std::string& path, const TrainingOptions& training,
+                              const CompileOptions& options = {});
 
 /// The ATen operators that can be imported, besides their in-place and `_copy` forms.
 std::vector<std::string> supported_operators();

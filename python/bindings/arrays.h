@@ -10,6 +10,7 @@ namespace kiln::python {
 
 namespace nb = nanobind;
 
+using ReleasesGil = nb::call_guard<nb::gil_scoped_release>;
 using AnyArray = nb::ndarray<nb::ro, nb::device::cpu>;
 using DenseArray = nb::ndarray<nb::ro, nb::device::cpu, nb::c_contig>;
 
@@ -31,5 +32,6 @@ auto without_gil(Work work) {
 
 void bind_program(nb::module_& module);
 void bind_compiler(nb::module_& module);
+void bind_trainer(nb::module_& module);
 
 }  // namespace kiln::python

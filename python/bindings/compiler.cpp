@@ -8,7 +8,6 @@
 namespace kiln::python {
 
 void bind_compiler(nb::module_& module) {
-  using ReleasesGil = nb::call_guard<nb::gil_scoped_release>;
   nb::class_<ExportedMethod>(module, "ExportedMethod")
       .def(nb::init<std::string, std::string>())
       .def(
@@ -17,6 +16,13 @@ void bind_compiler(nb::module_& module) {
             method.weights[name] = borrow_weight(array);
           },
           nb::keep_alive<1, 3>())
+      .def(
+          "renamed",
+          [](ExportedMethod method, std::string name) {
+            method.name = std::move(name);
+            return method;
+          },
+          nb::keep_alive<0, 1>())
       .def_rw("symbol_names", &ExportedMethod::symbol_names)
       .def_rw("positional_parameters", &ExportedMethod::positional_parameters);
   nb::class_<CompileOptions>(module, "CompileOptions")

@@ -37,4 +37,5 @@ NB_MODULE(_core, module) {
   nanobind::register_exception_translator(kiln::python::translate);
   kiln::python::bind_program(module);
   kiln::python::bind_compiler(module);
+  kiln::python::bind_trainer(module);
 }

@@ -10,7 +10,6 @@ namespace kiln::python {
 namespace {
 
 using Arrays = std::vector<DenseArray>;
-using ReleasesGil = nb::call_guard<nb::gil_scoped_release>;
 
 void bind_descriptions(nb::module_& module) {
   nb::class_<DynamicSize>(module, "DynamicSize")
@@ -44,7 +43,7 @@ void bind_program(nb::module_& module) {
   bind_descriptions(module);
   nb::class_<RunOptions>(module, "RunOptions").def(nb::init<int, bool, bool>());
   nb::class_<Program>(module, "Program")
-      .def_static("load", &Program::load, ReleasesGil())
+
       .def("save", &Program::save, ReleasesGil())
       .def("run",
            [](const Program& program, std::string_view method, const Arrays& inputs) {

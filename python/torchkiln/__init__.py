@@ -7,6 +7,9 @@ from torchkiln.example import Method
 from torchkiln.program import Program
 from torchkiln.specs import Dim, ProfileStep, TensorSpec
 from torchkiln.structure import Output
+from torchkiln.training.compiler import compile_training
+from torchkiln.training.optimizers import Optimizer
+from torchkiln.training.trainer import Trainer
 
 __version__ = "0.1.0"
 
@@ -26,4 +29,7 @@ __all__ = [
     "compile",
     "instruction_sets",
     "load",
+    "Optimizer",
+    "Trainer",
+    "compile_training",
 ]

@@ -1,6 +1,7 @@
 """Between the user's tensors and the NumPy arrays that the extension takes. There, uint16 stands for bfloat16."""
 
 import sys
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -79,6 +80,13 @@ def to_torch(array: Array) -> Any:
 def to_default(array: Array) -> Any:
     """For a result with no input to take after: a PyTorch tensor if PyTorch is loaded, else a NumPy array."""
     return to_torch(array) if sys.modules.get("torch") else to_numpy(array)
+
+
+def converter_for(inputs: Sequence[Any]) -> Callable[[Array], Any]:
+    """Results are of the same kind as the inputs."""
+    if not inputs:
+        return to_default
+    return to_torch if any(map(is_torch_tensor, inputs)) else to_numpy
 
 
 def named_results(arrays: dict[str, Array]) -> dict[str, Any]:

@@ -10,6 +10,8 @@ from torchkiln._stages import Stages
 from torchkiln.errors import InputError
 from torchkiln.example import Method
 from torchkiln.program import Program
+from torchkiln.training import data_parallel as parallel
+from torchkiln.training.trainer import Trainer
 
 
 def compile(
@@ -64,7 +66,16 @@ def compile(
 
 
 def load(
-    path: str | os.PathLike[str], threads: int | None = None, *, winograd: bool = True, low_memory: bool = False
-) -> Program:
-    """Opens a .kiln file. It needs neither PyTorch nor a compiler."""
-    return Program(_core.Program.load(os.fspath(path), _options.run_options(threads, winograd, low_memory)))
+    path: str | os.PathLike[str],
+    threads: int | None = None,
+    *,
+    winograd: bool = True,
+    low_memory: bool = False,
+    data_parallel: bool | None = None,
+) -> Any:
+    """Opens a .kiln file as a `Program` or, if it is a checkpoint, a `Trainer`. It needs neither PyTorch nor a compiler."""
+    core = _core.load(os.fspath(path), _options.run_options(threads, winograd, low_memory))
+    if isinstance(core, _core.Program):
+        return Program(core)
+    parallel.join(core, data_parallel)
+    return Trainer(core)

@@ -104,8 +104,4 @@ class Signature:
     def call(self, runner: Callable[[list[Array]], list[Array]], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Runs the method, and gives results of the same kind as the arguments in the model's own structure."""
         tensors = self.flatten(args, kwargs)
-        results = self.run(runner, tensors)
-        if not tensors:
-            return structure.build(self._result, [_arrays.to_default(result) for result in results])
-        convert = _arrays.to_torch if any(map(_arrays.is_torch_tensor, tensors)) else _arrays.to_numpy
-        return structure.build(self._result, [convert(result) for result in results])
+        return structure.build(self._result, list(map(_arrays.converter_for(tensors), self.run(runner, tensors))))

@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include "api/checkpoint.h"
 #include "api/program_parts.h"
 #include "core/cores.h"
 #include "formats/kiln_file.h"
@@ -24,10 +25,15 @@ Program detail::make_program(Module module, const RunOptions& options) {
   return Program(parts);
 }
 
-void detail::save_module(const engine::Engine& engine, State state, const std::string& path) {
-  Module module = engine.module();
-  module.state = std::move(state);
-  save_kiln_file(module, path);
+Program detail::finish_for_inference(Module module, const RunOptions& options, const StageObserver& observer) {
+  module = freeze(std::move(module));
+  optimize(module, observer);
+  return make_program(std::move(module), options);
+}
+
+void detail::check_metadata_key(const std::string& key) {
+  require<InputError>(!key.starts_with("kiln:"),
+                      "The metadata key '{}' is refused: those that start with 'kiln:' are Kiln's own.", key);
 }
 
 namespace {
@@ -45,11 +51,16 @@ State present_state(detail::ProgramParts& parts) {
 }  // namespace
 
 Program Program::load(const std::string& path, const RunOptions& options) {
-  return detail::make_program(load_kiln_file(path), options);
+  Module module = load_kiln_file(path);
+  require<FileError>(!detail::is_checkpoint(module),
+                     "'{}' is a checkpoint. Load it as a trainer, and use its to_program().", path);
+  return detail::make_program(std::move(module), options);
 }
 
 void Program::save(const std::string& path) const {
-  detail::save_module(*parts_->engine, present_state(*parts_), path);
+  Module module = parts_->engine->module();
+  module.state = present_state(*parts_);
+  save_kiln_file(module, path);
 }
 
 std::vector<Tensor> Program::run(std::string_view method, std::span<const Tensor> inputs) const {

@@ -4,6 +4,7 @@
 
 #include "engine/engine.h"
 #include "kiln/program.h"
+#include "passes/passes.h"
 
 namespace kiln::detail {
 
@@ -19,7 +20,10 @@ Program make_program(Module module, const RunOptions& options);
 MethodSpec describe(const Method& method);
 std::vector<ProfileStep> describe(const std::vector<engine::StepTime>& times);
 
-/// Writes the engine's module with this state.
-void save_module(const engine::Engine& engine, State state, const std::string& path);
+/// Freezes the weights that nothing writes, optimises, and makes the program.
+Program finish_for_inference(Module module, const RunOptions& options, const StageObserver& observer = {});
+
+/// Throws InputError for a key that is Kiln's own.
+void check_metadata_key(const std::string& key);
 
 }  // namespace kiln::detail

@@ -1,8 +1,10 @@
 #include "engine/engine.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "core/strides.h"
+#include "engine/views.h"
 #include "ir/builder.h"
 #include "ir/rewrite.h"
 #include "ir/strided.h"
@@ -30,11 +32,8 @@ StateSlots choose_slots(const Module& module) {
   StateSlots slots;
   for (const auto& [name, entry] : module.state) {
     const Type type{entry.value.dtype(), to_shape(entry.value.shape())};
-    Sizes order = axis_range(0, type.rank());
-    if (std::ranges::count(weight_types, type) > 0) {
-      order = axis_range(2, type.rank());
-      order.insert(order.end(), {1, 0});
-    }
+    const Sizes order =
+        std::ranges::count(weight_types, type) > 0 ? taps_first(type.rank()) : axis_range(0, type.rank());
     slots.emplace(name, StateSlot{static_cast<int>(slots.size()), type, order});
   }
   return slots;
@@ -98,9 +97,10 @@ Tensor Engine::adopt(const std::string& name, const Tensor& value) const {
   return rearranged(value, row_major_strides(value.shape()), strides_in(slot(name)), settings_.machine);
 }
 
-StateValues Engine::adopt(const State& state) const {
+StateValues Engine::adopt(State state) const {
   StateValues values;
-  for (const auto& [name, slot] : slots_) values.push_back(adopt(name, state.at(name).value));
+  // Each original goes as soon as it is copied, so the weights are never held twice over.
+  for (const auto& [name, slot] : slots_) values.push_back(adopt(name, std::exchange(state.at(name).value, {})));
   return values;
 }
 

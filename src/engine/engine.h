@@ -24,7 +24,7 @@ class Engine {
   size_t method_index(std::string_view name) const;
 
   /// A copy of the values in the engine's layouts, and the way back.
-  StateValues adopt(const State& state) const;
+  StateValues adopt(State state) const;
   Tensor adopt(const std::string& name, const Tensor& value) const;
   Tensor release(const std::string& name, const StateValues& values) const;
   State release(const StateValues& values) const;

@@ -36,6 +36,8 @@ const std::map<Op, Arithmetic>& float_operations() {
                                                       {Op::Gelu, A::Gelu},
                                                       {Op::GeluTanh, A::GeluTanh},
                                                       {Op::HardSwish, A::HardSwish},
+                                                      {Op::SiluSlope, A::SiluSlope},
+                                                      {Op::GeluSlope, A::GeluSlope},
                                                       {Op::Log, A::Log},
                                                       {Op::Log1p, A::Log1p},
                                                       {Op::Sin, A::Sin},

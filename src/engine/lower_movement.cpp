@@ -50,7 +50,7 @@ void lower_pad(Lowering& lowering, NodeId id, const Node& node) {
 void lower_update_slice(Lowering& lowering, NodeId id, const Node& node) {
   const View x = lowering.view(node.operands[0]);
   const View values = lowering.view(node.operands[1]);
-  const bool is_filler = std::ranges::all_of(x.strides, [](const Dim& stride) { return stride == 0; });
+
   const auto bind = [attributes = node.attributes](const Site& site) {
     const int64_t axis = attributes.integer("axis");
     Sizes strides = site[2].strides;
@@ -62,7 +62,16 @@ void lower_update_slice(Lowering& lowering, NodeId id, const Node& node) {
                     part.run(frame.arrays[1], frame.at<std::byte>(2) + start);
                   }};
   };
-  lowering.emit(id, {x, values}, {lowering.allocate(node.type, lowering.order_of(is_filler ? values : x))}, bind, {0});
+  lowering.emit(id, {x, values}, {lowering.allocate(node.type, lowering.order_of(is_uniform(x) ? values : x))}, bind,
+                {0});
+}
+
+// An imported graph has checked them already, but a file may hold any graph.
+const int64_t* checked_indices(const Frame& frame, int64_t count, int64_t size) {
+  const auto* indices = frame.at<const int64_t>(1);
+  const auto in_range = [&](int64_t index) { return index >= 0 && index < size; };
+  require<InputError>(std::all_of(indices, indices + count, in_range), "An index is out of range");
+  return indices;
 }
 
 Launch bind_take(int64_t axis, const Site& site) {
@@ -72,9 +81,7 @@ Launch bind_take(int64_t axis, const Site& site) {
   const int64_t inner = site[2].strides[axis];
   const int64_t slices = site[2].size() / inner;
   return {"take_slices", [=, machine = site.machine()](const Frame& frame) {
-            const auto* indices = frame.at<const int64_t>(1);
-            const auto in_range = [&](int64_t index) { return index >= 0 && index < size; };
-            require<InputError>(std::all_of(indices, indices + count, in_range), "An index is out of range");
+            const int64_t* indices = checked_indices(frame, count, size);
             machine.split(slices, static_cast<double>(slices * (inner + 40)) / 4, [&](Range range, int) {
               for (int64_t i = range.begin; i < range.end; ++i) {
                 const int64_t source = i / count * size + indices[i % count];
@@ -90,6 +97,38 @@ void lower_take(Lowering& lowering, NodeId id, const Node& node) {
   lowering.emit(id, {lowering.dense(node.operands[0], order), lowering.dense(node.operands[1], {0})},
                 {lowering.allocate(node.type, order)},
                 [axis = node.attributes.integer("axis")](const Site& site) { return bind_take(axis, site); });
+}
+
+Launch bind_put(int64_t axis, bool accumulates, const Site& site) {
+  const int64_t size = site[0].shape[axis];
+  const int64_t count = site[1].size();
+  const int64_t inner = site[3].strides[axis];
+  const int64_t blocks = site[3].size() / (size * inner);
+  const auto add = site.machine().micro->arithmetic[static_cast<int>(kernels::Arithmetic::Add)];
+  return {"put_slices",
+          [=, whole = copy_between(site[0], site[3].strides, site), machine = site.machine()](const Frame& frame) {
+            const int64_t* indices = checked_indices(frame, count, size);
+            if (frame.arrays[0] != frame.arrays[3]) whole.run(frame.arrays[0], frame.arrays[3]);
+            // An index may repeat, so the slices of one block go in order.
+            machine.split(blocks, static_cast<double>(blocks * count * (inner + 40)) / 4, [&](Range range, int) {
+              for (int64_t i = range.begin * count; i < range.end * count; ++i) {
+                const float* from = frame.at(2) + i * inner;
+                float* to = frame.at(3) + (i / count * size + indices[i % count]) * inner;
+                const kernels::Stream operands[] = {{from, 1}, {to, 1}, {to, 1}};
+                accumulates ? add(operands, to, inner) : void(std::copy_n(from, inner, to));
+              }
+            });
+          }};
+}
+
+void lower_put(Lowering& lowering, NodeId id, const Node& node) {
+  const View x = lowering.view(node.operands[0]);
+  const Sizes order = lowering.order_of(is_uniform(x) ? lowering.view(node.operands[2]) : x);
+  lowering.emit(id, {x, lowering.dense(node.operands[1], {0}), lowering.dense(node.operands[2], order)},
+                {lowering.allocate(node.type, order)},
+                [axis = node.attributes.integer("axis"), accumulates = node.attributes.flag("accumulate")](
+                    const Site& site) { return bind_put(axis, accumulates, site); },
+                {0});
 }
 
 void lower_random(Lowering& lowering, NodeId id, const Node& node) {
@@ -126,6 +165,9 @@ bool lower_movement(Lowering& lowering, NodeId id) {
     case Op::Pad: lower_pad(lowering, id, node); return true;
     case Op::UpdateSlice: lower_update_slice(lowering, id, node); return true;
     case Op::Take: lower_take(lowering, id, node); return true;
+    case Op::Put:
+      if (node.type.dtype == DType::Float32) lower_put(lowering, id, node);
+      return node.type.dtype == DType::Float32;
     case Op::Random: lower_random(lowering, id, node); return true;
     default: return false;
   }

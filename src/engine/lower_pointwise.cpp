@@ -45,8 +45,10 @@ class OpenLoop : public OpenStep {
     for (std::vector<View>* views : {&step.reads, &step.writes}) {
       for (View& view : *views) view = permuted(view, order);
     }
-    // A sum is written only after the loop, but through strides that no overwritten operand could share.
+
     for (int index = 0; index < std::ssize(step.reads); ++index) step.overwritable.push_back(index);
+    if (std::ranges::none_of(translation.formula.outputs, &kernels::Formula::Output::sums))
+      step.form = StepForm::Elementwise;
     step.bind = [formula = std::move(translation.formula)](const Site& site) { return bind_loop(formula, site); };
     lowering.emit(std::move(step));
   }

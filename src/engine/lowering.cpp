@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "engine/fused_updates.h"
 #include "engine/sharing.h"
 #include "ir/builder.h"
 #include "ir/strided.h"
@@ -165,6 +166,7 @@ void Lowering::close_stores() {
 
 void Lowering::lower(NodeId id) {
   const Node& node = graph_[id];
+  if (values_[id].view) return;  // an earlier node's step computed it too
   if (node.op == Op::Input) {
     const auto index = static_cast<int>(node.attributes.integer("index"));
     return define(id, add_buffer({Storage::Input, node.type, index}, row_major(node.type.rank())));
@@ -221,6 +223,7 @@ Plan Lowering::run() {
   close_stores();
   deliver_outputs();
   store_results();
+  fuse_updates(plan_);
   overwrite_dead_inputs(plan_);
   return std::move(plan_);
 }

@@ -79,6 +79,9 @@ struct Site {
   const kernels::Machine& machine() const { return settings.machine; }
 };
 
+/// What `fuse_updates` needs to know of a step: a bare matrix product, a loop with no sums, or neither.
+enum class StepForm : uint8_t { Other, Product, Elementwise };
+
 struct Step {
   /// The operators that it performs, such as "conv+add+clamp".
   std::string operators;
@@ -90,6 +93,7 @@ struct Step {
   std::vector<int> overwritable;
   /// Whether the data can make it refuse the call. No state is written before the last such step.
   bool can_refuse = false;
+  StepForm form = StepForm::Other;
 };
 
 struct Plan {

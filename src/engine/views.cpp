@@ -51,6 +51,8 @@ std::optional<std::vector<std::vector<Factor>>> factors_by_axis(const Regrouped&
 
 Sizes channels_last(int rank) { return with_innermost(axis_range(0, rank), 1); }
 
+Sizes taps_first(int rank) { return with_innermost(channels_last(rank), 0); }
+
 Sizes with_innermost(Sizes order, int64_t axis) {
   std::erase(order, axis);
   order.push_back(axis);
@@ -70,6 +72,10 @@ bool is_dense(const View& view, const Sizes& order) {
 }
 
 bool is_contiguous_along(const View& view, size_t axis) { return view.shape[axis] == 1 || view.strides[axis] == 1; }
+
+bool is_uniform(const View& view) {
+  return same_layout(view, {.dtype = view.dtype, .shape = view.shape, .strides = Shape(view.shape.size(), 0)});
+}
 
 View permuted(const View& view, const Sizes& order) {
   View result = view;

@@ -8,6 +8,8 @@ namespace kiln::engine {
 
 /// [0, 2, 3, ..., 1]: the order that convolution and pooling work in.
 Sizes channels_last(int rank);
+/// [2, 3, ..., 1, 0]: the order in which kernels best read convolution weights, and write their gradients.
+Sizes taps_first(int rank);
 /// `order` with `axis` moved innermost.
 Sizes with_innermost(Sizes order, int64_t axis);
 
@@ -15,6 +17,8 @@ Sizes with_innermost(Sizes order, int64_t axis);
 bool same_layout(const View& a, const View& b);
 bool is_dense(const View& view, const Sizes& order);
 bool is_contiguous_along(const View& view, size_t axis);
+/// Whether every element is one and the same.
+bool is_uniform(const View& view);
 
 View permuted(const View& view, const Sizes& order);
 View broadcasted(const View& view, const Shape& shape);

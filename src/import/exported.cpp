@@ -142,7 +142,8 @@ class MethodImporter {
       if (code.find(".stride()") != std::string::npos || code.find(".storage_offset()") != std::string::npos) continue;
       guards.push_back(parse_dim(code, [&](const std::string& name) { return size_named(name); }));
     }
-    std::erase(guards, Dim(1));
+    std::set<std::string> seen{"1"};
+    std::erase_if(guards, [&](const Dim& guard) { return !seen.insert(to_text(guard)).second; });
   }
 
   Json add_output(const Json& argument, const LeafPath& path) {

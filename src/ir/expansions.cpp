@@ -27,6 +27,12 @@ Value attention_weights(std::span<const Value> operands, const Attributes& attri
   return along(Op::Softmax, scores, -1, {{"safe", flag(true)}});
 }
 
+Value attention_score_gradient(std::span<const Value> operands, const Attributes& attributes) {
+  const Value weights = attention_weights(operands.first(operands.size() - 1), attributes);
+  const Value gradient = matmul(widened(operands.back()), transpose(widened(operands[2])));
+  return weights * (gradient - sum(gradient * weights, {-1}));
+}
+
 namespace expansions {
 
 Value clamp(std::span<const Value> operands, const Attributes& attributes) {
@@ -87,6 +93,37 @@ Value normalize(std::span<const Value> operands, const Attributes& /*attributes*
 
 Value attention(std::span<const Value> operands, const Attributes& attributes) {
   return cast(matmul(attention_weights(operands, attributes), widened(operands[2])), operands[0].dtype());
+}
+
+Value silu_slope(std::span<const Value> operands, const Attributes& /*attributes*/) {
+  const Value x = widened(operands[0]);
+  const Value gate = sigmoid(x);
+  return cast(gate * (1 + x * (1 - gate)), operands[0].dtype());
+}
+
+Value gelu_slope(std::span<const Value> operands, const Attributes& /*attributes*/) {
+  const Value x = widened(operands[0]);
+  const Value density = exp(x * x * -0.5) * (std::numbers::inv_sqrtpi / std::numbers::sqrt2);
+  return cast(0.5 * (1 + unary(Op::Erf, x * (1 / std::numbers::sqrt2))) + x * density, operands[0].dtype());
+}
+
+Value layer_norm_grad(std::span<const Value> operands, const Attributes& attributes) {
+  const Value x = widened(operands[0]);
+  const Value centred = x - mean(x, {-1});
+  const Value scale = rsqrt(mean(centred * centred, {-1}) + attributes.real("epsilon"));
+  const Value normal = centred * scale;
+  const Value gradient = widened(operands[2]) * widened(operands[1]);
+  return cast((gradient - mean(gradient, {-1}) - normal * mean(gradient * normal, {-1})) * scale, operands[0].dtype());
+}
+
+Value attention_grad(std::span<const Value> operands, const Attributes& attributes) {
+  const int64_t of = attributes.integer("of");
+  if (of == 2) {
+    const Value weights = attention_weights(operands.first(operands.size() - 1), attributes);
+    return cast(matmul(transpose(weights), widened(operands.back())), operands[0].dtype());
+  }
+  const Value scores = attention_score_gradient(operands, attributes) * attributes.real("scale");
+  return cast(matmul(of == 0 ? scores : transpose(scores), widened(operands[1 - of])), operands[0].dtype());
 }
 
 }  // namespace expansions

@@ -7,11 +7,15 @@ namespace kiln {
 /// The attention probabilities of an `attention` node with these operands and attributes.
 Value attention_weights(std::span<const Value> operands, const Attributes& attributes);
 
+/// The gradient of the scores before the softmax. The operands are those of `attention_grad`.
+Value attention_score_gradient(std::span<const Value> operands, const Attributes& attributes);
+
 namespace expansions {
 
 using Expansion = Value(std::span<const Value> operands, const Attributes& attributes);
 
 Expansion clamp, silu, gelu, gelu_tanh, hardswish, softmax, log_softmax, layer_norm, normalize, attention;
+Expansion silu_slope, gelu_slope, layer_norm_grad, attention_grad;
 Expansion resize;  // resize.cpp
 
 }  // namespace expansions

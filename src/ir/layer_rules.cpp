@@ -1,3 +1,5 @@
+#include <array>
+
 #include "ir/shape_rules.h"
 #include "ir/windows.h"
 
@@ -146,6 +148,20 @@ Type resize(const Signature& node) {
          "it needs a size and a scale for each spatial axis");
   const DType dtype = mode.starts_with("nearest") ? node[0].dtype : common_floating_dtype(node);
   return {dtype, with_spatial(node[0].shape[0], node[0].shape[1], size)};
+}
+
+Type layer_norm_grad(const Signature& node) {
+  expect_shape(node[2].shape, node[0].shape);
+  common_dtype(node);
+  return layer_norm({std::array{&node[0], &node[1], &node[1]}, node.attributes});
+}
+
+Type attention_grad(const Signature& node) {
+  const int64_t of = node.attributes.integer("of");
+  expect(of >= 0 && of < 3, "there is no operand {}", of);
+  expect_shape(node.operands.back()->shape,
+               attention({node.operands.first(node.operands.size() - 1), node.attributes}).shape);
+  return {common_dtype(node), node[of].shape};
 }
 
 }  // namespace kiln::rules

@@ -122,6 +122,14 @@ constexpr OpInfo kOps[] = {
     {Op::Attention, "attention", Other, 3, 4, rules::attention, expansions::attention},
     // (x; mode, size, scales, align_corners): a scale of 0 stands for the ratio of the sizes
     {Op::Resize, "resize", Other, 1, 1, rules::resize, expansions::resize},
+
+    // The derivatives of silu and gelu.
+    {Op::SiluSlope, "silu_slope", Pointwise, 1, 1, rules::floating, expansions::silu_slope},
+    {Op::GeluSlope, "gelu_slope", Pointwise, 1, 1, rules::floating, expansions::gelu_slope},
+    // (x, weight, dy; epsilon): dx
+    {Op::LayerNormGrad, "layer_norm_grad", Other, 3, 3, rules::layer_norm_grad, expansions::layer_norm_grad},
+    // (attention's operands, dy; its attributes, of): the gradient of the query, key or value, for `of` 0, 1 or 2
+    {Op::AttentionGrad, "attention_grad", Other, 4, 5, rules::attention_grad, expansions::attention_grad},
 };
 
 constexpr bool follows_enum_order() {

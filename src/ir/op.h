@@ -21,6 +21,7 @@ enum class Op : uint8_t {
   CheckIndex, Take, Put, Gather, Scatter,
   MatMul, Conv, ConvTranspose, ConvWeightGrad, MaxPool, MaxPoolIndex, MaxPoolGrad, AvgPool, AvgPoolGrad,
   Clamp, Silu, Gelu, GeluTanh, HardSwish, Softmax, LogSoftmax, LayerNorm, Normalize, Attention, Resize,
+  SiluSlope, GeluSlope, LayerNormGrad, AttentionGrad,
 };
 // clang-format on
 

@@ -21,7 +21,7 @@ Rule check_index, take, put, gather, scatter;
 // layer_rules.cpp
 Rule matmul, conv, conv_transpose, conv_weight_grad;
 Rule max_pool, max_pool_index, max_pool_grad, avg_pool, avg_pool_grad;
-Rule softmax, layer_norm, normalize, attention, resize;
+Rule softmax, layer_norm, normalize, attention, resize, layer_norm_grad, attention_grad;
 
 template <class... Args>
 void expect(bool condition, detail::Pattern<Args...> pattern, const Args&... arguments) {

@@ -40,8 +40,8 @@ Attention::Packed Attention::pack(Pixels<const float> matrix, int64_t depth, int
 }
 
 void Attention::multiply(Pixels<const float> a, int64_t rows, const Packed& b, int64_t depth, int64_t columns,
-                         Rows<float> c) const {
-  for (int64_t panel = 0; panel < b.panels.count() && b.panels.first(panel) < columns; ++panel) {
+                         Rows<float> c, bool accumulate) const {
+  for (int64_t panel = 0; rows > 0 && panel < b.panels.count() && b.panels.first(panel) < columns; ++panel) {
     machine_.micro->multiply_panel({.rows = rows,
                                     .columns = b.panels.columns(panel),
                                     .a = {a.first, a.row_stride},
@@ -51,7 +51,8 @@ void Attention::multiply(Pixels<const float> a, int64_t rows, const Packed& b, i
                                     .depth = depth,
                                     .b = b.first + b.panels.first(panel) * b.depth,
                                     .b_stride = b.panels.padded(panel),
-                                    .c = {c.first + b.panels.first(panel), c.stride}});
+                                    .c = {c.first + b.panels.first(panel), c.stride},
+                                    .accumulate = accumulate});
   }
 }
 
@@ -89,6 +90,53 @@ void Attention::run(const AttentionCall& call) const {
       const int64_t seen = weigh(call, head, strip, keys, weights);
       multiply({weights, weight_stride_, 1}, strip.size(), values, seen, shape_.value_depth,
                {matrix_of(call.result, shape_.result, head, first).first, shape_.result.row});
+    }
+  });
+}
+
+AttentionGradient::AttentionGradient(AttentionShape shape, std::array<MatrixStack, 3> gradients, const Machine& machine)
+    : Attention(std::move(shape), machine),
+      gradients_(std::move(gradients)),
+      // A block's probabilities and their gradients share L2; the more rows, the fewer passes over the results.
+      block_rows_(std::max(l2_floats() / 8 / weight_stride_, strip_rows_)),
+      key_rows_(scratch_.add(weight_stride_ * round_up(shape_.depth, kMaxLanes), machine.threads())),
+      value_columns_(scratch_.add(shape_.value_depth * weight_stride_, machine.threads())),
+      block_weights_(scratch_.add(block_rows_ * weight_stride_, machine.threads())),
+      block_gradients_(scratch_.add(block_rows_ * weight_stride_, machine.threads())),
+      block_operand_(scratch_.add(block_rows_ * round_up(std::max(shape_.depth, shape_.value_depth), kMaxLanes),
+                                  machine.threads())) {}
+
+void AttentionGradient::run(const AttentionCall& call, const std::array<float*, 3>& gradients) const {
+  machine_.pool.run(heads_, [&](int64_t head, int slot) {
+    const auto area = [&](const Area<>& which) { return which.in(call.scratch, slot); };
+    const auto gradient = [&](size_t of, int64_t row) {
+      return Rows<float>{matrix_of(gradients[of], gradients_[of], head, row).first, gradients_[of].row};
+    };
+    const Pixels<const float> key = matrix_of(call.key, shape_.key, head);
+    const Packed key_columns = pack(transposed(key), shape_.depth, shape_.keys, area(keys_));
+    const Packed key_rows = pack(key, shape_.keys, shape_.depth, area(key_rows_));
+    const Packed value_columns = pack(transposed(matrix_of(call.value, shape_.value, head)), shape_.value_depth,
+                                      shape_.keys, area(value_columns_));
+    float* weights = area(block_weights_);
+    float* scores = area(block_gradients_);
+    const int64_t blocks = std::max<int64_t>(divide_up(shape_.queries, block_rows_), 1);
+    for (int64_t number = 0; number < blocks; ++number) {
+      const Range block = share(shape_.queries, blocks, number);
+      const int64_t rows = block.size();
+      const Pixels<const float> incoming = matrix_of<const float>(call.result, shape_.result, head, block.begin);
+      const int64_t seen = weigh(call, head, block, key_columns, weights);
+      multiply(incoming, rows, value_columns, shape_.value_depth, seen, {scores, weight_stride_});
+      for (int64_t at = 0; at < rows * weight_stride_; at += weight_stride_) {
+        machine_.micro->softmax_gradient_row(weights + at, scores + at, seen, shape_.scale);
+        for (float* row : {weights + at, scores + at}) std::fill(row + seen, row + shape_.keys, 0.0F);
+      }
+      multiply({scores, weight_stride_, 1}, rows, key_rows, seen, shape_.depth, gradient(0, block.begin));
+      const Packed queries =
+          pack(matrix_of(call.query, shape_.query, head, block.begin), rows, shape_.depth, area(block_operand_));
+      multiply({scores, 1, weight_stride_}, shape_.keys, queries, rows, shape_.depth, gradient(1, 0), number > 0);
+      const Packed results = pack(incoming, rows, shape_.value_depth, area(block_operand_));
+      multiply({weights, 1, weight_stride_}, shape_.keys, results, rows, shape_.value_depth, gradient(2, 0),
+               number > 0);
     }
   });
 }

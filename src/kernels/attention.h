@@ -1,5 +1,7 @@
 #pragma once
 
+#include <array>
+
 #include "kernels/layer.h"
 
 namespace kiln::kernels {
@@ -52,8 +54,8 @@ class Attention {
   template <class T>
   Pixels<T> matrix_of(T* first, const MatrixStack& stack, int64_t head, int64_t row = 0) const;
   Packed pack(Pixels<const float> matrix, int64_t depth, int64_t columns, float* to) const;
-  void multiply(Pixels<const float> a, int64_t rows, const Packed& b, int64_t depth, int64_t columns,
-                Rows<float> c) const;
+  void multiply(Pixels<const float> a, int64_t rows, const Packed& b, int64_t depth, int64_t columns, Rows<float> c,
+                bool accumulate = false) const;
   /// Fills `weights` with the probabilities of some queries, and returns how many keys any of them sees.
   int64_t weigh(const AttentionCall& call, int64_t head, Range queries, const Packed& keys, float* weights) const;
 
@@ -64,6 +66,19 @@ class Attention {
   int64_t weight_stride_;
   int64_t strip_rows_;
   Area<> keys_, values_, weights_;
+};
+
+/// The gradients of the query, key and value, whose columns are contiguous. It works the probabilities out again
+/// rather than having them kept. The shape's `result` describes the incoming gradient.
+class AttentionGradient : public Attention {
+ public:
+  AttentionGradient(AttentionShape shape, std::array<MatrixStack, 3> gradients, const Machine& machine);
+  void run(const AttentionCall& call, const std::array<float*, 3>& gradients) const;
+
+ private:
+  std::array<MatrixStack, 3> gradients_;
+  int64_t block_rows_;
+  Area<> key_rows_, value_columns_, block_weights_, block_gradients_, block_operand_;
 };
 
 }  // namespace kiln::kernels

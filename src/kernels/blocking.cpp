@@ -13,6 +13,7 @@ constexpr double kTaskCycles = 300;
 constexpr double kWakeCycles = 2000;
 // Threads run at uneven speeds, so part of one task is expected to finish alone.
 constexpr double kStraggle = 0.15;
+constexpr int64_t kShallowDepth = 32;
 constexpr int64_t kMaxBlockRows = 512;
 constexpr int64_t kMaxPartialSums = int64_t{1} << 21;
 
@@ -49,7 +50,9 @@ Blocking choose_blocking(const ProductSizes& sizes, const Machine& machine) {
   // A's block shares L2 with a panel of B, the next panel, and C.
   const int64_t most_rows =
       std::clamp<int64_t>(l2_floats() / 2 / std::max<int64_t>(sizes.block_depth, 1), 48, kMaxBlockRows);
-  const int64_t least_row_blocks = divide_up(sizes.rows, most_rows);
+  // A shallow product is bound by writing C, which streams from memory only when few rows are walked at a time.
+  const bool is_shallow = sizes.depth <= kShallowDepth && sizes.columns > kShallowDepth * panels.width() / 4;
+  const int64_t least_row_blocks = divide_up(sizes.rows, is_shallow ? machine.micro->tile_rows : most_rows);
   const int64_t most_parts = std::min(sizes.depth_blocks, kMaxPartialSums / (sizes.batch * sizes.rows * sizes.columns));
   Blocking best{least_row_blocks, 1, 1};
   if (machine.threads() == 1) return best;

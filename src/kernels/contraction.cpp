@@ -126,7 +126,8 @@ class Gemm : public Layer {
   WeightAccess choose_access() const {
     const bool whole_vectors = columns_.b == 1 && columns_.size % micro_.lanes == 0 && b_depth_.is_linear();
     const bool close_together = b_depth_.step() <= 2 * panels_.width();
-    if (whole_vectors && (close_together || rows() <= 2 * micro_.tile_rows)) return WeightAccess::InPlace;
+    if (whole_vectors && (close_together || divide_up(rows(), blocking_.row_blocks) <= 2 * micro_.tile_rows))
+      return WeightAccess::InPlace;
     return blocking_.row_blocks > 2 && rows() > depth() / 4 ? WeightAccess::PackedFirst : WeightAccess::PackedByTask;
   }
 
@@ -263,14 +264,12 @@ class Gemm : public Layer {
   int64_t bias_start(int64_t entry) const { return bias_per_batch_ ? entry * columns_.size : 0; }
 
   void add_partial_sums(const LayerCall& call) const {
-    const auto add = micro_.arithmetic[static_cast<int>(Arithmetic::Add)];
     const auto cycles = static_cast<double>(batch() * rows() * columns_.size * blocking_.depth_parts) / 4;
     machine_.split(batch() * rows(), cycles, [&](Range range, int) {
       for (int64_t row = range.begin; row < range.end; ++row) {
         const auto part = [&](int64_t number) { return partial_sums_.in(call.scratch, number) + row * columns_.size; };
         for (int64_t number = 1; number < blocking_.depth_parts; ++number) {
-          const Stream operands[] = {{part(0), 1}, {part(number), 1}, {part(0), 1}};
-          add(operands, part(0), columns_.size);
+          micro_.finish_row(part(0), columns_.size, {.addend = part(number)});
         }
         const int64_t offset = c_batch_.offset(row / rows()) + c_rows_.offset(row % rows());
         micro_.finish_row(part(0), columns_.size, shifted(call.epilogue, bias_start(row / rows()), offset));

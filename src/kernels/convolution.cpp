@@ -16,12 +16,26 @@ Contraction as_contraction(const ConvShape& shape) {
   return result;
 }
 
+// The same loops with the window as the rows and the pixels as the depth.
+Contraction as_weight_gradient(const ConvShape& shape) {
+  Contraction result{.batch = {{shape.groups, shape.inputs * shape.x_channel, shape.outputs, shape.w_group}},
+                     .depth = {{shape.batch, shape.x_batch, shape.y_batch}},
+                     .columns = {.size = shape.outputs, .b = 1}};
+  for (const ConvAxis& axis : shape.axes) {
+    result.rows.push_back({.size = axis.taps, .a = axis.x * axis.dilation, .c = axis.w});
+    result.depth.push_back({axis.output, axis.x * axis.stride, axis.y});
+  }
+  result.rows.push_back({.size = shape.inputs, .a = shape.x_channel, .c = shape.w_input});
+  return result;
+}
+
 class DirectConvolution : public Layer {
  public:
-  DirectConvolution(const ConvShape& shape, const LayerOptions& options, const Machine& machine)
+  DirectConvolution(const ConvShape& shape, Contraction (*loops)(const ConvShape&), const LayerOptions& options,
+                    const Machine& machine)
       : Layer(machine),
         input_(shape, machine),
-        product_(plan_contraction(as_contraction(input_.shape()), options, machine)),
+        product_(plan_contraction(loops(input_.shape()), options, machine)),
         copy_(scratch_.add(input_.floats())),
         product_scratch_(scratch_.add<std::byte>(product_->scratch_bytes())) {}
 
@@ -92,16 +106,19 @@ const float* PaddedInput::prepare(const float* x, float* copy) const {
   return copy;
 }
 
-std::unique_ptr<Layer> plan_direct_convolution(const ConvShape& shape, const LayerOptions& options,
-                                               const Machine& machine) {
-  return std::make_unique<DirectConvolution>(shape, options, machine);
-}
-
 std::unique_ptr<Layer> plan_convolution(const ConvShape& shape, const LayerOptions& options, const Machine& machine) {
   if (shape.is_depthwise()) return plan_depthwise(shape, options, machine);
   const WinogradKernels* variant = options.winograd ? choose_winograd(shape, options, machine) : nullptr;
   if (variant != nullptr) return plan_winograd(shape, *variant, options, machine);
-  return plan_direct_convolution(shape, options, machine);
+  return std::make_unique<DirectConvolution>(shape, as_contraction, options, machine);
+}
+
+std::unique_ptr<Layer> plan_weight_gradient(const ConvShape& shape, const LayerOptions& options,
+                                            const Machine& machine) {
+  if (shape.is_depthwise()) return plan_depthwise_weight_gradient(shape, machine);
+  const WinogradKernels* variant = options.winograd && shape.batch > 0 ? choose_winograd(shape, {}, machine) : nullptr;
+  if (variant != nullptr) return plan_winograd_weight_gradient(shape, *variant, machine);
+  return std::make_unique<DirectConvolution>(shape, as_weight_gradient, LayerOptions(), machine);
 }
 
 }  // namespace kiln::kernels

@@ -46,7 +46,7 @@ struct ConvShape {
   bool is_depthwise() const { return inputs == 1 && outputs == 1 && groups > 1 && is_planar() && x_channel == 1; }
 };
 
-/// Chooses among the algorithms below.
+/// Chooses among direct, depthwise and Winograd convolution.
 std::unique_ptr<Layer> plan_convolution(const ConvShape& shape, const LayerOptions& options, const Machine& machine);
 
 /// `shape` is the transposed convolution's own, except that `stride` and `pad` say which of its results each of
@@ -54,14 +54,20 @@ std::unique_ptr<Layer> plan_convolution(const ConvShape& shape, const LayerOptio
 std::unique_ptr<Layer> plan_transposed_convolution(const ConvShape& shape, const LayerOptions& options,
                                                    const Machine& machine);
 
-std::unique_ptr<Layer> plan_direct_convolution(const ConvShape& shape, const LayerOptions& options,
-                                               const Machine& machine);
 std::unique_ptr<Layer> plan_depthwise(const ConvShape& shape, const LayerOptions& options, const Machine& machine);
 
 /// The Winograd variant that should beat direct convolution, or null.
 const WinogradKernels* choose_winograd(const ConvShape& shape, const LayerOptions& options, const Machine& machine);
 std::unique_ptr<Layer> plan_winograd(const ConvShape& shape, const WinogradKernels& variant,
                                      const LayerOptions& options, const Machine& machine);
+
+/// The gradient of a convolution's weights, as a layer whose "weights" are the incoming gradient, laid out like the
+/// convolution's result. It writes dense [taps..., inputs, outputs], which is what `shape` must say of the weights.
+std::unique_ptr<Layer> plan_weight_gradient(const ConvShape& shape, const LayerOptions& options,
+                                            const Machine& machine);
+std::unique_ptr<Layer> plan_depthwise_weight_gradient(const ConvShape& shape, const Machine& machine);
+std::unique_ptr<Layer> plan_winograd_weight_gradient(const ConvShape& shape, const WinogradKernels& variant,
+                                                     const Machine& machine);
 
 /// A channels-last copy of a convolution's input with its padding written out, so that a window is plain offsets.
 class PaddedInput {

@@ -33,10 +33,10 @@ class Layer {
 
   /// Algorithm and tile, for the profile.
   virtual std::string name() const = 0;
-  /// Layers over the same weights can share a packing when they give it the same name.
-  virtual std::string packing_name() const = 0;
-  virtual int64_t packed_floats() const = 0;
-  virtual void pack(const float* weights, float* packed) const = 0;
+  /// Layers over the same weights can share a packing when they give it the same name. A weight gradient has none.
+  virtual std::string packing_name() const { return {}; }
+  virtual int64_t packed_floats() const { return 0; }
+  virtual void pack(const float* /*weights*/, float* /*packed*/) const {}
   virtual void run(const LayerCall& call) const = 0;
 
   int64_t scratch_bytes() const { return scratch_.bytes(); }

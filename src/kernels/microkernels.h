@@ -13,13 +13,14 @@ constexpr int kMaxLanes = 16;
 
 enum class Activation : uint8_t { None, Clamp, Sigmoid, Silu, Gelu, GeluTanh, HardSwish };
 
-/// What happens to a sum on its way out: `activation(sum + bias + addend)`.
+/// What happens to a sum on its way out: `activation(sum * scale + bias + addend)`.
 struct Epilogue {
   const float* bias = nullptr;    // one for each column
   const float* addend = nullptr;  // laid out like the result, and may be the same memory
   Activation activation = Activation::None;
   float min = 0;
   float max = 0;
+  float scale = 1;
 };
 
 /// Rows that start at `first + offsets[row]` or, with no table, at `first + row * stride`.
@@ -97,6 +98,9 @@ struct WinogradKernels {
   Transform input;
   Transform weights;
   Transform output;
+  /// For the weights' gradient: the transposes of `output` and of `weights`.
+  Transform output_gradient;
+  Transform weight_gradient;
 };
 constexpr int kWinogradVariants = 4;
 
@@ -130,11 +134,19 @@ struct PoolRow {
   float* y;
 };
 
+/// The way back through a PoolRow, whose `y` is then the incoming gradient. It adds to `count` channels of `dx`,
+/// which is laid out like `x`.
+struct PoolGradientRow {
+  PoolRow row;
+  int64_t count;
+  float* dx;
+};
+
 /// Truth values are 0 and 1. Clamp and MulAdd take three operands in the order of their names.
 // clang-format off
 enum class Arithmetic : uint8_t {
   Add, Sub, Mul, Div, MulAdd, Maximum, Minimum, Clamp, Equal, NotEqual, Less, LessEqual, Where,
-  Neg, Abs, Sqrt, Rsqrt, Exp, Erf, Tanh, Sigmoid, Silu, Gelu, GeluTanh, HardSwish,
+  Neg, Abs, Sqrt, Rsqrt, Exp, Erf, Tanh, Sigmoid, Silu, Gelu, GeluTanh, HardSwish, SiluSlope, GeluSlope,
   Log, Log1p, Sin, Cos, Pow, Floor, Round, Trunc,
 };
 // clang-format on
@@ -167,6 +179,15 @@ struct LayerNormRow {
   float epsilon;
 };
 
+struct LayerNormGradientRow {
+  const float* x;
+  const float* weight;
+  const float* dy;
+  float* dx;
+  int64_t length;
+  float epsilon;
+};
+
 /// `y = sum of factors[i] * row indices[i]`, over `columns` columns.
 struct RowCombination {
   Rows<const float> matrix;
@@ -195,6 +216,10 @@ struct Microkernels {
   void (*depthwise_row)(const DepthwiseRow&);
   void (*max_pool_row)(const PoolRow&);
   void (*average_pool_row)(const PoolRow&);
+  /// Adds to `sums` what one row gives its weights' gradient. The row's `y` is the incoming gradient.
+  void (*depthwise_gradient_row)(const DepthwiseRow&, Pixels<float> sums);
+  void (*max_pool_gradient_row)(const PoolGradientRow&);
+  void (*average_pool_gradient_row)(const PoolGradientRow&);
 
   void (*arithmetic[kArithmeticCount])(const Stream* operands, float* y, int64_t count);
   /// These add the sums of a dense block's rows, or of its columns, to `totals`.
@@ -203,6 +228,9 @@ struct Microkernels {
 
   void (*softmax_row)(const SoftmaxRow&);
   void (*layer_norm_row)(const LayerNormRow&);
+  /// Turns the gradient of a softmax's result `y` into that of its input, times `scale`.
+  void (*softmax_gradient_row)(const float* y, float* gradient, int64_t length, float scale);
+  void (*layer_norm_gradient_row)(const LayerNormGradientRow&);
 };
 
 }  // namespace kiln::kernels

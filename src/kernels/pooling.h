@@ -13,6 +13,13 @@ class Pooling {
   void maximum(const float* x, float* y) const { forward(machine_.micro->max_pool_row, x, y); }
   void average(const float* x, float* y) const { forward(machine_.micro->average_pool_row, x, y); }
 
+  void maximum_gradient(const float* x, const float* dy, float* dx) const {
+    backward(machine_.micro->max_pool_gradient_row, x, dy, dx);
+  }
+  void average_gradient(const float* dy, float* dx) const {
+    backward(machine_.micro->average_pool_gradient_row, dx, dy, dx);
+  }
+
  private:
   /// The image rows that one row of the result reads.
   struct Lines {
@@ -21,11 +28,13 @@ class Pooling {
   };
 
   void forward(void (*pool_row)(const PoolRow&), const float* x, float* y) const;
+  void backward(void (*gradient_row)(const PoolGradientRow&), const float* x, const float* dy, float* dx) const;
   PoolRow row_at(int64_t index, const float* x, float* y) const;
 
   Machine machine_;
   int64_t batch_;
   int64_t channels_;
+  int64_t line_pixels_;
   int64_t image_floats_;
   std::vector<PoolSpan> columns_;
   std::vector<Lines> rows_;

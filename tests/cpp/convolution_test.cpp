@@ -47,7 +47,8 @@ Convolution winograd_candidate(Case& test) {
   const int64_t pad = test.pick(0, taps / 2 + 1);
   const int64_t side = test.pick({5, 7, 13, 23, 37});
   const int64_t inputs = side > 13 ? test.pick({29, 48}) : test.pick({37, 64, 83});
-  return {{test.pick(1, 2), inputs, side, side + test.pick(0, 3)}, {test.pick({31, 48, 70}), inputs, taps, taps},
+  return {{test.pick(1, 2), inputs, side, side + test.pick(0, 3)},
+          {test.pick({31, 48, 70}), inputs, taps, taps},
           attributes_of({{1, 1}, {1, 1}, {pad, pad}, {pad, pad}}).with("groups", int64_t{1})};
 }
 
@@ -85,7 +86,8 @@ int64_t expect_close_with_winograd(Builder build) {
     // The clamp in an epilogue makes the largest result small, and so the tolerance wide.
     kernels.merge(test.expect_match({build(test, winograd_candidate(test))}, 3e-4, true));
   }
-  return std::ranges::count_if(kernels, [](const std::string& name) { return name.find("winograd") != std::string::npos; });
+  return std::ranges::count_if(kernels,
+                               [](const std::string& name) { return name.find("winograd") != std::string::npos; });
 }
 
 TEST(Convolution, IsExactOnOddShapes) { expect_exact_on_odd_shapes(forward); }
@@ -119,7 +121,8 @@ TEST(Winograd, NeverLosesANaN) {
     image.data<float>()[test.pick(0, image.size() - 1)] = NAN;
     const Value x = test.input(image);
     const Attributes window = attributes_of({{1, 1}, {1, 1}, {1, 1}, {1, 1}});
-    const Value y = clamp(test.graph.add(Op::Conv, {x, test.weights({48, 48, 3, 3})}, window.with("groups", int64_t{1})), 0, HUGE_VAL);
+    const Value y = clamp(
+        test.graph.add(Op::Conv, {x, test.weights({48, 48, 3, 3})}, window.with("groups", int64_t{1})), 0, HUGE_VAL);
     const Value reached = test.graph.add(Op::MaxPool, {sum(x, {1})}, window.with("kernel", Shape{3, 3}));
     test.expect_match({where(equal(reached, reached), 0, y)}, 0, true);
   }

@@ -16,7 +16,9 @@ namespace kiln::testing {
 namespace {
 
 TEST(Checksum, IsTheOneThatZipUses) {
-  const auto of = [](std::string_view text, uint32_t previous = 0) { return crc32(std::as_bytes(std::span(text)), previous); };
+  const auto of = [](std::string_view text, uint32_t previous = 0) {
+    return crc32(std::as_bytes(std::span(text)), previous);
+  };
   EXPECT_EQ(of("123456789"), 0xcbf43926);
   EXPECT_EQ(of("jumps over the lazy dog", of("The quick brown fox ")), 0x414fa339);
 }
@@ -27,7 +29,8 @@ TEST(Elements, EveryHalfSurvivesARoundTrip) {
     for (int bits = 0; bits < 65536; ++bits) all.data<uint16_t>()[bits] = bits;
     const std::vector<float> values = elements_of<float>(all);
     const Tensor again = tensor_of(dtype, {65536}, values);
-    for (int bits = 0; bits < 65536; ++bits) ASSERT_TRUE(std::isnan(values[bits]) || again.data<uint16_t>()[bits] == bits);
+    for (int bits = 0; bits < 65536; ++bits)
+      ASSERT_TRUE(std::isnan(values[bits]) || again.data<uint16_t>()[bits] == bits);
   }
 }
 

@@ -17,7 +17,9 @@ struct Sample {
 Sample random_expression(Case& test, const Sizes& values, int depth) {
   if (depth == 0) {
     const int64_t choice = test.pick(-6, 6);
-    return test.coin() ? Sample{choice, choice} : Sample{Dim::symbol(choice > 0 ? 1 : 0, symbols[choice > 0 ? 1 : 0]), values[choice > 0 ? 1 : 0]};
+    return test.coin()
+               ? Sample{choice, choice}
+               : Sample{Dim::symbol(choice > 0 ? 1 : 0, symbols[choice > 0 ? 1 : 0]), values[choice > 0 ? 1 : 0]};
   }
   const auto [x, a] = random_expression(test, values, depth - 1);
   const auto [y, b] = random_expression(test, values, static_cast<int>(test.pick(0, depth - 1)));
@@ -42,7 +44,8 @@ TEST(Dim, SimplifiesPrintsAndBoundsWithoutChangingTheValue) {
     const auto [dim, value] = random_expression(test, values, 4);
     ASSERT_EQ(dim.evaluate(values), value) << to_text(dim);
     ASSERT_EQ(parsed(to_text(dim)).evaluate(values), value) << to_text(dim);
-    ASSERT_FALSE(dim.bounds().min > static_cast<double>(value) || dim.bounds().max < static_cast<double>(value)) << to_text(dim);
+    ASSERT_FALSE(dim.bounds().min > static_cast<double>(value) || dim.bounds().max < static_cast<double>(value))
+        << to_text(dim);
   }
 }
 

@@ -7,8 +7,8 @@ namespace kiln::testing {
 namespace {
 
 TEST(Pointwise, EachFunctionMatchesAcrossItsRange) {
-  for (Op op : {Op::Neg, Op::Abs, Op::Floor, Op::Round, Op::Trunc, Op::Sqrt, Op::Rsqrt, Op::Exp, Op::Log, Op::Log1p, Op::Sin,
-                Op::Cos, Op::Tanh, Op::Erf, Op::Sigmoid, Op::Silu, Op::Gelu, Op::GeluTanh, Op::HardSwish}) {
+  for (Op op : {Op::Neg, Op::Abs, Op::Floor, Op::Round, Op::Trunc, Op::Sqrt, Op::Rsqrt, Op::Exp, Op::Log, Op::Log1p,
+                Op::Sin, Op::Cos, Op::Tanh, Op::Erf, Op::Sigmoid, Op::Silu, Op::Gelu, Op::GeluTanh, Op::HardSwish}) {
     for (double spread : {1e-4, 0.6, 3.0, 20.0, 88.0}) {
       Case test(static_cast<int>(op));
       const Tensor x = test.reals({1031}, spread);
@@ -17,7 +17,8 @@ TEST(Pointwise, EachFunctionMatchesAcrossItsRange) {
       x.data<float>()[2] = 0;
       x.data<float>()[3] = -INFINITY;
       x.data<float>()[1030] = NAN;
-      EXPECT_EQ(test.expect_match({unary(op, test.input(x))}, 1e-6), std::set<std::string>{"fused_loop"}) << to_text(op);
+      EXPECT_EQ(test.expect_match({unary(op, test.input(x))}, 1e-6), std::set<std::string>{"fused_loop"})
+          << to_text(op);
     }
   }
 }
@@ -34,7 +35,8 @@ TEST(Pointwise, MaximumAndMinimumKeepANaNOnEitherSide) {
   for (int64_t i = 0; i < 35; ++i) x.data<float>()[i * 36] = NAN;
   const Value a = test.input(x);
   const Value b = test.input(test.whole_numbers({35, 35}));
-  test.expect_match({maximum(a, b), maximum(b, a), minimum(a, b), minimum(b, a), clamp(a, -1, 1), a < b, not_equal(a, b)}, 0);
+  test.expect_match(
+      {maximum(a, b), maximum(b, a), minimum(a, b), minimum(b, a), clamp(a, -1, 1), a < b, not_equal(a, b)}, 0);
 }
 
 // Grows a graph from whatever it has so far. Values stay small and whole, so every result is exact.
@@ -53,7 +55,9 @@ class RandomGraph {
     }
   }
 
-  Value any() { return values_[std::max(test_.pick(0, std::ssize(values_) - 1), test_.pick(0, std::ssize(values_) - 1))]; }
+  Value any() {
+    return values_[std::max(test_.pick(0, std::ssize(values_) - 1), test_.pick(0, std::ssize(values_) - 1))];
+  }
 
  private:
   Value partner_of(Value x) {
@@ -101,7 +105,10 @@ class RandomGraph {
       case 13: return update_slice(x, slice(partner_of(x), axis, 0, (size + 1) / 2), axis, size / 2);
       case 14: return take(x, (size - 1) - iota(x.graph(), size), axis);
       case 15: return cast(cast(x * 0.5, test_.coin() ? DType::Int32 : DType::Bool), DType::Float32);
-      case 16: return x.size(3).constant() > 64 ? x : clamp(matmul(x, test_.weights(Sizes(2, x.size(3).constant()))) + partner_of(x), -5, 5);
+      case 16:
+        return x.size(3).constant() > 64
+                   ? x
+                   : clamp(matmul(x, test_.weights(Sizes(2, x.size(3).constant()))) + partner_of(x), -5, 5);
       default: return broadcast(reduce(Op::Max, x, {axis}), x.shape());
     }
   }

@@ -70,7 +70,9 @@ Value Case::scrambled_input(const Sizes& shape) {
   return permute(input(whole_numbers(stored)), inverse_order(order));
 }
 
-Value Case::weights(const Sizes& shape) { return coin() ? constant(graph, whole_numbers(shape)) : scrambled_input(shape); }
+Value Case::weights(const Sizes& shape) {
+  return coin() ? constant(graph, whole_numbers(shape)) : scrambled_input(shape);
+}
 
 Value Case::with_epilogue(Value x, int axis) {
   if (coin()) x = x + spread(constant(graph, whole_numbers({x.size(axis).constant()})), axis, x.rank());
@@ -88,7 +90,8 @@ Value Case::with_epilogue(Value x, int axis) {
 std::set<std::string> Case::expect_match(const std::vector<Value>& outputs, double tolerance, bool winograd) {
   graph.outputs.clear();
   for (const Value& output : outputs) graph.outputs.push_back(output.id());
-  const Method method{"forward", graph, std::vector<std::string>(inputs_.size()), std::vector<std::string>(outputs.size()), ""};
+  const Method method{"forward", graph, std::vector<std::string>(inputs_.size()),
+                      std::vector<std::string>(outputs.size()), ""};
   std::map<std::string, Tensor> expected_state;
   for (const auto& [name, entry] : state) expected_state[name] = entry.value;
   const std::vector<Tensor> expected = reference::run(graph, {}, inputs_, expected_state);
@@ -100,8 +103,11 @@ std::set<std::string> Case::expect_match(const std::vector<Value>& outputs, doub
     std::vector<engine::StepTime> steps;
     const std::vector<Tensor> got = engine.run(0, inputs_, values, &steps);
     for (const engine::StepTime& step : steps) kernels.insert(step.kernel);
-    const auto story = [&] { return message("{} on {} threads\n{}{}", set.name, threads, to_text(method), engine.describe_plan(0)); };
-    for (size_t i = 0; i < got.size(); ++i) EXPECT_LE(relative_error(got[i], expected[i]), tolerance) << "result " << i << ", " << story();
+    const auto story = [&] {
+      return message("{} on {} threads\n{}{}", set.name, threads, to_text(method), engine.describe_plan(0));
+    };
+    for (size_t i = 0; i < got.size(); ++i)
+      EXPECT_LE(relative_error(got[i], expected[i]), tolerance) << "result " << i << ", " << story();
     for (const auto& [name, value] : expected_state) {
       EXPECT_LE(relative_error(engine.release(name, values), value), tolerance) << name << ", " << story();
     }

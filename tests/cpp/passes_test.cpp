@@ -27,7 +27,8 @@ class Passes : public ::testing::Test {
     optimize(module);
     std::map<std::string, Tensor> state;
     EXPECT_LE(relative_error(reference::run(module.methods[0].graph, {}, {&image, 1}, state)[0],
-                             reference::run(test.graph, {}, {&image, 1}, state)[0]), 1e-6);
+                             reference::run(test.graph, {}, {&image, 1}, state)[0]),
+              1e-6);
     std::vector<std::string> names;
     for (const Node& node : module.methods[0].graph.nodes()) {
       if (node.op > Op::Constant) names.push_back(to_text(node.op));
@@ -41,7 +42,8 @@ class Passes : public ::testing::Test {
 };
 
 TEST_F(Passes, BatchNormFoldsIntoTheConvolution) {
-  EXPECT_EQ(optimized((convolve(x) + per_channel()) * (per_channel() * rsqrt(abs(per_channel()))) + per_channel()), "conv add");
+  EXPECT_EQ(optimized((convolve(x) + per_channel()) * (per_channel() * rsqrt(abs(per_channel()))) + per_channel()),
+            "conv add");
 }
 
 TEST_F(Passes, AConvolutionThatOthersReadKeepsItsWeights) {
@@ -49,7 +51,9 @@ TEST_F(Passes, AConvolutionThatOthersReadKeepsItsWeights) {
   EXPECT_EQ(optimized(raw * per_channel() - raw), "conv mul sub");
 }
 
-TEST_F(Passes, AScaleAlongAnotherAxisStays) { EXPECT_EQ(optimized(convolve(x) * constant(test.graph, test.reals({5}))), "conv mul"); }
+TEST_F(Passes, AScaleAlongAnotherAxisStays) {
+  EXPECT_EQ(optimized(convolve(x) * constant(test.graph, test.reals({5}))), "conv mul");
+}
 
 TEST_F(Passes, AnInfiniteScaleStays) { EXPECT_EQ(optimized(convolve(x) * HUGE_VAL), "conv mul"); }
 

@@ -19,7 +19,10 @@ Attributes random_pool(Case& test, Sizes& shape) {
   }
   window.pad_after = window.pad_before;
   if (test.pick(0, 3) == 0) return {{"adaptive", kernel}};
-  return attributes_of(window).with("kernel", kernel).with("ceil", flag(test.coin())).with("count_padding", flag(test.coin()));
+  return attributes_of(window)
+      .with("kernel", kernel)
+      .with("ceil", flag(test.coin()))
+      .with("count_padding", flag(test.coin()));
 }
 
 TEST(Pooling, MatchesOnOddWindows) {
@@ -30,9 +33,11 @@ TEST(Pooling, MatchesOnOddWindows) {
     const Value x = test.scrambled_input(shape);
     const Value maxima = test.graph.add(Op::MaxPool, {x}, attributes);
     const Value dy = test.scrambled_input(evaluate(maxima.shape(), {}));
-    const Value spread_out = test.graph.add(Op::AvgPoolGrad, {dy}, attributes.with("size", Shape(shape.begin() + 2, shape.end())));
-    const auto kernels = test.expect_match(
-        {maxima, test.graph.add(Op::AvgPool, {x}, attributes), test.graph.add(Op::MaxPoolGrad, {x, dy}, attributes), spread_out}, 1e-6);
+    const Value spread_out =
+        test.graph.add(Op::AvgPoolGrad, {dy}, attributes.with("size", Shape(shape.begin() + 2, shape.end())));
+    const auto kernels = test.expect_match({maxima, test.graph.add(Op::AvgPool, {x}, attributes),
+                                            test.graph.add(Op::MaxPoolGrad, {x, dy}, attributes), spread_out},
+                                           1e-6);
     EXPECT_FALSE(kernels.contains("reference"));
   }
 }
@@ -43,20 +48,22 @@ TEST(Pooling, KeepsANaNInEveryWindowPositionAndLane) {
     for (int64_t parity = 0; parity < 2; ++parity) {
       Case test(0);
       const Tensor image = test.whole_numbers({1, kChannels, 3, 3});
-      for (int64_t channel = parity; channel < kChannels; channel += 2) image.data<float>()[channel * 9 + position] = NAN;
+      for (int64_t channel = parity; channel < kChannels; channel += 2)
+        image.data<float>()[channel * 9 + position] = NAN;
       const Value x = test.input(image);
       const Attributes window = attributes_of({{1, 1}, {1, 1}, {0, 0}, {0, 0}}).with("kernel", Shape{3, 3});
       const Value dy = test.input(test.whole_numbers({1, kChannels, 1, 1}));
       test.expect_match({test.graph.add(Op::MaxPool, {x}, window), test.graph.add(Op::AvgPool, {x}, window),
-                         test.graph.add(Op::MaxPoolGrad, {x, dy}, window)}, 1e-6);
+                         test.graph.add(Op::MaxPoolGrad, {x, dy}, window)},
+                        1e-6);
     }
   }
 }
 
 std::vector<Value> row_operators(Case& test, Value x, int64_t axis) {
   const Value weight = test.input(test.reals({x.size(-1).constant()}));
-  return {along(Op::Softmax, x, axis), along(Op::Softmax, x, axis, {{"safe", flag(true)}}), along(Op::LogSoftmax, x, axis),
-          test.graph.add(Op::LayerNorm, {x, weight, weight}, {{"epsilon", 1e-5}})};
+  return {along(Op::Softmax, x, axis), along(Op::Softmax, x, axis, {{"safe", flag(true)}}),
+          along(Op::LogSoftmax, x, axis), test.graph.add(Op::LayerNorm, {x, weight, weight}, {{"epsilon", 1e-5}})};
 }
 
 TEST(Rows, MatchOnOddLengths) {
@@ -72,7 +79,8 @@ TEST(Rows, KeepANaNOrAnInfinityInEveryLane) {
   for (float odd : {NAN, INFINITY, -INFINITY}) {
     Case test(0);
     const Tensor rows = test.reals({kLength + 2, kLength});
-    for (int64_t i = 0; i < kLength; ++i) rows.data<float>()[i * kLength + i] = rows.data<float>()[kLength * kLength + i] = odd;
+    for (int64_t i = 0; i < kLength; ++i)
+      rows.data<float>()[i * kLength + i] = rows.data<float>()[kLength * kLength + i] = odd;
     test.expect_match(row_operators(test, test.input(rows), 1), 2e-6);
   }
 }
@@ -84,10 +92,12 @@ TEST(Attention, MatchesWithMasksAndOddSizes) {
     const int64_t queries = test.pick({1, 5, 25, 70});
     const int64_t keys = test.pick({1, 7, 16, 33, 90});
     const int64_t depth = test.pick({1, 8, 19, 64});
-    std::vector<Value> operands{test.scrambled_input({2, heads, queries, depth}), test.scrambled_input({2, heads, keys, depth}),
+    std::vector<Value> operands{test.scrambled_input({2, heads, queries, depth}),
+                                test.scrambled_input({2, heads, keys, depth}),
                                 test.scrambled_input({2, heads, keys, test.pick({3, 16, 70})})};
     if (test.coin()) {
-      const Value mask = test.scrambled_input({test.pick(1, 2), 1, test.coin() ? queries : 1, test.pick(0, 3) > 0 ? keys : 1});
+      const Value mask =
+          test.scrambled_input({test.pick(1, 2), 1, test.coin() ? queries : 1, test.pick(0, 3) > 0 ? keys : 1});
       operands.push_back(where(mask > 0, mask, -HUGE_VAL));
     }
     test.expect_match({test.graph.add(Op::Attention, operands, {{"scale", 0.1}, {"causal", flag(test.coin())}})}, 3e-6);

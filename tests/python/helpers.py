@@ -10,7 +10,16 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import torchkiln
 from torchkiln.models.weights import enliven
 
-MODELS = ["vgg16", "alexnet", "mobilenet_v2", "efficientnet_b0", "resnet18", "vit_b_16", "vit_tiny_patch16_224", "mobilevit_s"]
+MODELS = [
+    "vgg16",
+    "alexnet",
+    "mobilenet_v2",
+    "efficientnet_b0",
+    "resnet18",
+    "vit_b_16",
+    "vit_tiny_patch16_224",
+    "mobilevit_s",
+]
 
 
 def zoo_model(name):

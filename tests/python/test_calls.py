@@ -46,7 +46,14 @@ def test_any_layout_gives_the_same_answer(small_cnn):
     x = torch.randn(2, 3, 6, 6)
     program = torchkiln.compile(small_cnn, (x.contiguous(memory_format=torch.channels_last),))
     strided = torch.randn(2, 3, 12, 13)[:, :, ::2, 1::2]
-    for given in (x, x.mT, strided, x[:1].expand(2, -1, -1, -1), x.contiguous(memory_format=torch.channels_last), x.clone().requires_grad_()):
+    for given in (
+        x,
+        x.mT,
+        strided,
+        x[:1].expand(2, -1, -1, -1),
+        x.contiguous(memory_format=torch.channels_last),
+        x.clone().requires_grad_(),
+    ):
         assert_same(program(given), small_cnn(given))
     for given in (x.numpy()[..., ::-1], x.numpy().astype(">f4"), np.asfortranarray(x.numpy())):
         result = program(given)
@@ -99,12 +106,16 @@ def test_dynamic_sizes_keep_their_names_bounds_and_relations():
     assert program.outputs[0].shape[0].name == "2*rows"
     with pytest.raises(InputError, match=r"dimension 0 of 'args_0' is 9, but this program takes 0 to 8"):
         program(torch.randn(9, 2), torch.randn(18))
-    with pytest.raises(InputError, match=r"has the shape \[5\], but this program takes \[2\*rows\]. On this call rows = 3"):
+    with pytest.raises(
+        InputError, match=r"has the shape \[5\], but this program takes \[2\*rows\]. On this call rows = 3"
+    ):
         program(torch.randn(3, 2), torch.randn(5))
 
 
 def test_a_branch_on_a_size_is_guarded():
-    program = check(lambda x: x + 1 if x.shape[0] % 4 == 0 else x, (torch.randn(8),), (torch.randn(12),), dynamic_shapes="auto")
+    program = check(
+        lambda x: x + 1 if x.shape[0] % 4 == 0 else x, (torch.randn(8),), (torch.randn(12),), dynamic_shapes="auto"
+    )
     with pytest.raises(InputError, match=r"captured on a path that needs .*%4"):
         program(torch.randn(6))
 

@@ -22,7 +22,9 @@ def model():
 @pytest.fixture
 def kiln_file(model, tmp_path):
     shapes = ({0: torch.export.Dim("batch", max=9)},)
-    torchkiln.compile(model, (torch.ones(2, 3),), dynamic_shapes=shapes, metadata={"clé": "a\nb"}).save(tmp_path / "m.kiln")
+    torchkiln.compile(model, (torch.ones(2, 3),), dynamic_shapes=shapes, metadata={"clé": "a\nb"}).save(
+        tmp_path / "m.kiln"
+    )
     return tmp_path / "m.kiln"
 
 
@@ -125,7 +127,12 @@ def test_a_damaged_archive_is_refused(model, pt2_file):
     ("entry", "old", "new", "complaint"),
     [
         ("weights_config.json", b'"use_pickle": false', b'"use_pickle": true', "as a pickle"),
-        ("weights_config.json", b'"storage_offset": {"as_int": 0}', b'"storage_offset": {"as_int": 1}', "beyond its data"),
+        (
+            "weights_config.json",
+            b'"storage_offset": {"as_int": 0}',
+            b'"storage_offset": {"as_int": 1}',
+            "beyond its data",
+        ),
         ("model.json", b'"nodes"', b'"nods"', "damaged"),
         ("model.json", b'"major": 8', b'"major": 9', r"schema 9\.\d+, but this release of Kiln reads 8"),
     ],
@@ -151,6 +158,11 @@ def test_nothing_is_unpickled(pt2_file, tmp_path):
 
 def test_foreign_and_missing_files_are_named(pt2_file, tmp_path):
     (tmp_path / "notes.kiln").write_text("hello")
-    for path, complaint in [(tmp_path / "notes.kiln", "not a .kiln"), (pt2_file, "compile it first"), (tmp_path, "regular file"), (tmp_path / "no", "No such")]:
+    for path, complaint in [
+        (tmp_path / "notes.kiln", "not a .kiln"),
+        (pt2_file, "compile it first"),
+        (tmp_path, "regular file"),
+        (tmp_path / "no", "No such"),
+    ]:
         with pytest.raises(FileError, match=complaint):
             torchkiln.load(path)

@@ -13,7 +13,9 @@ def test_engine_and_reference_match_eager(name):
     assert_same(program.forward.run_reference(*args), function(*args))
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-12), (torch.float16, 2e-3), (torch.bfloat16, 2e-2)])
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [(torch.float64, 1e-12), (torch.float16, 2e-3), (torch.bfloat16, 2e-2)]
+)
 def test_other_floating_dtypes(dtype, tolerance):
     model = torch.nn.Sequential(torch.nn.Linear(5, 4), torch.nn.LayerNorm(4), torch.nn.GELU(), torch.nn.Softmax(-1))
     check(model.to(dtype), (torch.randn(3, 5).to(dtype),), tolerance=tolerance)
@@ -22,12 +24,17 @@ def test_other_floating_dtypes(dtype, tolerance):
 def test_integers_divide_wrap_and_promote_as_in_pytorch():
     a, b = torch.tensor([11, -11, 11, -11, -12, 0]), torch.tensor([4, 4, -4, -4, 3, -5])
     check(lambda a, b: (a // b, a % b, a.fmod(b), a.div(b, rounding_mode="trunc"), a / b, a**2, a > 0.5, a & b), (a, b))
-    check(lambda x: (x + x, x.sum(), x.cumsum(0), (x > 100).sum(), x * 0.5), (torch.tensor([200, 90, 255], dtype=torch.uint8),))
+    check(
+        lambda x: (x + x, x.sum(), x.cumsum(0), (x > 100).sum(), x * 0.5),
+        (torch.tensor([200, 90, 255], dtype=torch.uint8),),
+    )
 
 
 def test_norms_stay_accurate_when_the_mean_dwarfs_the_spread():
     x = torch.randn(4, 6, 48) + 300
-    function = Function(lambda x: (torch.layer_norm(x, (48,)), torch.nn.functional.batch_norm(x, None, None, training=True)))
+    function = Function(
+        lambda x: (torch.layer_norm(x, (48,)), torch.nn.functional.batch_norm(x, None, None, training=True))
+    )
     assert_same(torchkiln.compile(function, (x,))(x), [y.float() for y in function(x.double())], 2e-5)
 
 

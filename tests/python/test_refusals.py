@@ -30,7 +30,9 @@ def test_every_unsupported_operator_is_listed_with_its_place():
     with pytest.raises(torchkiln.UnsupportedError) as caught:
         torchkiln.compile(Model(), (torch.eye(3),))
     caught.match(r"aten.linalg_eigvalsh.default.*\n +in the model at test_refusals.py:\d+: return self.parts")
-    caught.match(r"kiln_tests.mystery.default: a custom operator.*\n +in module 'parts.0' at test_refusals.py:\d+: return mystery")
+    caught.match(
+        r"kiln_tests.mystery.default: a custom operator.*\n +in module 'parts.0' at test_refusals.py:\d+: return mystery"
+    )
 
 
 def test_an_argument_that_a_rule_lacks_is_refused_not_dropped():
@@ -42,7 +44,10 @@ def test_a_capture_failure_has_its_cause_line_and_fix(capfd):
     def branch(x):
         return x if x.sum() > 0 else -x
 
-    with pytest.raises(torchkiln.CaptureError, match=r"(?s)Cause: .*data-dependent.*At test_refusals.py:\d+: return x if.*Fix: .*torch.where"):
+    with pytest.raises(
+        torchkiln.CaptureError,
+        match=r"(?s)Cause: .*data-dependent.*At test_refusals.py:\d+: return x if.*Fix: .*torch.where",
+    ):
         torchkiln.compile(Function(branch), (torch.ones(2),))
     assert capfd.readouterr().err == ""
 

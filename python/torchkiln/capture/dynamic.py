@@ -1,7 +1,7 @@
 """The user's `dynamic_shapes`: its "auto" form, and the names that `torch.export` forgets."""
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -10,9 +10,23 @@ from torch.utils import _pytree as pytree
 from torchkiln.errors import InputError
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
+# A tensor among the arguments, one of its axes, and the `Dim` or hint that makes it dynamic.
+DynamicAxis = tuple[Any, int, Any]
 
 
-def resolve(shapes: Any, model: torch.nn.Module, given: Call, copied: Call) -> Any:
+def tensors_of(call: Call) -> list[Any]:
+    return [leaf for leaf in pytree.tree_leaves(call) if isinstance(leaf, torch.Tensor)]
+
+
+def automatic(model: Any, call: Call, axes_of: Callable[[Any], Iterable[int]]) -> Any:
+    """Lets these axes of each tensor vary, as far as the model allows."""
+    collection = torch.export.ShapesCollection()
+    for tensor in tensors_of(call):
+        collection[tensor] = dict.fromkeys(axes_of(tensor), torch.export.Dim.AUTO)
+    return collection.dynamic_shapes(model, *call)
+
+
+def resolve(shapes: Any, model: Any, given: Call, copied: Call) -> Any:
     """The form of `shapes` that mirrors the arguments. A collection knows the given tensors, not their copies."""
     if isinstance(shapes, torch.export.ShapesCollection | torch.export.AdditionalInputs):
         return shapes.dynamic_shapes(model, *given)
@@ -20,53 +34,44 @@ def resolve(shapes: Any, model: torch.nn.Module, given: Call, copied: Call) -> A
         return shapes
     if shapes != "auto":
         raise InputError(f"dynamic_shapes is '{shapes}', but the only string it takes is 'auto'.")
-    collection = torch.export.ShapesCollection()
-    for leaf in pytree.tree_leaves(copied):
-        if isinstance(leaf, torch.Tensor):
-            collection[leaf] = dict.fromkeys(range(leaf.dim()), torch.export.Dim.AUTO)
-    return collection.dynamic_shapes(model, *copied)
+    return automatic(model, copied, lambda tensor: range(tensor.dim()))
 
 
-def _named_axes(value: Any, spec: Any) -> Iterator[tuple[torch.Tensor, int, str]]:
-    if isinstance(value, torch.Tensor) and spec:
+def _axes_under(value: Any, spec: Any) -> Iterator[DynamicAxis]:
+    if isinstance(value, torch.Tensor) and isinstance(spec, Mapping | tuple | list):
         for axis, dim in spec.items() if isinstance(spec, Mapping) else enumerate(spec):
-            if isinstance(dim, torch.export.Dim):
-                yield value, axis, getattr(dim, "root", dim).__name__
+            if dim is not None and not isinstance(dim, int) and dim != torch.export.Dim.STATIC:
+                yield value, axis, dim
     elif isinstance(value, Mapping) and isinstance(spec, Mapping):
         for key, item in value.items():
-            yield from _named_axes(item, spec.get(key))
+            yield from _axes_under(item, spec.get(key))
     elif isinstance(value, tuple | list | Mapping) and isinstance(spec, tuple | list):
         for item, item_spec in zip(value.values() if isinstance(value, Mapping) else value, spec, strict=False):
-            yield from _named_axes(item, item_spec)
+            yield from _axes_under(item, item_spec)
 
 
-def symbol_names(
-    program: torch.export.ExportedProgram,
-    shapes: Any,
-    model: torch.nn.Module,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-) -> dict[str, str]:
-    """A size has the name of its `Dim`, or else of the first input and axis that show it."""
+def dynamic_axes(shapes: Any, model: Any, call: Call) -> list[DynamicAxis]:
     if shapes is None:
-        return {}
-    arguments = inspect.signature(model.forward).bind(*args, **kwargs).arguments
+        return []
+    arguments = inspect.signature(model.forward).bind(*call[0], **call[1]).arguments
+    return list(_axes_under({**call[1], **arguments} if isinstance(shapes, Mapping) else arguments, shapes))
+
+
+def traced_inputs(program: Any) -> list[Any]:
+    """The graph's nodes for the tensors among the arguments."""
+    names = {name for name in program.graph_signature.user_inputs if isinstance(name, str)}
+    nodes = program.graph.find_nodes(op="placeholder")
+    return [node for node in nodes if node.name in names and isinstance(node.meta.get("val"), torch.Tensor)]
+
+
+def symbol_names(program: Any, call: Call, axes: list[DynamicAxis]) -> dict[str, str]:
+    """A size has the name of its `Dim`, or else of the first input and axis that show it."""
     chosen = {
-        (id(tensor), axis): name
-        for tensor, axis, name in _named_axes(
-            {**kwargs, **arguments} if isinstance(shapes, Mapping) else arguments, shapes
-        )
+        (id(t), axis): getattr(dim, "root", dim).__name__ for t, axis, dim in axes if isinstance(dim, torch.export.Dim)
     }
-    user_inputs = set(program.graph_signature.user_inputs)
-    traced = [
-        node
-        for node in program.graph.find_nodes(op="placeholder")
-        if node.name in user_inputs and isinstance(node.meta.get("val"), torch.Tensor)
-    ]
-    tensors = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
     defaults: dict[str, str] = {}
     names: dict[str, str] = {}
-    for node, tensor in zip(traced, tensors, strict=False):
+    for node, tensor in zip(traced_inputs(program), tensors_of(call), strict=False):
         for axis, size in enumerate(node.meta["val"].shape):
             symbols = size.node.expr.free_symbols if isinstance(size, torch.SymInt) else ()
             for symbol in map(str, symbols if len(symbols) == 1 else ()):

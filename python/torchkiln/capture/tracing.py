@@ -14,7 +14,7 @@ import torch.fx.experimental._config as shape_config
 from torch.utils import _pytree as pytree
 
 from torchkiln import _core
-from torchkiln.capture import dynamic
+from torchkiln.capture import batch_of_one, dynamic
 from torchkiln.capture.diagnosis import explain
 from torchkiln.capture.serialize import serialize
 from torchkiln.errors import Error, InputError
@@ -60,21 +60,44 @@ def _quiet_failures() -> Iterator[None]:
     sys.stderr.write(printed.getvalue())
 
 
-def trace(name: str, model: torch.nn.Module, example: Method) -> _core.ExportedMethod:
+def _export(model: Any, call: dynamic.Call, shapes: Any, assume_not_one: bool = False) -> Any:
+    with _quiet_failures(), shape_config.patch(backed_size_oblivious=shapes is not None and not assume_not_one):
+        return torch.export.export(model, *call, dynamic_shapes=shapes, strict=False)
+
+
+def _export_dynamic(model: Any, call: dynamic.Call, shapes: Any, axes: list[dynamic.DynamicAxis]) -> Any:
+    try:
+        outcome = _export(model, call, shapes)
+    except Exception as error:  # raised below, unless the second way works
+        outcome = error
+    if axes and batch_of_one.is_singled_out(outcome, call, axes):
+        general = batch_of_one.export_for_every_batch(
+            lambda resized, keep: _export(model, resized, shapes if keep else None, assume_not_one=True), call, axes
+        )
+        outcome = general or outcome
+    if isinstance(outcome, Exception):
+        raise outcome
+    return outcome
+
+
+def copied_call(example: Method) -> dynamic.Call:
+    call: dynamic.Call = pytree.tree_map(_own_copy, example_call(example))
+    return call
+
+
+def trace(name: str, model: Any, example: Method) -> _core.ExportedMethod:
     # Under the caller's no_grad, the model's own no_grad regions would leave no mark.
     with torch.inference_mode(False), torch.enable_grad():
-        given_args, given_kwargs = example_call(example)
-        args, kwargs = pytree.tree_map(_own_copy, (given_args, given_kwargs))
+        call = copied_call(example)
         try:
-            shapes = dynamic.resolve(example.dynamic_shapes, model, (given_args, given_kwargs), (args, kwargs))
-            # Without this setting, an example batch of 1 would be taken as fixed.
-            with _quiet_failures(), shape_config.patch(backed_size_oblivious=shapes is not None):
-                program = torch.export.export(model, args, kwargs, dynamic_shapes=shapes, strict=False)
+            shapes = dynamic.resolve(example.dynamic_shapes, model, example_call(example), call)
+            axes = dynamic.dynamic_axes(shapes, model, call)
+            program = _export_dynamic(model, call, shapes, axes)
         except Error:
             raise
         except Exception as error:
             raise explain(name, error) from error
     exported = serialize(name, program)
-    exported.symbol_names = dynamic.symbol_names(program, shapes, model, args, kwargs)
+    exported.symbol_names = dynamic.symbol_names(program, call, axes)
     exported.positional_parameters = positional_parameters(model)
     return exported

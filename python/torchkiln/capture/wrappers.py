@@ -1,6 +1,7 @@
 """Modules that stand around the user's own while it is captured."""
 
 import functools
+import inspect
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ class MethodOf(torch.nn.Module):
 
     def __init__(self, model: torch.nn.Module, name: str) -> None:
         super().__init__()
-        method = getattr(model, name, None)
+        method = model if name == "forward" else getattr(model, name, None)  # calling the model runs its hooks
         if not callable(method):
             raise InputError(f"{type(model).__name__} has no method '{name}'.")
         self.add_module(WRAPPED, model)
@@ -26,3 +27,38 @@ class MethodOf(torch.nn.Module):
             return method(*args, **kwargs)
 
         self.forward = forward
+
+
+class WithLoss(torch.nn.Module):
+    """Takes the model's arguments and then a target. Gives the loss, and the model's results or a summary of them."""
+
+    def __init__(self, model: torch.nn.Module, loss: Any, positional_count: int, summarize: Any = None) -> None:
+        super().__init__()
+        self.add_module(WRAPPED, model)
+        self.kiln_loss = loss  # the C++ side knows this name
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            results = model(*args[:-1], **kwargs)
+            return loss(results, args[-1]), summarize(results) if summarize else results
+
+        forward.__signature__ = _with_target(inspect.signature(model.forward), positional_count)  # type: ignore[attr-defined]
+        self.forward = forward
+
+
+def _with_target(signature: inspect.Signature, positional_count: int) -> inspect.Signature:
+    """The target follows the arguments that the example passes by position; the rest can then only be keywords."""
+    kinds = inspect.Parameter
+    parameters = list(signature.parameters.values())
+    names = [p.name for p in parameters if p.kind in (kinds.POSITIONAL_ONLY, kinds.POSITIONAL_OR_KEYWORD)][
+        :positional_count
+    ]
+    names += [f"args_{index}" for index in range(positional_count - len(names))]
+    target = "target"
+    while target in signature.parameters:
+        target = f"loss_{target}"
+    keywords = [
+        p if p.kind is kinds.VAR_KEYWORD else p.replace(kind=kinds.KEYWORD_ONLY)
+        for p in parameters
+        if p.name not in names and p.kind is not kinds.VAR_POSITIONAL
+    ]
+    return inspect.Signature([*(kinds(name, kinds.POSITIONAL_OR_KEYWORD) for name in (*names, target)), *keywords])

@@ -37,3 +37,16 @@ def open_with_example(name: str, given: Method) -> tuple[Any, Method]:
     if given.dynamic_shapes is not None:
         example = dataclasses.replace(example, dynamic_shapes=given.dynamic_shapes)
     return named.module, example
+
+
+def open_for_training(name: str, given: Method, with_labels: bool) -> tuple[Any, Method]:
+    """As above, in training mode. The model's own example gains class labels if a loss needs a target."""
+    module, example = open_with_example(name, given)
+    if with_labels and given.args is None and given.kwargs is None:
+        torch = need("torch", f"Loading '{name}'")
+        first = example.args[0]
+        batch = torch.cat([first, first]) if len(first) == 1 else first  # BatchNorm cannot train on one value
+        example = Method(
+            (batch, *example.args[1:], torch.zeros(len(batch), dtype=torch.int64)), example.kwargs, given.dynamic_shapes
+        )
+    return module.train(), example

@@ -123,6 +123,8 @@ Results add_combination(const AtenCall& call) {
                                               call.operand("tensor2", dtype));
 }
 
+// Its gradient is zero, as a rounding's is, rather than missing.
+Value sign_of(Value x) { return is_floating(x.dtype()) ? binary(Op::Overwrite, floor_of(x), sign(x)) : sign(x); }
 Value ceil_of(Value x) { return -floor_of(-x); }
 Value round_of(Value x) { return unary(Op::Round, x); }
 Value fraction_of(Value x) { return x - trunc_of(x); }
@@ -199,7 +201,7 @@ constexpr ImportRule kRules[] = {
     {"round", rounding<round_of>},
     {"trunc", rounding<trunc_of>},
     {"frac", formula<fraction_of>},
-    {"sign sgn", formula<sign>},
+    {"sign sgn", formula<sign_of>},
     {"reciprocal", formula<reciprocal_of>},
     {"square", formula<square_of>},
     {"log2", formula<log2_of>},

@@ -54,11 +54,19 @@ KILN_INLINE Vec error_function(Vec x) {
 
 /// The standard normal distribution function.
 KILN_INLINE Vec normal_probability(Vec x) {
-  const Vec tail = 0.5F * complementary_error(magnitude(x) * 0.707106781F);
+  const Vec tail = 0.5F * complementary_error(magnitude(x * 0.707106781F));
   return x < 0.0F ? tail : 1.0F - tail;
 }
 
 KILN_INLINE Vec gelu(Vec x) { return x * normal_probability(x); }
+KILN_INLINE Vec gelu_slope(Vec x) {
+  const Vec half = x * 0.707106781F;  // so that this exponential is the one that the probability needs too
+  return normal_probability(x) + x * 0.398942280F * exponential(-magnitude(half) * magnitude(half));
+}
+KILN_INLINE Vec silu_slope(Vec x) {
+  const Vec gate = sigmoid(x);
+  return gate * (1.0F + x * (1.0F - gate));
+}
 // (1 + tanh(u)) / 2 is the sigmoid of 2u.
 KILN_INLINE Vec gelu_tanh(Vec x) { return x / (1.0F + exponential(x * (x * x * -0.0713548163F - 1.59576912F))); }
 KILN_INLINE Vec hardswish(Vec x) { return x * clamp(x + 3.0F, splat(0), splat(6)) * (1.0F / 6); }
@@ -68,8 +76,9 @@ KILN_INLINE bool runs_after_store(Activation activation) { return activation > A
 
 void activate(Activation activation, float* values, int64_t count);
 
-/// An epilogue's bias, addend and clamp, for the vector at `column` that goes `offset` floats into the result.
+/// An epilogue's scale, bias, addend and clamp, for the vector at `column` that goes `offset` floats into the result.
 KILN_INLINE Vec finish(Vec sum, const Epilogue& epilogue, int64_t column, int64_t offset, Part part) {
+  sum *= epilogue.scale;
   if (epilogue.bias != nullptr) sum += part.load(epilogue.bias + column);
   if (epilogue.addend != nullptr) sum += part.load(epilogue.addend + offset);
   return epilogue.activation == Activation::Clamp ? clamp(sum, splat(epilogue.min), splat(epilogue.max)) : sum;

@@ -32,6 +32,7 @@ KILN_INLINE void store_tile(const PanelProduct& product, int64_t first_row, Vec 
   float* const c = product.c.first;
   KILN_UNROLL
   for (int row = 0; row < kRows; ++row) offsets[row] = row_at(product.c, first_row + row) - c;
+  if (epilogue.scale != 1) each_vector([&](Vec& sum, int, int, Part) { sum *= epilogue.scale; });
   if (product.accumulate) {
     each_vector([&](Vec& sum, int row, int column, Part part) { sum += part.load(c + offsets[row] + column); });
   }
@@ -60,6 +61,12 @@ template <int kRows, int kVectors>
     a[row] = row_at(product.a, first_row + row);
     KILN_UNROLL
     for (int v = 0; v < kVectors; ++v) sums[row][v] = Vec{};
+  }
+  // An addend may be far away, as weights under an update are; by the end of the sums it will have arrived.
+  for (int row = 0; row < kRows && product.epilogue.addend != nullptr; ++row) {
+    const float* addend = product.epilogue.addend + (row_at(product.c, first_row + row) - product.c.first);
+    KILN_UNROLL
+    for (int64_t at = 0; at < int64_t{kVectors} * kLanes; at += kLineBytes / 4) __builtin_prefetch(addend + at);
   }
   const float* b = product.b;
   const int64_t a_step = product.a_step;

@@ -38,6 +38,8 @@ KILN_INLINE Vec apply(Vec a, Vec b, Vec c) {
     case Arithmetic::Gelu: return gelu(a);
     case Arithmetic::GeluTanh: return gelu_tanh(a);
     case Arithmetic::HardSwish: return hardswish(a);
+    case Arithmetic::SiluSlope: return silu_slope(a);
+    case Arithmetic::GeluSlope: return gelu_slope(a);
     case Arithmetic::Log: return each_lane(a, [](float x) { return __builtin_logf(x); });
     case Arithmetic::Log1p: return each_lane(a, [](float x) { return __builtin_log1pf(x); });
     case Arithmetic::Sin: return each_lane(a, [](float x) { return __builtin_sinf(x); });

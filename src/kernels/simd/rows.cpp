@@ -68,11 +68,41 @@ KILN_INLINE Moments moments_of(const float* x, int64_t length, float epsilon) {
   });
 }
 
+[[gnu::flatten]] void softmax_gradient_row(const float* y, float* gradient, int64_t length, float scale) {
+  Vec sums{};
+  for_each_vector(length, [&](int64_t i, Part part) { sums += part.load(y + i) * part.load(gradient + i); });
+  const float mean = sum_of_lanes(sums);
+  for_each_vector(length, [&](int64_t i, Part part) {
+    part.store(gradient + i, (part.load(gradient + i) - mean) * part.load(y + i) * scale);
+  });
+}
+
+[[gnu::flatten]] void layer_norm_gradient_row(const LayerNormGradientRow& request) {
+  const LayerNormGradientRow row = request;
+  const Moments moments = moments_of(row.x, row.length, row.epsilon);
+  Vec sums{};
+  Vec projections{};
+  for_each_vector(row.length, [&](int64_t i, Part part) {
+    const Vec gradient = part.load(row.dy + i) * part.load(row.weight + i);
+    sums += gradient;
+    projections += gradient * part.keep(moments.normal(part.load(row.x + i)), 0);
+  });
+  const float mean = sum_of_lanes(sums) / static_cast<float>(row.length);
+  const float projection = sum_of_lanes(projections) / static_cast<float>(row.length);
+  for_each_vector(row.length, [&](int64_t i, Part part) {
+    const Vec gradient = part.load(row.dy + i) * part.load(row.weight + i);
+    part.store(row.dx + i,
+               (gradient - mean - moments.normal(part.load(row.x + i)) * projection) * moments.inverse_deviation);
+  });
+}
+
 }  // namespace
 
 void add_row_kernels(Microkernels& table) {
   table.softmax_row = softmax_row;
   table.layer_norm_row = layer_norm_row;
+  table.softmax_gradient_row = softmax_gradient_row;
+  table.layer_norm_gradient_row = layer_norm_gradient_row;
 }
 
 }  // namespace kiln::kernels::KILN_ISA

@@ -13,6 +13,7 @@ Microkernels make_table() {
   add_streaming_kernels(table);
   add_winograd_kernels(table);
   add_window_kernels(table);
+  add_window_gradient_kernels(table);
   add_pointwise_kernels(table);
   add_row_kernels(table);
   return table;

@@ -166,6 +166,7 @@ void add_matrix_kernels(Microkernels& table);
 void add_streaming_kernels(Microkernels& table);
 void add_winograd_kernels(Microkernels& table);
 void add_window_kernels(Microkernels& table);
+void add_window_gradient_kernels(Microkernels& table);
 void add_pointwise_kernels(Microkernels& table);
 void add_row_kernels(Microkernels& table);
 

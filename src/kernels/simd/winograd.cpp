@@ -168,7 +168,9 @@ WinogradKernels variant() {
           kPoints,
           from_image<InputTransform<kPoints>>,
           from_image<Evaluation<kPoints, kTaps, true>>,
-          to_image<Collection<kPoints, kOutputs, false>>};
+          to_image<Collection<kPoints, kOutputs, false>>,
+          from_image<Evaluation<kPoints, kOutputs, false>>,
+          to_image<Collection<kPoints, kTaps, true>>};
 }
 
 }  // namespace

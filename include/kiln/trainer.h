@@ -1,0 +1,65 @@
+#pragma once
+
+#include <functional>
+#include <variant>
+
+#include "kiln/optimizer.h"
+#include "kiln/program.h"
+
+namespace kiln {
+
+/// Lets several processes train one model. It is called before each update with this process's gradient sums, and
+/// must replace each, in place, by its mean over the processes.
+using GradientExchange = std::function<void(const std::vector<Tensor>& gradients)>;
+
+namespace detail {
+struct TrainerParts;
+}
+
+/// A model, its loss and an optimiser, over one state. Copies of a Trainer share everything, and calls take turns.
+/// A call that throws leaves the state as it was.
+class Trainer {
+ public:
+  explicit Trainer(std::shared_ptr<detail::TrainerParts> parts) : parts_(std::move(parts)) {}
+
+  static Trainer load(const std::string& path, const RunOptions& options = {});
+  /// Writes a checkpoint, atomically. Loading it resumes bit for bit on the same CPU with the same thread count.
+  void save(const std::string& path) const;
+
+  /// Forward, backward and update. The first result is the loss.
+  std::vector<Tensor> step(std::span<const Tensor> inputs) const;
+  /// Makes a step and times each part of it.
+  std::vector<ProfileStep> profile(std::span<const Tensor> inputs) const;
+  /// Changes nothing, so the next step draws the same dropout masks.
+  std::map<std::string, Tensor> gradients(std::span<const Tensor> inputs) const;
+  /// In evaluation mode with the present weights: the step's results, or the model's own.
+  std::vector<Tensor> evaluate(std::span<const Tensor> inputs) const;
+  std::vector<Tensor> predict(std::span<const Tensor> inputs) const;
+
+  Optimizer optimizer() const;
+  /// New numbers take effect at once. Turning a setting such as momentum on or off derives the step again.
+  void set_optimizer(const Optimizer& optimizer) const;
+  /// Call it once. `rank` is added to the seed, so that each process draws its own dropout masks.
+  void set_exchange(GradientExchange exchange, int rank) const;
+
+  /// Copies of the parameters and buffers, with PyTorch's names and layouts.
+  std::map<std::string, Tensor> state_dict() const;
+  /// Replaces the named ones.
+  void load_state_dict(const std::map<std::string, Tensor>& values) const;
+  /// `predict` with the present weights, optimised for inference.
+  Program to_program() const;
+
+  /// Of "step", "evaluate" and "predict".
+  std::vector<MethodSpec> methods() const;
+  std::map<std::string, std::string> metadata() const;
+  void set_metadata(const std::string& key, const std::string& value) const;
+  int threads() const;
+
+ private:
+  std::shared_ptr<detail::TrainerParts> parts_;
+};
+
+/// Whichever of the two a .kiln file holds.
+std::variant<Program, Trainer> load(const std::string& path, const RunOptions& options = {});
+
+}  // namespace kiln

@@ -1,0 +1,100 @@
+#include <nanobind/stl/function.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/variant.h>
+#include <nanobind/stl/vector.h>
+
+#include "arrays.h"
+
+namespace kiln::python {
+namespace {
+
+void bind_optimizer(nb::module_& module) {
+  nb::enum_<OptimizerKind>(module, "OptimizerKind").value("SGD", OptimizerKind::Sgd).value("ADAM", OptimizerKind::Adam);
+  nb::class_<ParameterGroup>(module, "ParameterGroup")
+      .def(nb::init<>())
+      .def_rw("parameters", &ParameterGroup::parameters)
+      .def_rw("learning_rate", &ParameterGroup::learning_rate)
+      .def_rw("weight_decay", &ParameterGroup::weight_decay)
+      .def_rw("maximize", &ParameterGroup::maximize)
+      .def_rw("momentum", &ParameterGroup::momentum)
+      .def_rw("dampening", &ParameterGroup::dampening)
+      .def_rw("nesterov", &ParameterGroup::nesterov)
+      .def_rw("beta1", &ParameterGroup::beta1)
+      .def_rw("beta2", &ParameterGroup::beta2)
+      .def_rw("epsilon", &ParameterGroup::epsilon)
+      .def_rw("amsgrad", &ParameterGroup::amsgrad)
+      .def_rw("decoupled_weight_decay", &ParameterGroup::decoupled_weight_decay);
+  nb::class_<Optimizer>(module, "Optimizer")
+      .def(nb::init<>())
+      .def_rw("kind", &Optimizer::kind)
+      .def_rw("groups", &Optimizer::groups, nb::rv_policy::copy)
+      .def_rw("max_gradient_norm", &Optimizer::max_gradient_norm)
+      .def_rw("accumulation_steps", &Optimizer::accumulation_steps);
+  nb::class_<TrainingOptions>(module, "TrainingOptions")
+      .def(nb::init<Optimizer>())
+      .def_rw("same_in_both_modes", &TrainingOptions::same_in_both_modes)
+      .def_rw("updates_so_far", &TrainingOptions::updates_so_far)
+      .def(
+          "add_state",
+          [](TrainingOptions& options, const std::string& parameter, const std::string& role, const DenseArray& value) {
+            options.optimizer_state[{parameter, role}] = borrow(value);
+          },
+          nb::keep_alive<1, 4>());
+}
+
+template <auto kMethod>
+auto with_arrays(const Trainer& trainer, const std::vector<DenseArray>& inputs) {
+  return to_numpy(without_gil([&] { return (trainer.*kMethod)(borrow(inputs)); }));
+}
+
+// Every call that takes the trainer's lock gives up the interpreter first, since an exchange may need both.
+void set_exchange(const Trainer& trainer, const std::function<void(nb::handle)>& exchange, int rank) {
+  const nb::gil_scoped_release released;
+  trainer.set_exchange(
+      [exchange](const std::vector<Tensor>& gradients) {
+        const nb::gil_scoped_acquire acquired;
+        exchange(to_numpy(gradients));
+      },
+      rank);
+}
+
+void load_state_dict(const Trainer& trainer, const std::map<std::string, DenseArray>& arrays) {
+  std::map<std::string, Tensor> values;
+  for (const auto& [name, array] : arrays) values[name] = borrow(array);
+  const nb::gil_scoped_release released;
+  trainer.load_state_dict(values);
+}
+
+}  // namespace
+
+void bind_trainer(nb::module_& module) {
+  bind_optimizer(module);
+  nb::class_<Trainer>(module, "Trainer")
+      .def("save", &Trainer::save, ReleasesGil())
+      .def("step", with_arrays<&Trainer::step>)
+      .def("gradients", with_arrays<&Trainer::gradients>)
+      .def("evaluate", with_arrays<&Trainer::evaluate>)
+      .def("predict", with_arrays<&Trainer::predict>)
+      .def("profile",
+           [](const Trainer& trainer, const std::vector<DenseArray>& inputs) {
+             return without_gil([&] { return trainer.profile(borrow(inputs)); });
+           })
+      .def("optimizer", &Trainer::optimizer, ReleasesGil())
+      .def("set_optimizer", &Trainer::set_optimizer, ReleasesGil())
+      .def("set_exchange", set_exchange)
+
+      .def("state_dict",
+           [](const Trainer& trainer) { return to_numpy(without_gil([&] { return trainer.state_dict(); })); })
+      .def("load_state_dict", load_state_dict)
+      .def("to_program", &Trainer::to_program, ReleasesGil())
+      .def("methods", &Trainer::methods, ReleasesGil())
+      .def("metadata", &Trainer::metadata, ReleasesGil())
+      .def("set_metadata", &Trainer::set_metadata, ReleasesGil())
+      .def("threads", &Trainer::threads, ReleasesGil());
+  module.def("load", load, ReleasesGil());
+  module.def("compile_training", compile_training, ReleasesGil());
+  module.def("compile_training_file", compile_training_file, ReleasesGil());
+}
+
+}  // namespace kiln::python

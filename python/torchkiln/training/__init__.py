@@ -1,0 +1,1 @@
+"""Training: one compiled step of forward pass, backward pass and update."""

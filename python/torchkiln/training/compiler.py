@@ -1,0 +1,112 @@
+"""From a model, a loss and an optimiser to a trainer."""
+
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torchkiln import _core, _options, models
+from torchkiln._extras import need
+from torchkiln._stages import Stages, log
+from torchkiln.errors import InputError
+from torchkiln.example import Method
+from torchkiln.training import data_parallel as parallel
+from torchkiln.training.optimizers import Optimizer, TorchOptimizer, describe_plain
+from torchkiln.training.trainer import Trainer
+
+
+def _training_options(
+    optimizer: Any, names: Mapping[int, str] | None, max_grad_norm: float | None, accumulation_steps: int
+) -> tuple[_core.TrainingOptions, TorchOptimizer | None]:
+    if max_grad_norm is not None and not max_grad_norm > 0:
+        raise InputError(f"max_grad_norm is {max_grad_norm!r}, but must be above zero.")
+    if not isinstance(accumulation_steps, int) or not 1 <= accumulation_steps < 2**31:
+        raise InputError(f"accumulation_steps is {accumulation_steps!r}, but must be a whole number from 1 up.")
+    followed = None if optimizer is None or isinstance(optimizer, Optimizer) else TorchOptimizer(optimizer, names)
+    described = followed.describe(_core.Optimizer()) if followed else describe_plain(optimizer or Optimizer())
+    described.max_gradient_norm = max_grad_norm or 0.0
+    described.accumulation_steps = accumulation_steps
+    options = _core.TrainingOptions(described)
+    if followed:
+        followed.hand_over_state(options)
+    return options, followed
+
+
+def _note_already_captured(what: str, example: Method, loss: Any) -> None:
+    if loss is not None or example.dynamic_shapes is not None:
+        raise InputError(
+            f"{what} is already captured, so loss= and dynamic_shapes= cannot apply. Export a model that returns its loss."
+        )
+    if not what.endswith(".kiln'"):
+        log.warning(
+            "%s trains in the mode that it was exported in: after .eval(), it has no dropout and BatchNorm is frozen. "
+            "Export has also dropped any custom autograd.Function's backward.",
+            what,
+        )
+
+
+def compile_training(
+    model: Any,
+    args: Any = None,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    loss: Callable[[Any, Any], Any] | None = None,
+    optimizer: Any = None,
+    dynamic_shapes: Any = None,
+    max_grad_norm: float | None = None,
+    accumulation_steps: int = 1,
+    summarize: Callable[[Any], Any] | None = None,
+    data_parallel: bool | None = None,
+    threads: int | None = None,
+    precision: str = "fp32",
+    metadata: Mapping[str, str] | None = None,
+    winograd: bool = True,
+    seed: int | None = None,
+    dump: str | os.PathLike[str] | None = None,
+) -> Trainer:
+    """Compiles a whole training step. Each module trains in the mode that it is in now.
+
+    Args:
+        model: As for `torchkiln.compile`. A model given by name is put in training mode.
+        args: Example positional arguments. With `loss`, the last one is the target.
+        kwargs: Example keyword arguments.
+        loss: A function of the model's result and the target. Without it, the model's first result is the loss.
+        optimizer: A `torch.optim` SGD, Adam or AdamW over the model's parameters, or a `torchkiln.Optimizer`.
+            By default, plain SGD at a rate of 0.001.
+        dynamic_shapes: As for `torchkiln.compile`. Without it, the batch size may vary and nothing else.
+        max_grad_norm: Clips as `torch.nn.utils.clip_grad_norm_` does, before each update.
+        accumulation_steps: Updates once in this many steps, with the mean of their gradients.
+        summarize: With `loss`, a function of the model's result that `step` and `evaluate` return in its place.
+        data_parallel: Whether to average gradients over `torch.distributed`'s processes. By default, if there are any.
+        threads, precision, metadata, winograd, seed, dump: As for `torchkiln.compile`.
+    """
+    stages = Stages(dump)
+    options = _options.compile_options(_options.run_options(threads, winograd), stages, precision, metadata, seed)
+    example = Method(args, kwargs, dynamic_shapes)
+    if models.is_file(model):
+        _note_already_captured(f"'{model}'", example, loss)
+        training, followed = _training_options(optimizer, None, max_grad_norm, accumulation_steps)
+        core = _core.compile_training_file(os.fspath(model), training, options)
+    else:
+        torch = need("torch", "Compiling a PyTorch model")
+        from torchkiln.capture import serialize
+        from torchkiln.capture.training import capture_training, parameter_names
+
+        by_name = isinstance(model, str)
+        if by_name:
+            model, example = models.open_for_training(model, example, with_labels=loss is not None)
+        if not isinstance(model, torch.nn.Module | torch.export.ExportedProgram):
+            raise InputError(
+                f"The model must be an nn.Module, an ExportedProgram, a file or a model's name, but is a {type(model).__name__}."
+            )
+        training, followed = _training_options(
+            optimizer, None if by_name else parameter_names(model, loss), max_grad_norm, accumulation_steps
+        )
+        if isinstance(model, torch.nn.Module):
+            methods = capture_training(model, example, loss, summarize)
+        else:
+            _note_already_captured("An ExportedProgram", example, loss)
+            methods, training.same_in_both_modes = [serialize("step", model)], True
+        stages.finished("capture")
+        core = _core.compile_training(methods, training, options)
+    parallel.join(core, data_parallel)
+    return Trainer(core, followed)

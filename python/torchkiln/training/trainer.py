@@ -1,0 +1,121 @@
+"""A model, its loss and an optimiser, compiled over one state."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from torchkiln import _arrays, _core
+from torchkiln.errors import InputError
+from torchkiln.program import Program
+from torchkiln.signature import Signature
+from torchkiln.specs import ProfileStep, TensorSpec, profile_of
+from torchkiln.training.optimizers import TorchOptimizer
+
+
+class Trainer:
+    """Made by `torchkiln.compile_training`, or by `torchkiln.load` from a checkpoint.
+
+    It holds its own copy of the weights. A call that is refused leaves them as they were.
+    """
+
+    def __init__(self, core: _core.Trainer, followed: TorchOptimizer | None = None) -> None:
+        self._core = core
+        self._followed = followed
+        self.signatures = {spec.name: Signature(spec) for spec in core.methods()}
+
+    def _signature(self, name: str) -> Signature:
+        if name not in self.signatures:
+            raise InputError(f"This trainer has no graph for evaluation mode, so it has no {name}().")
+        return self.signatures[name]
+
+    def _follow(self) -> None:
+        if self._followed:
+            self._followed.pass_changes_to(self._core)
+
+    def step(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Forward, backward and update. Gives the loss and the model's results, or without `loss=` just the latter."""
+        self._follow()
+        results = self.signatures["step"].call(self._core.step, args, kwargs)
+        if self._followed:
+            self._followed.note_step()
+        return results
+
+    def profile(self, /, *args: Any, **kwargs: Any) -> list[ProfileStep]:
+        """Makes a step and times each part of it."""
+        self._follow()
+        signature = self.signatures["step"]
+        return profile_of(signature.run(self._core.profile, signature.flatten(args, kwargs)))
+
+    def gradients(self, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """The unclipped gradient of each parameter that has one, by name. Nothing changes."""
+        signature = self.signatures["step"]
+        tensors = signature.flatten(args, kwargs)
+        convert = _arrays.converter_for(tensors)
+        return {name: convert(array) for name, array in signature.run(self._core.gradients, tensors).items()}
+
+    def evaluate(self, /, *args: Any, **kwargs: Any) -> Any:
+        """What `step` gives, but in evaluation mode and with no update."""
+        return self._signature("evaluate").call(self._core.evaluate, args, kwargs)
+
+    def predict(self, /, *args: Any, **kwargs: Any) -> Any:
+        """The model's own results in evaluation mode, with the present weights."""
+        return self._signature("predict").call(self._core.predict, args, kwargs)
+
+    @property
+    def learning_rate(self) -> float:
+        """Reads the first group's; sets every group's."""
+        self._follow()
+        return self._core.optimizer().groups[0].learning_rate
+
+    @learning_rate.setter
+    def learning_rate(self, rate: float) -> None:
+        optimizer = self._core.optimizer()
+        groups = optimizer.groups
+        for group in groups:
+            group.learning_rate = float(rate)
+        optimizer.groups = groups
+        self._core.set_optimizer(optimizer)
+        if self._followed:
+            self._followed.set_learning_rate(float(rate))
+
+    @property
+    def inputs(self) -> tuple[TensorSpec, ...]:
+        return self.signatures["step"].inputs
+
+    @property
+    def outputs(self) -> tuple[TensorSpec, ...]:
+        return self.signatures["step"].outputs
+
+    @property
+    def threads(self) -> int:
+        return self._core.threads()
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        return self._core.metadata()
+
+    def set_metadata(self, key: str, value: str) -> None:
+        """Keeps a note, such as the epoch, with the checkpoints saved from now on."""
+        self._core.set_metadata(key, value)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Copies of the parameters and buffers, for `model.load_state_dict`."""
+        return _arrays.named_results(self._core.state_dict())
+
+    def load_state_dict(self, values: Mapping[str, Any]) -> None:
+        """Replaces the named parameters and buffers. The optimiser's state stays."""
+        self._core.load_state_dict(
+            {name: _arrays.dense(_arrays.view_of(value, f"'{name}'")) for name, value in values.items()}
+        )
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a checkpoint, atomically. `torchkiln.load` resumes it, optimiser and random state included."""
+        self._follow()
+        self._core.save(os.fspath(path))
+
+    def to_program(self) -> Program:
+        """The model with its present weights, optimised for inference."""
+        return Program(self._core.to_program())
+
+    def __repr__(self) -> str:
+        return f"<Trainer step({', '.join(map(str, self.inputs))})>"

@@ -1,0 +1,85 @@
+#include "api/checkpoint.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "formats/json.h"
+
+namespace kiln {
+
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(ParameterGroup, parameters, learning_rate, weight_decay, maximize,
+                                                momentum, dampening, nesterov, beta1, beta2, epsilon, amsgrad,
+                                                decoupled_weight_decay)
+
+namespace detail {
+namespace {
+
+const std::string kTrainingKey = "kiln:training";
+
+}  // namespace
+
+void validate(const Optimizer& optimizer) {
+  const auto check = [](std::string_view name, double value, double limit = HUGE_VAL) {
+    require<InputError>(value >= 0 && value < limit, "The optimiser's {} is {}, but must be at least 0 and below {}.",
+                        name, value, limit);
+  };
+  require<InputError>(!optimizer.groups.empty(), "The optimiser has no parameter group.");
+  require<InputError>(optimizer.accumulation_steps >= 1, "accumulation_steps is {}, but must be at least 1.",
+                      optimizer.accumulation_steps);
+  check("largest gradient norm", optimizer.max_gradient_norm);
+  for (const ParameterGroup& group : optimizer.groups) {
+    check("learning rate", group.learning_rate);
+    check("weight decay", group.weight_decay);
+    check("momentum", group.momentum);
+    check("dampening", group.dampening);
+    check("first beta", group.beta1, 1);
+    check("second beta", group.beta2, 1);
+    check("epsilon", group.epsilon);
+  }
+}
+
+bool is_checkpoint(const Module& module) { return module.metadata.contains(kTrainingKey); }
+
+Module to_module(Checkpoint checkpoint) {
+  const Optimizer& optimizer = checkpoint.optimizer;
+  checkpoint.module.metadata[kTrainingKey] =
+      write_json({{"kind", optimizer.kind == OptimizerKind::Sgd ? "sgd" : "adam"},
+                  {"groups", optimizer.groups},
+                  {"max_gradient_norm", optimizer.max_gradient_norm},
+                  {"accumulation_steps", optimizer.accumulation_steps},
+                  {"accumulated", checkpoint.accumulated}});
+  return std::move(checkpoint.module);
+}
+
+Checkpoint to_checkpoint(Module module, const std::string& path) {
+  require<FileError>(is_checkpoint(module),
+                     "'{}' is a program for inference, not a checkpoint. Compile the model for training.", path);
+  try {
+    const Json json = parse_json(module.metadata.extract(kTrainingKey).mapped());
+    const auto kind = json.at("kind").get<std::string>();
+    require(kind == "sgd" || kind == "adam", "this release of Kiln has no optimiser '{}'", kind);
+    const Optimizer optimizer{kind == "sgd" ? OptimizerKind::Sgd : OptimizerKind::Adam,
+                              json.at("groups").get<std::vector<ParameterGroup>>(), json.at("max_gradient_norm"),
+                              json.at("accumulation_steps")};
+    validate(optimizer);
+    const auto accumulated = json.at("accumulated").get<int64_t>();
+    require(accumulated >= 0 && accumulated < optimizer.accumulation_steps, "it has {} steps waiting for an update",
+            accumulated);
+    return {std::move(module), optimizer, accumulated};
+  } catch (const std::exception& error) {
+    fail<FileError>("Cannot load '{}': {}", path, error.what());
+  }
+}
+
+Module prediction_module(Module module) {
+  std::erase_if(module.methods, [](const Method& method) { return method.name != "predict"; });
+  require<InputError>(
+      !module.methods.empty(),
+      "This trainer has no graph for evaluation mode. Load its state_dict() into the model, and compile that.");
+  module.methods[0].name = "forward";
+  module.metadata.erase(kTrainingKey);
+  return module;
+}
+
+}  // namespace detail
+}  // namespace kiln

@@ -1,0 +1,28 @@
+#pragma once
+
+#include "ir/module.h"
+#include "kiln/optimizer.h"
+
+namespace kiln::detail {
+
+/// All that a trainer is. Its methods are forward passes alone: "step" in training mode, and "evaluate" and
+/// "predict" in evaluation mode. The backward pass is derived each time, so files do not depend on how.
+struct Checkpoint {
+  Module module;
+  Optimizer optimizer;
+  /// Steps whose gradients have been added up since the last update.
+  int64_t accumulated = 0;
+};
+
+/// Throws InputError for settings that PyTorch would refuse too.
+void validate(const Optimizer& optimizer);
+
+// In a file, the optimiser is an entry of the module's metadata.
+bool is_checkpoint(const Module& module);
+Module to_module(Checkpoint checkpoint);
+Checkpoint to_checkpoint(Module module, const std::string& path);
+
+/// The module whose `forward` is the checkpoint's "predict".
+Module prediction_module(Module module);
+
+}  // namespace kiln::detail

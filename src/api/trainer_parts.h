@@ -1,0 +1,38 @@
+#pragma once
+
+#include <mutex>
+
+#include "api/checkpoint.h"
+#include "engine/engine.h"
+#include "kiln/trainer.h"
+#include "passes/passes.h"
+
+namespace kiln::detail {
+
+/// A checkpoint at work.
+struct Training {
+  /// Of its state it holds only the values that never change, which the engine has as constants.
+  Checkpoint checkpoint;
+  /// Whether a step only adds up gradients, and leaves the update to a method of its own.
+  bool accumulates;
+  std::unique_ptr<const engine::Engine> engine;
+  engine::StateValues state;
+
+  /// The checkpoint with the present values of its state, or of those parts that are the model's own.
+  Checkpoint snapshot(bool with_optimizer_state) const;
+};
+
+/// Derives the backward pass and the update, and makes the engine.
+Training start_training(Checkpoint checkpoint, bool exchanges_gradients, const engine::Settings& settings,
+                        const StageObserver& observer = {});
+
+struct TrainerParts {
+  RunOptions options;
+  std::mutex mutex;
+  Training training;
+  GradientExchange exchange;
+};
+
+Trainer make_trainer(Checkpoint checkpoint, const RunOptions& options, const StageObserver& observer = {});
+
+}  // namespace kiln::detail

@@ -1,0 +1,121 @@
+// Each rule gives the data's gradient before the weights', so that an update may then take the weights' place.
+#include "autodiff/backward.h"
+#include "ir/expansions.h"
+
+namespace kiln {
+namespace {
+
+Shape spatial_sizes(Value x) { return {x.shape().begin() + 2, x.shape().end()}; }
+
+Value as_rows(Value x) { return reshape(x, {product(std::span(x.shape()).first(x.rank() - 1)), x.size(-1)}); }
+
+void matmul_rule(const Backward& back) {
+  const Value g = back.incoming();
+  const Value a = back.input(0);
+  const Value b = back.input(1);
+  back.contribute(0, matmul(g, transpose(b)));
+  if (b.rank() > 2) return back.contribute(1, matmul(transpose(a), g));
+  // One matrix serves every row, so one product sums over them all; made the way round that a linear layer stores it.
+  back.contribute(1, b.op() == Op::Permute ? transpose(matmul(transpose(as_rows(g)), as_rows(a)))
+                                           : matmul(transpose(as_rows(a)), as_rows(g)));
+}
+
+void conv_rule(const Backward& back) {
+  const Value x = back.input(0);
+  const Value weights = back.input(1);
+  back.contribute(0, back.graph().add(Op::ConvTranspose, {back.incoming(), weights},
+                                      back.attributes().with("size", spatial_sizes(x))));
+  back.contribute(1, back.graph().add(Op::ConvWeightGrad, {x, back.incoming()},
+                                      back.attributes().with("kernel", spatial_sizes(weights))));
+}
+
+void conv_transpose_rule(const Backward& back) {
+  const Attributes window = back.attributes().without("size");
+  back.contribute(0, back.graph().add(Op::Conv, {back.incoming(), back.input(1)}, window));
+  back.contribute(1, back.graph().add(Op::ConvWeightGrad, {back.incoming(), back.input(0)},
+                                      window.with("kernel", spatial_sizes(back.input(1)))));
+}
+
+void max_pool_rule(const Backward& back) {
+  back.contribute(0, back.graph().add(Op::MaxPoolGrad, {back.input(0), back.incoming()}, back.attributes()));
+}
+
+void avg_pool_rule(const Backward& back) {
+  back.contribute(0, back.graph().add(Op::AvgPoolGrad, {back.incoming()},
+                                      back.attributes().with("size", spatial_sizes(back.input(0)))));
+}
+
+void softmax_rule(const Backward& back) {
+  back.contribute(0, back.result() * (back.incoming() - sum(back.incoming() * back.result(), {back.axis()})));
+}
+
+void log_softmax_rule(const Backward& back) {
+  back.contribute(0, back.incoming() - exp(back.result()) * sum(back.incoming(), {back.axis()}));
+}
+
+void layer_norm_rule(const Backward& back) {
+  const Value weight = back.input(1);
+  back.contribute(0, back.graph().add(Op::LayerNormGrad, {back.input(0), weight, back.incoming()}, back.attributes()));
+  const Value normal =
+      back.graph().add(Op::LayerNorm, {back.input(0), full_like(weight, 1), full_like(weight, 0)}, back.attributes());
+  // Both sums before either is reshaped, so that they share a pass.
+  const Sizes rows = axis_range(0, normal.rank() - 1);
+  const Value weight_gradient = sum(back.incoming() * normal, rows);
+  const Value bias_gradient = sum(back.incoming(), rows);
+  back.contribute(1, weight_gradient);
+  back.contribute(2, bias_gradient);
+}
+
+// Two passes over the data: one for both sums, and one that is two multiply-adds.
+void normalize_rule(const Backward& back) {
+  const Value g = back.incoming();
+  const Value x = back.input(0);
+  const Value mean = back.input(1);
+  const Value inverse_deviation = back.input(2);
+  Sizes axes;
+  Dim count = 1;
+  for (int axis = 0; axis < x.rank(); ++axis) {
+    if (mean.size(axis) != 1) continue;
+    axes.push_back(axis);
+    count = count * x.size(axis);
+  }
+  const Value total = sum(g, axes);
+  const Value weight_gradient = sum(g * (x - mean), axes) * inverse_deviation;
+  const Value scale = inverse_deviation * back.input(3);
+  const Value slope = -scale * inverse_deviation * weight_gradient / count;
+  const Value offset = -scale * total / count - slope * mean;
+  back.contribute(0, g * scale + (x * slope + offset));
+  back.contribute(3, weight_gradient);
+  back.contribute(4, total);
+}
+
+void attention_rule(const Backward& back) {
+  std::vector<Value> operands;
+  for (size_t i = 0; i < back.input_count(); ++i) operands.push_back(back.input(i));
+  operands.push_back(back.incoming());
+  std::vector<Value> gradients;
+  for (int64_t i = 0; i < 3; ++i)
+    gradients.push_back(back.graph().add(Op::AttentionGrad, operands, back.attributes().with("of", i)));
+  if (back.input_count() == 4) gradients.push_back(attention_score_gradient(operands, back.attributes()));
+  for (size_t i = 0; i < gradients.size(); ++i) back.contribute(i, gradients[i]);
+}
+
+}  // namespace
+
+GradientRule layer_gradient(Op op) {
+  switch (op) {
+    case Op::MatMul: return matmul_rule;
+    case Op::Conv: return conv_rule;
+    case Op::ConvTranspose: return conv_transpose_rule;
+    case Op::MaxPool: return max_pool_rule;
+    case Op::AvgPool: return avg_pool_rule;
+    case Op::Softmax: return softmax_rule;
+    case Op::LogSoftmax: return log_softmax_rule;
+    case Op::LayerNorm: return layer_norm_rule;
+    case Op::Normalize: return normalize_rule;
+    case Op::Attention: return attention_rule;
+    default: return nullptr;
+  }
+}
+
+}  // namespace kiln

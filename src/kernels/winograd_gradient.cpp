@@ -1,0 +1,122 @@
+// At each point, the weights' gradient is the transformed inputs, transposed, times the transformed gradient.
+#include "core/format.h"
+#include "kernels/winograd_tiles.h"
+
+namespace kiln::kernels {
+namespace {
+
+// Input channels in one task. With a panel of outputs, their sums at all the points stay in L2.
+constexpr int64_t kSliceInputs = 32;
+// A round of tiles is deep enough to pay for transforming the sums back, and small enough to stay in L3.
+constexpr int64_t kMinRoundTiles = 96;
+constexpr int64_t kRoundFloats = int64_t{1} << 20;
+
+class WinogradWeightGradient : public Layer {
+ public:
+  WinogradWeightGradient(const ConvShape& shape, const WinogradKernels& variant, const Machine& machine)
+      : Layer(machine),
+        shape_(shape),
+        variant_(variant),
+        tiles_(shape, variant),
+        panels_(shape.outputs, micro_),
+        slices_(divide_up(shape.inputs, kSliceInputs)),
+        rounds_(divide_up(tiles_.count(),
+                          std::max(kMinRoundTiles, kRoundFloats / tiles_.points() / (shape.inputs + shape.outputs)))),
+        input_stride_(WinogradTiles::point_stride(divide_up(tiles_.count(), rounds_) * kSliceInputs)),
+        gradient_stride_(WinogradTiles::point_stride(divide_up(tiles_.count(), rounds_) * panels_.width())),
+        sum_stride_(WinogradTiles::point_stride(kSliceInputs * panels_.width())),
+        inputs_(scratch_.add(tiles_.points() * input_stride_, slices_)),
+        gradients_(scratch_.add(tiles_.points() * gradient_stride_, panels_.count())),
+        sums_(scratch_.add(tiles_.points() * sum_stride_, machine.threads())) {}
+
+  std::string name() const override {
+    return message("winograd_gradient_f{}_{}x{}", variant_.outputs, variant_.taps, variant_.taps);
+  }
+
+  void run(const LayerCall& call) const override {
+    for (int64_t number = 0; number < rounds_; ++number) {
+      const Range round = share(tiles_.count(), rounds_, number);
+      const auto cycles = static_cast<double>(round.size() * tiles_.points() * (shape_.inputs + shape_.outputs)) / 4;
+      machine_.split(round.size(), cycles, [&](Range range, int) {
+        for (int64_t place = range.begin; place < range.end; ++place) transform_tile(call, round.begin + place, place);
+      });
+      // Later rounds add to what the earlier ones wrote.
+      Epilogue epilogue = call.epilogue;
+      if (number > 0) epilogue.addend = call.y;
+      if (number + 1 < rounds_) epilogue.activation = Activation::None;
+      machine_.pool.run(slices_ * panels_.count(), [&](int64_t task, int slot) {
+        run_block(call, epilogue, round.size(), task / panels_.count(), task % panels_.count(), slot);
+      });
+    }
+  }
+
+ private:
+  Range inputs_of(int64_t slice) const {
+    return {slice * kSliceInputs, std::min((slice + 1) * kSliceInputs, shape_.inputs)};
+  }
+
+  void transform_tile(const LayerCall& call, int64_t tile, int64_t place) const {
+    for (int64_t slice = 0; slice < slices_; ++slice) {
+      tiles_.transform_input(call.x, tile, inputs_of(slice), inputs_.in(call.scratch, slice) + place * kSliceInputs,
+                             input_stride_);
+    }
+    for (int64_t panel = 0; panel < panels_.count(); ++panel) {
+      variant_.output_gradient(
+          {{call.weights + tiles_.output_offset(tile) + panels_.first(panel), shape_.height().y, shape_.width().y},
+           tiles_.at_points(gradients_.in(call.scratch, panel) + place * panels_.padded(panel), gradient_stride_),
+           tiles_.output_rows(tile),
+           tiles_.output_columns(tile),
+           panels_.columns(panel)});
+    }
+  }
+
+  void run_block(const LayerCall& call, const Epilogue& epilogue, int64_t depth, int64_t slice, int64_t panel,
+                 int slot) const {
+    const Range inputs = inputs_of(slice);
+    const int64_t width = panels_.padded(panel);
+    float* sums = sums_.in(call.scratch, slot);
+    PanelProduct product{.rows = inputs.size(),
+                         .columns = width,
+                         .a_step = kSliceInputs,
+                         .segments = kOneSegment,
+                         .segment_count = 1,
+                         .depth = depth,
+                         .b_stride = width};
+    for (int64_t point = 0; point < tiles_.points(); ++point) {
+      product.a = {inputs_.in(call.scratch, slice) + point * input_stride_, 1};
+      product.b = gradients_.in(call.scratch, panel) + point * gradient_stride_;
+      product.c = {sums + point * sum_stride_, width};
+      product.prefetch = {product.b + gradient_stride_, depth * width * int64_t{sizeof(float)}};
+      micro_.multiply_panel(product);
+    }
+    for (int64_t input = inputs.begin; input < inputs.end; ++input) {
+      const int64_t offset = input * shape_.w_input + panels_.first(panel);
+      variant_.weight_gradient({tiles_.at_points<const float>(sums + (input - inputs.begin) * width, sum_stride_),
+                                {call.y + offset, shape_.height().w, shape_.width().w},
+                                {0, variant_.taps},
+                                {0, variant_.taps},
+                                panels_.columns(panel),
+                                shifted(epilogue, 0, offset)});
+    }
+  }
+
+  ConvShape shape_;
+  WinogradKernels variant_;
+  WinogradTiles tiles_;
+  Panels panels_;
+  int64_t slices_;
+  int64_t rounds_;
+  int64_t input_stride_;
+  int64_t gradient_stride_;
+  int64_t sum_stride_;
+  Area<> inputs_, gradients_, sums_;
+};
+
+}  // namespace
+
+std::unique_ptr<Layer> plan_winograd_weight_gradient(const ConvShape& shape, const WinogradKernels& variant,
+                                                     const Machine& machine) {
+  return std::make_unique<WinogradWeightGradient>(shape, variant, machine);
+}
+
+}  // namespace kiln::kernels
