@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 import rounds
-
 import torchkiln
 
 Work = Callable[[], Any]
@@ -76,7 +75,8 @@ def measure(name: str, stem: Path, options: argparse.Namespace) -> float:
     ratio = rounds.speed_up(found["kiln"], [found["onnxruntime"], found["openvino"]])
     cells = [f"{m.milliseconds:.2f} ms, {m.peak_bytes / 1e6:.0f} MB" for m in found.values()]
     print(
-        f"| {name} | {ratio:.2f} | {' | '.join(cells)} | {from_pt2.seconds_to_first_result:.2f} s | {errors['kiln']:.0e} |",
+        f"| {name} | {ratio:.2f} | {' | '.join(cells)} | {from_pt2.seconds_to_first_result:.2f} s | "
+        f"{errors['kiln']:.0e} |",
         flush=True,
     )
     return ratio

@@ -67,7 +67,7 @@ def compete(setups: Mapping[str, Setup], rounds: int) -> dict[str, Measurement]:
     connections, measurements = {}, {}
     for name, setup in setups.items():
         connections[name], theirs = context.Pipe()
-        context.Process(target=_serve, args=(setup, theirs), daemon=True).start()
+        context.Process(target=_serve, args=(setup, theirs)).start()
         theirs.close()
         measurements[name] = Measurement(*connections[name].recv())
     for _ in range(rounds):

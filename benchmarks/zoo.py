@@ -5,7 +5,6 @@ from typing import Any
 import timm
 import torch
 import torchvision
-
 from torchkiln.models.weights import enliven, example_image, seeded
 
 IMAGE = (3, 224, 224)

@@ -21,6 +21,7 @@ function(kiln_room name)
     DEPENDS ${files} COMMENT "Checking the includes of ${name}" VERBATIM)
 
   add_library(kiln_${name} STATIC ${sources} ${stamp})
+  set_target_properties(kiln_${name} PROPERTIES LINKER_LANGUAGE CXX)
   set_target_properties(kiln_${name} PROPERTIES KILN_ALLOWED "${allowed}")
   target_include_directories(kiln_${name} PUBLIC ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
   list(TRANSFORM room_USES PREPEND kiln_)

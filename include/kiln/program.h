@@ -46,6 +46,8 @@ struct MethodSpec {
   std::map<std::string, int> operators;
   /// JSON: how Python's arguments and results nest around these tensors.
   std::string structure;
+  /// This many of the last outputs are gradients: see `Model::with_gradients`.
+  int gradient_count = 0;
 };
 
 struct ProfileStep {
@@ -99,6 +101,7 @@ class Program {
   std::string plan_text() const;
 
  private:
+  friend struct detail::ProgramParts;
   std::shared_ptr<detail::ProgramParts> parts_;
 };
 

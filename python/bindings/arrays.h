@@ -33,5 +33,8 @@ auto without_gil(Work work) {
 void bind_program(nb::module_& module);
 void bind_compiler(nb::module_& module);
 void bind_trainer(nb::module_& module);
+void bind_model(nb::module_& module);
+void bind_executorch(nb::module_& module);
+void bind_exporters(nb::module_& module);
 
 }  // namespace kiln::python

@@ -38,4 +38,7 @@ NB_MODULE(_core, module) {
   kiln::python::bind_program(module);
   kiln::python::bind_compiler(module);
   kiln::python::bind_trainer(module);
+  kiln::python::bind_model(module);
+  kiln::python::bind_executorch(module);
+  kiln::python::bind_exporters(module);
 }

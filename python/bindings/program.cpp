@@ -27,7 +27,8 @@ void bind_descriptions(nb::module_& module) {
       .def_ro("sizes", &MethodSpec::sizes)
       .def_ro("changed_inputs", &MethodSpec::changed_inputs)
       .def_ro("operators", &MethodSpec::operators)
-      .def_ro("structure", &MethodSpec::structure);
+      .def_ro("structure", &MethodSpec::structure)
+      .def_ro("gradient_count", &MethodSpec::gradient_count);
   nb::class_<ProfileStep>(module, "ProfileStep")
       .def_ro("module", &ProfileStep::module)
       .def_ro("operators", &ProfileStep::operators)

@@ -73,7 +73,7 @@ def load(
     low_memory: bool = False,
     data_parallel: bool | None = None,
 ) -> Any:
-    """Opens a .kiln file as a `Program` or, if it is a checkpoint, a `Trainer`. It needs neither PyTorch nor a compiler."""
+    """Opens a .kiln file as a `Program` or, if it is a checkpoint, a `Trainer`. It needs no PyTorch."""
     core = _core.load(os.fspath(path), _options.run_options(threads, winograd, low_memory))
     if isinstance(core, _core.Program):
         return Program(core)

@@ -98,7 +98,8 @@ class Signature:
         shared = any(np.shares_memory(view, other) for i, other in enumerate(views) if i != index)
         if not view.flags.writeable or repeats or shared:
             raise InputError(
-                f"{self._labels[index]} is changed in place, so it must be writable and have its own memory. Pass a copy."
+                f"{self._labels[index]} is changed in place, so it must be writable and have its own "
+                "memory. Pass a copy."
             )
 
     def call(self, runner: Callable[[list[Array]], list[Array]], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

@@ -2,62 +2,20 @@
 
 #include <algorithm>
 
+#include "api/importing.h"
 #include "api/program_parts.h"
 #include "api/trainer_parts.h"
 #include "autodiff/update.h"
 #include "core/elements.h"
 #include "formats/kiln_file.h"
 #include "import/exported.h"
-#include "ir/printer.h"
 
 namespace kiln {
 namespace {
 
-StageObserver observer_for(const CompileOptions& options) {
-  return [&options](std::string_view stage, const Module& module) {
-    if (options.on_stage) options.on_stage(std::string(stage), [&] { return to_text(module); });
-  };
-}
-
-Module with_metadata(Module module, const CompileOptions& options) {
-  for (const auto& [key, value] : options.metadata) {
-    detail::check_metadata_key(key);
-    module.metadata[key] = value;
-  }
-  return module;
-}
-
-Module import_sources(const std::vector<ExportedSource>& sources, const CompileOptions& options) {
-  detail::settings_for(options.run);  // refuse a bad setting before the long work
-  Module module = with_metadata(import_exported(sources, options.seed), options);
-  observer_for(options)("import", module);
-  return module;
-}
-
-ExportedWeight checked(const std::string& name, const BorrowedWeight& weight) {
-  require<InputError>(weight.strides.size() == weight.shape.size(), "The weight '{}' needs one stride for each axis.",
-                      name);
-  return {weight.dtype, weight.shape, weight.strides, static_cast<const std::byte*>(weight.data), nullptr};
-}
-
-Module import_methods(const std::vector<ExportedMethod>& methods, const CompileOptions& options) {
-  std::vector<ExportedSource> sources;
-  for (const ExportedMethod& method : methods) {
-    sources.push_back({method.name, method.json, {}, method.symbol_names, method.positional_parameters});
-    for (const auto& [name, weight] : method.weights) sources.back().weights[name] = checked(name, weight);
-  }
-  return import_sources(sources, options);
-}
-
-Module import_pt2(const std::string& path, const CompileOptions& options) {
-  require<FileError>(kind_of_file(path) == FileKind::Zip,
-                     "'{}' is not a .pt2 or .kiln file. Make one with torch.export.save or Program.save.", path);
-  try {
-    return import_sources({read_pt2(path)}, options);
-  } catch (const CaptureError& error) {
-    fail<FileError>("'{}' is damaged. {}", path, error.what());
-  }
-}
+using detail::import_file;
+using detail::import_methods;
+using detail::observer_for;
 
 Program program_of(Module module, const CompileOptions& options) {
   Program program = detail::finish_for_inference(std::move(module), options.run, observer_for(options));
@@ -97,9 +55,8 @@ Program compile(const std::vector<ExportedMethod>& methods, const CompileOptions
 }
 
 Program compile_file(const std::string& path, const CompileOptions& options) {
-  if (kind_of_file(path) != FileKind::Kiln) return program_of(import_pt2(path, options), options);
-  Module module = with_metadata(load_kiln_file(path), options);
-  observer_for(options)("load", module);
+  Module module = import_file(path, options);
+  if (kind_of_file(path) != FileKind::Kiln) return program_of(std::move(module), options);
   if (detail::is_checkpoint(module)) return program_of(detail::prediction_module(std::move(module)), options);
   return detail::make_program(std::move(module), options.run);
 }
@@ -110,12 +67,13 @@ Trainer compile_training(const std::vector<ExportedMethod>& methods, const Train
 }
 
 Trainer compile_training_file(const std::string& path, const TrainingOptions& training, const CompileOptions& options) {
+  Module module = import_file(path, options);
   if (kind_of_file(path) == FileKind::Kiln) {
-    Module module = with_metadata(detail::to_checkpoint(load_kiln_file(path), path).module, options);
+    module = detail::to_checkpoint(std::move(module), path).module;
     std::erase_if(module.state, [](const auto& entry) { return is_optimizer_state(entry.first); });
     return trainer_of(std::move(module), training, options);
   }
-  Module module = import_pt2(path, options);
+
   module.methods[0].name = "step";
   add_evaluation_methods(module);
   return trainer_of(std::move(module), training, options);

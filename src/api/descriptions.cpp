@@ -30,7 +30,8 @@ MethodSpec describe(const Method& method) {
   MethodSpec spec{.name = method.name,
                   .inputs = describe(graph, graph.inputs(), method.input_names),
                   .outputs = describe(graph, graph.outputs, method.output_names),
-                  .structure = method.structure};
+                  .structure = method.structure,
+                  .gradient_count = method.gradient_count};
   for (int i = 0; i < std::ssize(graph.symbols); ++i) spec.sizes.push_back(describe(Dim::symbol(i, graph.symbols[i])));
   for (const auto& [index, id] : graph.input_writes) spec.changed_inputs.push_back(index);
   for (const Node& node : graph.nodes()) {

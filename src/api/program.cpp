@@ -57,11 +57,14 @@ Program Program::load(const std::string& path, const RunOptions& options) {
   return detail::make_program(std::move(module), options);
 }
 
-void Program::save(const std::string& path) const {
-  Module module = parts_->engine->module();
-  module.state = present_state(*parts_);
-  save_kiln_file(module, path);
+Module detail::module_of(const Program& program) {
+  ProgramParts& parts = ProgramParts::of(program);
+  Module module = parts.engine->module();
+  module.state = present_state(parts);
+  return module;
 }
+
+void Program::save(const std::string& path) const { save_kiln_file(detail::module_of(*this), path); }
 
 std::vector<Tensor> Program::run(std::string_view method, std::span<const Tensor> inputs) const {
   const auto turn = take_turn(*parts_);

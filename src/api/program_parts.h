@@ -13,10 +13,14 @@ struct ProgramParts {
   State initial_state;
   std::mutex state_mutex;
   engine::StateValues state;
+
+  static ProgramParts& of(const Program& program) { return *program.parts_; }
 };
 
 engine::Settings settings_for(const RunOptions& options);
 Program make_program(Module module, const RunOptions& options);
+/// With the state as it is now.
+Module module_of(const Program& program);
 MethodSpec describe(const Method& method);
 std::vector<ProfileStep> describe(const std::vector<engine::StepTime>& times);
 

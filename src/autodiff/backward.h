@@ -41,6 +41,7 @@ GradientRule pointwise_gradient(Op op);
 GradientRule structure_gradient(Op op);
 GradientRule layer_gradient(Op op);
 GradientRule gradient_rule(Op op);
+inline bool has_gradient_rule(const Node& node) { return gradient_rule(node.op) != nullptr; }
 
 /// Is given a parameter's place in the list and its gradient, as soon as that is complete.
 using GradientSink = std::function<void(size_t index, Value gradient)>;

@@ -103,16 +103,21 @@ Method training_step(const Method& forward, const Optimizer& optimizer, State& s
   return method;
 }
 
-Method gradient_method(const Method& forward, State& state) {
-  Method method = renamed(forward, "gradients");
+Method joint_method(const Method& forward, State& state) {
+  Method method = renamed(forward, forward.name);
   StateAccess access(method.graph, state);
-  std::vector<NodeId> outputs;
-  method.output_names.clear();
   differentiate_loss(method, access, membership_of({}, state), [&](const std::string& name, Value gradient) {
     method.output_names.push_back(name);
-    outputs.push_back(gradient.id());
+    method.graph.outputs.push_back(gradient.id());
+    ++method.gradient_count;
   });
-  method.graph.outputs = outputs;
+  return method;
+}
+
+Method gradient_method(const Method& forward, State& state) {
+  Method method = renamed(joint_method(forward, state), "gradients");
+  method.output_names.erase(method.output_names.begin(), method.output_names.end() - method.gradient_count);
+  method.graph.outputs.erase(method.graph.outputs.begin(), method.graph.outputs.end() - method.gradient_count);
   method.graph.state_writes.clear();
   return method;
 }

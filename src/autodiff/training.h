@@ -9,7 +9,10 @@ namespace kiln {
 /// Forward, backward and update. Its last input is `optimizer_settings`.
 Method training_step(const Method& forward, const Optimizer& optimizer, State& state);
 
-/// Returns each trainable parameter's gradient under its name, and changes no state.
+/// Forward and backward: the same results, and then each trainable parameter's gradient under its name.
+Method joint_method(const Method& forward, State& state);
+
+/// Returns those gradients alone, and changes no state.
 Method gradient_method(const Method& forward, State& state);
 
 /// Forward and backward, adding each gradient to the state with the role "gradient".

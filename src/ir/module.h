@@ -28,6 +28,8 @@ struct Method {
   std::vector<std::string> output_names;
   /// JSON: how Python's arguments and results nest around the graph's flat ones. See docs/file-format.md.
   std::string structure;
+  /// This many of the last outputs are gradients, each of the parameter that it is named after. Only exporters meet it.
+  int gradient_count = 0;
 };
 
 /// Methods over shared state. After import every weight is state; `freeze` makes constants of the unwritten ones.

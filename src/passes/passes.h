@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <set>
 #include <string_view>
 
 #include "ir/module.h"
@@ -8,8 +9,8 @@
 /// Rewrites that help every target. Each keeps the answer, NaN and infinity included, up to rounding.
 namespace kiln {
 
-/// Makes constants of the state that no method writes, and drops the state that none uses.
-Module freeze(Module module);
+/// Makes constants of the state that no method writes, bar the `variables`, and drops the state that none uses.
+Module freeze(Module module, const std::set<std::string>& variables = {});
 
 /// Removes steps that do nothing and joins chains of views. Gradient markers go too, so differentiate first.
 Graph simplify(const Graph& graph);

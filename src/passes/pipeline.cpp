@@ -8,8 +8,8 @@
 
 namespace kiln {
 
-Module freeze(Module module) {
-  std::set<std::string> written;
+Module freeze(Module module, const std::set<std::string>& variables) {
+  std::set<std::string> written = variables;
   for (const Method& method : module.methods) {
     for (const auto& [name, id] : method.graph.state_writes) written.insert(name);
   }

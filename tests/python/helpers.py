@@ -4,10 +4,9 @@ import sys
 
 import timm
 import torch
+import torchkiln
 import torchvision
 from torch.utils._pytree import tree_leaves, tree_map_only
-
-import torchkiln
 from torchkiln.models.weights import enliven
 
 MODELS = [

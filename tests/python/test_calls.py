@@ -8,11 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
+import torchkiln
 from helpers import Function, assert_same, check
 from torch import nn
 from torch.export import Dim
-
-import torchkiln
 from torchkiln import InputError
 
 Pair = collections.namedtuple("Pair", ["low", "high"])

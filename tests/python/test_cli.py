@@ -8,7 +8,6 @@ import timm
 import torch
 import torchvision
 from PIL import Image
-
 from torchkiln.cli import main
 
 SOURCE = """

@@ -7,10 +7,9 @@ from pathlib import Path
 
 import pytest
 import torch
+import torchkiln
 from helpers import assert_same, run_without_pytorch
 from torch import nn
-
-import torchkiln
 from torchkiln import FileError
 
 

@@ -1,11 +1,10 @@
 import pytest
 import timm
 import torch
+import torchkiln
 import transformers
 from helpers import MODELS, assert_same, check, zoo_model
 from torch.export import Dim
-
-import torchkiln
 
 
 @pytest.mark.parametrize("name", MODELS)

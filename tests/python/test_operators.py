@@ -1,9 +1,8 @@
 import pytest
 import torch
+import torchkiln
 from helpers import Function, assert_same, check
 from operator_cases import CASES, arguments
-
-import torchkiln
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -1,9 +1,8 @@
 import pytest
 import torch
+import torchkiln
 from helpers import Function
 from torch import nn
-
-import torchkiln
 
 
 @torch.library.custom_op("kiln_tests::mystery", mutates_args=())

@@ -37,7 +37,8 @@ def capture_methods(model: Any, example: Method, methods: Mapping[str, Any] | No
         return [serialize(name, program) for name, program in model.items()]
     if not isinstance(model, torch.nn.Module):
         raise InputError(
-            f"The model must be an nn.Module, an ExportedProgram, a file or a model's name, but is a {type(model).__name__}."
+            "The model must be an nn.Module, an ExportedProgram, a file or a model's name, but is a "
+            f"{type(model).__name__}."
         )
     return [
         trace(name, model if name == "forward" else MethodOf(model, name), given)

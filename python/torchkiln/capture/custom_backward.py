@@ -37,7 +37,8 @@ def _check_history(loss: Any) -> None:
             continue
         if isinstance(node, torch.autograd.function.BackwardCFunction):
             raise UnsupportedError(
-                f"The model uses the autograd.Function {node._forward_cls.__name__}, whose backward torch.export drops. "
+                f"The model uses the autograd.Function {node._forward_cls.__name__}, whose backward "
+                "torch.export drops. "
                 "Write it with plain operators: `y.detach() + (z - z.detach())` has y's value and z's gradient."
             )
         seen.add(node)

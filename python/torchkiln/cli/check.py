@@ -130,7 +130,8 @@ def check(subject: Subject, name: str, first: list[Array]) -> None:
         error = max(map(relative_error, got, expected), default=0.0) if len(got) == len(expected) else math.inf
         if not error <= tolerance:
             raise Error(
-                f"With {label}, the result differs from {judge}: the error is {error:.2g} of the largest value, past {tolerance:g}."
+                f"With {label}, the result differs from {judge}: the error is {error:.2g} of the "
+                f"largest value, past {tolerance:g}."
             )
         worst = max(worst, error)
         labels.append(label)

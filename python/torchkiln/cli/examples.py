@@ -64,7 +64,8 @@ def example_for(named: NamedModel, method: str, shapes: Sequence[ShapeOption], g
             and present.dtype != torch.float64
         ):
             raise InputError(
-                f"'{name}' is float64, but the model takes {str(present.dtype).removeprefix('torch.')}. Convert it first."
+                f"'{name}' is float64, but the model takes "
+                f"{str(present.dtype).removeprefix('torch.')}. Convert it first."
             )
         values[name] = torch.from_numpy(dense(array).copy())
     collection = torch.export.ShapesCollection()

@@ -38,7 +38,8 @@ def _facts(path: Path, program: Program) -> dict[str, Any]:
 
 def _show(facts: dict[str, Any], program: Program) -> None:
     terminal.say(
-        f"{facts['file']}: {terminal.size_text(facts['file_bytes'])}, weights {terminal.size_text(facts['weight_bytes'])}"
+        f"{facts['file']}: {terminal.size_text(facts['file_bytes'])}, weights "
+        f"{terminal.size_text(facts['weight_bytes'])}"
     )
     for key, value in facts["metadata"].items():
         terminal.say(f"{key}: {value}")

@@ -20,6 +20,7 @@ class NamedModel:
     def require_example(self) -> Method:
         if self.example is None:
             raise InputError(
-                f"Kiln cannot tell what inputs '{self.name}' takes. Give example inputs, or --shape NAME=2,3:float32 for each."
+                f"Kiln cannot tell what inputs '{self.name}' takes. Give example inputs, or --shape "
+                "NAME=2,3:float32 for each."
             )
         return self.example

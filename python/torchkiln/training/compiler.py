@@ -34,7 +34,8 @@ def _training_options(
 def _note_already_captured(what: str, example: Method, loss: Any) -> None:
     if loss is not None or example.dynamic_shapes is not None:
         raise InputError(
-            f"{what} is already captured, so loss= and dynamic_shapes= cannot apply. Export a model that returns its loss."
+            f"{what} is already captured, so loss= and dynamic_shapes= cannot apply. Export a model "
+            "that returns its loss."
         )
     if not what.endswith(".kiln'"):
         log.warning(

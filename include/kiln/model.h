@@ -1,0 +1,35 @@
+#pragma once
+
+#include "kiln/compile.h"
+
+namespace kiln {
+
+struct Module;
+
+/// A model's graphs and weights before they are fitted to any runtime: what the exporters take. It never changes,
+/// and copies share it.
+class Model {
+ public:
+  explicit Model(std::shared_ptr<const Module> module) : module_(std::move(module)) {}
+  explicit Model(const Program& program);
+
+  static Model from_methods(const std::vector<ExportedMethod>& methods, const CompileOptions& options = {});
+  /// Any file that `compile_file` takes. A checkpoint gives its "step" if `for_training`, else its "predict";
+  /// either is then called "forward".
+  static Model from_file(const std::string& path, bool for_training, const CompileOptions& options = {});
+
+  /// With the weights that nothing writes made constant, and optimised.
+  Model for_inference(const CompileOptions& options = {}) const;
+  /// Each method's first result must be a loss. The method then also returns each trainable parameter's gradient,
+  /// under the parameter's name. Those parameters stay state, for the runtime to update.
+  Model with_gradients(const CompileOptions& options = {}) const;
+
+  std::vector<MethodSpec> methods() const;
+  std::string graph_text() const;
+  const Module& module() const { return *module_; }
+
+ private:
+  std::shared_ptr<const Module> module_;
+};
+
+}  // namespace kiln

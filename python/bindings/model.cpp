@@ -1,0 +1,21 @@
+#include "kiln/model.h"
+
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "arrays.h"
+
+namespace kiln::python {
+
+void bind_model(nb::module_& module) {
+  nb::class_<Model>(module, "Model")
+      .def(nb::init<const Program&>())
+      .def_static("from_methods", &Model::from_methods, ReleasesGil())
+      .def_static("from_file", &Model::from_file, ReleasesGil())
+      .def("for_inference", &Model::for_inference, ReleasesGil())
+      .def("with_gradients", &Model::with_gradients, ReleasesGil())
+      .def("methods", &Model::methods)
+      .def("graph_text", &Model::graph_text);
+}
+
+}  // namespace kiln::python

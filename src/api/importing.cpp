@@ -1,0 +1,66 @@
+#include "api/importing.h"
+
+#include "api/program_parts.h"
+#include "formats/kiln_file.h"
+#include "import/exported.h"
+#include "ir/printer.h"
+
+namespace kiln::detail {
+namespace {
+
+Module with_metadata(Module module, const CompileOptions& options) {
+  for (const auto& [key, value] : options.metadata) {
+    check_metadata_key(key);
+    module.metadata[key] = value;
+  }
+  return module;
+}
+
+Module import_sources(const std::vector<ExportedSource>& sources, const CompileOptions& options) {
+  settings_for(options.run);  // refuse a bad setting before the long work
+  Module module = with_metadata(import_exported(sources, options.seed), options);
+  observer_for(options)("import", module);
+  return module;
+}
+
+ExportedWeight checked(const std::string& name, const BorrowedWeight& weight) {
+  require<InputError>(weight.strides.size() == weight.shape.size(), "The weight '{}' needs one stride for each axis.",
+                      name);
+  return {weight.dtype, weight.shape, weight.strides, static_cast<const std::byte*>(weight.data), nullptr};
+}
+
+Module import_pt2(const std::string& path, const CompileOptions& options) {
+  require<FileError>(kind_of_file(path) == FileKind::Zip,
+                     "'{}' is not a .pt2 or .kiln file. Make one with torch.export.save or Program.save.", path);
+  try {
+    return import_sources({read_pt2(path)}, options);
+  } catch (const CaptureError& error) {
+    fail<FileError>("'{}' is damaged. {}", path, error.what());
+  }
+}
+
+}  // namespace
+
+StageObserver observer_for(const CompileOptions& options) {
+  return [&options](std::string_view stage, const Module& module) {
+    if (options.on_stage) options.on_stage(std::string(stage), [&] { return to_text(module); });
+  };
+}
+
+Module import_methods(const std::vector<ExportedMethod>& methods, const CompileOptions& options) {
+  std::vector<ExportedSource> sources;
+  for (const ExportedMethod& method : methods) {
+    sources.push_back({method.name, method.json, {}, method.symbol_names, method.positional_parameters});
+    for (const auto& [name, weight] : method.weights) sources.back().weights[name] = checked(name, weight);
+  }
+  return import_sources(sources, options);
+}
+
+Module import_file(const std::string& path, const CompileOptions& options) {
+  if (kind_of_file(path) != FileKind::Kiln) return import_pt2(path, options);
+  Module module = with_metadata(load_kiln_file(path), options);
+  observer_for(options)("load", module);
+  return module;
+}
+
+}  // namespace kiln::detail
