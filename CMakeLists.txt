@@ -34,6 +34,7 @@ if(KILN_SANITIZE)
 endif()
 
 include(cmake/dependencies.cmake)
+include(cmake/flatbuffers.cmake)
 include(cmake/rooms.cmake)
 
 kiln_room(core)
@@ -50,6 +51,8 @@ kiln_room(api USES engine import autodiff export)
 
 target_link_libraries(kiln_core PUBLIC kiln_fmt Threads::Threads)
 target_link_libraries(kiln_formats PUBLIC kiln_json)
+kiln_compile_schemas(formats)
+kiln_compile_schemas(export)
 set_source_files_properties(src/core/elements.cpp PROPERTIES COMPILE_OPTIONS -O3)
 include(cmake/instruction_sets.cmake)
 
