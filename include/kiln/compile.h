@@ -44,10 +44,21 @@ Program compile_file(const std::string& path, const CompileOptions& options = {}
 /// Weights whose names start with this belong to the loss, and stay out of `Trainer::state_dict`.
 constexpr std::string_view kLossPrefix = "kiln_loss.";
 
+/// What to put after a model that was captured without its loss.
+enum class AddedLoss : uint8_t {
+  None,
+  /// The step takes class labels last, and gives the loss and the scores.
+  CrossEntropy,
+  /// The same where the first result is [batch, classes], but giving the best class; otherwise none.
+  ClassifyIfScores,
+};
+
 struct TrainingOptions {
   Optimizer optimizer;
   /// Lets a lone "step" that draws no random numbers and writes no state also serve for evaluation.
   bool same_in_both_modes = false;
+  /// For a file, or such a lone method.
+  AddedLoss loss = AddedLoss::None;
   /// For an optimiser that has already run: its tensors by parameter and PyTorch's key, and each group's updates.
   std::map<std::pair<std::string, std::string>, Tensor> optimizer_state;
   std::vector<int64_t> updates_so_far;

@@ -31,9 +31,14 @@ void bind_optimizer(nb::module_& module) {
       .def_rw("groups", &Optimizer::groups, nb::rv_policy::copy)
       .def_rw("max_gradient_norm", &Optimizer::max_gradient_norm)
       .def_rw("accumulation_steps", &Optimizer::accumulation_steps);
+  nb::enum_<AddedLoss>(module, "AddedLoss")
+      .value("NONE", AddedLoss::None)
+      .value("CROSS_ENTROPY", AddedLoss::CrossEntropy)
+      .value("CLASSIFY_IF_SCORES", AddedLoss::ClassifyIfScores);
   nb::class_<TrainingOptions>(module, "TrainingOptions")
       .def(nb::init<Optimizer>())
       .def_rw("same_in_both_modes", &TrainingOptions::same_in_both_modes)
+      .def_rw("loss", &TrainingOptions::loss)
       .def_rw("updates_so_far", &TrainingOptions::updates_so_far)
       .def(
           "add_state",

@@ -27,6 +27,21 @@ def zoo_model(name):
     return enliven(model, torch.randn(4, 3, 224, 224))
 
 
+def smooth(model):
+    """The model's twin with no dropout and no kinks, where rounding cannot flip a decision and move a gradient."""
+    for module in list(model.modules()):
+        for rate in ("p", "drop_prob", "dropout"):
+            if type(getattr(module, rate, None)) is float:
+                setattr(module, rate, 0.0)
+        for name, child in module.named_children():
+            if isinstance(child, torch.nn.ReLU | torch.nn.ReLU6):
+                module.add_module(name, torch.nn.SiLU())
+            if isinstance(child, torch.nn.MaxPool2d):
+                window = child.kernel_size, child.stride, child.padding
+                module.add_module(name, torch.nn.AvgPool2d(*window, ceil_mode=child.ceil_mode))
+    return model
+
+
 class Function(torch.nn.Module):
     def __init__(self, function):
         super().__init__()

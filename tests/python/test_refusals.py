@@ -30,7 +30,8 @@ def test_every_unsupported_operator_is_listed_with_its_place():
         torchkiln.compile(Model(), (torch.eye(3),))
     caught.match(r"aten.linalg_eigvalsh.default.*\n +in the model at test_refusals.py:\d+: return self.parts")
     caught.match(
-        r"kiln_tests.mystery.default: a custom operator.*\n +in module 'parts.0' at test_refusals.py:\d+: return mystery"
+        r"kiln_tests.mystery.default: a custom operator.*\n"
+        r" +in module 'parts.0' at test_refusals.py:\d+: return mystery"
     )
 
 

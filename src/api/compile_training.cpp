@@ -1,0 +1,66 @@
+#include "api/classifier.h"
+#include "api/importing.h"
+#include "api/trainer_parts.h"
+#include "autodiff/update.h"
+#include "core/elements.h"
+
+namespace kiln {
+namespace {
+
+// A graph that draws no random numbers and writes no state is the same in either mode.
+void add_other_methods(Module& module, const TrainingOptions& training) {
+  require<InputError>(module.methods.size() == 1, "Only a model with one method can be trained, but this has {}.",
+                      module.methods.size());
+  const Method model = module.methods[0];
+  const bool wraps = training.loss == AddedLoss::CrossEntropy ||
+                     (training.loss == AddedLoss::ClassifyIfScores && detail::is_classifier(model));
+  const Method step = wraps ? detail::with_cross_entropy(model, training.loss == AddedLoss::ClassifyIfScores) : model;
+  const auto add = [&](const char* name, const Method& method) { module.methods.emplace_back(method).name = name; };
+  module.methods.clear();
+  add("step", step);
+  if (!model.graph.state_writes.empty()) return;
+  add("evaluate", step);
+  add("predict", model);
+}
+
+Trainer trainer_of(Module module, const TrainingOptions& training, const CompileOptions& options) {
+  for (auto& [name, entry] : module.state) {
+    std::erase_if(entry.keys, [](const std::string& key) { return key.starts_with(kLossPrefix); });
+  }
+  for (const auto& [key, value] : training.optimizer_state) {
+    const auto& [parameter, role] = key;
+    module.state[optimizer_state_name(role, parameter)].value = value.clone();
+  }
+  for (size_t group = 0; group < training.updates_so_far.size(); ++group) {
+    module.state[update_count_name(group)].value =
+        tensor_of<int64_t>(DType::Int64, {}, {training.updates_so_far[group]});
+  }
+  return detail::make_trainer({std::move(module), training.optimizer}, options.run, detail::observer_for(options));
+}
+
+}  // namespace
+
+Trainer compile_training(const std::vector<ExportedMethod>& methods, const TrainingOptions& training,
+                         const CompileOptions& options) {
+  Module module = detail::import_methods(methods, options);
+  if (training.same_in_both_modes) add_other_methods(module, training);
+  return trainer_of(std::move(module), training, options);
+}
+
+Trainer compile_training_file(const std::string& path, const TrainingOptions& training, const CompileOptions& options) {
+  Module module = detail::import_file(path, options);
+  if (detail::is_checkpoint(module)) {
+    require<InputError>(training.loss != AddedLoss::CrossEntropy, "'{}' is a checkpoint, and has its own loss.", path);
+    module = detail::to_checkpoint(std::move(module), path).module;
+    std::erase_if(module.state, [](const auto& entry) { return is_optimizer_state(entry.first); });
+  } else {
+    require<FileError>(std::ranges::any_of(module.state, [](const auto& entry) { return entry.second.requires_grad; }),
+                       "'{}' has no trainable parameters. A program for inference has them folded into constants: "
+                       "compile the model itself for training.",
+                       path);
+    add_other_methods(module, training);
+  }
+  return trainer_of(std::move(module), training, options);
+}
+
+}  // namespace kiln
