@@ -23,6 +23,12 @@ class Model {
   /// Each method's first result must be a loss. The method then also returns each trainable parameter's gradient,
   /// under the parameter's name. Those parameters stay state, for the runtime to update.
   Model with_gradients(const CompileOptions& options = {}) const;
+  /// The one method's first result must be a loss. The method then also updates the parameters. They, the optimiser's
+  /// tensors and "kiln:learning_rate", which has an element for each group, are state.
+  Model with_optimizer(const TrainingOptions& training, const CompileOptions& options = {}) const;
+
+  /// The same graphs on Kiln's own engine.
+  Program to_program(const RunOptions& options = {}) const;
 
   std::vector<MethodSpec> methods() const;
   std::string graph_text() const;

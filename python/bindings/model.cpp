@@ -14,6 +14,8 @@ void bind_model(nb::module_& module) {
       .def_static("from_file", &Model::from_file, ReleasesGil())
       .def("for_inference", &Model::for_inference, ReleasesGil())
       .def("with_gradients", &Model::with_gradients, ReleasesGil())
+      .def("with_optimizer", &Model::with_optimizer, ReleasesGil())
+      .def("to_program", &Model::to_program, ReleasesGil())
       .def("methods", &Model::methods)
       .def("graph_text", &Model::graph_text);
 }

@@ -4,6 +4,7 @@ from torchkiln._core import instruction_sets
 from torchkiln.compiler import compile, load
 from torchkiln.errors import BackendError, CaptureError, Error, FileError, InputError, UnsupportedError
 from torchkiln.example import Method
+from torchkiln.exporting import ExportedFile, export
 from torchkiln.program import Program
 from torchkiln.specs import Dim, ProfileStep, TensorSpec
 from torchkiln.structure import Output
@@ -18,6 +19,7 @@ __all__ = [
     "CaptureError",
     "Dim",
     "Error",
+    "ExportedFile",
     "FileError",
     "InputError",
     "Method",
@@ -30,6 +32,7 @@ __all__ = [
     "UnsupportedError",
     "compile",
     "compile_training",
+    "export",
     "instruction_sets",
     "load",
 ]

@@ -5,7 +5,12 @@ from types import ModuleType
 
 from torchkiln.errors import Error
 
-_EXTRAS = {"torch": "torch", "PIL": "models", "timm": "models", "torchvision": "models", "transformers": "models"}
+_EXTRAS = {
+    **dict.fromkeys(("PIL", "timm", "torchvision", "transformers"), "models"),
+    **{name: name for name in ("torch", "executorch", "iree", "onnx", "openvino")},
+    "ai_edge_litert": "litert",
+    "onnxruntime": "onnx",
+}
 
 
 def need(module: str, purpose: str) -> ModuleType:

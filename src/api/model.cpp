@@ -5,10 +5,13 @@
 #include "api/program_parts.h"
 #include "autodiff/backward.h"
 #include "autodiff/training.h"
+#include "core/elements.h"
 #include "ir/printer.h"
 
 namespace kiln {
 namespace {
+
+const std::string kLearningRate = "kiln:learning_rate";
 
 Model model_of(Module module) { return Model(std::make_shared<const Module>(std::move(module))); }
 
@@ -22,6 +25,42 @@ Module step_of(Module module) {
   std::erase_if(module.state, [](const auto& entry) { return is_optimizer_state(entry.first); });
   for (Method& method : module.methods) method.name = "forward";
   return module;
+}
+
+void add_optimizer_state(const TrainingOptions& training, State& state) {
+  for (const auto& [key, value] : training.optimizer_state) {
+    state[optimizer_state_name(key.second, key.first)].value = value.clone();
+  }
+  for (size_t group = 0; group < training.updates_so_far.size(); ++group) {
+    state[update_count_name(group)].value = tensor_of<int64_t>(DType::Int64, {}, {training.updates_so_far[group]});
+  }
+}
+
+// Puts constants in place of the step's last input, bar the learning rates, which a schedule must be able to change.
+void fix_settings(Method& step, const Optimizer& optimizer, State& state) {
+  std::vector<double> rates;
+  for (const ParameterGroup& group : optimizer.groups) rates.push_back(group.learning_rate);
+  state[kLearningRate].value = tensor_of(DType::Float32, {std::ssize(rates)}, rates);
+  Graph graph;
+  graph.symbols = step.graph.symbols;
+  graph.guards = step.graph.guards;
+  std::vector<Value> moved;
+  for (const Node& node : step.graph.nodes()) {
+    graph.origin = node.origin;
+    if (std::ssize(moved) == step.graph.inputs().back()) {
+      const Value rate = cast(graph.read_state(kLearningRate, {DType::Float32, {std::ssize(rates)}}), DType::Float64);
+      moved.push_back(update_slice(constant(graph, optimizer_settings(optimizer)), unsqueeze(rate, 1), 1, 0));
+      continue;
+    }
+    std::vector<Value> operands;
+    for (NodeId id : node.operands) operands.push_back(moved[id]);
+    moved.push_back(graph.add(node.op, operands, node.attributes));
+  }
+  for (NodeId id : step.graph.outputs) graph.outputs.push_back(moved[id].id());
+  for (const auto& [name, id] : step.graph.state_writes) graph.state_writes[name] = moved[id].id();
+  for (const auto& [index, id] : step.graph.input_writes) graph.input_writes[index] = moved[id].id();
+  step.graph = std::move(graph);
+  step.input_names.pop_back();
 }
 
 }  // namespace
@@ -52,6 +91,25 @@ Model Model::with_gradients(const CompileOptions& options) const {
   detail::observer_for(options)("differentiate", module);
   return optimized(freeze(std::move(module), trained), options);
 }
+
+Model Model::with_optimizer(const TrainingOptions& training, const CompileOptions& options) const {
+  detail::validate(training.optimizer);
+  require<UnsupportedError>(training.optimizer.accumulation_steps == 1,
+                            "An exported step cannot accumulate gradients. Export it without an optimiser.");
+  require<InputError>(module_->methods.size() == 1, "An optimiser needs a model with one method, but this has {}.",
+                      module_->methods.size());
+  Module module = *module_;
+  add_optimizer_state(training, module.state);
+  Method& method = module.methods[0];
+  method.graph = expand_composites(method.graph, has_gradient_rule);
+  method = training_step(method, training.optimizer, module.state);
+  method.name = module_->methods[0].name;
+  fix_settings(method, training.optimizer, module.state);
+  detail::observer_for(options)("differentiate", module);
+  return optimized(freeze(std::move(module), {kLearningRate}), options);
+}
+
+Program Model::to_program(const RunOptions& options) const { return detail::make_program(*module_, options); }
 
 std::vector<MethodSpec> Model::methods() const {
   std::vector<MethodSpec> specs;

@@ -53,6 +53,14 @@ def relative_error(got: Array, expected: Array) -> float:
     return float(difference / scale if scale else difference)
 
 
+def largest_error(got: Sequence[Array], expected: Sequence[Array]) -> float:
+    return max(map(relative_error, got, expected), default=0.0) if len(got) == len(expected) else math.inf
+
+
+def tolerance_of(method: CompiledMethod) -> float:
+    return max((_TOLERANCES.get(spec.dtype, _TOLERANCE) for spec in method.inputs + method.outputs), default=_TOLERANCE)
+
+
 def call_with(
     function: Callable[..., Any], method: CompiledMethod, arrays: Sequence[Array], in_torch: bool
 ) -> Callable[[], Any]:
@@ -85,7 +93,7 @@ def _sizes_at_bounds(method: CompiledMethod) -> Iterator[list[int]]:
                 yield found
 
 
-def _calls(method: CompiledMethod, first: list[Array], count: int) -> Iterator[tuple[str, list[Array]]]:
+def calls_for(method: CompiledMethod, first: list[Array], count: int) -> Iterator[tuple[str, list[Array]]]:
     generator = np.random.default_rng(1)
     yield "the inputs above", first
     for _ in range(count - 1):
@@ -116,18 +124,16 @@ def check(subject: Subject, name: str, first: list[Array]) -> None:
     # Running a .pt2 file in PyTorch would mean unpickling it.
     judge = "PyTorch" if in_torch else "Kiln's reference interpreter (a file holds no PyTorch model)"
     oracle = eager_method(subject, name) if in_torch else subject.program.clone().method(name).run_reference
-    tolerance = max(
-        (_TOLERANCES.get(spec.dtype, _TOLERANCE) for spec in method.inputs + method.outputs), default=_TOLERANCE
-    )
+    tolerance = tolerance_of(method)
     worst, labels = 0.0, []
-    for label, arrays in _calls(method, first, 3 if in_torch else 2):
+    for label, arrays in calls_for(method, first, 3 if in_torch else 2):
         with terminal.working(f"Checking with {label}"):
             got = list(leaves_of(call_with(method, method, arrays, in_torch)()))
             try:
                 expected = list(leaves_of(call_with(oracle, method, arrays, in_torch)()))
             except (RuntimeError, ValueError, IndexError, AssertionError) as failure:
                 raise Error(f"With {label}, Kiln gives a result but PyTorch fails: {failure}") from failure
-        error = max(map(relative_error, got, expected), default=0.0) if len(got) == len(expected) else math.inf
+        error = largest_error(got, expected)
         if not error <= tolerance:
             raise Error(
                 f"With {label}, the result differs from {judge}: the error is {error:.2g} of the "

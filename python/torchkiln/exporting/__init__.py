@@ -1,0 +1,66 @@
+"""Writes a model for another runtime. `targets` says what a format's module must offer."""
+
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from torchkiln._stages import log
+from torchkiln.errors import InputError
+from torchkiln.example import Method
+from torchkiln.exporting.source import Source, Training
+from torchkiln.exporting.written import ExportedFile, check_request, write_file
+
+__all__ = ["ExportedFile", "export"]
+
+
+def export(
+    model: Any,
+    args: Any = None,
+    path: str | os.PathLike[str] | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    dynamic_shapes: Any = None,
+    methods: Mapping[str, Any] | None = None,
+    train: bool = False,
+    loss: Callable[[Any, Any], Any] | None = None,
+    optimizer: Any = None,
+    max_grad_norm: float | None = None,
+    check: bool = False,
+    metadata: Mapping[str, str] | None = None,
+    seed: int | None = None,
+    dump: str | os.PathLike[str] | None = None,
+    **options: Any,
+) -> ExportedFile:
+    """Writes a model in the format that the path's suffix names: .pte, .mlir, .vmfb, .onnx, .tflite or .kiln.
+
+    Args:
+        model: As for `torchkiln.compile`, or a `Program` or `Trainer`.
+        args: Example positional arguments. Where the model needs none, the path may take their place.
+        path: The file to write. An existing one is replaced atomically.
+        kwargs, dynamic_shapes, methods, metadata, seed: As for `torchkiln.compile`.
+        train: Writes a training step, which returns the results and then the gradients. Each module trains in the
+            mode that it is in now. A .kiln file is then a checkpoint.
+        loss, max_grad_norm: As for `torchkiln.compile_training`.
+        optimizer: Makes the step update the parameters, in place of returning their gradients.
+        check: Runs the file in its own runtime against PyTorch, and raises BackendError if they differ.
+        dump: A folder to write the graph and the target's own stages to.
+        options: The format's own, such as `opset=` for ONNX. docs/export.md lists them.
+    """
+    if path is None and isinstance(args, str | os.PathLike):
+        args, path = None, args
+    if not isinstance(path, str | os.PathLike):
+        raise InputError("export() needs the file to write, as in torchkiln.export(model, (x,), 'model.onnx').")
+    if not train and (loss is not None or optimizer is not None):
+        raise InputError("loss= and optimizer= need train=True.")
+    if max_grad_norm is not None and optimizer is None:
+        raise InputError("max_grad_norm= needs optimizer=.")
+    check_request(Path(path), optimizer is not None, options)
+    training = Training(loss, optimizer, max_grad_norm) if train else None
+    source = Source(model, Method(args, kwargs, dynamic_shapes), methods, training, metadata, seed)
+    written = write_file(source, Path(path), None if dump is None else Path(dump), options)
+    if check:
+        from torchkiln.exporting.checking import check_file
+
+        log.info("%s", check_file(source, written))
+    return written

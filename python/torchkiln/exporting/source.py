@@ -1,0 +1,127 @@
+"""A model captured once, from which any number of files can be written."""
+
+import functools
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torchkiln import _core, _options, models
+from torchkiln._extras import need
+from torchkiln._stages import Stages
+from torchkiln.errors import InputError
+from torchkiln.example import Method
+from torchkiln.program import Program
+from torchkiln.training.compiler import _note_already_captured, _training_options, compile_training
+from torchkiln.training.trainer import Trainer
+
+
+@dataclass(frozen=True)
+class Training:
+    """Without an optimiser, the step returns gradients."""
+
+    loss: Callable[[Any, Any], Any] | None = None
+    optimizer: Any = None
+    max_grad_norm: float | None = None
+
+
+class Source:
+    def __init__(
+        self,
+        model: Any,
+        example: Method,
+        methods: Mapping[str, Any] | None = None,
+        training: Training | None = None,
+        metadata: Mapping[str, str] | None = None,
+        seed: int | None = None,
+    ) -> None:
+        self._by_name = isinstance(model, str)
+        if self._by_name and not models.is_file(model):
+            if training:
+                model, example = models.open_for_training(model, example, with_labels=training.loss is not None)
+            else:
+                model, example = models.open_with_example(model, example)
+        if isinstance(model, Trainer | Program) and training:
+            raise InputError(
+                f"A {type(model).__name__} cannot be exported for training. Export the model, or a checkpoint's file."
+            )
+        # What the caller gave, or the module that it names.
+        self.original = model.to_program() if isinstance(model, Trainer) else model
+        self.example = example
+        self.methods = methods
+        self.training = training
+        self._stages = Stages()
+        self._options = _options.compile_options(_options.run_options(1, True), self._stages, "fp32", metadata, seed)
+
+    @functools.cached_property
+    def model(self) -> _core.Model:
+        """Optimised, and with its backward pass if it is for training."""
+        imported = self._imported()
+        if not self.training:
+            return imported.for_inference(self._options)
+        if self.training.optimizer is None:
+            return imported.with_gradients(self._options)
+        names = None
+        if not (self._by_name or models.is_file(self.original)):
+            from torchkiln.capture.training import parameter_names
+
+            names = parameter_names(self.original, self.training.loss)
+        options, _ = _training_options(self.training.optimizer, names, self.training.max_grad_norm, 1)
+        return imported.with_optimizer(options, self._options)
+
+    def trainer(self) -> Trainer:
+        """For a .kiln file, which holds training as a checkpoint."""
+        assert self.training
+        return compile_training(
+            self.original,
+            self.example.args,
+            self.example.kwargs,
+            dynamic_shapes=self.example.dynamic_shapes,
+            metadata=self._options.metadata,
+            seed=self._options.seed,
+            **vars(self.training),
+        )
+
+    def _imported(self) -> _core.Model:
+        model = self.original
+        if not (isinstance(model, Program) or models.is_file(model)):
+            exported = self._captured()
+            self._stages.finished("capture")
+            return _core.Model.from_methods(exported, self._options)
+        what = "A Program" if isinstance(model, Program) else f"'{model}'"
+        if self.example.dynamic_shapes is not None or self.methods:
+            raise InputError(f"{what} is already captured, so its shapes and methods cannot be chosen here.")
+        if isinstance(model, Program):
+            return _core.Model(model._core)
+        if self.training:
+            _note_already_captured(what, self.example, self.training.loss)
+        return _core.Model.from_file(os.fspath(model), self.training is not None, self._options)
+
+    def _captured(self) -> list[_core.ExportedMethod]:
+        torch = need("torch", "Exporting a PyTorch model")
+        from torchkiln.capture import capture_methods
+        from torchkiln.capture.custom_backward import refusing_custom_backward
+
+        if not self.training:
+            return capture_methods(self.original, self.example, self.methods)
+        if not isinstance(self.original, torch.nn.Module):
+            _note_already_captured("An ExportedProgram", self.example, self.training.loss)
+            return capture_methods(self.original, self.example, self.methods)
+        step = self.step_of(self.original, self.training.loss)
+        with refusing_custom_backward(step, self.original):
+            return capture_methods(step, self.example, self.methods)
+
+    def step_of(self, module: Any, loss: Any) -> Any:
+        """The module whose first result is the loss."""
+        from torchkiln.capture.tracing import example_call
+        from torchkiln.capture.wrappers import MethodOf, WithLoss
+
+        if loss is None:
+            return module if self.methods else MethodOf(module, "forward")
+        args, _ = example_call(self.example)
+        if self.methods or not (callable(loss) and args):
+            raise InputError(
+                "loss= must be a function of the model's result and a target, which is the last positional example. "
+                "With methods=, each method must return its own loss instead."
+            )
+        return WithLoss(module, loss, len(args) - 1)

@@ -1,0 +1,75 @@
+"""Writing one file from a source."""
+
+import functools
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torchkiln import _core
+from torchkiln._files import replacing
+from torchkiln._stages import Stages
+from torchkiln.errors import FileError, InputError, UnsupportedError
+from torchkiln.exporting import targets
+from torchkiln.exporting.source import Source
+from torchkiln.signature import Signature
+
+
+class LoadedFile:
+    """An exported file in its own runtime, called as the model is. Its `runner` also gives gradients and state."""
+
+    def __init__(self, runner: targets.Runner, methods: Sequence[_core.MethodSpec]) -> None:
+        self.runner = runner
+        self._signatures = {spec.name: Signature(spec) for spec in methods}
+
+    def call(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
+        if method not in self._signatures:
+            raise InputError(f"This file has no method '{method}'. It has: {', '.join(self._signatures)}.")
+        return self._signatures[method].call(functools.partial(self.runner.run, method), args, kwargs)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.call("forward", *args, **kwargs)
+
+
+@dataclass(frozen=True)
+class ExportedFile(os.PathLike[str]):
+    """What `torchkiln.export` wrote. It can stand for its path."""
+
+    path: Path
+    methods: Sequence[_core.MethodSpec]
+
+    def __fspath__(self) -> str:
+        return os.fspath(self.path)
+
+    def load(self, threads: int | None = None, **options: Any) -> LoadedFile:
+        """Opens it in the runtime that it is for, with that runner's options."""
+        runner = targets.target_for(self.path.suffix).open_runner(self.path, self.methods, threads, **options)
+        return LoadedFile(runner, self.methods)
+
+
+def check_request(path: Path, has_optimizer: bool, options: dict[str, Any]) -> None:
+    """Before the long work, not after it."""
+    targets.check_options(path.suffix, options)
+    if has_optimizer and not targets.target_for(path.suffix).TAKES_OPTIMIZER:
+        raise UnsupportedError(f"A {path.suffix} file cannot hold an optimiser. Without one, it returns gradients.")
+    if not path.resolve().parent.is_dir():
+        raise FileError(f"Cannot write '{path}': its folder does not exist.")
+    if path.is_dir():
+        raise FileError(f"Cannot write '{path}': it is a folder.")
+
+
+def write_file(source: Source, path: Path, dump: Path | None, options: dict[str, Any]) -> ExportedFile:
+    """`dump` is a folder."""
+    if source.training and path.suffix.lower() == ".kiln":
+        trainer = source.trainer()
+        trainer.save(path)
+        return ExportedFile(path, [spec for spec in trainer._core.methods() if spec.name == "step"])
+    model = source.model
+    stages = Stages(dump)
+    if dump:
+        with replacing(dump / f"{path.stem}_graph.txt") as file:
+            file.write(model.graph_text().encode())
+    targets.target_for(path.suffix).write(model, path, dump and dump / path.stem, **options)
+    stages.finished(f"write {path.suffix}")
+    return ExportedFile(path, model.methods())

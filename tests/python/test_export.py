@@ -1,0 +1,75 @@
+"""What `torchkiln.export` and `kiln export` do for every format."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+import torchkiln
+from helpers import assert_same
+from torch import nn
+from torchkiln.cli import main
+from torchkiln.exporting import native
+
+SOURCE = """
+import torch
+
+class Good(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(3, 2)
+
+    def get_random_inputs(self):
+        return (torch.randn(4, 3),)
+"""
+
+
+def small_model():
+    return nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 3))
+
+
+def test_every_kind_of_model_is_taken(tmp_path):
+    model, x = small_model(), torch.randn(2, 4)
+    exported = torch.export.export(model, (x,))
+    torch.export.save(exported, tmp_path / "m.pt2")
+    assert_same(torchkiln.export(model, (x,), tmp_path / "a.kiln", check=True).load()(x), model(x))
+    for given in (exported, tmp_path / "m.pt2", torchkiln.compile(model, (x,))):
+        assert_same(torchkiln.load(torchkiln.export(given, tmp_path / "b.kiln", check=True))(x), model(x))
+
+
+def test_a_kiln_file_for_training_is_a_checkpoint(tmp_path):
+    model, args = small_model(), (torch.randn(6, 4), torch.randint(3, (6,)))
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.05)
+    written = torchkiln.export(
+        model, args, tmp_path / "m.kiln", train=True, loss=F.cross_entropy, optimizer=optimizer, check=True
+    )
+    trainer = torchkiln.load(written)
+    losses = [trainer.step(*args)[0] for _ in range(5)]
+    assert losses[-1] < losses[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "complaint"),
+    [
+        ("m.zip", {}, "must be one of"),
+        ("m.kiln", {"opset": 18}, "no option 'opset'"),
+        ("m.kiln", {"loss": F.mse_loss}, "need train=True"),
+        ("missing/m.kiln", {}, "folder does not exist"),
+    ],
+)
+def test_a_bad_request_is_refused_before_any_work(tmp_path, name, options, complaint):
+    with pytest.raises(torchkiln.Error, match=complaint):
+        torchkiln.export(None, (), tmp_path / name, **options)
+
+
+def test_the_check_catches_a_wrong_file(tmp_path, monkeypatch):
+    right = native.EngineRunner.run
+    monkeypatch.setattr(native.EngineRunner, "run", lambda *args: [result * 1.001 for result in right(*args)])
+    with pytest.raises(torchkiln.BackendError, match="differs from PyTorch"):
+        torchkiln.export(small_model(), (torch.randn(2, 4),), tmp_path / "m.kiln", check=True)
+
+
+def test_one_failure_does_not_stop_the_other_models(tmp_path, capsys):
+    (tmp_path / "models.py").write_text(SOURCE)
+    names = [f"{tmp_path}/models.py:{name}" for name in ("Missing", "Good")]
+    assert main(["export", *names, "--to", "kiln", "--outdir", str(tmp_path / "out"), "--check", "--dump"]) == 1
+    printed = capsys.readouterr()
+    assert "FAILED" in printed.out and "matches PyTorch" in printed.out and "no class 'Missing'" in printed.err
+    assert sorted(path.name for path in (tmp_path / "out").rglob("*")) == ["Good", "inf.kiln", "inf_graph.txt"]
