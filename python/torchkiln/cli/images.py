@@ -6,7 +6,7 @@ from typing import Any
 from torchkiln._extras import need
 from torchkiln.errors import FileError
 
-SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp")
+SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".gif", ".tif", ".tiff", ".jfif", ".ppm", ".pgm")
 
 
 def is_image(path: Path) -> bool:
@@ -17,7 +17,7 @@ def open_image(path: Path) -> Any:
     """An upright RGB image. What was transparent becomes white."""
     pillow = need("PIL.Image", "Reading an image")
     try:
-        with pillow.open(path, formats=["JPEG", "PNG", "BMP", "WEBP"]) as stored:
+        with pillow.open(path, formats=["JPEG", "PNG", "BMP", "WEBP", "GIF", "TIFF", "PPM"]) as stored:
             image = need("PIL.ImageOps", "Reading an image").exif_transpose(stored)
         if image.mode.startswith("I"):  # 16-bit grey, which a plain conversion would clip
             image = image.convert("I").point(lambda level: level * (1 / 257)).convert("L")

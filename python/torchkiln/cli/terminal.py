@@ -4,9 +4,10 @@ import contextlib
 import logging
 import re
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
 from rich.text import Text
 
@@ -45,6 +46,22 @@ def working(activity: str) -> Iterator[None]:
         return
     with Console(stderr=True).status(Text(_plain(activity)), refresh_per_second=4):
         yield
+
+
+@contextlib.contextmanager
+def progress(activity: str, total: int, shown: bool = True) -> Iterator[Callable[[int, str], None]]:
+    """Shows a bar on a terminal. The function that it gives takes the amount just done, and a note."""
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeRemainingColumn(),
+        TextColumn("{task.fields[note]}", markup=False),
+    )
+    hidden = not (shown and sys.stderr.isatty())
+    with Progress(*columns, console=Console(stderr=True), transient=True, refresh_per_second=4, disable=hidden) as bar:
+        task = bar.add_task(_plain(activity), total=total, note="")
+        yield lambda amount, note: bar.update(task, advance=amount, note=note)
 
 
 class _StderrHandler(logging.Handler):

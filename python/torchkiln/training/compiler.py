@@ -1,6 +1,7 @@
 """From a model, a loss and an optimiser to a trainer."""
 
 import os
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,6 +13,8 @@ from torchkiln.example import Method
 from torchkiln.training import data_parallel as parallel
 from torchkiln.training.optimizers import Optimizer, TorchOptimizer, describe_plain
 from torchkiln.training.trainer import Trainer
+
+CLASSIFY = "classify"
 
 
 def _training_options(
@@ -31,11 +34,18 @@ def _training_options(
     return options, followed
 
 
+def _is_plain_cross_entropy(loss: Any) -> bool:
+    torch = sys.modules.get("torch")
+    if torch is not None and type(loss) is torch.nn.CrossEntropyLoss:
+        return (loss.weight, loss.ignore_index, loss.reduction, loss.label_smoothing) == (None, -100, "mean", 0.0)
+    return torch is not None and loss is torch.nn.functional.cross_entropy
+
+
 def _note_already_captured(what: str, example: Method, loss: Any) -> None:
     if loss is not None or example.dynamic_shapes is not None:
         raise InputError(
-            f"{what} is already captured, so loss= and dynamic_shapes= cannot apply. Export a model "
-            "that returns its loss."
+            f"{what} is already captured, so this loss= or dynamic_shapes= cannot apply. "
+            "Pass the nn.Module, or export a model that returns its loss."
         )
     if not what.endswith(".kiln'"):
         log.warning(
@@ -45,12 +55,21 @@ def _note_already_captured(what: str, example: Method, loss: Any) -> None:
         )
 
 
+def _loss_after_capture(what: str, example: Method, loss: Any, summarize: Any) -> _core.AddedLoss:
+    """A captured graph can be given only a loss that Kiln writes itself."""
+    added = _core.AddedLoss.CLASSIFY_IF_SCORES if loss == CLASSIFY else _core.AddedLoss.NONE
+    if _is_plain_cross_entropy(loss):
+        added = _core.AddedLoss.CROSS_ENTROPY
+    _note_already_captured(what, example, loss if added is _core.AddedLoss.NONE or summarize else None)
+    return added
+
+
 def compile_training(
     model: Any,
     args: Any = None,
     kwargs: Mapping[str, Any] | None = None,
     *,
-    loss: Callable[[Any, Any], Any] | None = None,
+    loss: Callable[[Any, Any], Any] | str | None = None,
     optimizer: Any = None,
     dynamic_shapes: Any = None,
     max_grad_norm: float | None = None,
@@ -71,6 +90,7 @@ def compile_training(
         args: Example positional arguments. With `loss`, the last one is the target.
         kwargs: Example keyword arguments.
         loss: A function of the model's result and the target. Without it, the model's first result is the loss.
+            "classify" is cross-entropy that needs no PyTorch, with the best class as the second result.
         optimizer: A `torch.optim` SGD, Adam or AdamW over the model's parameters, or a `torchkiln.Optimizer`.
             By default, plain SGD at a rate of 0.001.
         dynamic_shapes: As for `torchkiln.compile`. Without it, the batch size may vary and nothing else.
@@ -84,28 +104,32 @@ def compile_training(
     options = _options.compile_options(_options.run_options(threads, winograd), stages, precision, metadata, seed)
     example = Method(args, kwargs, dynamic_shapes)
     if models.is_file(model):
-        _note_already_captured(f"'{model}'", example, loss)
         training, followed = _training_options(optimizer, None, max_grad_norm, accumulation_steps)
+        training.loss = _loss_after_capture(f"'{model}'", example, loss, summarize)
         core = _core.compile_training_file(os.fspath(model), training, options)
     else:
         torch = need("torch", "Compiling a PyTorch model")
         from torchkiln.capture import serialize
         from torchkiln.capture.training import capture_training, parameter_names
+        from torchkiln.training import classifiers
 
         by_name = isinstance(model, str)
         if by_name:
             model, example = models.open_for_training(model, example, with_labels=loss is not None)
         if not isinstance(model, torch.nn.Module | torch.export.ExportedProgram):
             raise InputError(
-                f"The model must be an nn.Module, an ExportedProgram, a file or a model's name, but is a {type(model).__name__}."
+                "The model must be an nn.Module, an ExportedProgram, a file or a model's name, "
+                f"but is a {type(model).__name__}."
             )
         training, followed = _training_options(
             optimizer, None if by_name else parameter_names(model, loss), max_grad_norm, accumulation_steps
         )
         if isinstance(model, torch.nn.Module):
+            if loss == CLASSIFY:
+                loss, summarize = classifiers.cross_entropy, summarize or classifiers.best_class
             methods = capture_training(model, example, loss, summarize)
         else:
-            _note_already_captured("An ExportedProgram", example, loss)
+            training.loss = _loss_after_capture("An ExportedProgram", example, loss, summarize)
             methods, training.same_in_both_modes = [serialize("step", model)], True
         stages.finished("capture")
         core = _core.compile_training(methods, training, options)

@@ -1,10 +1,17 @@
 """Several processes that train one model on `torch.distributed`, each with its own share of every batch."""
 
+import contextlib
+import os
 import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from torchkiln import _arrays, _core
 from torchkiln._arrays import Array
+from torchkiln._extras import need
 from torchkiln.errors import BackendError, InputError
 
 # Smaller tensors travel together, since each exchange has a fixed cost.
@@ -46,3 +53,36 @@ def join(trainer: _core.Trainer, wanted: bool | None) -> None:
         distributed.broadcast(sys.modules["torch"].from_numpy(array.reshape(-1).view("uint8")), src=0)
     trainer.set_exchange(_average, distributed.get_rank())
     trainer.load_state_dict(weights)
+
+
+@dataclass(frozen=True)
+class Team:
+    """This process's place among those that `torchrun` started, and its share of the machine's cores."""
+
+    rank: int = 0
+    size: int = 1
+    threads: int | None = None
+
+    def total(self, numbers: list[float]) -> list[float]:
+        if self.size == 1:
+            return numbers
+        means = np.array(numbers)
+        _average([means])
+        return list(means * self.size)
+
+
+@contextlib.contextmanager
+def launched_team() -> Iterator[Team]:
+    if int(os.environ.get("WORLD_SIZE", "1")) == 1 or "RANK" not in os.environ:
+        yield Team()
+        return
+    distributed = need("torch.distributed", "Training under torchrun")
+    distributed.init_process_group("gloo")
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    share = max(cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1")), 1)
+    try:
+        yield Team(
+            distributed.get_rank(), distributed.get_world_size(), None if "KILN_THREADS" in os.environ else share
+        )
+    finally:
+        distributed.destroy_process_group()

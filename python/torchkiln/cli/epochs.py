@@ -1,0 +1,98 @@
+"""Passes over a data set. The order of the samples depends only on the seed and the epoch, so a run can resume."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from torchkiln._arrays import Array
+from torchkiln.cli import terminal
+from torchkiln.errors import Error
+from torchkiln.training.data_parallel import Team
+from torchkiln.training.trainer import Trainer
+
+# A long epoch also saves on the way.
+_SECONDS_BETWEEN_SAVES = 300
+
+
+@dataclass
+class Samples:
+    read: Callable[[Array], Array]
+    labels: Array
+
+
+@dataclass
+class Score:
+    loss: float = 0.0
+    right: float = 0.0
+    count: float = 0.0
+
+    def add(self, results: tuple[Array, ...], labels: Array) -> None:
+        """A model that works out its own loss need not say what it predicts."""
+        self.loss += float(results[0].item()) * len(labels)
+        self.count += len(labels)
+        second = results[1] if len(results) > 1 else np.empty(0)
+        guesses = second.argmax(1) if second.ndim == 2 and second.dtype.kind == "f" else second
+        self.right += float((guesses[: len(labels)] == labels).sum()) if len(guesses) >= len(labels) else math.nan
+
+    def __str__(self) -> str:
+        accuracy = "" if math.isnan(self.right) else f", accuracy {self.right / max(self.count, 1):.2%}"
+        return f"loss {self.loss / max(self.count, 1):.4f}{accuracy}"
+
+
+def _flat(results: object) -> tuple[Array, ...]:
+    values = results.values() if hasattr(results, "values") else results
+    return (values,) if isinstance(values, np.ndarray) else tuple(values)  # type: ignore[arg-type]
+
+
+@dataclass
+class Epochs:
+    trainer: Trainer
+    team: Team
+    batch_size: int
+    # Whether the trainer takes only one batch size.
+    is_fixed: bool
+    seed: int
+
+    def _batches(self, count: int, epoch: int) -> Iterator[Array]:
+        order = np.random.default_rng([self.seed, epoch]).permutation(count)
+        starts = list(range(0, count, self.batch_size))
+        # BatchNorm cannot train on one sample, so a remainder that small joins the batch before it.
+        if not self.is_fixed and len(starts) > 1 and count - starts[-1] < 2 * self.team.size <= self.batch_size:
+            starts.pop()
+        for batch in np.split(order, starts[1:]):
+            if len(batch) >= (self.batch_size if self.is_fixed else self.team.size):
+                yield batch
+
+    def train(self, samples: Samples, epoch: int, seen: int, label: str, save: Callable[[int], None]) -> Score:
+        """Skips the first `seen` samples. Calls `save` now and then with the count so far."""
+        score, done, saved = Score(), 0, time.monotonic()
+        with terminal.progress(label, len(samples.labels), shown=self.team.rank == 0) as advance:
+            for batch in self._batches(len(samples.labels), epoch):
+                done += len(batch)
+                if done > seen:
+                    # Equal shares make the mean of the processes' gradients that of the batch.
+                    own = batch[self.team.rank :: self.team.size][: len(batch) // self.team.size]
+                    score.add(_flat(self.trainer.step(samples.read(own), samples.labels[own])), samples.labels[own])
+                if not math.isfinite(score.loss):
+                    raise Error(f"The loss became {score.loss} in epoch {epoch + 1}. Try a lower --lr.")
+                advance(len(batch), str(score))
+                if time.monotonic() - saved > _SECONDS_BETWEEN_SAVES:
+                    save(done)
+                    saved = time.monotonic()
+        return Score(*self.team.total([score.loss, score.right, score.count]))
+
+    def validate(self, samples: Samples) -> Score:
+        score, size = Score(), self.batch_size // self.team.size
+        own = np.arange(len(samples.labels))[self.team.rank :: self.team.size]
+        with terminal.progress("Validating", len(own), shown=self.team.rank == 0) as advance:
+            for start in range(0, len(own), size):
+                batch = own[start : start + size]
+                filled = np.resize(batch, size) if self.is_fixed else batch
+                score.add(
+                    _flat(self.trainer.evaluate(samples.read(filled), samples.labels[filled])), samples.labels[batch]
+                )
+                advance(len(batch), str(score))
+        return Score(*self.team.total([score.loss, score.right, score.count]))

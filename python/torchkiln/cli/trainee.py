@@ -1,0 +1,143 @@
+"""The model that `kiln train` and `kiln compile --train` work on, and the options that say how to train it."""
+
+import argparse
+import dataclasses
+import math
+from typing import Any
+
+from torchkiln import models
+from torchkiln._stages import log
+from torchkiln.cli import pictures, subject, terminal
+from torchkiln.cli.datasets import Data
+from torchkiln.cli.shapes import ShapeOption
+from torchkiln.errors import InputError
+from torchkiln.example import Method
+from torchkiln.models.named import NamedModel
+from torchkiln.training.compiler import CLASSIFY, compile_training
+from torchkiln.training.optimizers import Optimizer
+from torchkiln.training.trainer import Trainer
+
+_ARGUMENTS = ("classes", "trainable", "optimizer", "lr", "momentum", "weight_decay", "seed")
+_USUAL_IMAGE = (3, 224, 224)
+
+
+def at_least(least: float, kind: type = int) -> Any:
+    def number(text: str) -> Any:
+        if not least <= (value := kind(text)) < math.inf:
+            raise argparse.ArgumentTypeError(f"must be at least {least}")
+        return value
+
+    return number
+
+
+def add_arguments(parser: Any) -> None:
+    parser.add_argument("--classes", type=at_least(2), metavar="N", help="give the model a new head with N classes")
+    parser.add_argument(
+        "--trainable",
+        action="extend",
+        type=lambda text: [pattern.strip() for pattern in text.split(",")],
+        metavar="PATTERN",
+        help="train only these parameters, as in 'fc.*', and freeze the BatchNorm statistics of the rest",
+    )
+    parser.add_argument("--optimizer", choices=("adamw", "adam", "sgd"), help="default: adamw")
+    parser.add_argument("--lr", type=at_least(0, float), metavar="X", help="the learning rate (default: 0.001)")
+    parser.add_argument("--momentum", type=at_least(0, float), metavar="X", help="for sgd (default: 0.9)")
+    parser.add_argument("--weight-decay", type=at_least(0, float), metavar="X", help="default: 0.01 for adamw, else 0")
+    parser.add_argument("--seed", type=at_least(0), metavar="N", help="for dropout and the data's order (default: 0)")
+
+
+def given_arguments(options: argparse.Namespace) -> list[str]:
+    return [f"--{name.replace('_', '-')}" for name in _ARGUMENTS if getattr(options, name) is not None]
+
+
+def _settings(options: argparse.Namespace) -> dict[str, Any]:
+    kind = options.optimizer or "adamw"
+    if options.momentum is not None and kind != "sgd":
+        raise InputError("--momentum applies only with --optimizer sgd.")
+    chosen = {key: value for key in ("lr", "momentum", "weight_decay") if (value := getattr(options, key)) is not None}
+    usual = Optimizer(kind, momentum=0.9 * (kind == "sgd"), weight_decay=0.01 * (kind == "adamw"))
+    engine = {key: getattr(options, key) for key in ("threads", "winograd", "dump") if key in options}
+    return engine | {"optimizer": dataclasses.replace(usual, **chosen), "seed": options.seed or 0}
+
+
+def _example(named: NamedModel, options: argparse.Namespace, data: Data | None) -> Method:
+    """A model that brings its own image size keeps it; any other takes the data as they are."""
+    from torchkiln.cli import examples
+
+    shapes = options.shape
+    if data and not shapes and not (data.holds_images and named.example):
+        is_whole = not data.holds_images and getattr(data.samples, "dtype", None) in ("int32", "int64")
+        shapes = [ShapeOption(None, (2, *(data.sample_shape or _USUAL_IMAGE)), "int64" if is_whole else "float32")]
+    return examples.example_for(named, "forward", shapes, {})
+
+
+def _classes_wanted(options: argparse.Namespace, data: Data | None, present: int) -> int | None:
+    """None if the model's own head will do."""
+    if data is None or data.classes is None:
+        return None if options.classes in (None, present) else int(options.classes)
+    if options.classes is not None and options.classes < len(data.classes):
+        raise InputError(f"--classes is {options.classes}, but the data have {len(data.classes)} class folders.")
+    wanted = options.classes or len(data.classes)
+    return None if wanted == present else wanted
+
+
+def _compile_named(options: argparse.Namespace, data: Data | None) -> Trainer:
+    named = subject.open_named(options.model)
+    import torch
+
+    from torchkiln.capture.diagnosis import explain
+    from torchkiln.capture.tracing import example_call
+    from torchkiln.training import classifiers
+
+    example = _example(named, options, data)
+    args, kwargs = example_call(example)
+    try:
+        with torch.no_grad():
+            scores = classifiers.scores_of(named.module(*args, **kwargs))
+    except Exception as error:  # whatever the user's model raises
+        raise explain("forward", error) from error
+    is_classifier = isinstance(scores, torch.Tensor) and scores.dim() == 2
+    if not is_classifier and options.classes:
+        raise InputError(f"--classes needs a model that gives [batch, classes] scores, and '{named.name}' does not.")
+
+    classes, fresh = named.classes, []
+    if is_classifier and (wanted := _classes_wanted(options, data, scores.shape[1])):
+        classes, fresh = None, classifiers.replace_head(named.module, scores.shape[1], wanted)
+        log.warning("A new head with %d classes takes the place of the model's own: %s.", wanted, ", ".join(fresh))
+    named.module.train()
+    if options.trainable:
+        classifiers.train_only(named.module, options.trainable)
+    if frozen := [name for name in fresh if not named.module.get_parameter(name).requires_grad]:
+        raise InputError(f"--trainable leaves out '{frozen[0]}', which is new and so would stay random.")
+
+    is_image = bool(args) and pictures.takes_images(args[0].shape[1:])
+    image_format = pictures.format_of(tuple(args[0].shape[1:]), named.preprocess) if is_image else None
+    if is_classifier:
+        if len(scores) == 1 and len(args) == 1 and not kwargs:  # BatchNorm cannot train on one value
+            args = (torch.cat([args[0]] * 2),)
+        args = (*args, torch.zeros(len(args[0]) if args else len(scores), dtype=torch.int64))
+    with terminal.working(f"Compiling {options.model}"):
+        return compile_training(
+            named.module,
+            args,
+            kwargs,
+            loss=CLASSIFY if is_classifier else None,
+            dynamic_shapes=None if is_classifier else example.dynamic_shapes,
+            metadata={"source": options.model} | pictures.as_metadata(image_format, None if data else classes),
+            **_settings(options),
+        )
+
+
+def compile_trainee(options: argparse.Namespace, data: Data | None = None) -> Trainer:
+    if options.method != "forward":
+        raise InputError("Only forward() can be trained from the command line.")
+    if not models.is_file(options.model):
+        return _compile_named(options, data)
+    for name in ("classes", "trainable", "shape"):
+        if getattr(options, name):
+            raise InputError(
+                f"'{options.model}' is already captured, so --{name} cannot change it. "
+                "Give that option with the model's name or its Python file."
+            )
+    with terminal.working(f"Compiling {options.model}"):
+        return compile_training(options.model, loss=CLASSIFY, **_settings(options))

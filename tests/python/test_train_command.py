@@ -1,0 +1,157 @@
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import textwrap
+
+import numpy as np
+import pytest
+import timm
+import torch
+import torchkiln
+from helpers import assert_same, run_without_pytorch
+from PIL import Image
+from torchkiln.cli import main
+
+SOURCE = """
+    from torch import nn
+
+    def Plain():
+        return nn.Sequential(nn.Flatten(), nn.Linear(4, 16), nn.Tanh(), nn.Linear(16, 2))
+
+    def Noisy():
+        return nn.Sequential(nn.Linear(4, 16), nn.BatchNorm1d(16), nn.Dropout(0.2), nn.Linear(16, 2))
+"""
+
+
+@pytest.fixture
+def kiln(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "net.py").write_text(textwrap.dedent(SOURCE))
+    x = np.random.default_rng(0).standard_normal((200, 4))
+    np.savez("points.npz", x=x, y=(x[:, 0] > x[:, 1]).astype(np.uint8))
+
+    def run(command, status=0):
+        assert main(command.split()) == status
+        printed = capsys.readouterr()
+        return printed.out + printed.err
+
+    return run
+
+
+@pytest.fixture
+def photos(tmp_path):
+    """A small model in the hub's layout, and dark and light pictures as people keep them."""
+    timm.models._hub.save_for_hf(timm.create_model("test_resnet"), tmp_path / "model", safe_serialization=True)
+    upright = Image.Exif()
+    upright[0x0112] = 6
+    for name, level in (("dark", 30), ("light é", 220)):
+        folder = tmp_path / "photos" / name
+        (folder / "more").mkdir(parents=True)
+        for i in range(3):
+            Image.new("RGB", (50, 30), (level + i,) * 3).save(folder / f"{i}.JPG", exif=upright)
+            Image.new("L", (20, 40), level - i).save(folder / f"{i}.png")
+            Image.new("RGBA", (9, 9), (level, level, level - i, 255)).save(folder / "more" / f"{i}.PNG")
+        (folder / "._0.jpg").write_text("a resource fork")
+        (folder / "Thumbs.db").write_text("not an image")
+    (tmp_path / "photos" / ".ipynb_checkpoints").mkdir()
+    return tmp_path / "photos"
+
+
+def last_accuracy(report):
+    return float(re.findall(r"validation loss [0-9.]+, accuracy ([0-9.]+)%", report)[-1])
+
+
+def test_learns_and_resumes_bit_for_bit(kiln, tmp_path):
+    command = "train net.py:Noisy --data points.npz --lr 0.02 --batch-size 16"
+    assert last_accuracy(kiln(f"{command} -o whole.kiln --epochs 4")) >= 90
+    assert "starts afresh" in kiln(f"{command} -o parts.kiln --epochs 2 --resume")
+    report = kiln(f"{command} -o parts.kiln --epochs 4 --resume")
+    assert "epoch 3/4" in report and "epoch 2/4" not in report
+    assert (tmp_path / "whole.kiln").read_bytes() == (tmp_path / "parts.kiln").read_bytes()
+    assert "has had 4 epochs" in kiln(f"{command} -o parts.kiln --epochs 4 --resume")
+
+
+def test_a_compiled_checkpoint_gives_loss_and_class_and_trains_with_no_pytorch(kiln):
+    kiln("compile net.py:Noisy --train --shape 8,4 --lr 0.02 -o start.kiln")
+    loss, classes = torchkiln.load("start.kiln").step(torch.randn(5, 4), torch.ones(5, dtype=torch.int64))
+    assert (loss.shape, classes.shape, classes.dtype) == ((), (5,), torch.int64)
+    command = "train start.kiln --data points.npz --val points.npz --lr 0.02 -o tuned.kiln"
+    assert last_accuracy(run_without_pytorch(f"from torchkiln.cli import main; exit(main({command.split()}))")) >= 90
+
+
+def test_a_pt2_classifier_trains_at_its_own_batch_size(kiln):
+    torch.export.save(torch.export.export(torch.nn.Linear(4, 2), (torch.randn(7, 4),)), "linear.pt2")
+    assert last_accuracy(kiln("train linear.pt2 --data points.npz --lr 0.05 -o tuned.kiln")) >= 90
+    assert "exactly 7" in kiln("train linear.pt2 --data points.npz --batch-size 8 -o tuned.kiln", status=1)
+
+
+def test_fine_tunes_on_a_folder_with_a_frozen_trunk(kiln, photos):
+    report = kiln("train hf:./model --data photos --val photos --trainable fc.* --lr 0.05 --epochs 8 -o tuned.kiln")
+    assert "Training on 18 samples" in report and "Leaving out 2 files" in report
+    assert last_accuracy(report) == 100
+    tuned, before = torchkiln.load("tuned.kiln").state_dict(), timm.create_model("local-dir:model", pretrained=True)
+    assert tuned.pop("fc.bias").shape == (2,) and len(tuned.pop("fc.weight")) == 2
+    assert_same(tuned, {name: before.state_dict()[name] for name in tuned}, 0)
+
+    (photos / "dark" / "cut.jpeg").write_bytes((photos / "dark" / "0.JPG").read_bytes()[:200])
+    assert "cut.jpeg" in kiln("train tuned.kiln --data photos -o again.kiln", status=1)
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        ("--data nowhere", "no such file or folder"),
+        ("--data .", "has no images in class folders"),
+        ("--data labels.npz", "have the label 5"),
+        ("--data uneven.npz", "one whole-number label for each sample"),
+        ("--data points.npz --trainable head.*", "No parameter matches 'head.*'. The model has: 1.*, 3.*"),
+        ("--data points.npz --classes 3 --trainable 1.*", "would stay random"),
+        ("--data points.npz --optimizer sgd --lr 1e38", "Try a lower --lr"),
+    ],
+)
+def test_refusals_write_nothing(kiln, tmp_path, options, complaint):
+    np.savez("labels.npz", x=np.zeros((4, 4)), y=np.array([0, 1, 5, 1]))
+    np.savez("uneven.npz", x=np.zeros((4, 4)), y=np.zeros(3))
+    assert complaint in kiln(f"train net.py:Plain -o out.kiln {options}", status=1)
+    assert not (tmp_path / "out.kiln").exists()
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+def test_an_interrupted_run_leaves_its_last_checkpoint_whole(kiln, ending):
+    kiln("compile net.py:Plain --train --shape 8,4 -o start.kiln")
+    command = [sys.executable, "-m", "torchkiln", "train", "start.kiln", "--data", "points.npz", "-o", "out.kiln"]
+    restore = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731 (a background job ignores it)
+    with subprocess.Popen([*command, "--epochs", "1000000"], stdout=subprocess.PIPE, preexec_fn=restore) as child:
+        next(line for line in child.stdout if line.startswith(b"epoch 5/"))
+        child.send_signal(ending)
+        child.stdout.read()
+    assert child.returncode == (130 if ending == signal.SIGINT else -signal.SIGKILL)
+    assert int(re.search(r'"epochs": (\d+)', torchkiln.load("out.kiln").metadata["progress"])[1]) >= 5
+
+
+def test_two_processes_with_half_the_batch_each_match_one(kiln):
+    command = "train net.py:Plain --data points.npz --batch-size 20 --epochs 2 --optimizer sgd --lr 0.1"
+    alone = kiln(f"{command} -o one.kiln")
+    # The processes get what torchrun gives them. Its own store would listen on every interface, so this one stands in.
+    listener = socket.create_server(("127.0.0.1", 0))
+    port = listener.getsockname()[1]
+    store = torch.distributed.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
+    shared = os.environ | {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(store.port),
+        "WORLD_SIZE": "2",
+        "LOCAL_WORLD_SIZE": "2",
+        "TORCHELASTIC_USE_AGENT_STORE": "True",
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
+    arguments = [sys.executable, "-m", "torchkiln", *command.split(), "-o", "two.kiln"]
+    children = [
+        subprocess.Popen(arguments, env=shared | {"RANK": rank}, stdout=subprocess.PIPE, text=True) for rank in "01"
+    ]
+    first, second = (child.communicate(timeout=600)[0] for child in children)
+    assert [child.returncode for child in children] == [0, 0]
+    assert last_accuracy(first) == last_accuracy(alone) and not second
+    assert_same(torchkiln.load("two.kiln").state_dict(), torchkiln.load("one.kiln").state_dict())
