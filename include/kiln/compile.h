@@ -76,4 +76,10 @@ Trainer compile_training_file(const std::string& path, const TrainingOptions& tr
 /// The ATen operators that can be imported, besides their in-place and `_copy` forms.
 std::vector<std::string> supported_operators();
 
+/// Is given, as JSON, a call of an operator that the importer lacks. Returns a graph of simpler ones, or else nothing.
+using Decomposer = std::function<std::optional<std::string>(const std::string& call)>;
+
+/// For the whole process, as PyTorch's own decompositions are. The Python package sets one that asks PyTorch.
+void set_decomposer(Decomposer decomposer);
+
 }  // namespace kiln

@@ -34,4 +34,6 @@ Program compile_file(const std::string& path, const CompileOptions& options) {
 
 std::vector<std::string> supported_operators() { return imported_operators(); }
 
+void set_decomposer(Decomposer function) { decomposer() = std::move(function); }
+
 }  // namespace kiln

@@ -32,7 +32,9 @@ MethodSpec describe(const Method& method) {
                   .outputs = describe(graph, graph.outputs, method.output_names),
                   .structure = method.structure,
                   .gradient_count = method.gradient_count};
-  for (int i = 0; i < std::ssize(graph.symbols); ++i) spec.sizes.push_back(describe(Dim::symbol(i, graph.symbols[i])));
+  for (int i = 0; i < std::ssize(graph.symbols); ++i) {
+    if (!graph.symbols[i].from_data) spec.sizes.push_back(describe(Dim::symbol(i, graph.symbols[i])));
+  }
   for (const auto& [index, id] : graph.input_writes) spec.changed_inputs.push_back(index);
   for (const Node& node : graph.nodes()) {
     if (node.op > Op::Constant) ++spec.operators[to_text(node.op)];

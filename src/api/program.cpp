@@ -119,10 +119,12 @@ std::vector<MethodSpec> Program::methods() const {
   return specs;
 }
 
-std::optional<std::vector<Sizes>> Program::input_shapes(std::string_view method, const Sizes& sizes) const {
+std::optional<std::vector<Sizes>> Program::input_shapes(std::string_view method, const Sizes& given) const {
   const Graph& graph = parts_->engine->module().methods[parts_->engine->method_index(method)].graph;
-  require<InputError>(sizes.size() == graph.symbols.size(), "{}() has {} sizes, but got {}.", method,
-                      graph.symbols.size(), sizes.size());
+  const auto count = std::ranges::count(graph.symbols, false, &Symbol::from_data);
+  require<InputError>(std::ssize(given) == count, "{}() has {} sizes, but got {}.", method, count, given.size());
+  Sizes sizes = given;
+  while (sizes.size() < graph.symbols.size()) sizes.push_back(graph.symbols[sizes.size()].min);
   for (size_t i = 0; i < sizes.size(); ++i) {
     if (sizes[i] < graph.symbols[i].min || sizes[i] > graph.symbols[i].max) return std::nullopt;
   }

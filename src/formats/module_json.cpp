@@ -1,5 +1,7 @@
 #include "formats/module_json.h"
 
+#include <algorithm>
+
 #include "ir/dim_parser.h"
 
 namespace kiln {
@@ -19,6 +21,16 @@ class Writer {
   Json operator()(const Shape& values) const { return {{"dims", each(values, dim)}}; }
   Json operator()(const Tensor& value) { return {{"tensor", tensor(value)}}; }
 
+  // The results of one branch or loop share its subgraphs, so each is stored once, after those inside it.
+  Json operator()(const Subgraph& value) {
+    if (!subgraph_places_.contains(value.get())) {
+      Json json = nodes_of(*value);
+      subgraph_places_[value.get()] = subgraphs_.size();
+      subgraphs_.push_back(std::move(json));
+    }
+    return {{"subgraph", subgraph_places_.at(value.get())}};
+  }
+
   // Methods share their weights, so each is stored once.
   size_t tensor(const Tensor& value) {
     const auto [entry, is_new] = places_.try_emplace({value.bytes(), value.dtype(), value.shape()}, tensors_.size());
@@ -28,19 +40,24 @@ class Writer {
 
   Json method(const Method& method) {
     const Graph& graph = method.graph;
-    Json json = {{"name", method.name},
+    subgraphs_ = Json::array();
+    subgraph_places_.clear();
+    Json json = nodes_of(graph);
+    json.update({{"name", method.name},
                  {"input_names", method.input_names},
                  {"output_names", method.output_names},
                  {"structure", method.structure},
-                 {"symbols", each(graph.symbols,
-                                  [](const Symbol& symbol) {
-                                    return Json{{"name", symbol.name}, {"min", symbol.min}, {"max", symbol.max}};
-                                  })},
+                 {"symbols", each(graph.symbols, symbol)},
                  {"guards", each(graph.guards, dim)},
-                 {"outputs", graph.outputs},
                  {"state_writes", graph.state_writes},
                  {"input_writes", graph.input_writes},
-                 {"origins", Json::array()}};
+                 {"subgraphs", subgraphs_}});
+    return json;
+  }
+
+ private:
+  Json nodes_of(const Graph& graph) {
+    Json json = {{"outputs", graph.outputs}, {"origins", Json::array()}};
     std::map<const Origin*, size_t> origins;
     Json nodes = each(graph.nodes(), [&](const Node& node) {
       const auto [origin, is_new] = origins.try_emplace(node.origin.get(), origins.size());
@@ -56,7 +73,10 @@ class Writer {
     return json;
   }
 
- private:
+  static Json symbol(const Symbol& symbol) {
+    return {{"name", symbol.name}, {"min", symbol.min}, {"max", symbol.max}, {"from_data", symbol.from_data}};
+  }
+
   static Json dim(const Dim& value) { return value.is_constant() ? Json(value.constant()) : Json(to_text(value)); }
 
   static Json each(const auto& items, auto convert) {
@@ -67,6 +87,8 @@ class Writer {
 
   std::vector<Tensor>& tensors_;
   std::map<std::tuple<const std::byte*, DType, Sizes>, size_t> places_;
+  Json subgraphs_;
+  std::map<const Graph*, size_t> subgraph_places_;
 };
 
 const Tensor& tensor_at(const Json& index, const std::vector<Tensor>& tensors) {
@@ -98,19 +120,13 @@ Attribute read_attribute(const Json& json, const Graph& graph, const std::vector
   return kind == "reals" ? Attribute(reals) : Attribute(dims);
 }
 
-Method read_method(const Json& json, const std::vector<Tensor>& tensors) {
-  Method method;
-  json.at("name").get_to(method.name);
-  json.at("input_names").get_to(method.input_names);
-  json.at("output_names").get_to(method.output_names);
-  json.at("structure").get_to(method.structure);
-  Graph& graph = method.graph;
-  for (const Json& symbol : items_of(json.at("symbols"))) {
-    graph.symbols.push_back({symbol.at("name"), symbol.at("min"), symbol.at("max")});
-    require(graph.symbols.back().min >= 0 && graph.symbols.back().min <= graph.symbols.back().max,
-            "a size has no values");
-  }
-  for (const Json& guard : items_of(json.at("guards"))) graph.guards.push_back(read_dim(guard, graph));
+// Each with how deeply it nests.
+using Subgraphs = std::vector<std::pair<Subgraph, int>>;
+
+// Returns how deeply the graph nests.
+int read_nodes(const Json& json, const std::vector<Tensor>& tensors, const Subgraphs& subgraphs, Graph& graph) {
+  constexpr int kMaxDepth = 32;
+  int depth = 0;
   std::vector<std::shared_ptr<const Origin>> origins;
   for (const Json& origin : items_of(json.at("origins"))) {
     origins.push_back(std::make_shared<const Origin>(Origin{origin.at("module"), origin.at("source")}));
@@ -122,13 +138,48 @@ Method read_method(const Json& json, const std::vector<Tensor>& tensors) {
       operands.emplace_back(graph, static_cast<NodeId>(id));
     }
     Attributes attributes;
-    for (const auto& [name, value] : node.at("attributes").items())
-      attributes = attributes.with(name, read_attribute(value, graph, tensors));
+    for (const auto& [name, value] : node.at("attributes").items()) {
+      if (!value.contains("subgraph")) {
+        attributes = attributes.with(name, read_attribute(value, graph, tensors));
+        continue;
+      }
+      const auto& [subgraph, inner_depth] = subgraphs.at(value.at("subgraph").get<size_t>());
+      attributes = attributes.with(name, subgraph);
+      depth = std::max(depth, inner_depth + 1);
+    }
     require(node.at("origin").get<size_t>() < origins.size(), "node {} has no origin", graph.size());
     graph.origin = origins[node.at("origin").get<size_t>()];
     graph.add(op_named(node.at("op").get<std::string>()), operands, std::move(attributes));
   }
   json.at("outputs").get_to(graph.outputs);
+  for (NodeId id : graph.outputs) require(id >= 0 && id < graph.size(), "there is no node {}", id);
+  require(depth <= kMaxDepth, "branches and loops nest more than {} deep", kMaxDepth);
+  return depth;
+}
+
+Method read_method(const Json& json, const std::vector<Tensor>& tensors) {
+  Method method;
+  json.at("name").get_to(method.name);
+  json.at("input_names").get_to(method.input_names);
+  json.at("output_names").get_to(method.output_names);
+  json.at("structure").get_to(method.structure);
+  Graph& graph = method.graph;
+  for (const Json& item : items_of(json.at("symbols"))) {
+    const Symbol symbol{item.at("name"), item.at("min"), item.at("max"), item.value("from_data", false)};
+    require((symbol.min >= 0 || symbol.from_data) && symbol.min <= symbol.max, "a size has no values");
+    graph.symbols.push_back(symbol);
+  }
+  for (const Json& guard : items_of(json.at("guards"))) graph.guards.push_back(read_dim(guard, graph));
+  Subgraphs subgraphs;
+  const Json listed = json.value("subgraphs", Json::array());
+  for (const Json& item : items_of(listed)) {
+    Graph subgraph;
+    subgraph.symbols = graph.symbols;
+    const int depth = read_nodes(item, tensors, subgraphs, subgraph);
+    require(std::ranges::count(subgraph.nodes(), Op::State, &Node::op) == 0, "a subgraph reads state");
+    subgraphs.emplace_back(std::make_shared<const Graph>(std::move(subgraph)), depth);
+  }
+  read_nodes(json, tensors, subgraphs, graph);
   json.at("state_writes").get_to(graph.state_writes);
   json.at("input_writes").get_to(graph.input_writes);
   return method;

@@ -1,7 +1,9 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -34,6 +36,9 @@ ExportedSource read_pt2(const std::string& path);
 
 /// Every weight becomes state. Throws UnsupportedError with a line for each operator that Kiln lacks.
 Module import_exported(const std::vector<ExportedSource>& sources, int64_t seed);
+
+/// Consulted where no rule serves: see `kiln::Decomposer`. It may be empty.
+std::function<std::optional<std::string>(const std::string&)>& decomposer();
 
 /// Whether an operator, such as "aten.add_.Tensor", has an import rule.
 bool imports_operator(std::string_view name);

@@ -48,6 +48,11 @@ FoundRule find_rule(std::string_view name) {
   return {rule, Aliasing::None, true};
 }
 
+std::function<std::optional<std::string>(const std::string&)>& decomposer() {
+  static std::function<std::optional<std::string>(const std::string&)> function;
+  return function;
+}
+
 bool imports_operator(std::string_view name) { return find_rule(name).rule != nullptr; }
 
 std::vector<std::string> imported_operators() {

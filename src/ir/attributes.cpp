@@ -10,6 +10,9 @@ constexpr int64_t kMaxElementsShown = 4;
 struct Describe {
   std::string operator()(const auto& value) const { return message("{}", value); }
   std::string operator()(const std::string& text) const { return message("{:?}", text); }
+  std::string operator()(const Subgraph& graph) const {
+    return message("@{:x}", reinterpret_cast<uintptr_t>(graph.get()));
+  }
 
   std::string operator()(const std::vector<double>& reals) const {
     std::vector<std::string> parts;

@@ -9,7 +9,13 @@
 
 namespace kiln {
 
-using Attribute = std::variant<int64_t, double, std::string, DType, Dim, Sizes, std::vector<double>, Shape, Tensor>;
+class Graph;
+
+/// The body of a branch or loop.
+using Subgraph = std::shared_ptr<const Graph>;
+
+using Attribute =
+    std::variant<int64_t, double, std::string, DType, Dim, Sizes, std::vector<double>, Shape, Tensor, Subgraph>;
 
 /// A node's named settings. Asking for one that is missing or of another kind throws ShapeError.
 class Attributes {
@@ -34,6 +40,7 @@ class Attributes {
   const std::vector<double>& reals(std::string_view name) const { return get<std::vector<double>>(name); }
   const Shape& dims(std::string_view name) const { return get<Shape>(name); }
   const Tensor& tensor(std::string_view name) const { return get<Tensor>(name); }
+  const Subgraph& subgraph(std::string_view name) const { return get<Subgraph>(name); }
 
   /// The same settings with every size worked out.
   Attributes bound(SymbolValues values) const;
@@ -53,7 +60,7 @@ class Attributes {
 
 constexpr int64_t flag(bool value) { return value ? 1 : 0; }
 
-/// Exact for everything but tensors, whose elements are shown only when they are few.
+/// Exact for everything but tensors, whose elements are shown only when they are few. A subgraph is its address.
 std::string to_text(const Attributes& attributes);
 
 }  // namespace kiln

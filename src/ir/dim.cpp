@@ -293,6 +293,17 @@ Dim::Interval Dim::bounds() const {
   return total;
 }
 
+void Dim::list_symbols(std::vector<int>& symbols) const {
+  if (is_constant()) return;
+  for (const Term& term : *terms_) {
+    for (const auto& atom : term.factors) {
+      if (atom->symbol >= 0) symbols.push_back(atom->symbol);
+      atom->a.list_symbols(symbols);
+      atom->b.list_symbols(symbols);
+    }
+  }
+}
+
 int64_t Dim::evaluate_terms(SymbolValues values) const {
   int64_t total = constant_;
   for (const Term& term : *terms_) {

@@ -26,6 +26,8 @@ struct Symbol {
   std::string name;
   int64_t min = 0;
   int64_t max = kUnbounded;
+  /// Whether a node gives it its value during the call, rather than an input's shape. These follow all the others.
+  bool from_data = false;
 };
 
 /// One value for each of a graph's symbols, in order.
@@ -78,6 +80,8 @@ class Dim {
   std::optional<Affine> as_affine() const;
   /// Holds every value that this can take, and perhaps more.
   Interval bounds() const;
+  /// Appends the index of each symbol that it mentions.
+  void list_symbols(std::vector<int>& symbols) const;
 
   int64_t evaluate(SymbolValues values) const { return is_constant() ? constant_ : evaluate_terms(values); }
   double evaluate_real(SymbolValues values) const;

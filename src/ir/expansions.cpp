@@ -126,5 +126,22 @@ Value attention_grad(std::span<const Value> operands, const Attributes& attribut
   return cast(matmul(of == 0 ? scores : transpose(scores), widened(operands[1 - of])), operands[0].dtype());
 }
 
+// Every value is held against every place, along an added axis. The old element stands in for the values that go
+// elsewhere, and only a product must count it just once.
+Value scatter_reduce(std::span<const Value> operands, const Attributes& attributes) {
+  const int64_t axis = attributes.integer("axis");
+  const std::string& reduction = attributes.text("reduction");
+  const Value x = unsqueeze(operands[0], axis + 1);
+  Shape after(operands[0].rank(), 0);
+  for (int other = 0; other < operands[0].rank(); ++other)
+    after[other] = other == axis ? 0 : operands[0].size(other) - operands[1].size(other);
+  const auto lined_up = [&](Value part) { return unsqueeze(pad(part, Shape(after.size(), 0), after, -1), axis); };
+  const Value meets =
+      equal(lined_up(operands[1]), spread(iota(x.graph(), x.size(axis)), static_cast<int>(axis), x.rank()));
+  const Value arrivals = where(meets, lined_up(operands[2]), reduction == "prod" ? Operand(1) : Operand(detach(x)));
+  const Op op = reduction == "prod" ? Op::Prod : (reduction == "max" ? Op::Max : Op::Min);
+  return squeeze(reduce(op, concat({x, arrivals}, axis + 1), {axis + 1}), {axis + 1});
+}
+
 }  // namespace expansions
 }  // namespace kiln

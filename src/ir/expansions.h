@@ -15,8 +15,9 @@ namespace expansions {
 using Expansion = Value(std::span<const Value> operands, const Attributes& attributes);
 
 Expansion clamp, silu, gelu, gelu_tanh, hardswish, softmax, log_softmax, layer_norm, normalize, attention;
-Expansion silu_slope, gelu_slope, layer_norm_grad, attention_grad;
+Expansion silu_slope, gelu_slope, layer_norm_grad, attention_grad, scatter_reduce;
 Expansion resize;  // resize.cpp
+Expansion cond;    // control.cpp
 
 }  // namespace expansions
 }  // namespace kiln

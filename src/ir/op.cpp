@@ -87,7 +87,7 @@ constexpr OpInfo kOps[] = {
     {Op::Pad, "pad", Other, 2, 2, rules::pad},                            // (x, scalar; before, after)
 
     // (indices; size, wraps, what, verbatim): refuses the call unless all are in range. `wraps` counts negatives from
-    // the end. `what` names an index in the error or, with `verbatim`, is the error.
+    // the end. `what` names an index in the error or, with `verbatim`, is the error. With `kept` it runs though unread.
     {Op::CheckIndex, "check_index", Other, 1, 1, rules::check_index},
     {Op::Take, "take", Other, 2, 2, rules::take},           // (x, 1-D indices; axis): whole slices
     {Op::Put, "put", Other, 3, 3, rules::put},              // (x, 1-D indices, slices; axis, accumulate)
@@ -130,6 +130,17 @@ constexpr OpInfo kOps[] = {
     {Op::LayerNormGrad, "layer_norm_grad", Other, 3, 3, rules::layer_norm_grad, expansions::layer_norm_grad},
     // (attention's operands, dy; its attributes, of): the gradient of the query, key or value, for `of` 0, 1 or 2
     {Op::AttentionGrad, "attention_grad", Other, 4, 5, rules::attention_grad, expansions::attention_grad},
+
+    // (x, indices, values; axis, reduction): as scatter, keeping the "max", "min" or "prod" of all that meet
+    {Op::ScatterReduce, "scatter_reduce", Other, 3, 3, rules::scatter_reduce, expansions::scatter_reduce},
+    // (boxes [n, 4], the best first; threshold): whether each overlaps no better one that stays
+    {Op::Suppress, "suppress", Other, 1, 1, rules::suppress},
+
+    // See control.h.
+    {Op::Measure, "measure", Other, 1, 1, rules::measure},  // (int64 scalar; symbol): gives the symbol that value
+    // (truth, operands...; then, else, of, dtype, shape, finds): `finds` lists the axes that give new symbols values
+    {Op::Cond, "cond", Other, 1, kAny, rules::cond, expansions::cond},
+    {Op::While, "while", Other, 1, kAny, rules::loop},  // (operands...; test, body, carried, of, dtype, shape)
 };
 
 constexpr bool follows_enum_order() {

@@ -22,6 +22,7 @@ enum class Op : uint8_t {
   MatMul, Conv, ConvTranspose, ConvWeightGrad, MaxPool, MaxPoolIndex, MaxPoolGrad, AvgPool, AvgPoolGrad,
   Clamp, Silu, Gelu, GeluTanh, HardSwish, Softmax, LogSoftmax, LayerNorm, Normalize, Attention, Resize,
   SiluSlope, GeluSlope, LayerNormGrad, AttentionGrad,
+  ScatterReduce, Suppress, Measure, Cond, While,
 };
 // clang-format on
 

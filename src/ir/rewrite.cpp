@@ -1,5 +1,7 @@
 #include "ir/rewrite.h"
 
+#include "ir/control.h"
+
 namespace kiln {
 namespace {
 
@@ -8,6 +10,7 @@ std::vector<bool> needed_nodes(const Graph& graph) {
   for (NodeId id : graph.roots()) needed[id] = true;
   for (NodeId id : graph.inputs()) needed[id] = true;
   for (NodeId id = graph.size(); id-- > 0;) {
+    if (must_run(graph[id])) needed[id] = true;
     if (!needed[id]) continue;
     for (NodeId operand : graph[id].operands) needed[operand] = true;
   }

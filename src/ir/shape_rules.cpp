@@ -232,5 +232,18 @@ Type scatter(const Signature& node) {
   return node[0];
 }
 
+Type scatter_reduce(const Signature& node) {
+  const std::string& reduction = node.attributes.text("reduction");
+  expect(reduction == "max" || reduction == "min" || reduction == "prod", "the reduction is '{}'", reduction);
+  return scatter(node);
+}
+
+Type suppress(const Signature& node) {
+  common_floating_dtype(node);
+  expect(node[0].rank() == 2 && node[0].shape[1] == 4, "it needs four coordinates for each box");
+  node.attributes.real("threshold");
+  return {DType::Bool, {node[0].shape[0]}};
+}
+
 }  // namespace rules
 }  // namespace kiln

@@ -16,7 +16,10 @@ Rule declared, constant, size, iota, random;
 Rule arithmetic, floating, bitwise, cast, comparison, where, same_types, clamp;
 Rule reduction, selecting_reduction, arg_reduction, scan, arg_sort;
 Rule reshape, permute, broadcast, slice, update_slice, concat, pad;
-Rule check_index, take, put, gather, scatter;
+Rule check_index, take, put, gather, scatter, scatter_reduce, suppress;
+
+// control.cpp
+Rule measure, cond, loop;
 
 // layer_rules.cpp
 Rule matmul, conv, conv_transpose, conv_weight_grad;

@@ -3,12 +3,15 @@
 #include <algorithm>
 #include <set>
 
+#include "ir/control.h"
 #include "ir/shape_rules.h"
 
 namespace kiln {
 namespace {
 
 using rules::expect;
+
+constexpr int64_t kUnknown = -1;
 
 void expect_type(const Type& actual, const Type& expected) {
   expect(actual.dtype == expected.dtype, "expected {}, not {}", expected, actual);
@@ -48,11 +51,11 @@ std::string describe_range(int64_t min, int64_t max) {
 
 std::string describe_values(const Graph& graph, SymbolValues values) {
   std::vector<std::string> parts;
-  for (size_t i = 0; i < values.size(); ++i) parts.push_back(message("{} = {}", graph.symbols[i].name, values[i]));
+  for (size_t i = 0; i < values.size(); ++i) {
+    if (values[i] != kUnknown) parts.push_back(message("{} = {}", graph.symbols[i].name, values[i]));
+  }
   return join(parts, ", ");
 }
-
-constexpr int64_t kUnknown = -1;
 
 void solve_symbols(const Method& method, size_t index, const Sizes& sizes, Sizes& values) {
   const Shape& shape = method.graph[method.graph.inputs()[index]].type.shape;
@@ -105,6 +108,7 @@ void verify_sizes(const Graph& graph, SymbolValues values) {
   try {
     for (const Node& node : graph.nodes()) {
       origin = node.origin.get();
+      if (is_control(node.op)) return;
       if (node.op == Op::Constant) {
         types.push_back(node.type);
         continue;
@@ -156,8 +160,8 @@ Sizes bind_symbols(const Method& method, std::span<const Tensor> inputs) {
     solve_symbols(method, i, inputs[i].shape(), values);
   }
   for (size_t i = 0; i < values.size(); ++i) {
-    require<UnsupportedError>(values[i] != kUnknown, "{}(): no input gives the size '{}'.", method.name,
-                              graph.symbols[i].name);
+    require<UnsupportedError>(values[i] != kUnknown || graph.symbols[i].from_data,
+                              "{}(): no input gives the size '{}'.", method.name, graph.symbols[i].name);
   }
   for (size_t i = 0; i < inputs.size(); ++i) check_shape(method, i, inputs[i].shape(), values);
   for (const Dim& guard : graph.guards) {

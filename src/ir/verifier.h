@@ -9,7 +9,7 @@ namespace kiln {
 void verify(const Module& module);
 
 /// Runs every shape rule again on real sizes, which settles what symbols left open. Kernels rely on this.
-/// Throws InputError, naming the user's module.
+/// It stops at the first branch, loop or size from the data. Throws InputError, naming the user's module.
 void verify_sizes(const Graph& graph, SymbolValues values);
 
 /// Works out the symbols from the shapes of a call's inputs, and checks count, dtypes, bounds and guards.

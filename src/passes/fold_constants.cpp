@@ -1,7 +1,7 @@
 #include <algorithm>
 
 #include "ir/builder.h"
-#include "ir/rewrite.h"
+#include "ir/control.h"
 #include "passes/passes.h"
 #include "reference/interpreter.h"
 
@@ -12,13 +12,7 @@ constexpr int64_t kMaxGrowth = int64_t{1} << 20;  // elements
 // The reference interpreter does about 1e9 products a second; beyond this the engine had better do them.
 constexpr double kMaxProducts = 2e8;
 
-bool has_symbols(const Node& node) {
-  return !is_static(node.type.shape) || std::ranges::any_of(node.attributes.entries(), [](const auto& entry) {
-    const auto* dim = std::get_if<Dim>(&entry.second);
-    const auto* shape = std::get_if<Shape>(&entry.second);
-    return (dim != nullptr && !dim->is_constant()) || (shape != nullptr && !is_static(*shape));
-  });
-}
+bool has_symbols(const Node& node) { return !symbols_of(node).empty(); }
 
 int64_t elements_in(const Node& node) { return product(node.type.shape).constant(); }
 
@@ -36,7 +30,7 @@ Sizes stored_sizes(const Graph& graph) {
   Sizes stored(graph.size(), -1);
   for (NodeId id = 0; id < graph.size(); ++id) {
     const Node& node = graph[id];
-    if (node.op == Op::Input || node.op == Op::State || has_symbols(node)) continue;
+    if (node.op == Op::Input || node.op == Op::State || is_control(node.op) || has_symbols(node)) continue;
     if (std::ranges::any_of(node.operands, [&](NodeId operand) { return stored[operand] < 0; })) continue;
     int64_t sources = 0;
     for (NodeId operand : node.operands) sources += stored[operand];

@@ -3,6 +3,8 @@
 #include <cstring>
 
 #include "ir/builder.h"
+#include "ir/control.h"
+#include "reference/control.h"
 #include "reference/operators.h"
 
 namespace kiln::reference {
@@ -16,7 +18,8 @@ Implementation implementation_of(Op op) {
   if (op <= Op::Min) return reduction;
   if (op <= Op::ArgSort) return along_axis;
   if (op <= Op::Pad) return movement;
-  if (op <= Op::Scatter) return indexing;
+  if (op <= Op::Scatter || op == Op::ScatterReduce) return indexing;
+  if (op == Op::Suppress) return suppression;
   if (op == Op::MatMul) return matmul;
   return op <= Op::ConvWeightGrad ? convolution : pooling;
 }
@@ -60,15 +63,20 @@ Tensor evaluate(Op op, const Attributes& attributes, std::span<const Tensor> ope
   const Sizes shape = kiln::evaluate(type.shape, {});
   if (op == Op::Reshape) return operands[0].reshaped(shape);
   if (op == Op::Detach || op == Op::Overwrite) return operands.back();
-  if (info(op).expand != nullptr) return evaluate_composite(op, attributes, operands);
+  if (info(op).expand != nullptr && op != Op::ScatterReduce) return evaluate_composite(op, attributes, operands);
   Tensor result = Tensor::empty(type.dtype, shape);
   if (result.size() > 0) implementation_of(op)({op, attributes, operands, result});
   return result;
 }
 
-std::vector<Tensor> run(const Graph& graph, SymbolValues values, std::span<const Tensor> inputs,
+std::vector<Tensor> run(const Graph& graph, SymbolValues given, std::span<const Tensor> inputs,
                         std::map<std::string, Tensor>& state) {
+  Sizes values(given.begin(), given.end());
+  const auto run_subgraph = [&](const Subgraph& subgraph, std::span<const Tensor> operands) {
+    return run(*subgraph, values, operands, state);
+  };
   std::vector<Tensor> results(graph.size());
+  std::vector<Tensor> siblings;
   std::vector<int> uses = graph.use_counts();
   for (NodeId id = 0; id < graph.size(); ++id) {
     const Node& node = graph[id];
@@ -81,6 +89,9 @@ std::vector<Tensor> run(const Graph& graph, SymbolValues values, std::span<const
       results[id] = inputs[node.attributes.integer("index")].clone();
     } else if (node.op == Op::State) {
       results[id] = state.at(node.attributes.text("name"));
+    } else if (is_control(node.op)) {
+      if (!are_siblings(node, graph[id - 1])) siblings = run_control(node, operands, run_subgraph);
+      results[id] = accept_result(node, siblings, graph.symbols, values);
     } else {
       results[id] = evaluate(node.op, node.attributes.bound(values), operands);
     }

@@ -8,7 +8,7 @@
 /// Plain loops that define what each operator means. Sums run in float64. Slow on purpose.
 namespace kiln::reference {
 
-/// One operator on real tensors; `attributes` hold no symbols. Not for inputs or state.
+/// One operator on real tensors; `attributes` hold no symbols. Not for inputs, state or control.
 Tensor evaluate(Op op, const Attributes& attributes, std::span<const Tensor> operands);
 
 /// Runs a graph, then stores what it writes to `state` and to `inputs`.

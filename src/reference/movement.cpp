@@ -1,3 +1,4 @@
+#include <cmath>
 #include <numeric>
 #include <utility>
 
@@ -73,9 +74,13 @@ void store_indexed(const Call& call) {
   const std::vector<Number> values = elements_of<Number>(call[2]);
   const Sizes offsets = addressed_offsets(call, call[2].shape());
   const bool accumulate = call.attributes.flag("accumulate");
-  for (size_t i = 0; i < offsets.size(); ++i) {
-    result[offsets[i]] = accumulate ? plus(result[offsets[i]], values[i]) : values[i];
-  }
+  const std::string reduction = call.op == Op::ScatterReduce ? call.attributes.text("reduction") : "";
+  const auto combined = [&](Number old, Number value) {
+    if (reduction.empty()) return accumulate ? plus(old, value) : value;
+    if (reduction == "prod") return times(old, value);
+    return std::isnan(value) || (reduction == "max" ? value > old : value < old) ? value : old;
+  };
+  for (size_t i = 0; i < offsets.size(); ++i) result[offsets[i]] = combined(result[offsets[i]], values[i]);
   call.store(result);
 }
 

@@ -51,5 +51,6 @@ void indexing(const Call& call);
 void matmul(const Call& call);
 void convolution(const Call& call);
 void pooling(const Call& call);
+void suppression(const Call& call);
 
 }  // namespace kiln::reference
