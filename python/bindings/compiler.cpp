@@ -6,8 +6,24 @@
 #include "arrays.h"
 
 namespace kiln::python {
+namespace {
+
+// PyTorch is loaded only now, so a file whose operators all have rules compiles without it.
+std::optional<std::string> ask_pytorch(const std::string& call) {
+  const nb::gil_scoped_acquire held;
+  try {
+    const nb::object answer = nb::module_::import_("torchkiln.capture.decompose").attr("decompose")(call);
+    return answer.is_none() ? std::nullopt : std::optional(nb::cast<std::string>(answer));
+  } catch (const nb::python_error& error) {
+    if (error.matches(PyExc_ImportError)) return std::nullopt;
+    throw;
+  }
+}
+
+}  // namespace
 
 void bind_compiler(nb::module_& module) {
+  set_decomposer(ask_pytorch);
   nb::class_<ExportedMethod>(module, "ExportedMethod")
       .def(nb::init<std::string, std::string>())
       .def(

@@ -27,10 +27,10 @@ Value carried_back(Value view, Value contents) {
 }  // namespace
 
 Value TensorRef::read() {
-  if (base_.id() == storage_->id()) return value_;
+  if (base_.id() == storage_->contents.id()) return value_;
   std::vector<Value> chain;
   for (Value step = value_; step.id() != base_.id(); step = step.operand(0)) chain.push_back(step);
-  value_ = base_ = *storage_;
+  value_ = base_ = storage_->contents;
   for (size_t i = chain.size(); i-- > 0;) {
     std::vector<Value> operands{value_};
     if (chain[i].op() == Op::Take) operands.push_back(chain[i].operand(1));
@@ -40,13 +40,15 @@ Value TensorRef::read() {
 }
 
 void TensorRef::write(Value value, bool tracks_gradient) {
+  require<UnsupportedError>(!storage_->sealed,
+                            "it writes to a tensor that is also seen as another dtype; clone one first");
   Value step = read();
   value = broadcast(cast(value, step.dtype()), step.shape());
   for (; step.id() != base_.id(); step = step.operand(0)) {
     tracks_gradient = tracks_gradient && step.op() != Op::Detach;
     value = carried_back(step, value);
   }
-  *storage_ = tracks_gradient || !is_floating(value.dtype()) ? value : binary(Op::Overwrite, base_, value);
+  storage_->contents = tracks_gradient || !is_floating(value.dtype()) ? value : binary(Op::Overwrite, base_, value);
 }
 
 bool TensorRef::leads_to(Value value) const {

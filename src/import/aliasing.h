@@ -11,12 +11,14 @@ namespace kiln {
 class TensorRef {
  public:
   /// New storage that holds `value`.
-  explicit TensorRef(Value value) : storage_(std::make_shared<Value>(value)), base_(value), value_(value) {}
+  explicit TensorRef(Value value) : storage_(std::make_shared<Storage>(Storage{value})), base_(value), value_(value) {}
 
   /// The present contents, after any write through any view of the storage.
   Value read();
   /// Without `tracks_gradient`, gradients still flow to the old contents, as after a write under no_grad.
   void write(Value value, bool tracks_gradient);
+  /// Refuses later writes, since PyTorch has a view of this storage that they could not be shown to.
+  void seal() { storage_->sealed = true; }
 
   /// Whether `value` was made from `read()` by steps that a write can be carried back through.
   bool leads_to(Value value) const;
@@ -24,7 +26,12 @@ class TensorRef {
   TensorRef view(Value value) const;
 
  private:
-  std::shared_ptr<Value> storage_;
+  struct Storage {
+    Value contents;
+    bool sealed = false;
+  };
+
+  std::shared_ptr<Storage> storage_;
   /// `value_` is a chain of views that starts at `base_`, the storage's contents when it was last read.
   Value base_;
   Value value_;

@@ -2,9 +2,11 @@
 
 #include <algorithm>
 
+#include "import/rules.h"
 #include "import/schema.h"
 #include "import/scope.h"
-#include "ir/module.h"
+#include "ir/control.h"
+#include "ir/strided.h"
 
 namespace kiln {
 namespace {
@@ -21,6 +23,15 @@ DType wider(DType a, DType b) {
   if (a > b) std::swap(a, b);
   if (a == DType::UInt8 && b == DType::Int8) return DType::Int16;
   return a == DType::Float16 && b == DType::BFloat16 ? DType::Float32 : b;
+}
+
+// Under autocast these narrow their operands to their result's dtype. The others only ever widen them.
+bool is_narrowed_by_autocast(const std::string& target) {
+  constexpr std::string_view kNames[] = {
+      "linear.", "matmul.", "mm.", "bmm.", "addmm.", "baddbmm.", "conv", "prelu.", "scaled_dot_product_attention.",
+      "einsum."};
+  const std::string_view name = std::string_view(target).substr(target.rfind('.', target.rfind('.') - 1) + 1);
+  return std::ranges::any_of(kNames, [&](std::string_view known) { return name.starts_with(known); });
 }
 
 }  // namespace
@@ -67,9 +78,24 @@ bool AtenCall::has(std::string_view name) const { return find(name) != nullptr; 
 
 bool AtenCall::is_tensor(std::string_view name) const { return has(name) && tag_of(get(name)) == "as_tensor"; }
 
+bool AtenCall::is_complex(std::string_view name) const {
+  return is_tensor(name) ? scope_.is_complex(content_of(get(name))) : has(name) && tag_of(get(name)) == "as_complex";
+}
+
+bool AtenCall::is_from_data(std::string_view name) const { return has(name) && scope_.number_from_data(get(name)); }
+
+Value AtenCall::read(const Json& tensor, bool is_index) const {
+  if (scope_.is_complex(tensor)) return scope_.tensor(tensor, part_).read();
+  const Value value = scope_.tensor(tensor).read();
+  if (part_ == Part::Imaginary && (!is_index || is_floating(value.dtype()))) return full_like(value, 0);
+  const bool converts = scope_.mode().autocasts && is_floating(value.dtype()) && value.dtype() != DType::Float64 &&
+                        has_result(0) && (dtype() == DType::Float32 || is_narrowed_by_autocast(node_.at("target")));
+  return converts ? cast(value, dtype()) : value;
+}
+
 Value AtenCall::tensor(std::string_view name) const {
   require<UnsupportedError>(is_tensor(name), "its argument '{}' is not a tensor", name);
-  return scope_.tensor(content_of(get(name))).read();
+  return read(content_of(get(name)), name == "mask" || name == "condition" || name == "index");
 }
 
 Value AtenCall::self() const { return tensor(node_.at("inputs").at(0).at("name").get_ref<const std::string&>()); }
@@ -84,7 +110,7 @@ std::vector<std::optional<Value>> AtenCall::optional_tensors(std::string_view na
     if (item.contains("as_none")) {
       values.emplace_back();
     } else {
-      values.emplace_back(scope_.tensor(item.contains("name") ? item : content_of(item)).read());
+      values.emplace_back(read(item.contains("name") ? item : content_of(item), name == "indices"));
     }
   }
   return values;
@@ -101,6 +127,12 @@ std::vector<Value> AtenCall::tensors(std::string_view name) const {
 
 Value AtenCall::operand(std::string_view name, DType dtype) const {
   if (is_tensor(name)) return cast(tensor(name), dtype);
+  if (is_complex(name)) {
+    require<UnsupportedError>(name != "alpha", "its alpha is complex");
+    return scalar(graph(), dtype, real_from_json(content_of(get(name)).at(part_ == Part::Real ? "real" : "imag")));
+  }
+  if (part_ == Part::Imaginary && name != "alpha" && name != "diagonal") return scalar(graph(), dtype, 0.0);
+  if (is_from_data(name)) return cast(scope_.number_as_value(get(name)), dtype);
   if (tag_of(get(name)) == "as_float") return scalar(graph(), dtype, real(name));
   return scalar(graph(), dtype, dim(name));
 }
@@ -180,16 +212,61 @@ Type AtenCall::result_type(size_t index) const {
 
 size_t AtenCall::result_count() const { return tensor_results(node_).size(); }
 
-DType AtenCall::dtype() const { return result_type().dtype; }
+bool AtenCall::has_result(size_t index) const {
+  return index < result_count() && tensor_results(node_)[index] != nullptr;
+}
+
+const Json& AtenCall::first_result() const {
+  require<ShapeError>(has_result(0), "its result is not a tensor");
+  return scope_.metadata_of(*tensor_results(node_)[0]);
+}
+
+size_t AtenCall::result_rank() const { return first_result().at("sizes").size(); }
+
+bool AtenCall::knows_result_shape() const {
+  return std::ranges::none_of(items_of(first_result().at("sizes")),
+                              [&](const Json& size) { return scope_.new_symbol(size).has_value(); });
+}
+
+DType AtenCall::dtype() const { return dtype_from_schema(first_result().at("dtype")); }
+
+Dim AtenCall::storage_start() const {
+  return scope_.number(scope_.metadata_of(scope_.origin_of(content_of(get("self")))).at("storage_offset"));
+}
+
+std::pair<Value, Dim> AtenCall::storage() const {
+  const Json& origin = scope_.origin_of(content_of(get("self")));
+  const Json& metadata = scope_.metadata_of(origin);
+  const std::vector<Sizes> example = example_sizes_together({&metadata.at("sizes"), &metadata.at("strides")});
+  Sizes order = axis_range(0, std::ssize(example[0]));
+  std::ranges::stable_sort(order, std::greater(), [&](int64_t axis) { return example[1].at(axis); });
+  const Sizes dense = evaluate(dense_strides(to_shape(example[0]), order), {});
+  for (size_t axis = 0; axis < dense.size(); ++axis) {
+    require<UnsupportedError>(
+        example[0][axis] == 1 || dense[axis] == example[1][axis] || element_count(example[0]) == 0,
+        "it reads the storage of a tensor with gaps or overlaps; make that contiguous first");
+  }
+  const Dim offset = scope_.number(scope_.metadata_of(content_of(get("self"))).at("storage_offset"));
+  return {flatten(permute(read(origin, false), order)), offset - storage_start()};
+}
+
+Dim AtenCall::count_of(Value mask) const {
+  std::map<NodeId, Dim>& counts = scope_.context().counts;
+  if (const auto found = counts.find(mask.id()); found != counts.end()) return found->second;
+  const double most = product(mask.shape()).bounds().max;
+  return counts[mask.id()] =
+             measure(aten::count_true(mask), {"count", 0, most < 0x1p62 ? static_cast<int64_t>(most) : kUnbounded});
+}
+
+void AtenCall::require_on_call(const Dim& condition) const { scope_.require_on_call(condition); }
 
 void AtenCall::overwrite(std::string_view name, Value value) const {
   scope_.tensor(content_of(get(name))).write(value, false);
 }
 
 Value AtenCall::random(const Shape& shape) const {
-  MethodContext& context = scope_.context();
-  if (!context.random_state) context.random_state = graph().read_state(kRandomState, {DType::Int64, {2}});
-  return graph().add(Op::Random, {*context.random_state}, {{"shape", shape}, {"stream", context.random_streams++}});
+  return graph().add(Op::Random, {scope_.random_state()},
+                     {{"shape", shape}, {"stream", scope_.context().random_streams++}});
 }
 
 }  // namespace kiln

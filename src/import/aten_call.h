@@ -10,16 +10,25 @@ namespace kiln {
 
 class Scope;
 
+enum class Part : uint8_t { Real, Imaginary };
+
 /// One ATen node, as its import rule sees it. Arguments go by the names in the operator's schema; the archive leaves
 /// defaults out. An argument that the rule never asks for gets the node refused, so none is dropped unnoticed.
 class AtenCall {
  public:
-  AtenCall(Scope& scope, const nlohmann::json& node) : scope_(scope), node_(node) {}
+  /// The call shows one `part` of each complex argument. The imaginary part of a real one is zero.
+  AtenCall(Scope& scope, const nlohmann::json& node, Part part = Part::Real)
+      : scope_(scope), node_(node), part_(part) {}
+
+  AtenCall imaginary() const { return {scope_, node_, Part::Imaginary}; }
 
   Graph& graph() const;
   /// Whether the argument is there and not None.
   bool has(std::string_view name) const;
   bool is_tensor(std::string_view name) const;
+  bool is_complex(std::string_view name) const;
+  /// Whether it is a number from the data, which is cheaper as an `operand` than as a `dim`.
+  bool is_from_data(std::string_view name) const;
 
   Value tensor(std::string_view name) const;
   std::optional<Value> optional_tensor(std::string_view name) const;
@@ -53,7 +62,21 @@ class AtenCall {
   /// What PyTorch recorded of a result.
   Type result_type(size_t index = 0) const;
   size_t result_count() const;
+  bool has_result(size_t index) const;
+  size_t result_rank() const;
+  /// False if the first result has a size that depends on the data, which the rule must then work out itself.
+  bool knows_result_shape() const;
   DType dtype() const;
+
+  /// The storage behind the first argument, flattened, and where in it the argument starts.
+  std::pair<Value, Dim> storage() const;
+  /// The offset in PyTorch's storage at which `storage` starts.
+  Dim storage_start() const;
+
+  /// A symbol for how many of the mask's elements are true.
+  Dim count_of(Value mask) const;
+  /// Refuses the calls on which `condition` is false.
+  void require_on_call(const Dim& condition) const;
 
   /// For operators that change an argument besides returning a result.
   void overwrite(std::string_view name, Value value) const;
@@ -69,8 +92,12 @@ class AtenCall {
   const nlohmann::json* find(std::string_view name) const;
   const nlohmann::json& get(std::string_view name) const;
 
+  const nlohmann::json& first_result() const;
+  Value read(const nlohmann::json& tensor, bool is_index) const;
+
   Scope& scope_;
   const nlohmann::json& node_;
+  Part part_;
   mutable std::set<std::string_view> read_;
 };
 

@@ -31,14 +31,16 @@ class MethodImporter {
         program_(program),
         graph_module_(program.at("graph_module")),
         weights_(weights),
-        scope_(context_, graph_module_.at("graph"), true) {}
+        symbols_{.ranges = &program.at("range_constraints")},
+        scope_(context_, symbols_, graph_module_.at("graph"), {}) {}
 
-  Method run(Refusals& refusals) {
+  Method run(MissingOperators& missing) {
     method_.name = source_.method;
     Json structure;
     structure["arguments"] = read_inputs();
-    import_nodes(scope_, refusals);
-    refusals.report();
+    define_numbers();
+    import_nodes(scope_, missing);
+    missing.report();
     read_guards();
     context_.graph.origin = std::make_shared<const Origin>();
     structure["result"] = read_outputs();
@@ -54,8 +56,7 @@ class MethodImporter {
     TensorRef tensor;
   };
 
-  void declare_symbol(const std::string& name) {
-    if (context_.symbols.contains(name)) return;
+  Symbol symbol_for(const std::string& name) const {
     const Json range = program_.at("range_constraints").value(name, Json::object());
     Symbol symbol{source_.symbol_names.contains(name) ? source_.symbol_names.at(name) : name};
     while (std::ranges::count(context_.graph.symbols, symbol.name, &Symbol::name) > 0) symbol.name += "_";
@@ -64,7 +65,13 @@ class MethodImporter {
     if (range.value("max_val", Json()).is_number()) symbol.max = range.at("max_val");
     if (symbol.min == 2) symbol.min = 1;  // tracing assumes 2 or more, and PyTorch then admits 1
     require(symbol.min <= symbol.max, "the size {} has no values", name);
-    context_.symbols[name] = Dim::symbol(static_cast<int>(context_.graph.symbols.size()), symbol);
+    return symbol;
+  }
+
+  void declare_symbol(const std::string& name) {
+    if (symbols_.known.contains(name)) return;
+    const Symbol symbol = symbol_for(name);
+    symbols_.known[name] = Dim::symbol(static_cast<int>(context_.graph.symbols.size()), symbol);
     context_.graph.symbols.push_back(symbol);
   }
 
@@ -73,15 +80,45 @@ class MethodImporter {
       if (tag_of(size) != "as_expr") continue;
       parse_dim(content_of(size).at("expr_str").get<std::string>(), [&](const std::string& name) {
         declare_symbol(name);
-        return context_.symbols.at(name);
+        return symbols_.known.at(name);
       });
     }
+    require<UnsupportedError>(!scope_.is_complex(argument),
+                              "The argument '{}' is complex. Pass torch.view_as_real of it instead.", path.name);
     const Value input = context_.graph.add_input(scope_.type_of(argument));
     inputs_.push_back({input, TensorRef(input)});
     scope_.define(argument, inputs_.back().tensor);
     method_.input_names.push_back(path.name);
     input_sources_[path.source] = input;
     return {{"tensor", inputs_.size() - 1}};
+  }
+
+  Json add_number(const Json& argument, const LeafPath& path) {
+    const Value input = context_.graph.add_input({DType::Int64, {}});
+    inputs_.push_back({input, TensorRef(input)});
+    method_.input_names.push_back(path.name);
+    numbers_[path.source] = {&argument, input};
+    return {{"number", inputs_.size() - 1}};
+  }
+
+  // Only once the shapes have declared their symbols, of which such a number may be one.
+  void define_numbers() {
+    for (const auto& [source, number] : numbers_) {
+      const auto& [argument, input] = number;
+      if (scope_.is_settled(*argument)) {
+        const Dim size = scope_.number(*argument);
+        require_true(equal(input, size),
+                     message("The argument {} must equal the size {}", source.substr(2, source.size() - 3), size));
+        continue;
+      }
+      const Json& definition =
+          scope_.json().at("sym_int_values").at(content_of(content_of(*argument)).get<std::string>());
+      const Symbol range = symbol_for(scope_.new_symbol(definition).value_or(""));
+      require_true((input >= Dim(range.min)) & (input <= Dim(range.max)),
+                   message("The argument {} must be at least {}{}", source.substr(2, source.size() - 3), range.min,
+                           range.max == kUnbounded ? "" : message(" and at most {}", range.max)));
+      scope_.define_number(*argument, input);
+    }
   }
 
   void add_weight(const std::string& kind, const Json& spec) {
@@ -97,7 +134,11 @@ class MethodImporter {
       const Value value = context_.graph.read_state(stored, {found->second.dtype, to_shape(found->second.shape)});
       state_.emplace(stored, Held{value, TensorRef(value)});
     }
-    scope_.define(spec.at("arg"), state_.at(stored).tensor);
+    TensorRef& tensor = state_.at(stored).tensor;
+    if (!scope_.is_complex(spec.at("arg"))) return scope_.define(spec.at("arg"), tensor);
+    for (Part part : scope_.parts_of(spec.at("arg")))
+      scope_.define(spec.at("arg"), tensor.view(squeeze(slice(tensor.read(), -1, static_cast<int64_t>(part), 1), {-1})),
+                    part);
   }
 
   Json read_inputs() {
@@ -115,12 +156,14 @@ class MethodImporter {
     size_t next = 0;
     return read_argument_structure(graph_module_, source_.positional_parameters, [&](const LeafPath& path) {
       const Json& argument = *arguments.at(next++);
+      if (tag_of(argument) == "as_sym_int") return add_number(argument, path);
       return tag_of(argument) == "as_tensor" ? add_input(content_of(argument), path) : fixed_value(argument);
     });
   }
 
   // `name` is like "L['x'].size()[2]".
-  Dim size_named(const std::string& name) const {
+  Dim size_named(const std::string& name) {
+    if (numbers_.contains(name)) return scope_.number(*numbers_.at(name).first);
     constexpr std::string_view kSize = ".size()[";
     const size_t split = name.rfind(kSize);
     std::string source = name.substr(0, split);
@@ -140,22 +183,29 @@ class MethodImporter {
     for (const std::string& code : program_.value("guards_code", std::vector<std::string>())) {
       // Kiln reads any layout alike.
       if (code.find(".stride()") != std::string::npos || code.find(".storage_offset()") != std::string::npos) continue;
-      guards.push_back(parse_dim(code, [&](const std::string& name) { return size_named(name); }));
+      scope_.require_on_call(parse_dim(code, [&](const std::string& name) { return size_named(name); }));
     }
     std::set<std::string> seen{"1"};
     std::erase_if(guards, [&](const Dim& guard) { return !seen.insert(to_text(guard)).second; });
   }
 
+  // A complex tensor leaves as pairs of reals.
+  Value contents_of(const Json& tensor) {
+    if (!scope_.is_complex(tensor)) return scope_.tensor(tensor).read();
+    return concat(
+        {unsqueeze(scope_.tensor(tensor).read(), -1), unsqueeze(scope_.tensor(tensor, Part::Imaginary).read(), -1)},
+        -1);
+  }
+
   Json add_output(const Json& argument, const LeafPath& path) {
     const std::string& tag = tag_of(argument);
     if (tag != "as_tensor" && !tag.starts_with("as_sym_")) return fixed_value(argument);
-    const DType dtype = tag == "as_sym_int" ? DType::Int64 : (tag == "as_sym_bool" ? DType::Bool : DType::Float64);
-    const Value value = tag == "as_tensor" ? scope_.tensor(content_of(argument)).read()
-                                           : scalar(context_.graph, dtype, scope_.number(argument));
-    context_.graph.outputs.push_back(value.id());
+    const bool is_complex = tag == "as_tensor" && scope_.is_complex(content_of(argument));
+    context_.graph.outputs.push_back(
+        (tag == "as_tensor" ? contents_of(content_of(argument)) : scope_.number_as_value(argument)).id());
     const bool is_named = !path.name.empty() && std::isdigit(static_cast<unsigned char>(path.name[0])) == 0;
     method_.output_names.push_back(is_named ? path.name : "output" + (path.name.empty() ? "" : "." + path.name));
-    return {{tag == "as_tensor" ? "tensor" : "number", context_.graph.outputs.size() - 1}};
+    return {{is_complex ? "complex" : (tag == "as_tensor" ? "tensor" : "number"), context_.graph.outputs.size() - 1}};
   }
 
   // A graph that was already made functional lists its writes as extra outputs.
@@ -176,7 +226,7 @@ class MethodImporter {
       const Json& name = content.at(kind.substr(0, kind.rfind('_')) + "_name");
       writes.emplace_back(
           kind == "user_input_mutation" ? &scope_.tensor({{"name", name}}) : &state_.at(state_names_.at(name)).tensor,
-          scope_.tensor(content.at("arg")).read());
+          contents_of(content.at("arg")));
     }
     size_t next = 0;
     Json structure = read_result_structure(graph_module_,
@@ -202,11 +252,14 @@ class MethodImporter {
   const Json& program_;
   const Json& graph_module_;
   WeightTable& weights_;
-  MethodContext context_;
+  GraphContext context_;
+  SymbolTable symbols_;
   Scope scope_;
   Method method_;
   std::vector<Held> inputs_;
   std::map<std::string, Value> input_sources_;
+  /// The arguments that are dynamic ints, by the same kind of name.
+  std::map<std::string, std::pair<const Json*, Value>> numbers_;
   std::map<std::string, Held> state_;
   std::map<std::string, std::string> state_names_;
 };
@@ -217,8 +270,8 @@ Module import_methods(const std::vector<ExportedSource>& sources, int64_t seed) 
   for (const ExportedSource& source : sources) {
     const Json program = parse_json(source.json);
     check_schema_version(program);
-    Refusals refusals;
-    module.methods.push_back(MethodImporter(source, program, weights).run(refusals));
+    MissingOperators missing;
+    module.methods.push_back(MethodImporter(source, program, weights).run(missing));
   }
   for (const Method& method : module.methods) {
     for (const auto& [name, id] : method.graph.state_writes) weights.require_own_memory(name);

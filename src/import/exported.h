@@ -11,7 +11,7 @@
 
 namespace kiln {
 
-/// A weight as PyTorch holds it: a strided window on some storage.
+/// A weight as PyTorch holds it: a strided window on some storage. A complex one has a last axis of its two parts.
 struct ExportedWeight {
   DType dtype;
   Sizes shape;

@@ -2,9 +2,7 @@
 
 #include <algorithm>
 
-#include "import/rules.h"
 #include "import/schema.h"
-#include "ir/strided.h"
 
 namespace kiln {
 namespace {
@@ -41,119 +39,46 @@ std::shared_ptr<const Origin> origin_of(const Json& node) {
   return std::make_shared<const Origin>(Origin{module, source_line(metadata.value("stack_trace", ""))});
 }
 
-const Json& argument_at(const Json& node, size_t index) { return node.at("inputs").at(index).at("arg"); }
-
-// Whether the result has the very strides that a view of the argument would, going by the traced example.
-bool was_not_copied(const Scope& scope, const Json& argument, const Json& result) {
-  const Json& from = scope.metadata_of(argument);
-  const Json& to = scope.metadata_of(result);
-  const Sizes shape = example_sizes(to.at("sizes"));
-  const Sizes strides = example_sizes(to.at("strides"));
-  require(strides.size() == shape.size() && from.at("strides").size() == from.at("sizes").size(),
-          "strides are missing");
-  const std::optional<Shape> as_view = reshaped_strides(to_shape(example_sizes(from.at("sizes"))),
-                                                        to_shape(example_sizes(from.at("strides"))), to_shape(shape));
-  for (size_t axis = 0; as_view && axis < shape.size(); ++axis) {
-    if (shape[axis] > 1 && (*as_view)[axis] != strides[axis]) return false;
-  }
-  return as_view.has_value();
+void list_tensors(const Json& part, std::vector<const Json*>& tensors) {
+  if (part.is_object() && part.size() == 1 && part.contains("name")) return tensors.push_back(&part);
+  if (!part.is_structured() || part.contains("graph")) return;
+  for (const Json& item : part) list_tensors(item, tensors);
 }
 
-// A disagreement here is a fault in a rule, and must not become a wrong answer.
-Value checked_against_record(Value value, const Type& recorded) {
-  require<ShapeError>(value.dtype() == recorded.dtype && std::ranges::equal(value.shape(), recorded.shape, may_equal),
-                      "Kiln's result is {} where PyTorch's is {}", value.type(), recorded);
-  Shape shape = value.shape();
-  for (size_t axis = 0; axis < shape.size(); ++axis) {
-    if (recorded.shape[axis].is_constant()) shape[axis] = recorded.shape[axis];
-  }
-  return reshape(value, shape);
-}
-
-void import_aten(Scope& scope, const Json& node, const FoundRule& found) {
-  const AtenCall call(scope, node);
-  const std::vector<Value> values = found.rule->import(call).values;
-  call.require_all_read();
-  const std::vector<const Json*> results = tensor_results(node);
-  require<ShapeError>(values.size() == results.size(), "Kiln gives {} results where PyTorch gives {}", values.size(),
-                      results.size());
-  for (size_t i = 0; i < results.size(); ++i) {
-    if (results[i] == nullptr) continue;
-    const Type recorded = scope.type_of(*results[i]);
-    Value value = checked_against_record(found.in_place ? cast(values[i], recorded.dtype) : values[i], recorded);
-    if (found.in_place) {
-      TensorRef& target = scope.tensor(content_of(argument_at(node, 0)));
-      if (value.id() != target.read().id()) target.write(value, scope.tracks_gradients());
-      scope.define(*results[i], TensorRef(target));
-      continue;
+// A rule may decline some of an operator's forms, and PyTorch's decomposition may then still serve.
+void import_node(Scope& scope, const Json& node, std::string_view name, MissingOperators& missing) {
+  if (import_number(scope, node, name) || import_higher_order(scope, node, name, missing)) return;
+  try {
+    if (import_by_rule(scope, node, name)) return;
+  } catch (const Error&) {
+    try {
+      if (import_decomposed(scope, node)) return;
+    } catch (const UnsupportedError&) {  // NOLINT(bugprone-empty-catch): the rule's own reason says more
     }
-    const Json* source = found.aliasing == Aliasing::None ? nullptr : &content_of(argument_at(node, 0));
-    if (source != nullptr && source->is_array()) source = &source->at(i);
-    const bool aliases = source != nullptr && scope.tensor(*source).leads_to(value) &&
-                         (found.aliasing == Aliasing::Always ||
-                          (!call.flag_or("copy", false) && was_not_copied(scope, *source, *results[i])));
-    // What no_grad hands back unchanged is the same tensor, and keeps its history.
-    const bool unchanged = aliases && value.id() == scope.tensor(*source).read().id();
-    if (!scope.tracks_gradients() && !unchanged) value = detach(value);
-    scope.define(*results[i], aliases ? scope.tensor(*source).view(value) : TensorRef(value));
+    throw;
   }
-}
-
-// no_grad and autocast regions are nested graphs, whose arguments follow the graph itself.
-void import_region(Scope& outer, const Json& node, size_t graph_index, bool tracks_gradients, Refusals& refusals) {
-  Scope inner(outer.context(), argument_at(node, graph_index).at("as_graph").at("graph"), tracks_gradients);
-  size_t position = graph_index;
-  for (const Json& parameter : items_of(inner.json().at("inputs"))) {
-    const Json& argument = argument_at(node, ++position);
-    if (tag_of(parameter) == "as_tensor") inner.define(content_of(parameter), outer.tensor(content_of(argument)));
-  }
-  import_nodes(inner, refusals);
-  const std::vector<const Json*> inner_results = tensor_results(inner.json());
-  const std::vector<const Json*> results = tensor_results(node);
-  for (size_t i = 0; i < results.size(); ++i) {
-    if (results[i] == nullptr) continue;
-    require(i < inner_results.size() && inner_results[i] != nullptr, "a region has too few results");
-    outer.define(*results[i], inner.tensor(*inner_results[i]));
-  }
-}
-
-// PyTorch records what such a node gives as an expression over the inputs' sizes, so it needs no rule.
-bool computes_only_sizes(const Json& node, std::string_view name) {
-  const Json& outputs = node.at("outputs");
-  const bool reads_data =
-      name.starts_with("aten.item") || name.starts_with("aten._local_scalar_dense") || name.starts_with("higher_order");
-  return !reads_data && outputs.size() == 1 && tag_of(outputs.at(0)).starts_with("as_sym_");
-}
-
-void import_node(Scope& scope, const Json& node, std::string_view name, Refusals& refusals) {
-  if (name == "higher_order.wrap_with_set_grad_enabled") {
-    return import_region(scope, node, 1, content_of(argument_at(node, 0)).get<bool>(), refusals);
-  }
-  if (name == "higher_order.wrap_with_autocast") {
-    require<UnsupportedError>(content_of(argument_at(node, 0)) != "cpu" || content_of(argument_at(node, 2)) == false,
-                              "autocast is not supported; convert the model's dtypes instead");
-    return import_region(scope, node, 4, scope.tracks_gradients(), refusals);
-  }
-  if (name == "aten._assert_scalar.default") return scope.graph().guards.push_back(scope.number(argument_at(node, 0)));
-  if (name == "aten._assert_tensor_metadata.default" || computes_only_sizes(node, name)) return;
-  const FoundRule found = find_rule(name);
-  require<UnsupportedError>(
-      found.rule != nullptr, "{}",
-      name.starts_with("aten.") || name.starts_with("higher_order.")
-          ? "Kiln has no such operator"
-          : "a custom operator; register a decomposition for it, or write it with PyTorch's operators");
-  import_aten(scope, node, found);
+  if (import_decomposed(scope, node)) return;
+  const bool is_pytorchs = name.starts_with("aten.") || name.starts_with("prims.") || name.starts_with("torchvision.");
+  throw UnsupportedError(is_pytorchs ? "Kiln has no such operator"
+                                     : "a custom operator with no decomposition; write it with PyTorch's operators, or "
+                                       "register one with torch._decomp.register_decomposition before compiling");
 }
 
 }  // namespace
 
-void Refusals::add(const std::string& problem, const Origin& origin) {
+std::vector<const Json*> tensor_arguments(const Json& node) {
+  std::vector<const Json*> tensors;
+  list_tensors(node.at("inputs"), tensors);
+  return tensors;
+}
+
+void MissingOperators::add(const std::string& problem, const Origin& origin) {
   auto entry = std::ranges::find_if(places_, [&](const auto& known) { return known.first == problem; });
   if (entry == places_.end()) entry = places_.insert(entry, {problem, {}});
   if (std::ranges::count(entry->second, to_text(origin)) == 0) entry->second.push_back(to_text(origin));
 }
 
-void Refusals::report() const {
+void MissingOperators::report() const {
   if (places_.empty()) return;
   constexpr size_t kMostPlaces = 5;
   std::string text = "The model uses operators that Kiln does not support:";
@@ -165,27 +90,29 @@ void Refusals::report() const {
   throw UnsupportedError(text);
 }
 
-void import_nodes(Scope& scope, Refusals& refusals) {
+void import_nodes(Scope& scope, MissingOperators& missing) {
   constexpr std::string_view kPrefix = "torch.ops.";
+  const std::shared_ptr<const Origin> around = scope.graph().origin;
   for (const Json& node : items_of(scope.json().at("nodes"))) {
     std::string_view name = node.at("target").get_ref<const std::string&>();
     if (name.starts_with(kPrefix)) name.remove_prefix(kPrefix.size());
-    const std::shared_ptr<const Origin> origin = origin_of(node);
+    const std::shared_ptr<const Origin> origin = scope.mode().decomposing.empty() ? origin_of(node) : around;
     scope.graph().origin = origin;
     try {
-      import_node(scope, node, name, refusals);
+      import_node(scope, node, name, missing);
       continue;
     } catch (const AlreadyRefused&) {
-      if (refusals.empty()) throw;
+      if (missing.empty()) throw;
     } catch (const UnsupportedError& error) {
-      refusals.add(message("{}: {}", name, error.what()), *origin);
+      missing.add(message("{}: {}", name, error.what()), *origin);
     } catch (const ShapeError& error) {
-      refusals.add(message("{}: {}", name, error.what()), *origin);
+      missing.add(message("{}: {}", name, error.what()), *origin);
     }
     // Stand-ins let the operators that follow be tried too.
     for (const Json* result : tensor_results(node)) {
       try {
-        if (result != nullptr) scope.define(*result, TensorRef(full(scope.graph(), scope.type_of(*result), 0)));
+        for (Part part : result != nullptr ? scope.parts_of(*result) : std::span<const Part>())
+          scope.define(*result, TensorRef(full(scope.graph(), scope.type_of(*result), 0)), part);
       } catch (const UnsupportedError&) {  // NOLINT(bugprone-empty-catch): its readers will be skipped
       }
     }

@@ -25,6 +25,7 @@ class Archive {
   ExportedSource read() const {
     ExportedSource source;
     source.json = read_json("models/model.json");
+    check_schema_version(parse_json(source.json));  // a newer one may lay out its weights differently too
     read_weights("data/weights/", "model_weights_config.json", source);
     read_weights("data/constants/", "model_constants_config.json", source);
     return source;
@@ -60,8 +61,14 @@ class Archive {
                            const std::string& name) const {
     ExportedWeight weight{dtype_from_schema(meta.at("dtype")), example_sizes(meta.at("sizes")),
                           example_sizes(meta.at("strides")), storage.get(), storage};
+    int64_t offset = meta.at("storage_offset").at("as_int");
+    if (is_complex_code(meta.at("dtype"))) {  // pairs of reals, along one more axis
+      for (int64_t& stride : weight.strides) stride = (Dim(stride) * 2).constant();
+      offset = (Dim(offset) * 2).constant();
+      weight.shape.push_back(2);
+      weight.strides.push_back(1);
+    }
     if (element_count(weight.shape) == 0 && weight.strides.size() == weight.shape.size()) return weight;
-    const int64_t offset = meta.at("storage_offset").at("as_int");
     bool valid = offset >= 0 && weight.strides.size() == weight.shape.size();
     __int128_t last = offset;
     for (size_t axis = 0; valid && axis < weight.shape.size(); ++axis) {
@@ -87,7 +94,7 @@ ExportedSource read_pt2(const std::string& path) {
   } catch (const FileError&) {
     throw;
   } catch (const UnsupportedError& error) {
-    fail<UnsupportedError>("Cannot import '{}': {}.", path, error.what());
+    fail<UnsupportedError>("Cannot import '{}': {}", path, error.what());
   } catch (const std::exception& error) {
     fail<FileError>("'{}' is damaged: {}", path, error.what());
   }

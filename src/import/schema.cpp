@@ -1,6 +1,8 @@
 #include "import/schema.h"
 
-#include "core/format.h"
+#include <algorithm>
+
+#include "ir/dim_parser.h"
 
 namespace kiln {
 
@@ -14,21 +16,29 @@ void check_schema_version(const Json& program) {
 }
 
 DType dtype_from_schema(const Json& code) {
-  switch (const int number = code.get<int>()) {
+  switch (code.get<int>()) {
     case 1: return DType::UInt8;
     case 2: return DType::Int8;
     case 3: return DType::Int16;
     case 4: return DType::Int32;
     case 5: return DType::Int64;
-    case 6: return DType::Float16;
-    case 7: return DType::Float32;
-    case 8: return DType::Float64;
+    case 6:
+    case 9: return DType::Float16;
+    case 7:
+    case 10: return DType::Float32;
+    case 8:
+    case 11: return DType::Float64;
     case 12: return DType::Bool;
     case 13: return DType::BFloat16;
-    default:
-      fail<UnsupportedError>("{} tensors are not supported",
-                             number >= 9 && number <= 11 ? "complex" : "8-bit float and wide unsigned");
+    default: fail<UnsupportedError>("8-bit float and wide unsigned tensors are not supported");
   }
+}
+
+bool is_complex_code(const Json& code) { return code >= 9 && code <= 11; }
+
+DType dtype_of_number(const Json& argument) {
+  const std::string& tag = tag_of(argument);
+  return tag.ends_with("float") ? DType::Float64 : (tag.ends_with("bool") ? DType::Bool : DType::Int64);
 }
 
 const std::string& tag_of(const Json& choice) {
@@ -44,6 +54,27 @@ Sizes example_sizes(const Json& list) {
     sizes.push_back(tag_of(size) == "as_int" ? content_of(size) : content_of(size).at("hint").at("as_int"));
   }
   return sizes;
+}
+
+std::vector<Sizes> example_sizes_together(std::initializer_list<const Json*> lists) {
+  constexpr int64_t kMadeUpSize = 1024;
+  const auto has_example = [](const Json& size) {
+    return tag_of(size) == "as_int" || !content_of(size).value("hint", Json()).is_null();
+  };
+  const bool traced =
+      std::ranges::all_of(lists, [&](const Json* list) { return std::ranges::all_of(items_of(*list), has_example); });
+  std::vector<Sizes> examples;
+  for (const Json* list : lists) {
+    examples.push_back(traced ? example_sizes(*list) : Sizes());
+    for (size_t i = 0; !traced && i < list->size(); ++i) {
+      const Json& size = content_of(list->at(i));
+      const auto made_up = [&](const std::string&) { return kMadeUpSize; };
+      examples.back().push_back(size.is_number()
+                                    ? size.get<int64_t>()
+                                    : parse_dim(size.at("expr_str").get<std::string>(), made_up).constant());
+    }
+  }
+  return examples;
 }
 
 }  // namespace kiln

@@ -9,8 +9,11 @@ namespace kiln {
 /// Throws UnsupportedError, naming both versions, for a schema that this release cannot read.
 void check_schema_version(const Json& program);
 
-/// From the schema's ScalarType. Throws UnsupportedError for one that Kiln lacks.
+/// From the schema's ScalarType; for a complex one, that of its parts. Throws UnsupportedError for one that Kiln lacks.
 DType dtype_from_schema(const Json& code);
+bool is_complex_code(const Json& code);
+/// What holds a Python number exactly: int64, float64 or bool.
+DType dtype_of_number(const Json& argument);
 
 /// A union is an object with one member.
 const std::string& tag_of(const Json& choice);
@@ -18,5 +21,7 @@ const Json& content_of(const Json& choice);
 
 /// The sizes of the example that was traced, for a list of SymInts.
 Sizes example_sizes(const Json& list);
+/// The same for several lists. If a size depends on the data it has no example, so all are then made up alike.
+std::vector<Sizes> example_sizes_together(std::initializer_list<const Json*> lists);
 
 }  // namespace kiln

@@ -10,6 +10,10 @@ Value attention_weights(std::span<const Value> operands, const Attributes& attri
 /// The gradient of the scores before the softmax. The operands are those of `attention_grad`.
 Value attention_score_gradient(std::span<const Value> operands, const Attributes& attributes);
 
+/// Keys's cubic kernel at a distance `t` up to one, and from one to two.
+Value cubic_near(Value t, double sharpness);
+Value cubic_far(Value t, double sharpness);
+
 namespace expansions {
 
 using Expansion = Value(std::span<const Value> operands, const Attributes& attributes);

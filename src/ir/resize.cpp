@@ -27,10 +27,8 @@ class AxisResizer {
 
   Value cubic() const {
     constexpr double kSharpness = -0.75;
-    const auto near = [](Value t) { return ((kSharpness + 2) * t - (kSharpness + 3)) * t * t + 1; };
-    const auto far = [](Value t) {
-      return ((kSharpness * t - 5 * kSharpness) * t + 8 * kSharpness) * t - 4 * kSharpness;
-    };
+    const auto near = [](Value t) { return cubic_near(t, kSharpness); };
+    const auto far = [](Value t) { return cubic_far(t, kSharpness); };
     const Value source = sources();
     const Value below = unary(Op::Floor, source);
     const Value t = source - below;
@@ -63,6 +61,12 @@ class AxisResizer {
 };
 
 }  // namespace
+
+Value cubic_near(Value t, double sharpness) { return ((sharpness + 2) * t - (sharpness + 3)) * t * t + 1; }
+
+Value cubic_far(Value t, double sharpness) {
+  return ((sharpness * t - 5 * sharpness) * t + 8 * sharpness) * t - 4 * sharpness;
+}
 
 Value expansions::resize(std::span<const Value> operands, const Attributes& attributes) {
   const std::string& mode = attributes.text("mode");

@@ -48,22 +48,6 @@ Results add(const AtenCall& call) {
 Value floor_of(Value x) { return unary(Op::Floor, x); }
 Value trunc_of(Value x) { return unary(Op::Trunc, x); }
 
-// Where the truncated remainder has the wrong sign for Python's rule.
-Value overshoots(Value remainder, Value divisor) {
-  return not_equal(remainder, 0) & not_equal(remainder < 0, divisor < 0);
-}
-
-Value python_remainder(Value a, Value b) {
-  const Value remainder = binary(Op::Rem, a, b);
-  return where(overshoots(remainder, b), remainder + b, remainder);
-}
-
-Value floor_quotient(Value a, Value b) {
-  const Value remainder = binary(Op::Rem, a, b);
-  const Value quotient = (a - remainder) / b - cast(overshoots(remainder, b), a.dtype());
-  return is_floating(a.dtype()) ? unary(Op::Round, where(equal(b, 0), a / b, quotient)) : quotient;
-}
-
 Results divide(const AtenCall& call) {
   const std::string mode = call.text_or("rounding_mode", "");
   if (mode == "floor") return combine<floor_quotient>(call);
@@ -209,7 +193,23 @@ constexpr ImportRule kRules[] = {
     {"exp2", formula<exp2_of>},
 };
 
+// Where the truncated remainder has the wrong sign for Python's rule.
+Value overshoots(Value remainder, Value divisor) {
+  return not_equal(remainder, 0) & not_equal(remainder < 0, divisor < 0);
+}
+
 }  // namespace
+
+Value python_remainder(Value a, Value b) {
+  const Value remainder = binary(Op::Rem, a, b);
+  return where(overshoots(remainder, b), remainder + b, remainder);
+}
+
+Value floor_quotient(Value a, Value b) {
+  const Value remainder = binary(Op::Rem, a, b);
+  const Value quotient = (a - remainder) / b - cast(overshoots(remainder, b), a.dtype());
+  return is_floating(a.dtype()) ? unary(Op::Round, where(equal(b, 0), a / b, quotient)) : quotient;
+}
 
 Rules arithmetic_rules() { return kRules; }
 

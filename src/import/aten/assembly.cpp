@@ -9,7 +9,7 @@ namespace {
 // Whatever tensor was given only lends its shape. Uninitialised memory may hold anything, so it holds zeros.
 template <int kValue>
 Results filled(const AtenCall& call) {
-  call.ignore({"self", "stride"});
+  call.ignore({"self", "stride", "physical_layout"});
   const std::string_view name = call.has("fill_value") ? "fill_value" : (call.has("value") ? "value" : "s");
   return broadcast(call.operand_or(name, call.dtype(), kValue), call.result_type().shape);
 }
@@ -19,6 +19,18 @@ Results arange(const AtenCall& call) {
   const DType exact = is_floating(call.dtype()) ? DType::Float64 : DType::Int64;
   const Value counts = cast(iota(call.graph(), call.result_type().shape.at(0)), exact);
   return cast(call.operand_or("start", exact, 0) + counts * call.operand_or("step", exact, 1), call.dtype());
+}
+
+// Each half counts from its own end, so both ends are exact.
+Results evenly_spaced(const AtenCall& call) {
+  const DType exact = is_floating(call.dtype()) ? DType::Float64 : DType::Int64;
+  const Value start = cast(call.operand("start", exact), DType::Float64);
+  const Value end = cast(call.operand("end", exact), DType::Float64);
+  const Dim count = call.dim("steps");
+  const Value at = cast(iota(call.graph(), count), DType::Float64);
+  const Value step = (end - start) / max(count - 1, 1);
+  return cast(where(at < max(floor_divide(count, 2), 1), start + step * at, end - step * ((count - 1) - at)),
+              call.dtype());
 }
 
 Results identity_matrix(const AtenCall& call) {
@@ -154,13 +166,15 @@ Results pixel_unshuffle(const AtenCall& call) {
 }
 
 constexpr ImportRule kRules[] = {
-    {"zeros zeros_like new_zeros zero empty.memory_format empty_like new_empty empty_strided full full_like new_full "
+    {"zeros zeros_like new_zeros zero empty.memory_format empty_like new_empty empty_strided new_empty_strided "
+     "empty_permuted full full_like new_full "
      "fill.Scalar fill.Tensor scalar_tensor",
      filled<0>},
     {"ones ones_like new_ones", filled<1>},
     {"copy",
      [](const AtenCall& call) -> Results { return broadcast(call.operand("src", call.dtype()), call.self().shape()); }},
     {"arange arange.start arange.start_step", arange},
+    {"linspace", evenly_spaced},
     {"eye eye.m", identity_matrix},
     {"tril", triangle<false>},
     {"triu", triangle<true>},

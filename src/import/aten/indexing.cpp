@@ -3,23 +3,43 @@
 #include "import/rules.h"
 
 namespace kiln::aten {
-namespace {
 
-Value with_an_axis(Value x) { return x.rank() == 0 ? flatten(x) : x; }
-
-Value checked_indices(const AtenCall& call, Value x, bool wraps = false) {
+Value checked_indices(const AtenCall& call, Value x, bool wraps) {
   return check_index(with_an_axis(call.tensor("index")), x.size(call.integer("dim")), wraps, "index");
 }
 
-Results embedding(const AtenCall& call) {
-  require<UnsupportedError>(!call.flag_or("scale_grad_by_freq", false), "scale_grad_by_freq is not supported");
-  const Value table = call.tensor("weight");
-  const Value indices = check_index(call.tensor("indices"), table.size(0), false, "embedding index");
+Value scattered_values(const AtenCall& call, Value indices) {
+  Value values = call.operand(call.has("src") ? "src" : "value", call.dtype());
+  for (int axis = 0; axis < values.rank(); ++axis) values = slice(values, axis, 0, indices.size(axis));
+  return broadcast(values, indices.shape());
+}
+
+Value ignoring(const AtenCall& call, std::initializer_list<std::string_view> names) {
+  call.ignore(names);
+  return call.self();
+}
+
+Value frequencies(Value indices, const Dim& size) {
+  const Value counts = put(full(indices.graph(), {DType::Int64, {size}}, 0), indices, full_like(indices, 1), 0, true);
+  return unsqueeze(take(counts, indices, 0), -1);
+}
+
+// The padding row is read like any other, but learns nothing.
+Value looked_up(const AtenCall& call, Value table, Value indices) {
   const Value rows = take(table, indices, 0);
+  Value learning = rows;
+  if (call.flag_or("scale_grad_by_freq", false))
+    learning = rows / cast(frequencies(indices, table.size(0)), rows.dtype());
   const int64_t padding = call.integer_or("padding_idx", -1);
-  if (padding < 0) return rows;
-  // The padding row is read like any other, but learns nothing.
-  return binary(Op::Overwrite, where(unsqueeze(equal(indices, Dim(padding)), -1), 0, rows), rows);
+  if (padding >= 0) learning = where(unsqueeze(equal(indices, Dim(padding)), -1), 0, learning);
+  return learning.id() == rows.id() ? rows : binary(Op::Overwrite, learning, rows);
+}
+
+namespace {
+
+Results embedding(const AtenCall& call) {
+  const Value table = call.tensor("weight");
+  return looked_up(call, table, check_index(call.tensor("indices"), table.size(0), false, "embedding index"));
 }
 
 Results index_select(const AtenCall& call) {
@@ -39,6 +59,8 @@ Results index_store(const AtenCall& call) {
 }
 
 Results gather_elements(const AtenCall& call) {
+  call.ignore({"self", "dim"});
+  if (product(call.tensor("index").shape()) == 0) return full(call.graph(), call.result_type(), 0);
   const Value x = with_an_axis(call.self());
   return reshape(gather(x, checked_indices(call, x), call.integer("dim")), call.result_type().shape);
 }
@@ -46,10 +68,9 @@ Results gather_elements(const AtenCall& call) {
 template <bool kAccumulates>
 Results scatter_elements(const AtenCall& call) {
   const Value x = with_an_axis(call.self());
+  if (product(call.tensor("index").shape()) == 0) return ignoring(call, {"dim", "src", "value"});
   const Value indices = checked_indices(call, x);
-  Value values = call.operand(call.has("src") ? "src" : "value", x.dtype());
-  for (int axis = 0; axis < values.rank(); ++axis) values = slice(values, axis, 0, indices.size(axis));
-  return reshape(scatter(x, indices, broadcast(values, indices.shape()), call.integer("dim"), kAccumulates),
+  return reshape(scatter(x, indices, scattered_values(call, indices), call.integer("dim"), kAccumulates),
                  call.self().shape());
 }
 
@@ -62,20 +83,32 @@ struct JoinedIndex {
   int axis;
 };
 
-JoinedIndex join_indices(Value x, const std::vector<std::optional<Value>>& indices) {
+bool is_mask(const std::optional<Value>& index) { return index && index->dtype() <= DType::UInt8; }
+
+// A mask stands for the positions of its true elements, on all the axes that it covers.
+JoinedIndex join_indices(const AtenCall& call, const std::optional<Dim>& known_count = std::nullopt) {
+  const Value x = call.self();
   Sizes indexed;
   std::optional<Value> joined;
   Dim extent = 1;
-  for (int axis = 0; axis < std::ssize(indices); ++axis) {
-    const std::optional<Value>& index = indices[axis];
+  int64_t next = 0;
+  for (const std::optional<Value>& index : call.optional_tensors("indices")) {
+    const Sizes axes = axis_range(next, next + (is_mask(index) ? index->rank() : 1));
+    next += std::ssize(axes);
     if (!index) continue;
-    require<UnsupportedError>(index->dtype() > DType::UInt8,
-                              "indexing by a mask gives a shape that depends on the data, "
-                              "which is not supported; use torch.where");
-    const Value checked = check_index(*index, x.size(axis), true, "index");
-    joined = joined ? *joined * x.size(axis) + checked : checked;
-    extent = extent * x.size(axis);
-    indexed.push_back(axis);
+    Shape sizes;
+    for (int64_t axis : axes) sizes.push_back(x.size(axis));
+    Value checked;
+    if (is_mask(index)) {
+      require<UnsupportedError>(!axes.empty(), "it is indexed by a lone truth value");
+      const Value mask = cast(*index, DType::Bool);
+      checked = positions_of_true(broadcast(mask, sizes), known_count ? *known_count : call.count_of(mask));
+    } else {
+      checked = check_index(*index, sizes[0], true, "index");
+    }
+    joined = joined ? *joined * product(sizes) + checked : checked;
+    extent = extent * product(sizes);
+    indexed.insert(indexed.end(), axes.begin(), axes.end());
   }
   if (!joined) fail<UnsupportedError>("it has no index");
   // As in NumPy, indexed axes that are not neighbours move to the front.
@@ -90,7 +123,7 @@ JoinedIndex join_indices(Value x, const std::vector<std::optional<Value>>& indic
 }
 
 Results index(const AtenCall& call) {
-  const JoinedIndex joined = join_indices(call.self(), call.optional_tensors("indices"));
+  const JoinedIndex joined = join_indices(call);
   return take(joined.source, joined.indices, joined.axis);
 }
 
@@ -99,13 +132,30 @@ Results index_put(const AtenCall& call) {
   const std::vector<std::optional<Value>> indices = call.optional_tensors("indices");
   const bool accumulates = call.flag_or("accumulate", false);
   Value values = call.operand("values", x.dtype());
-  const std::optional<Value> mask = indices.size() == 1 ? indices[0] : std::nullopt;
-  if (mask && mask->dtype() == DType::Bool && product(values.shape()) == 1) {
-    Shape shape = mask->shape();
-    shape.resize(x.rank(), 1);
-    return where(reshape(*mask, shape), accumulates ? x + reshape(values, {}) : reshape(values, {}), x);
+  // A lone mask needs no size from the data: either all its places get one value, or the values say how many they are.
+  std::optional<Dim> count;
+  const auto given = [](const std::optional<Value>& index) { return index.has_value(); };
+  const auto mask = std::ranges::find_if(indices, is_mask);
+  if (mask != indices.end() && std::ranges::count_if(indices, given) == 1) {
+    const Value truths = cast(**mask, DType::Bool);
+    const int64_t before = mask - indices.begin();
+    const int64_t after = x.rank() - before - truths.rank();
+    require<ShapeError>(after >= 0, "its mask has too many axes");
+    Shape shape = values.shape();
+    shape.insert(shape.begin(), std::max<int64_t>(before + 1 + after - values.rank(), 0), 1);
+    const auto place = shape.end() - after - 1;
+    if (*place == 1) {
+      shape.insert(shape.erase(place), truths.rank(), 1);
+      Shape mask_shape = truths.shape();
+      mask_shape.resize(truths.rank() + after, 1);
+      values = reshape(values, shape);
+      return reshape(where(reshape(truths, mask_shape), accumulates ? x + values : values, x), x.shape());
+    }
+    count = *place;
+    require_true(equal(count_true(truths), *count),
+                 "A mask does not select as many places as there are values to store");
   }
-  const JoinedIndex joined = join_indices(x, indices);
+  const JoinedIndex joined = join_indices(call, count);
   const Shape shape = take(joined.source, joined.indices, joined.axis).shape();
   while (values.rank() > std::ssize(shape)) values = squeeze(values, {0});
   const Value stored = put(joined.source, joined.indices, broadcast(values, shape), joined.axis, accumulates);
@@ -114,7 +164,8 @@ Results index_put(const AtenCall& call) {
 
 Results one_hot(const AtenCall& call) {
   call.ignore({"num_classes"});
-  const Dim classes = call.result_type().shape.at(call.self().rank());
+  const Dim classes = call.knows_result_shape() ? call.result_type().shape.at(call.self().rank())
+                                                : measure(reduce(Op::Max, flatten(call.self()), {0}) + 1, {"classes"});
   return cast(equal(unsqueeze(check_index(call.self(), classes, false, "class"), -1), iota(call.graph(), classes)),
               call.dtype());
 }
@@ -128,7 +179,7 @@ constexpr ImportRule kRules[] = {
     {"scatter.src scatter.value", scatter_elements<false>},
     {"scatter_add", scatter_elements<true>},
     {"index.Tensor _unsafe_index.Tensor", index},
-    {"index_put", index_put},
+    {"index_put _unsafe_index_put", index_put},
     {"one_hot", one_hot},
 };
 

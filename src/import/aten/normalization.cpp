@@ -32,31 +32,31 @@ Statistics statistics_of(Value x, const Sizes& axes) {
   return {origin + offset, maximum(squares / count - offset * offset, 0), count};
 }
 
-void update_running_statistics(const AtenCall& call, const Statistics& batch) {
+std::vector<Value> updated_running_statistics(const AtenCall& call, const Statistics& batch) {
   const double momentum = call.real_or("momentum", 0.1);
-  if (!call.has("running_mean")) return;
+  if (!call.has("running_mean")) return {};
   const auto blend = [&](std::string_view name, Value fresh) {
-    const Value old = per_channel(call, name, fresh, 0);
-    call.overwrite(name, flatten(old * (1 - momentum) + mean(fresh, {0}) * momentum));
+    return flatten(per_channel(call, name, fresh, 0) * (1 - momentum) + mean(fresh, {0}) * momentum);
   };
-  blend("running_mean", batch.mean);
-  blend("running_var", batch.variance * batch.count / (batch.count - 1));
+  return {blend("running_mean", batch.mean), blend("running_var", batch.variance * batch.count / (batch.count - 1))};
 }
 
+// The functional forms return the new running statistics last, and the others write them.
 Results normalize_channels(const AtenCall& call, bool own_statistics, bool across_batch) {
   const Value x = cast(call.self(), working(call.self()));
   const Value weight = per_channel(call, "weight", x, 1);
   const Value bias = per_channel(call, "bias", x, 0);
   const double epsilon = call.real("eps");
   std::vector<Value> results;
+  std::vector<Value> running;
   if (own_statistics) {
     Sizes axes = axis_range(2, x.rank());
     if (across_batch) axes.push_back(0);
     // One value for each channel has no variance, and PyTorch refuses it too.
     const Statistics batch = statistics_of(x, axes);
-    if (!batch.count.is_constant()) call.graph().guards.push_back(is_less(1, batch.count));
+    if (!batch.count.is_constant()) call.require_on_call(is_less(1, batch.count));
     const Value scale = rsqrt(batch.variance + epsilon);
-    update_running_statistics(call, batch);
+    running = updated_running_statistics(call, batch);
     results = {call.graph().add(Op::Normalize, {x, batch.mean, scale, weight, bias}), batch.mean, scale};
   } else {
     call.ignore({"momentum"});
@@ -64,10 +64,15 @@ Results normalize_channels(const AtenCall& call, bool own_statistics, bool acros
     const Value shift = bias - detach(per_channel(call, "running_mean", x, 0)) * scale;
     results = {x * scale + shift};
   }
+  constexpr std::string_view kRunning[] = {"running_mean", "running_var"};
+  const bool is_functional = call.result_count() > 4;
+  for (size_t i = 0; !is_functional && i < running.size(); ++i) call.overwrite(kRunning[i], running[i]);
   // The lower-level forms also return statistics, which are empty in evaluation.
   for (size_t i = 0; i < call.result_count(); ++i) {
     const Type type = call.result_type(i);
     if (i == results.size()) results.push_back(full(call.graph(), type, 0));
+    if (const size_t which = i + 2 - call.result_count(); is_functional && which < 2)
+      results[i] = running.empty() ? call.tensor(kRunning[which]) : running[which];
     results[i] = reshape(cast(results[i], type.dtype), i == 0 ? x.shape() : type.shape);
   }
   results.resize(call.result_count());
@@ -121,15 +126,25 @@ Results rms_norm(const AtenCall& call) {
   return cast(x * rsqrt(mean(x * x, axes) + epsilon) * call.operand_or("weight", x.dtype(), 1), call.dtype());
 }
 
+Results weight_norm(const AtenCall& call) {
+  const Value direction = call.tensor("v");
+  Sizes axes = axis_range(0, direction.rank());
+  if (const int64_t kept = call.integer_or("dim", 0); kept != -1) std::erase(axes, direction.axis(kept));
+  return direction * (call.tensor("g") / cast(absolute_power_sum(widened(direction), 2, axes), direction.dtype()));
+}
+
 constexpr ImportRule kRules[] = {
     {"batch_norm native_batch_norm _native_batch_norm_legit _native_batch_norm_legit.no_stats "
-     "_native_batch_norm_legit_no_training",
+     "_native_batch_norm_legit_no_training _native_batch_norm_legit_functional _batch_norm_no_update",
      [](const AtenCall& call) { return normalize_channels(call, call.flag_or("training", false), true); }},
+    {"_batch_norm_with_update _batch_norm_with_update_functional",
+     [](const AtenCall& call) { return normalize_channels(call, true, true); }},
     {"instance_norm",
      [](const AtenCall& call) { return normalize_channels(call, call.flag_or("use_input_stats", true), false); }},
     {"layer_norm native_layer_norm", layer_norm},
     {"group_norm native_group_norm", group_norm},
     {"rms_norm", rms_norm},
+    {"_weight_norm", weight_norm},
 };
 
 }  // namespace

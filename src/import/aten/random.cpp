@@ -52,7 +52,42 @@ Results uniform(const AtenCall& call) {
 Results normal(const AtenCall& call) {
   const Value radius = sqrt(log(1 - call.random(drawn_shape(call))) * -2);
   const Value draw = radius * unary(Op::Cos, call.random(drawn_shape(call)) * (2 * std::numbers::pi));
-  return cast(draw * call.real_or("std", 1) + call.real_or("mean", 0), call.dtype());
+  const DType dtype = std::max(call.dtype(), DType::Float32);
+  const Value value = cast(draw, dtype) * call.operand_or("std", dtype, 1) + call.operand_or("mean", dtype, 0);
+  return cast(binary(Op::Overwrite, value * 0, value), call.dtype());  // PyTorch's gradient for both is zero
+}
+
+// Two draws give 48 bits, where one would leave gaps in a wide range and ties in a long permutation.
+Value fine_draw(const AtenCall& call, const Shape& shape) {
+  const Value coarse = cast(call.random(shape), DType::Float64);
+  return coarse + cast(call.random(shape), DType::Float64) * 0x1p-24;
+}
+
+Results whole_numbers(const AtenCall& call) {
+  const Value low = call.operand_or("low", DType::Int64, 0);
+  const Value range = cast(call.operand("high", DType::Int64) - low, DType::Float64);
+  return cast(low + cast(fine_draw(call, drawn_shape(call)) * range, DType::Int64), call.dtype());
+}
+
+Value exponential_draw(const AtenCall& call, const Shape& shape) {
+  return -unary(Op::Log1p, -(fine_draw(call, shape) + 0x1p-49));
+}
+
+// Each class's waiting time is exponential at the rate of its weight, and the first to come are drawn.
+Results multinomial(const AtenCall& call) {
+  const Dim count = call.dim("num_samples");
+  const bool replaces = call.flag_or("replacement", false);
+  Value weights = cast(call.self(), DType::Float64);
+  require_true(weights >= 0, "multinomial is given a weight that is negative or NaN");
+  require_true(sum(weights, {-1}) > 0, "multinomial is given weights that are all zero");
+  Shape shape = weights.shape();
+  if (replaces) {
+    shape.insert(shape.end() - 1, count);
+    weights = unsqueeze(weights, -2);
+  }
+  const Value speeds = weights / exponential_draw(call, shape);
+  if (replaces || count == 1) return as_recorded(call, along(Op::ArgMax, speeds, -1));
+  return slice(along(Op::ArgSort, speeds, -1, {{"descending", flag(true)}}), -1, 0, count);
 }
 
 constexpr ImportRule kRules[] = {
@@ -62,7 +97,19 @@ constexpr ImportRule kRules[] = {
     {"bernoulli", bernoulli<true>},
     {"bernoulli.p bernoulli.float bernoulli.Tensor", bernoulli<false>},
     {"rand rand_like uniform", uniform},
-    {"randn randn_like normal normal_functional", normal},
+    {"randn randn_like normal normal_functional normal.Tensor_float normal.float_Tensor normal.Tensor_Tensor "
+     "normal.float_float",
+     normal},
+    {"randint randint.low randint_like randint_like.low_dtype", whole_numbers},
+    {"randperm",
+     [](const AtenCall& call) -> Results {
+       return cast(along(Op::ArgSort, fine_draw(call, {call.dim("n")}), 0), call.dtype());
+     }},
+    {"exponential",
+     [](const AtenCall& call) -> Results {
+       return cast(exponential_draw(call, drawn_shape(call)) / call.real_or("lambd", 1), call.dtype());
+     }},
+    {"multinomial", multinomial},
 };
 
 }  // namespace

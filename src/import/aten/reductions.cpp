@@ -4,12 +4,23 @@
 
 namespace kiln::aten {
 
+Value as_recorded(const AtenCall& call, Value x, size_t index) {
+  call.ignore({"keepdim"});
+  const Type type = call.result_type(index);
+  return reshape(cast(x, type.dtype), type.shape);
+}
+
+Value widened(Value x) { return is_floating(x.dtype()) ? cast(x, std::max(x.dtype(), DType::Float32)) : x; }
+
 // The root's slope at zero is infinite, but PyTorch gives a zero norm a zero gradient.
 Value absolute_power_sum(Value x, double power, const Sizes& axes) {
   if (power == 0) return sum(cast(not_equal(x, 0), x.dtype()), axes);
   if (power == 1) return sum(abs(x), axes);
   if (std::isinf(power)) return reduce(power > 0 ? Op::Max : Op::Min, abs(x), axes);
-  const Value total = sum(power == 2 ? x * x : pow(abs(x), power), axes);
+  const Value is_zero = equal(x, 0);
+  const Value terms =
+      power == 2 ? x * x : where(is_zero, power > 0 ? 0 : HUGE_VAL, pow(abs(where(is_zero, 1, x)), power));
+  const Value total = sum(terms, axes);
   const Value vanishes = equal(total, 0);
   const Value safe = where(vanishes, 1, total);
   return where(vanishes, power > 0 ? 0 : HUGE_VAL, power == 2 ? sqrt(safe) : pow(safe, 1 / power));
@@ -21,15 +32,6 @@ Sizes reduced_axes(const AtenCall& call) {
   Sizes axes = call.integers("dim");
   return axes.empty() || call.self().rank() == 0 ? axis_range(0, call.self().rank()) : axes;
 }
-
-// The recorded shape says whether the reduced axes stay.
-Value as_recorded(const AtenCall& call, Value x, size_t index = 0) {
-  call.ignore({"keepdim"});
-  const Type type = call.result_type(index);
-  return reshape(cast(x, type.dtype), type.shape);
-}
-
-Value widened(Value x) { return is_floating(x.dtype()) ? cast(x, std::max(x.dtype(), DType::Float32)) : x; }
 
 template <Op kOp>
 Results reduction(const AtenCall& call) {
@@ -88,7 +90,7 @@ Results spread_and_mean(const AtenCall& call) {
 
 Results log_sum_exp(const AtenCall& call) {
   const Value x = widened(cast(call.self(), call.dtype()));
-  const Value top = detach(reduce(Op::Max, x, reduced_axes(call)));
+  const Value top = detach(reduce(product(x.shape()) == 0 ? Op::Sum : Op::Max, x, reduced_axes(call)));
   const Value shift = where(equal(abs(top), HUGE_VAL), 0, top);
   return as_recorded(call, log(sum(exp(x - shift), reduced_axes(call))) + shift);
 }

@@ -2,6 +2,7 @@
 #include <utility>
 
 #include "import/rules.h"
+#include "ir/strided.h"
 
 namespace kiln::aten {
 namespace {
@@ -33,7 +34,8 @@ Span sliced_span(const AtenCall& call) {
 Results slice_of(const AtenCall& call) {
   const Span span = sliced_span(call);
   // PyTorch's own form of the size is the one that its other sizes are written in.
-  return slice(call.self(), span.axis, span.start, call.result_type().shape.at(call.self().axis(span.axis)), span.step);
+  const Dim size = call.knows_result_shape() ? call.result_type().shape.at(call.self().axis(span.axis)) : span.size;
+  return slice(call.self(), span.axis, span.start, size, span.step);
 }
 
 Results slice_scatter(const AtenCall& call) {
@@ -45,12 +47,29 @@ Dim position_in(const AtenCall& call, std::string_view name) {
   return call.dim(name) + is_less(call.dim(name), 0) * call.self().size(call.integer("dim"));
 }
 
+// A position from the data is an index, which needs no symbol.
+Value checked_position(const AtenCall& call, std::string_view name) {
+  return check_index(call.operand(name, DType::Int64), call.self().size(call.integer("dim")), true, "index");
+}
+
+Results narrow(const AtenCall& call) {
+  const Value x = call.self();
+  const int64_t axis = call.integer("dim");
+  if (!call.is_from_data("start")) return slice(x, axis, position_in(call, "start"), call.dim("length"));
+  const Value start = call.operand("start", DType::Int64);
+  const Value positions = where(start < 0, start + x.size(axis), start) + iota(x.graph(), call.dim("length"));
+  return take(x, check_index(positions, x.size(axis), false, "position"), axis);
+}
+
 Results select(const AtenCall& call) {
+  if (call.is_from_data("index")) return take(call.self(), checked_position(call, "index"), call.integer("dim"));
   return squeeze(slice(call.self(), call.integer("dim"), position_in(call, "index"), 1), {call.integer("dim")});
 }
 
 Results select_scatter(const AtenCall& call) {
   const int axis = call.self().axis(call.integer("dim"));
+  if (call.is_from_data("index"))
+    return put(call.self(), checked_position(call, "index"), call.operand("src", call.dtype()), axis, false);
   return update_slice(call.self(), unsqueeze(call.operand("src", call.dtype()), axis), axis,
                       position_in(call, "index"));
 }
@@ -136,11 +155,64 @@ Results diagonal(const AtenCall& call) {
 
 Results sliding_windows(const AtenCall& call) {
   const Value x = call.self();
+  if (x.rank() == 0) return slice(flatten(ignoring(call, {"dimension", "step"})), 0, 0, call.dim("size"));
   const int axis = x.axis(call.integer("dimension"));
   const Value starts = iota(x.graph(), call.result_type().shape.at(axis)) * call.dim("step");
   Sizes order = axis_range(0, x.rank() + 1);
   std::rotate(order.begin() + axis + 1, order.begin() + axis + 2, order.end());
   return permute(take(x, unsqueeze(starts, 1) + iota(x.graph(), call.dim("size")), axis), order);
+}
+
+Dim strided_start(const AtenCall& call, const Dim& own_start) {
+  return call.has("storage_offset") ? call.dim("storage_offset") - call.storage_start() : own_start;
+}
+
+Value strided_positions(const AtenCall& call, Value storage, const Dim& start) {
+  const Shape shape = call.dims("size");
+  const Shape strides = call.dims("stride");
+  Value positions = scalar(call.graph(), DType::Int64, start);
+  for (int axis = 0; axis < std::ssize(shape); ++axis)
+    positions =
+        positions + spread(iota(call.graph(), shape[axis]) * strides.at(axis), axis, static_cast<int>(shape.size()));
+  return check_index(positions, storage.size(0), false, "position in the storage");
+}
+
+// Strides that are dense in some order are only a reshape and a permutation.
+Results as_strided(const AtenCall& call) {
+  const auto [storage, own_start] = call.storage();
+  const Shape shape = call.dims("size");
+  const Shape strides = call.dims("stride");
+  Sizes order = axis_range(0, std::ssize(shape));
+  std::ranges::stable_sort(order, std::greater(), [&](int64_t axis) { return strides.at(axis).bounds().min; });
+  const Shape dense = dense_strides(shape, order);
+  Shape stored;
+  for (int64_t axis : order) {
+    if (shape[axis] != 1 && strides[axis] != dense[axis])
+      return take(storage, strided_positions(call, storage, strided_start(call, own_start)), 0);
+    stored.push_back(shape[axis]);
+  }
+  return permute(reshape(slice(storage, 0, strided_start(call, own_start), product(shape)), stored),
+                 inverse_order(order));
+}
+
+Results as_strided_scatter(const AtenCall& call) {
+  const auto [storage, own_start] = call.storage();
+  const auto unshaped = [](Value x) {
+    while (x.op() == Op::Reshape) x = x.operand(0);
+    return x.id();
+  };
+  require<UnsupportedError>(unshaped(storage) == unshaped(call.self()), "its first argument is not contiguous");
+  const Value positions = strided_positions(call, storage, strided_start(call, own_start));
+  return reshape(put(storage, positions, call.tensor("src"), 0, false), call.self().shape());
+}
+
+// What lies beyond the old elements may be anything, so it is zeros.
+Results resize(const AtenCall& call) {
+  call.ignore({"the_template"});
+  const auto [storage, start] = call.storage();
+  const Shape shape = call.result_type().shape;
+  const Value enough = pad(storage, {0}, {max(start + product(shape) - storage.size(0), 0)}, 0);
+  return reshape(slice(enough, 0, start, product(shape)), shape);
 }
 
 Results convert(const AtenCall& call) {
@@ -155,7 +227,7 @@ constexpr ImportRule kRules[] = {
     {"reshape reshape_as flatten.using_ints ravel", reshape_as_recorded, WhenPossible},
     {"contiguous to.dtype to.dtype_layout to.device to.other type_as", convert, WhenPossible},
     {"clone _to_copy lift_fresh_copy", convert},
-    {"alias lift_fresh", convert, Always},
+    {"alias lift_fresh positive resolve_conj resolve_neg", convert, Always},
     {"detach", [](const AtenCall& call) -> Results { return detach(call.self()); }, Always},
     {"expand expand_as broadcast_to", expand, Always},
     {"broadcast_tensors", broadcast_together, Always},
@@ -165,15 +237,14 @@ constexpr ImportRule kRules[] = {
     {"movedim.int movedim.intlist moveaxis.int moveaxis.intlist", move_axes, Always},
     {"slice.Tensor", slice_of, Always},
     {"select.int", select, Always},
-    {"narrow",
-     [](const AtenCall& call) -> Results {
-       return slice(call.self(), call.integer("dim"), position_in(call, "start"), call.dim("length"));
-     },
-     Always},
+    {"narrow", narrow, Always},
     {"split.Tensor split.sizes split_with_sizes chunk tensor_split.sections", split, Always},
     {"unbind.int", unbind, Always},
     {"diagonal", diagonal, Always},
     {"unfold", sliding_windows, Always},
+    {"as_strided", as_strided, OfStorage},
+    {"resize resize_as", resize, OfStorage},
+    {"as_strided_scatter", as_strided_scatter},
     {"slice_scatter", slice_scatter},
     {"select_scatter", select_scatter},
 };

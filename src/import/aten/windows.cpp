@@ -6,8 +6,6 @@
 namespace kiln::aten {
 namespace {
 
-// These operators also take a single sample with no batch axis.
-Value batched(Value x, size_t spatial_rank) { return x.shape().size() == spatial_rank + 1 ? unsqueeze(x, 0) : x; }
 Value like_input(const AtenCall& call, Value result) {
   return result.rank() > call.self().rank() ? squeeze(result, {0}) : result;
 }
@@ -23,22 +21,9 @@ Results convolution(const AtenCall& call) {
   const Value weights = call.tensor("weight");
   const size_t rank = weights.axis(2) > 0 ? weights.rank() - 2 : 0;
   const Value x = batched(call.self(), rank);
-  Window window{call.per_axis("stride", rank, 1), call.per_axis("dilation", rank, 1), Sizes(rank), Sizes(rank)};
-  if (!kNamedPadding) {
-    window.pad_before = window.pad_after = call.per_axis("padding", rank, 0);
-  } else if (call.text_or("padding", "valid") == "same") {
-    for (size_t axis = 0; axis < rank; ++axis) {
-      const int64_t total = ((weights.shape()[axis + 2] - 1) * window.dilation[axis]).constant();
-      window.pad_before[axis] = total / 2;
-      window.pad_after[axis] = total - total / 2;
-    }
-  }
   const bool transposed = call.flag_or("transposed", kTransposed);
-  const Sizes extra = call.per_axis("output_padding", rank, 0);
-  for (size_t axis = 0; transposed && axis < rank; ++axis) {
-    if (extra[axis] >= window.stride[axis]) window.pad_after[axis] -= extra[axis];
-  }
-  const Attributes attributes = attributes_of(window).with("groups", call.integer_or("groups", 1));
+  call.ignore({"benchmark", "deterministic", "allow_tf32"});
+  const Attributes attributes = convolution_attributes(call, weights, transposed, kNamedPadding);
   Value result = transposed ? call.graph().add(Op::ConvTranspose, {x, weights},
                                                attributes.with("size", recorded_extents(call, rank)))
                             : call.graph().add(Op::Conv, {x, weights}, attributes);
@@ -76,9 +61,7 @@ Results adaptive_max_pool(const AtenCall& call) {
 
 template <size_t kRank>
 Results average_pool(const AtenCall& call) {
-  Attributes attributes =
-      pool_attributes(call, kRank).with("count_padding", flag(call.flag_or("count_include_pad", true)));
-  if (call.has("divisor_override")) attributes = attributes.with("divisor", call.integer("divisor_override"));
+  const Attributes attributes = average_pool_attributes(call, kRank);
   return like_input(call, call.graph().add(Op::AvgPool, {batched(call.self(), kRank)}, attributes));
 }
 
@@ -105,7 +88,7 @@ Results resize(const AtenCall& call, const std::string& mode) {
 }
 
 constexpr ImportRule kRules[] = {
-    {"conv1d conv2d conv3d convolution", convolution<false>},
+    {"conv1d conv2d conv3d convolution _convolution", convolution<false>},
     {"conv1d.padding conv2d.padding conv3d.padding", convolution<false, true>},
     {"conv_transpose1d conv_transpose2d.input conv_transpose3d.input", convolution<true>},
     {"max_pool1d max_pool1d_with_indices", max_pool<1>},
@@ -123,7 +106,8 @@ constexpr ImportRule kRules[] = {
     {"upsample_nearest1d.vec upsample_nearest2d.vec upsample_nearest3d.vec upsample_nearest1d upsample_nearest2d "
      "upsample_nearest3d",
      [](const AtenCall& call) { return resize(call, "nearest"); }},
-    {"_upsample_nearest_exact1d.vec _upsample_nearest_exact2d.vec _upsample_nearest_exact3d.vec",
+    {"_upsample_nearest_exact1d.vec _upsample_nearest_exact2d.vec _upsample_nearest_exact3d.vec "
+     "_upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d",
      [](const AtenCall& call) { return resize(call, "nearest-exact"); }},
     {"upsample_linear1d.vec upsample_bilinear2d.vec upsample_trilinear3d.vec upsample_linear1d upsample_bilinear2d "
      "upsample_trilinear3d",
@@ -132,6 +116,33 @@ constexpr ImportRule kRules[] = {
 };
 
 }  // namespace
+
+Value batched(Value x, size_t spatial_rank) { return x.shape().size() == spatial_rank + 1 ? unsqueeze(x, 0) : x; }
+
+Attributes convolution_attributes(const AtenCall& call, Value weights, bool transposed, bool names_padding) {
+  const size_t rank = weights.axis(2) > 0 ? weights.rank() - 2 : 0;
+  Window window{call.per_axis("stride", rank, 1), call.per_axis("dilation", rank, 1), Sizes(rank), Sizes(rank)};
+  if (!names_padding) {
+    window.pad_before = window.pad_after = call.per_axis("padding", rank, 0);
+  } else if (call.text_or("padding", "valid") == "same") {
+    for (size_t axis = 0; axis < rank; ++axis) {
+      const int64_t total = ((weights.shape()[axis + 2] - 1) * window.dilation[axis]).constant();
+      window.pad_before[axis] = total / 2;
+      window.pad_after[axis] = total - total / 2;
+    }
+  }
+  const Sizes extra = call.per_axis("output_padding", rank, 0);
+  for (size_t axis = 0; transposed && axis < rank; ++axis) {
+    if (extra[axis] >= window.stride[axis]) window.pad_after[axis] -= extra[axis];
+  }
+  return attributes_of(window).with("groups", call.integer_or("groups", 1));
+}
+
+Attributes average_pool_attributes(const AtenCall& call, size_t rank) {
+  const Attributes attributes =
+      pool_attributes(call, rank).with("count_padding", flag(call.flag_or("count_include_pad", true)));
+  return call.has("divisor_override") ? attributes.with("divisor", call.integer("divisor_override")) : attributes;
+}
 
 Rules window_rules() { return kRules; }
 

@@ -1,0 +1,133 @@
+// Functions that no target has, as series in float64; and those that look at signs and bits.
+#include <cmath>
+#include <numbers>
+
+#include "import/rules.h"
+
+namespace kiln::aten {
+namespace {
+
+using std::numbers::inv_sqrtpi;
+using std::numbers::pi;
+
+// The asymptotic series are accurate to 1e-14 from here up.
+constexpr int kShift = 10;
+
+template <Value (*kFormula)(Value)>
+Results in_double(const AtenCall& call) {
+  return cast(kFormula(cast(call.self(), DType::Float64)), call.dtype());
+}
+
+// The coefficients go from the highest power down.
+Value polynomial(Value x, std::initializer_list<double> coefficients) {
+  Value total = full_like(x, 0);
+  for (double coefficient : coefficients) total = total * x + coefficient;
+  return total;
+}
+
+// In the tail, where 1 - erf has no digits left, Laplace's continued fraction.
+Value erfc_of(Value x) {
+  const Value in_tail = x > 2.5;
+  const Value far = where(in_tail, minimum(x, 30), 3);
+  Value fraction = far;
+  for (int term = 36; term > 0; --term) fraction = far + (0.5 * term) / fraction;
+  return where(in_tail, exp(-(far * far)) * inv_sqrtpi / fraction, 1 - unary(Op::Erf, x));
+}
+
+// Newton's method from Winitzki's approximation. The last step alone carries the gradient, and that exactly.
+Value erfinv_of(Value x) {
+  constexpr double kShape = 0.147;
+  const Value logarithm = unary(Op::Log1p, -(x * x));
+  const Value middle = 2 / (pi * kShape) + logarithm * 0.5;
+  Value y = sign(x) * sqrt(sqrt(middle * middle - logarithm / kShape) - middle);
+  for (int step = 0; step < 5; ++step) {
+    y = detach(y);
+    y = y - (unary(Op::Erf, y) - x) * exp(y * y) * (0.5 / inv_sqrtpi);
+  }
+  return where(equal(abs(x), 1), x * HUGE_VAL, y);
+}
+
+Value is_pole(Value x) { return (x <= 0) & equal(x, unary(Op::Floor, x)); }
+Value angle_in_period(Value x) { return (x - unary(Op::Floor, x)) * pi; }
+
+// Stirling's series, reached by the recurrence and, below zero, by reflection.
+Value log_gamma(Value x) {
+  const Value reflects = x < 0;
+  Value z = where(reflects, 1 - x, x);
+  Value skipped = full_like(x, 0);
+  for (int step = 0; step < kShift; ++step, z = z + 1) skipped = skipped + log(z);
+  const Value series =
+      polynomial(1 / (z * z), {-691.0 / 360360, 1.0 / 1188, -1.0 / 1680, 1.0 / 1260, -1.0 / 360, 1.0 / 12});
+  const Value direct = (z - 0.5) * log(z) - z + 0.5 * std::log(2 * pi) + series / z - skipped;
+  const Value reflected = log(pi / unary(Op::Sin, angle_in_period(where(reflects, x, 0.5)))) - direct;
+  return where(is_pole(x) | equal(x, HUGE_VAL), HUGE_VAL, where(reflects, reflected, direct));
+}
+
+Value digamma(Value x) {
+  const Value reflects = x < 0;
+  Value z = where(reflects, 1 - x, x);
+  Value skipped = full_like(x, 0);
+  for (int step = 0; step < kShift; ++step, z = z + 1) skipped = skipped + 1 / z;
+  const Value series =
+      polynomial(1 / (z * z), {-691.0 / 32760, 1.0 / 132, -1.0 / 240, 1.0 / 252, -1.0 / 120, 1.0 / 12, 0});
+  const Value direct = log(z) - 0.5 / z - series - skipped;
+  const Value reflected = direct - pi / unary(Op::Tan, angle_in_period(where(reflects, x, 0.5)));
+  return where(reflects, where(is_pole(x), NAN, reflected), direct);
+}
+
+// Only a reciprocal tells the two zeros apart.
+Value sign_bit(Value x) { return is_floating(x.dtype()) ? (x < 0) | (1 / x < 0) : x < 0; }
+
+Results copy_sign(const AtenCall& call) {
+  const Value size = abs(call.operand("self", call.dtype()));
+  return where(sign_bit(call.operand("other", call.dtype())), -size, size);
+}
+
+// Scaled, so that the squares cannot overflow.
+Results hypotenuse(const AtenCall& call) {
+  const Value a = widened(call.operand("self", call.dtype()));
+  const Value b = widened(call.operand("other", call.dtype()));
+  const Value top = detach(maximum(abs(a), abs(b)));
+  const Value scale = where(equal(top, 0), 1, top);
+  const Value length = sqrt((a / scale) * (a / scale) + (b / scale) * (b / scale)) * scale;
+  return cast(where(equal(abs(a), HUGE_VAL) | equal(abs(b), HUGE_VAL), HUGE_VAL, length), call.dtype());
+}
+
+template <bool kLargest>
+Results extreme_of_numbers(const AtenCall& call) {
+  const Value a = call.operand("self", call.dtype());
+  const Value b = call.operand("other", call.dtype());
+  return where(not_equal(b, b) | (kLargest ? a >= b : a <= b), a, b);
+}
+
+// A count outside the dtype's width shifts every bit out.
+template <bool kLeft>
+Results shift(const AtenCall& call) {
+  const Value x = cast(call.operand("self", call.dtype()), DType::Int64);
+  const Value count = cast(call.operand("other", call.dtype()), DType::Int64);
+  const Dim bits = 8 * size_of(call.dtype());
+  const Value fits = (count >= 0) & (count < (kLeft ? bits : min(bits, 63)));
+  const Value factor = binary(Op::Pow, 2, where(fits, count, 0));
+  return cast(kLeft ? where(fits, x * factor, 0) : where(fits, floor_quotient(x, factor), -cast(x < 0, DType::Int64)),
+              call.dtype());
+}
+
+constexpr ImportRule kRules[] = {
+    {"erfc special_erfc", in_double<erfc_of>},
+    {"erfinv special_erfinv", in_double<erfinv_of>},
+    {"lgamma special_gammaln", in_double<log_gamma>},
+    {"digamma special_digamma special_psi", in_double<digamma>},
+    {"signbit", [](const AtenCall& call) -> Results { return sign_bit(call.self()); }},
+    {"copysign.Tensor copysign.Scalar", copy_sign},
+    {"hypot", hypotenuse},
+    {"fmax", extreme_of_numbers<true>},
+    {"fmin", extreme_of_numbers<false>},
+    {"bitwise_left_shift.Tensor bitwise_left_shift.Tensor_Scalar __lshift__.Tensor __lshift__.Scalar", shift<true>},
+    {"bitwise_right_shift.Tensor bitwise_right_shift.Tensor_Scalar __rshift__.Tensor __rshift__.Scalar", shift<false>},
+};
+
+}  // namespace
+
+Rules special_rules() { return kRules; }
+
+}  // namespace kiln::aten

@@ -1,0 +1,109 @@
+// Nodes that give Python numbers, and assertions. A number from the data stays a 0-d value, so that using it in
+// arithmetic does not split the plan. Any other is recorded as an expression over sizes, and needs no node.
+#include <algorithm>
+#include <map>
+
+#include "import/nodes.h"
+#include "import/schema.h"
+#include "ir/control.h"
+
+namespace kiln {
+namespace {
+
+using Arithmetic = Value (*)(Value a, Value b);
+
+Value as_real(Value x) { return cast(x, DType::Float64); }
+
+template <Op kOp, bool kSwapped = false>
+Value apply(Value a, Value b) {
+  return kSwapped ? binary(kOp, b, a) : binary(kOp, a, b);
+}
+
+template <Op kOp>
+Value apply_to_real(Value a, Value /*b*/) {
+  return unary(kOp, as_real(a));
+}
+
+const std::map<std::string_view, Arithmetic>& python_operators() {
+  static const std::map<std::string_view, Arithmetic> operators = {
+      {"add", apply<Op::Add>},
+      {"sub", apply<Op::Sub>},
+      {"mul", apply<Op::Mul>},
+      {"pow", apply<Op::Pow>},
+      {"truediv", [](Value a, Value b) { return as_real(a) / as_real(b); }},
+      {"floordiv", aten::floor_quotient},
+      {"mod", aten::python_remainder},
+      {"eq", apply<Op::Equal>},
+      {"ne", apply<Op::NotEqual>},
+      {"lt", apply<Op::Less>},
+      {"le", apply<Op::LessEqual>},
+      {"gt", apply<Op::Less, true>},
+      {"ge", apply<Op::LessEqual, true>},
+      {"and_", apply<Op::And>},
+      {"or_", apply<Op::Or>},
+      {"sym_max", apply<Op::Maximum>},
+      {"sym_min", apply<Op::Minimum>},
+      {"neg", [](Value a, Value) { return -a; }},
+      {"abs", [](Value a, Value) { return abs(a); }},
+      {"sym_not", [](Value a, Value) { return ~a; }},
+      {"pos", [](Value a, Value) { return a; }},
+      {"sym_float", [](Value a, Value) { return a; }},
+      {"sym_int", apply_to_real<Op::Trunc>},
+      {"trunc", apply_to_real<Op::Trunc>},
+      {"floor", apply_to_real<Op::Floor>},
+      {"ceil", [](Value a, Value) { return -unary(Op::Floor, -as_real(a)); }},
+      {"_sym_sqrt", apply_to_real<Op::Sqrt>}};
+  return operators;
+}
+
+void compute(Scope& scope, const Json& node, std::string_view name) {
+  const Json& inputs = node.at("inputs");
+  const auto from_data = [&](const Json& input) { return scope.number_from_data(input.at("arg")).has_value(); };
+  const auto found = python_operators().find(name.substr(name.rfind('.') + 1));
+  if (found == python_operators().end() || std::none_of(inputs.begin(), inputs.end(), from_data)) return;
+  const Value a = scope.number_as_value(argument_at(node, 0));
+  const Value b = scope.number_as_value(argument_at(node, inputs.size() - 1));
+  const Json& result = node.at("outputs").at(0);
+  const DType dtype = std::max({a.dtype(), b.dtype(), dtype_of_number(result)});
+  scope.define_number(result, found->second(cast(a, dtype), cast(b, dtype)));
+}
+
+void assert_scalar(Scope& scope, const Json& node) {
+  const std::optional<Value> truth = scope.number_from_data(argument_at(node, 0));
+  if (!truth) return scope.require_on_call(scope.number(argument_at(node, 0)));
+  require_true(*truth, AtenCall(scope, node).text_or("assert_msg", "An assertion fails"));
+}
+
+// PyTorch follows these with plain assertions of whatever they promise.
+bool is_only_a_hint(std::string_view name) {
+  return name.starts_with("aten._assert_tensor_metadata.") || name.starts_with("aten.sym_constrain_range") ||
+         name.starts_with("aten._print.") || name.starts_with("profiler.");
+}
+
+}  // namespace
+
+bool import_number(Scope& scope, const Json& node, std::string_view name) {
+  if (is_only_a_hint(name)) return true;
+  if (name == "aten._assert_scalar.default") {
+    assert_scalar(scope, node);
+    return true;
+  }
+  const AtenCall call(scope, node);
+  if (name.starts_with("aten._assert_async.")) {
+    require_true(call.self(), call.text_or("assert_msg", "An assertion fails"));
+    return true;
+  }
+  const Json& outputs = node.at("outputs");
+  if (outputs.size() != 1 || !tag_of(outputs.at(0)).starts_with("as_sym_") || name.starts_with("higher_order."))
+    return false;
+  if (name == "aten.item.default" || name == "aten._local_scalar_dense.default") {
+    scope.define_number(outputs.at(0), call.self());
+    return true;
+  }
+  if (name.starts_with("aten.sym_")) return true;
+  if (!tensor_arguments(node).empty()) return false;
+  compute(scope, node, name);
+  return true;
+}
+
+}  // namespace kiln
