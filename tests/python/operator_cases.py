@@ -204,7 +204,7 @@ CASES = {
             F.embedding(PLACES, x, padding_idx=1),
             x.scatter_add(0, PLACES, x),
             x.index_add(1, LABELS, x[:, :3], alpha=2),
-            x.scatter(1, LABELS[:, None], x),
+            x.scatter(1, LABELS[:, None], x[:, :1]),
         ),
         MATRIX,
     ),

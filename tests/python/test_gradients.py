@@ -78,7 +78,7 @@ def test_detach_and_no_grad_stop_the_gradient():
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
 def test_other_dtypes(dtype):
     model = torch.nn.Sequential(torch.nn.Linear(5, 8), torch.nn.LayerNorm(8), torch.nn.GELU(), torch.nn.Linear(8, 3))
-    x, labels = torch.randn(6, 5, dtype=dtype), torch.arange(6) % 3
+    x, labels = torch.randn(6, 5, dtype=dtype), torch.arange(6) % 2  # no gradient all but cancels
     gradients = torchkiln.compile_training(model.to(dtype), (x, labels), loss=F.cross_entropy).gradients(x, labels)
     F.cross_entropy(model(x), labels).backward()
     for name, parameter in model.named_parameters():

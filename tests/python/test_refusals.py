@@ -36,8 +36,11 @@ def test_every_unsupported_operator_is_listed_with_its_place():
 
 
 def test_an_argument_that_a_rule_lacks_is_refused_not_dropped():
-    with pytest.raises(torchkiln.UnsupportedError, match="scale_grad_by_freq"):
-        torchkiln.compile(nn.Embedding(4, 2, scale_grad_by_freq=True), (torch.tensor([1]),))
+    def aligned(x):
+        return torch.stft(x, 8, 2, 4, center=False, return_complex=True, align_to_window=True).abs()
+
+    with pytest.raises(torchkiln.UnsupportedError, match="align_to_window"):
+        torchkiln.compile(Function(aligned), (torch.ones(32),))
 
 
 def test_a_capture_failure_has_its_cause_line_and_fix(capfd):

@@ -1,0 +1,135 @@
+"""Holds Kiln to PyTorch's OpInfo samples: python tests/python/conformance.py [--samples N] [PATTERN ...]
+
+Each sample is exported, and also decomposed to Core ATen. Both files run forward and for their gradients.
+The exit status is 1 if any is wrong or crashes, or if under 95% of the Core ATen samples pass.
+"""
+
+import argparse
+import collections
+import concurrent.futures
+import contextlib
+import dataclasses
+import fnmatch
+import io
+import json
+import logging
+import multiprocessing
+import sys
+import warnings
+from pathlib import Path
+
+import torch
+from opinfo_capture import Capture, capture_operator, operators
+from opinfo_verdicts import Verdict, judge
+
+TARGET = 0.95
+OUTCOMES = ("passed", "refused", "wrong", "crashed")
+
+
+@contextlib.contextmanager
+def quietly():
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+def captures_of(name, options):
+    key = f"{torch.__version__}-{options.dtype}-{options.samples}-{options.seed}"
+    path = options.cache / key / f"{name}.pt" if options.cache else None
+    if path and path.exists():
+        with torch.serialization.safe_globals([Capture, bytes]):
+            return torch.load(path)
+    with quietly():
+        captures = capture_operator(name, getattr(torch, options.dtype), options.samples, options.seed)
+    if path:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        torch.save(captures, path.with_suffix(".part"))
+        path.with_suffix(".part").replace(path)
+    return captures
+
+
+def run_operator(name, options):
+    captures, available = captures_of(name, options)
+    counts = {"available": available, "chosen": len(captures), "exported": sum(bool(c.archives) for c in captures)}
+    return [verdict for capture in captures for verdict in judge(name, capture)], collections.Counter(counts)
+
+
+def run_apart(names, options):
+    """In a second process, so that a fault there is one operator's verdict and not the end of the sweep."""
+    waiting = collections.deque(names)
+    while waiting:
+        with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as worker:
+            try:
+                while waiting:
+                    yield worker.submit(run_operator, waiting[0], options).result()
+                    waiting.popleft()
+            except concurrent.futures.BrokenExecutor:
+                died = Verdict(waiting.popleft(), 0, "", True, "as exported", "forward", "crashed", "the process died")
+                yield [died], collections.Counter()
+
+
+def worst_by_sample(verdicts):
+    worst = {}
+    for verdict in verdicts:
+        key = verdict.operator, verdict.sample
+        worst[key] = max(worst.get(key, "passed"), verdict.outcome, key=OUTCOMES.index)
+    return collections.Counter(worst.values())
+
+
+def report(verdicts, counts):
+    """Prints the totals, and returns whether they meet the target."""
+    print(f"{counts['chosen']} of {counts['available']} samples were chosen, and PyTorch exports {counts['exported']}.")
+    print(
+        f"Of {worst_by_sample(v for v in verdicts if v.shape_only).total()}, random or uninitialised, only the types count."
+    )
+    print(f"{'':44}" + "".join(f"{outcome:>9}" for outcome in OUTCOMES))
+    for is_core, group in ((True, "Core ATen"), (False, "others")):
+        members = [verdict for verdict in verdicts if verdict.is_core == is_core]
+        rows = {
+            f"{form}, {direction}": [v for v in members if (v.form, v.direction) == (form, direction)]
+            for form in ("as exported", "decomposed")
+            for direction in ("forward", "gradient")
+        }
+        for label, row in {**rows, "all four": members}.items():
+            print(f"{group + ': ' + label:44}" + "".join(f"{worst_by_sample(row)[o]:9}" for o in OUTCOMES))
+    core = worst_by_sample(verdict for verdict in verdicts if verdict.is_core)
+    print(f"{core['passed'] / max(core.total(), 1):.1%} of the Core ATen samples pass in every way.")
+    return core["passed"] >= TARGET * core.total() and all(v.outcome in OUTCOMES[:2] for v in verdicts)
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("patterns", nargs="*", default=["*"], help="OpInfo names, such as 'nn.functional.conv*'")
+    parser.add_argument("--samples", type=int, help="at most this many for each operator; by default all")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--dtype", default="float32")
+    parser.add_argument("--cache", type=Path, help="a folder that keeps the exported samples for the next run")
+    parser.add_argument("--json", type=Path, help="write every verdict here")
+    return parser.parse_args()
+
+
+def main():
+    options = parse_arguments()
+    torch.set_num_threads(1)
+    names = [name for name in operators() if any(fnmatch.fnmatch(name, pattern) for pattern in options.patterns)]
+    if not names:
+        sys.exit("No OpInfo has such a name.")
+    verdicts, counts = [], collections.Counter()
+    for found, counted in run_apart(names, options):
+        verdicts += found
+        counts += counted
+        for v in found:
+            if v.outcome in OUTCOMES[2:]:
+                print(f"{v.outcome}: {v.operator} #{v.sample}, {v.form}, {v.direction}: {' '.join(v.detail.split())}")
+        sys.stdout.flush()
+    if options.json:
+        options.json.write_text(json.dumps([dataclasses.asdict(verdict) for verdict in verdicts], indent=1))
+    sys.exit(0 if report(verdicts, counts) else 1)
+
+
+if __name__ == "__main__":
+    main()
