@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torchkiln
+import torchvision
 from helpers import assert_same, run_without_pytorch
 from torch import nn, optim
 
@@ -183,8 +184,6 @@ def test_dropout_has_its_rate_its_scale_a_new_mask_each_step_and_the_same_mask_b
 
 
 def test_stochastic_depth_drops_whole_samples_and_the_seed_decides_which():
-    import torchvision
-
     x, model = torch.tensor(1.0), Dropping(torchvision.ops.StochasticDepth(0.25, "row"))
     first, again, other = (torchkiln.compile_training(model, (x,), seed=seed).step(x)[1] for seed in (1, 1, 2))
     assert torch.equal(first, again) and not torch.equal(first, other)
@@ -272,3 +271,12 @@ def test_other_optimisers_and_module_hooks_are_refused():
     model[6].register_full_backward_hook(lambda *_: None)
     with pytest.raises(torchkiln.UnsupportedError, match="'6' has a backward hook"):
         trainer_for(model)
+
+
+@pytest.mark.parametrize("example", [1, 2])
+def test_torchs_own_attention_layer_takes_a_batch_of_one_and_larger_ones(example):
+    model = torchvision.models.VisionTransformer(6, 3, 1, 2, 16, 16, num_classes=4)
+    optimizer = optim.SGD(model.parameters(), lr=0.1)
+    trainer = torchkiln.compile_training(model, batch(example), loss=F.cross_entropy, optimizer=optimizer)
+    for x, labels in (batch(3), batch(1), batch(2)):
+        assert_same(trainer.step(x, labels), eager_step(model, optimizer, x, labels), 1e-4)

@@ -5,6 +5,7 @@ differently. So such a graph is accepted only if a trace at a batch of exactly o
 """
 
 import re
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -30,20 +31,25 @@ def is_singled_out(outcome: Any, call: Call, axes: list[DynamicAxis]) -> bool:
     return became_fixed or any(map(_SINGLES_OUT_ONE.search, outcome._guards_code))
 
 
+def _changes_nothing(node: Any) -> bool:
+    """Whether tracing records such a step depends on the sizes, though the result does not."""
+    aten = torch.ops.aten
+    is_whole_slice = node.target == aten.slice.Tensor and node.args[2:] in ((), (0, sys.maxsize))
+    return is_whole_slice or node.target in (aten.contiguous.default, aten.alias.default)
+
+
 def _steps(program: Any) -> list[Any]:
     graphs = (module.graph for module in program.graph_module.modules() if hasattr(module, "graph"))
     return [
         node
         for graph in graphs
         for node in graph.nodes
-        if node.op == "call_function"
-        and isinstance(node.meta.get("val"), torch.Tensor)
-        and node.target != torch.ops.aten.contiguous.default
+        if node.op == "call_function" and isinstance(node.meta.get("val"), torch.Tensor) and not _changes_nothing(node)
     ]
 
 
 def _through_copies(value: Any) -> Any:
-    while isinstance(value, torch.fx.Node) and value.target == torch.ops.aten.contiguous.default:
+    while isinstance(value, torch.fx.Node) and _changes_nothing(value):
         value = value.args[0]
     return value
 
