@@ -104,7 +104,7 @@ Launch bind_put(int64_t axis, bool accumulates, const Site& site) {
   const int64_t count = site[1].size();
   const int64_t inner = site[3].strides[axis];
   const int64_t blocks = site[3].size() / (size * inner);
-  const auto add = site.machine().micro->arithmetic[static_cast<int>(kernels::Arithmetic::Add)];
+
   return {"put_slices",
           [=, whole = copy_between(site[0], site[3].strides, site), machine = site.machine()](const Frame& frame) {
             const int64_t* indices = checked_indices(frame, count, size);
@@ -114,8 +114,8 @@ Launch bind_put(int64_t axis, bool accumulates, const Site& site) {
               for (int64_t i = range.begin * count; i < range.end * count; ++i) {
                 const float* from = frame.at(2) + i * inner;
                 float* to = frame.at(3) + (i / count * size + indices[i % count]) * inner;
-                const kernels::Stream operands[] = {{from, 1}, {to, 1}, {to, 1}};
-                accumulates ? add(operands, to, inner) : void(std::copy_n(from, inner, to));
+                accumulates ? machine.micro->finish_row(to, inner, {.addend = from})
+                            : void(std::copy_n(from, inner, to));
               }
             });
           }};

@@ -52,7 +52,8 @@ void Attention::multiply(Pixels<const float> a, int64_t rows, const Packed& b, i
                                     .b = b.first + b.panels.first(panel) * b.depth,
                                     .b_stride = b.panels.padded(panel),
                                     .c = {c.first + b.panels.first(panel), c.stride},
-                                    .accumulate = accumulate});
+                                    .accumulate = accumulate,
+                                    .c_is_near = c.stride == weight_stride_});
   }
 }
 

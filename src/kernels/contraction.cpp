@@ -7,7 +7,7 @@ namespace kiln::kernels {
 namespace {
 
 // Deep enough that loading and storing C is a small part of a tile, shallow enough to leave L2 room for A's rows.
-constexpr int64_t kBlockDepth = 512;
+constexpr int64_t kBlockDepth = 768;
 
 // A stretch of the depth: whole runs of A's innermost loop, or part of one.
 struct DepthBlock {
@@ -161,17 +161,17 @@ class Gemm : public Layer {
 
   // The memory that one panel's block of B comes from.
   Prefetch source_of(const float* weights, int64_t entry, int64_t panel, const DepthBlock& block) const {
-    constexpr int64_t kBytes = sizeof(float);
     if (access_ == WeightAccess::Prepacked || access_ == WeightAccess::PackedFirst) {
-      return {weights + packed_offset(entry, panel, block.first), block.depth() * panels_.padded(panel) * kBytes};
+      return {weights + packed_offset(entry, panel, block.first), block.depth() * panels_.padded(panel) * kFloatBytes};
     }
     if (!b_depth_.is_linear()) return {};
     const float* first =
         weights + b_batch_.offset(entry) + b_depth_.offset(block.first) + panels_.first(panel) * columns_.b;
-    if (columns_.b == 1) return {first, panels_.columns(panel) * kBytes, block.depth(), b_depth_.step() * kBytes};
+    if (columns_.b == 1)
+      return {first, panels_.columns(panel) * kFloatBytes, block.depth(), b_depth_.step() * kFloatBytes};
     if (b_depth_.step() != 1 || columns_.b != depth()) return {};
     // The panel's rows are one stretch of memory, of which this block asks for its share.
-    return {first + block.first * (panels_.columns(panel) - 1), block.depth() * panels_.columns(panel) * kBytes};
+    return {first + block.first * (panels_.columns(panel) - 1), block.depth() * panels_.columns(panel) * kFloatBytes};
   }
 
   Prefetch next_source(const float* weights, int64_t index, const Task& task, int64_t block, int64_t panel) const {

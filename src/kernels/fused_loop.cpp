@@ -1,12 +1,19 @@
 #include "kernels/fused_loop.h"
 
+#include <utility>
+
 #include "core/elements.h"
 
 namespace kiln::kernels {
 namespace {
 
-// Eight blocks fit in a 32 KB L1, and one is long enough to dwarf the call that handles it.
-constexpr int64_t kBlockFloats = 1024;
+// A few buffers of this size fit in L1, and one is long enough to dwarf the work of setting it up.
+constexpr int64_t kBufferFloats = 1024;
+// Sums are float32 for this many terms, and float64 from there on.
+constexpr int64_t kMaxFloatTerms = 64;
+constexpr int64_t kMaxPeriod = 4096;
+// A task spreads its own copy of each periodic row, which this many rows pay for.
+constexpr int64_t kMinTaskRows = 32;
 
 }  // namespace
 
@@ -20,51 +27,54 @@ class FusedLoop::Worker {
         arrays_(arrays),
         scratch_(scratch),
         task_(task),
-        registers_(loop.registers_.in(scratch, slot)),
-        streams_(loop.streams_.in(scratch, slot)),
+        places_(loop.places_.in(scratch, slot)),
+        steps_(loop.bound_steps_.in(scratch, slot)),
         starts_(loop.starts_.in(scratch, slot)),
-        loaded_(loop.loaded_.in(scratch, slot)) {
+        loaded_(loop.loaded_.in(scratch, slot)),
+        streams_(loop.streams_.in(scratch, slot)) {
+    for (size_t i = 0; i < loop.place_offsets_.size(); ++i) {
+      places_[i] = {loop.buffers_.in(scratch, slot) + loop.place_offsets_[i], Motion::Fixed};
+    }
     std::fill_n(loaded_, formula_.inputs, nullptr);
-    for (int i = 0; i < std::ssize(formula_.constants); ++i) set_scalar(formula_.inputs + i, formula_.constants[i]);
-    for (const Array& array : loop.arrays_) std::fill_n(array.sums.in(scratch, task), array.sum_count, 0.0);
+    for (size_t i = 0; i < formula_.constants.size(); ++i)
+      fill(places_[formula_.inputs + i].first, formula_.constants[i]);
+    for (const Array& array : loop.arrays_) {
+      std::fill_n(array.totals.in(scratch, task), array.sum_count, 0.0);
+      if (array.access != Access::Scalar) {
+        places_[array.place].motion = array.access == Access::Periodic ? Motion::Periodic : Motion::Linear;
+      }
+    }
   }
 
   void run(Range range) {
-    const int64_t rows = *(loop_.nest_.sizes.end() - 2);
-    const int64_t columns = loop_.nest_.sizes.back();
-    const int64_t across = divide_up(columns, loop_.block_columns_);
-    const int64_t down = divide_up(rows, loop_.block_rows_);
+    const int64_t across = divide_up(loop_.columns(), loop_.block_columns_);
+    const int64_t down = divide_up(loop_.rows(), loop_.block_rows_);
     Block block{range.begin / across / down, range.begin / across % down * loop_.block_rows_,
                 range.begin % across * loop_.block_columns_, 0, 0};
     for (int64_t index = range.begin; index < range.end; ++index) {
       if (index == range.begin || (block.row == 0 && block.column == 0)) enter_plane(block.plane);
-      block.rows = std::min(loop_.block_rows_, rows - block.row);
-      block.columns = std::min(loop_.block_columns_, columns - block.column);
+      block.rows = std::min(loop_.block_rows_, loop_.rows() - block.row);
+      block.columns = std::min(loop_.block_columns_, loop_.columns() - block.column);
       run_block(block);
-      block.column = block.column + block.columns == columns ? 0 : block.column + block.columns;
-      if (block.column == 0) block.row = block.row + block.rows == rows ? 0 : block.row + block.rows;
+      block.column = block.column + block.columns == loop_.columns() ? 0 : block.column + block.columns;
+      if (block.column == 0) block.row = block.row + block.rows == loop_.rows() ? 0 : block.row + block.rows;
       if (block.column == 0 && block.row == 0) ++block.plane;
     }
   }
 
  private:
   static int64_t width_of(const Array& array) {
-    if (array.access == Access::Summed) return sizeof(double);
-    return array.dtype == DType::Float32 ? int64_t{sizeof(float)} : size_of(array.dtype);
+    if (array.sums) return sizeof(double);
+    return array.dtype == DType::Float32 ? kFloatBytes : size_of(array.dtype);
   }
 
-  float* register_of(int value) const { return registers_ + loop_.register_offsets_[value]; }
-
-  void set_scalar(int value, float number) {
-    std::fill_n(register_of(value), kMaxLanes, number);
-    streams_[value] = {register_of(value), 0};
-  }
+  void fill(float* to, float number) const { micro_.copy_block({&number, 0, 0, 1, loop_.group(), to, 0}); }
 
   void enter_plane(int64_t plane) {
     const LoopNest& nest = loop_.nest_;
     for (size_t i = 0; i < loop_.arrays_.size(); ++i) {
       const Array& array = loop_.arrays_[i];
-      void* base = array.access == Access::Summed ? array.sums.in(scratch_, task_) : arrays_[i];
+      void* base = array.sums ? array.totals.in(scratch_, task_) : arrays_[i];
       starts_[i] = static_cast<std::byte*>(base) +
                    offset_at(plane, nest.sizes, nest.strides[i], nest.sizes.size() - 2) * width_of(array);
     }
@@ -75,25 +85,19 @@ class FusedLoop::Worker {
     return starts_[index] + (block.row * array.row_stride + block.column * array.column_stride) * width_of(array);
   }
 
-  void load(int index, const Block& block) {
+  // Whole rows that cover a period and the group past it.
+  int64_t periodic_rows() const { return divide_up(loop_.period_ + loop_.group(), loop_.columns()); }
+
+  void load(size_t index, const Block& block) {
     const Array& array = loop_.arrays_[index];
     const std::byte* from = address(index, block);
-    if (array.access == Access::InPlace) {
-      streams_[index] = {reinterpret_cast<const float*>(from), 1};
-      return;
-    }
-    // A value for each channel is the same in every block, so it is spread over a whole block once.
-    const bool repeats =
-        array.access == Access::Scalar || (array.row_stride == 0 && loop_.block_columns_ == loop_.nest_.sizes.back());
-    if (repeats && loaded_[index] == from) return;
-    loaded_[index] = from;
-    float* to = register_of(index);
+    if (array.access != Access::Buffered && std::exchange(loaded_[index], from) == from) return;
+    float* to = places_[array.place].first;
     if (array.access == Access::Scalar) {
       read_elements(array.dtype, from, 0, 1, to);
-      return set_scalar(index, *to);
+      return fill(to, *to);
     }
-    streams_[index] = {to, 1};
-    const int64_t rows = repeats ? loop_.block_rows_ : block.rows;
+    const int64_t rows = array.access == Access::Periodic ? periodic_rows() : block.rows;
     if (array.dtype == DType::Float32) {
       return micro_.copy_block({reinterpret_cast<const float*>(from), array.row_stride, array.column_stride, rows,
                                 block.columns, to, block.columns});
@@ -104,17 +108,20 @@ class FusedLoop::Worker {
     }
   }
 
-  void store(size_t index, const float* values, const Block& block) const {
+  void add_to_totals(const Array& array, const float* values, double* totals, const Block& block) const {
+    if (array.access == Access::Scalar) return micro_.add_row_sums(values, 1, loop_.group(), totals, 0);
+    if (array.access == Access::Periodic) return micro_.add_column_sums(values, periodic_rows(), block.columns, totals);
+    if (array.column_stride == 0)
+      return micro_.add_row_sums(values, block.rows, block.columns, totals, array.row_stride);
+    if (array.row_stride == 0) return micro_.add_column_sums(values, block.rows, block.columns, totals);
+    micro_.add_column_sums(values, 1, block.rows * block.columns, totals);
+  }
+
+  void store(size_t index, const Block& block) const {
     const Array& array = loop_.arrays_[index];
+    const float* values = places_[array.place].first;
     std::byte* to = address(index, block);
-    if (array.access == Access::Summed) {
-      auto* totals = reinterpret_cast<double*>(to);
-      if (array.column_stride == 0)
-        return micro_.add_row_sums(values, block.rows, block.columns, totals, array.row_stride);
-      if (array.row_stride == 0) return micro_.add_column_sums(values, block.rows, block.columns, totals);
-      return micro_.add_column_sums(values, 1, block.rows * block.columns, totals);
-    }
-    if (values == reinterpret_cast<float*>(to)) return;
+    if (array.sums) return add_to_totals(array, values, reinterpret_cast<double*>(to), block);
     if (array.dtype == DType::Float32 && array.column_stride == 1) {
       return micro_.copy_block(
           {values, block.columns, 1, block.rows, block.columns, reinterpret_cast<float*>(to), array.row_stride});
@@ -126,24 +133,27 @@ class FusedLoop::Worker {
   }
 
   void run_block(const Block& block) {
-    const int64_t count = block.rows * block.columns;
-    for (int input = 0; input < formula_.inputs; ++input) load(input, block);
-    int value = formula_.inputs + static_cast<int>(formula_.constants.size());
-    for (const Formula::Instruction& instruction : formula_.instructions) {
-      float* to = register_of(value);
-      // Only the last instruction may write straight to an output, which could be an input that others still read.
-      for (size_t i = 0; &instruction == &formula_.instructions.back() && i < formula_.outputs.size(); ++i) {
-        if (formula_.outputs[i].value != value || loop_.arrays_[formula_.inputs + i].access != Access::InPlace)
-          continue;
-        to = reinterpret_cast<float*>(address(formula_.inputs + i, block));
+    int64_t streams = 0;
+    for (int i = 0; i < std::ssize(loop_.arrays_); ++i) {
+      const Array& array = loop_.arrays_[i];
+      float*& first = places_[array.place].first;
+      if (array.access == Access::InPlace) {
+        first = reinterpret_cast<float*>(address(i, block));
+        if (std::find(streams_, streams_ + streams, first) == streams_ + streams) streams_[streams++] = first;
+      } else if (i < formula_.inputs) {
+        load(i, block);
+      } else if (array.sums && array.access != Access::Buffered) {
+        std::fill_n(first, array.access == Access::Scalar ? loop_.group() : periodic_rows() * block.columns, 0.0F);
       }
-      const auto& [a, b, c] = instruction.operands;
-      const Stream operands[] = {streams_[a], streams_[b], streams_[c]};
-      micro_.arithmetic[static_cast<int>(instruction.operation)](operands, to, count);
-      streams_[value++] = {to, 1};
     }
-    for (size_t i = 0; i < formula_.outputs.size(); ++i)
-      store(formula_.inputs + i, streams_[formula_.outputs[i].value].first, block);
+    for (size_t i = 0; i < loop_.steps_.size(); ++i) {
+      const auto& [code, places] = loop_.steps_[i];
+      steps_[i] = {code, {places_[places[0]], places_[places[1]]}};
+    }
+    micro_.run_formula({steps_, block.rows * block.columns, loop_.period_, streams_, streams});
+    for (size_t i = formula_.inputs; i < loop_.arrays_.size(); ++i) {
+      if (loop_.arrays_[i].access != Access::InPlace) store(i, block);
+    }
   }
 
   const FusedLoop& loop_;
@@ -152,101 +162,104 @@ class FusedLoop::Worker {
   void* const* arrays_;
   std::byte* scratch_;
   int64_t task_;
-  float* registers_;
-  Stream* streams_;
+  FormulaOperand* places_;
+  FormulaStep* steps_;
   std::byte** starts_;
   const std::byte** loaded_;
+  float** streams_;
 };
 
 FusedLoop::FusedLoop(Formula formula, const Sizes& sizes, const std::vector<LoopArray>& arrays, const Machine& machine)
     : formula_(std::move(formula)), machine_(machine), nest_{sizes, {}} {
   for (const LoopArray& array : arrays) nest_.strides.push_back(array.strides);
   nest_ = nest_.merged(2);
-  const int64_t rows = *(nest_.sizes.end() - 2);
-  const int64_t columns = nest_.sizes.back();
-  block_columns_ = std::clamp<int64_t>(columns, 1, kBlockFloats);
-  block_rows_ = std::clamp<int64_t>(rows, 1, kBlockFloats / block_columns_);
-  const int64_t count = element_count(sizes);
-  blocks_ =
-      count == 0 ? 0 : count / (rows * columns) * divide_up(rows, block_rows_) * divide_up(columns, block_columns_);
-  const auto steps = static_cast<double>(formula_.instructions.size() + 2 * arrays.size());
-  tasks_ = machine.tasks_for(blocks_, static_cast<double>(count) * steps / machine.micro->lanes);
-
-  for (size_t i = 0; i < arrays.size(); ++i) {
-    Array array{arrays[i].dtype, Access::Copied, *(nest_.strides[i].end() - 2), nest_.strides[i].back()};
-    const int output = static_cast<int>(i) - formula_.inputs;
-    // An input that is also an output's value is copied, so that it is a whole block and safe from overwriting.
-    const bool passes_through =
-        std::ranges::count(formula_.outputs, static_cast<int>(i), &Formula::Output::value) > 0 && output < 0;
-    const bool is_dense =
-        (array.column_stride == 1 || columns == 1) && (array.row_stride == columns || block_rows_ == 1);
-    const bool only_sums = std::ranges::all_of(formula_.outputs, &Formula::Output::sums);
-    if (output >= 0 && formula_.outputs[output].sums) {
-      array.access = Access::Summed;
-    } else if (is_dense && array.dtype == DType::Float32 && (!passes_through || only_sums)) {
-      array.access = Access::InPlace;
-    } else if (output < 0 && !passes_through && array.column_stride == 0 &&
-               (array.row_stride == 0 || block_rows_ == 1)) {
-      array.access = Access::Scalar;
-    }
-    arrays_.push_back(array);
+  for (int i = 0; i < std::ssize(arrays); ++i) {
+    const int output = i - formula_.inputs;
+    arrays_.push_back({.dtype = arrays[i].dtype,
+                       .row_stride = *(nest_.strides[i].end() - 2),
+                       .column_stride = nest_.strides[i].back(),
+                       .sums = output >= 0 && formula_.outputs[output].sums,
+                       .place = output < 0 ? i : formula_.value_count() + output});
   }
-  plan_sums();
-  assign_registers();
+  period_ = columns() > kMaxPeriod ? group() : round_up(group(), std::max<int64_t>(columns(), 1));
+  tasks_ = count_tasks();
+  if (tasks_ > 0) {
+    const int64_t own = divide_up(element_count(sizes), tasks_);
+    const int64_t even = divide_up(own, divide_up(own, kMaxFloatTerms * period_));
+    if (cut_into_blocks(round_up(even, even > columns() ? columns() : group()))) cut_into_blocks(kBufferFloats);
+    tasks_ = std::min(tasks_, blocks_);
+  }
+  lay_out_places();
 }
 
 // Each task has its own totals, added in order afterwards, so the sums do not depend on which thread ran what.
-void FusedLoop::plan_sums() {
+int64_t FusedLoop::count_tasks() {
+  const int64_t count = element_count(nest_.sizes);
   int64_t totals = 0;
   for (size_t i = 0; i < arrays_.size(); ++i) {
-    if (arrays_[i].access != Access::Summed) continue;
+    if (!arrays_[i].sums) continue;
     arrays_[i].sum_count = 1;
     for (size_t axis = 0; axis < nest_.sizes.size(); ++axis) {
       if (nest_.strides[i][axis] != 0) arrays_[i].sum_count *= nest_.sizes[axis];
     }
     totals += arrays_[i].sum_count;
   }
-  if (totals > 0 && tasks_ > 0) {
-    tasks_ =
-        std::clamp<int64_t>(element_count(nest_.sizes) / totals / 4, 1, std::min<int64_t>(tasks_, machine_.threads()));
-  }
-  for (Array& array : arrays_) array.sums = scratch_.add<double>(array.sum_count, tasks_);
+  if (count == 0) return 0;
+  const auto steps = static_cast<double>(formula_.instructions.size() + 2 * arrays_.size());
+  int64_t most = std::max<int64_t>(count / period_ / kMinTaskRows / machine_.threads(), 1) * machine_.threads();
+  if (totals > 0) most = std::clamp<int64_t>(count / totals / 4, 1, machine_.threads());
+  return machine_.tasks_for(most, static_cast<double>(count) * steps / machine_.micro->lanes);
 }
 
-void FusedLoop::assign_registers() {
-  const int first_result = formula_.inputs + static_cast<int>(formula_.constants.size());
-  const int values = first_result + static_cast<int>(formula_.instructions.size());
-  std::vector<int> last_use(values, -1);
-  for (int value = first_result; value < values; ++value) {
-    for (int operand : formula_.instructions[value - first_result].operands) last_use[operand] = value;
+bool FusedLoop::cut_into_blocks(int64_t most_floats) {
+  block_columns_ = std::min(columns(), most_floats);
+  block_rows_ = std::min(rows(), most_floats / block_columns_);
+  blocks_ = element_count(nest_.sizes) / (rows() * columns()) * divide_up(rows(), block_rows_) *
+            divide_up(columns(), block_columns_);
+  for (int i = 0; i < std::ssize(arrays_); ++i) {
+    Array& array = arrays_[i];
+    const bool may_repeat = i < formula_.inputs || array.sums;
+    const bool is_dense =
+        (array.column_stride == 1 || columns() == 1) && (array.row_stride == columns() || block_rows_ == 1);
+    array.access = Access::Buffered;
+    if (is_dense && array.dtype == DType::Float32 && !array.sums) {
+      array.access = Access::InPlace;
+    } else if (may_repeat && array.column_stride == 0 && (array.row_stride == 0 || block_rows_ == 1)) {
+      array.access = Access::Scalar;
+    } else if (may_repeat && array.row_stride == 0 && block_rows_ > 1 && columns() <= kMaxPeriod) {
+      array.access = Access::Periodic;
+    }
   }
-  for (const Formula::Output& output : formula_.outputs) last_use[output.value] = values;
+  return std::ranges::count(arrays_, Access::Buffered, &Array::access) > 0;
+}
 
-  // The extra line keeps registers from sharing the low address bits that loads and stores are matched by.
-  const int64_t block_floats = round_up(block_rows_ * block_columns_, kMaxLanes) + kMaxLanes;
-  int64_t floats = 0;
-  Sizes spare;
-  for (int value = 0; value < values; ++value) {
-    if (value >= first_result) {
-      for (int operand : formula_.instructions[value - first_result].operands) {
-        if (operand < first_result || last_use[operand] != value) continue;
-        last_use[operand] = -1;
-        spare.push_back(register_offsets_[operand]);
-      }
-    }
-    if (!spare.empty()) {
-      register_offsets_.push_back(spare.back());
-      spare.pop_back();
-      continue;
-    }
-    register_offsets_.push_back(floats);
-    const bool is_block = value >= first_result || (value < formula_.inputs && arrays_[value].access == Access::Copied);
-    floats += is_block ? block_floats : kMaxLanes;
+void FusedLoop::lay_out_places() {
+  Sizes floats(formula_.value_count() + 2 * formula_.outputs.size(), group());
+  std::vector<Delivery> deliveries;
+  for (int i = 0; i < std::ssize(arrays_); ++i) {
+    Array& array = arrays_[i];
+    array.totals = scratch_.add<double>(array.sum_count, tasks_);
+    if (array.access == Access::Buffered) floats[array.place] = block_rows_ * block_columns_;
+    if (array.access == Access::Periodic) floats[array.place] = round_up(period_ + group(), columns());
+    if (i < formula_.inputs) continue;
+    deliveries.push_back(array.access == Access::InPlace ? Delivery::Shared : Delivery::Stored);
+    if (array.sums && array.access != Access::Buffered) deliveries.back() = Delivery::Summed;
   }
-  registers_ = scratch_.add(floats, machine_.threads());
-  streams_ = scratch_.add<Stream>(values, machine_.threads());
-  starts_ = scratch_.add<std::byte*>(std::ssize(arrays_), machine_.threads());
-  loaded_ = scratch_.add<const std::byte*>(formula_.inputs, machine_.threads());
+  steps_ = write_steps(formula_, deliveries, *machine_.micro);
+
+  int64_t total = 0;
+  for (int64_t size : floats) {
+    place_offsets_.push_back(total);
+    // An odd count of lines keeps buffers from sharing the low address bits that loads and stores are matched by.
+    total += round_up(size, kMaxLanes) | (size > group() ? kMaxLanes : 0);
+  }
+  const int threads = machine_.threads();
+  buffers_ = scratch_.add(total, threads);
+  places_ = scratch_.add<FormulaOperand>(std::ssize(floats), threads);
+  bound_steps_ = scratch_.add<FormulaStep>(std::ssize(steps_), threads);
+  starts_ = scratch_.add<std::byte*>(std::ssize(arrays_), threads);
+  loaded_ = scratch_.add<const std::byte*>(formula_.inputs, threads);
+  streams_ = scratch_.add<float*>(std::ssize(arrays_), threads);
 }
 
 void FusedLoop::write_sums(void* const* arrays, std::byte* scratch) const {
@@ -254,7 +267,7 @@ void FusedLoop::write_sums(void* const* arrays, std::byte* scratch) const {
     const Array& array = arrays_[i];
     for (int64_t index = 0; index < array.sum_count; ++index) {
       double total = 0;
-      for (int64_t task = 0; task < tasks_; ++task) total += array.sums.in(scratch, task)[index];
+      for (int64_t task = 0; task < tasks_; ++task) total += array.totals.in(scratch, task)[index];
       static_cast<float*>(arrays[i])[index] = static_cast<float>(total);
     }
   }

@@ -1,39 +1,18 @@
 #pragma once
 
-#include <array>
-
 #include "core/strides.h"
+#include "kernels/formula_code.h"
 #include "kernels/machine.h"
 
 namespace kiln::kernels {
-
-/// Arithmetic in float32 on numbered values: the inputs, then the constants, then each instruction's result.
-struct Formula {
-  struct Instruction {
-    Arithmetic operation;
-    /// An operation with fewer operands repeats its first.
-    std::array<int, 3> operands;
-  };
-
-  struct Output {
-    int value;
-    /// Whether elements that the output's strides send to one place are added up.
-    bool sums = false;
-  };
-
-  int inputs = 0;
-  std::vector<float> constants;
-  std::vector<Instruction> instructions;
-  std::vector<Output> outputs;
-};
 
 struct LoopArray {
   DType dtype;
   Sizes strides;
 };
 
-/// Runs a formula over a nest of loops, one block at a time, so that everything between its inputs and outputs
-/// stays in L1. An output may be the same memory as an input with the same strides. A summed output is dense.
+/// Runs a formula over a nest of loops in one pass. Arrays that are not dense float32 go through buffers in L1, a
+/// block at a time. An output may be the same memory as an input with the same strides. A summed output is dense.
 class FusedLoop {
  public:
   /// `arrays` are the inputs and then the outputs.
@@ -43,17 +22,19 @@ class FusedLoop {
   void run(void* const* arrays, std::byte* scratch) const;
 
  private:
-  enum class Access : uint8_t { Scalar, InPlace, Copied, Summed };
+  /// How a block sees an array: as one number, as one row over and over, where it lies, or through a buffer.
+  enum class Access : uint8_t { Scalar, Periodic, InPlace, Buffered };
 
   struct Array {
     DType dtype;
-    Access access;
     int64_t row_stride;
     int64_t column_stride;
+    bool sums;
+    Access access = Access::Buffered;
+    int place = 0;
     int64_t sum_count = 0;
-    Area<double> sums;
+    Area<double> totals;
   };
-
   struct Block {
     int64_t plane;
     int64_t row;
@@ -61,28 +42,36 @@ class FusedLoop {
     int64_t rows;
     int64_t columns;
   };
-
   class Worker;
 
-  void assign_registers();
-  void plan_sums();
+  int64_t rows() const { return *(nest_.sizes.end() - 2); }
+  int64_t columns() const { return nest_.sizes.back(); }
+  int64_t group() const { return int64_t{kHeldVectors} * machine_.micro->lanes; }
+  int64_t count_tasks();
+  /// Says whether any array then needs a buffer.
+  bool cut_into_blocks(int64_t most_floats);
+  void lay_out_places();
   void write_sums(void* const* arrays, std::byte* scratch) const;
 
   Formula formula_;
   Machine machine_;
   LoopNest nest_;
   std::vector<Array> arrays_;
-  int64_t block_rows_;
-  int64_t block_columns_;
-  int64_t blocks_;
-  int64_t tasks_;
-  /// Where each value's block lives within a thread's registers.
-  Sizes register_offsets_;
+  std::vector<PlacedStep> steps_;
+  int64_t period_ = 0;
+  int64_t block_rows_ = 0;
+  int64_t block_columns_ = 0;
+  int64_t blocks_ = 0;
+  int64_t tasks_ = 0;
+  /// Where each place is within a thread's buffers.
+  Sizes place_offsets_;
   ScratchPlan scratch_;
-  Area<> registers_;
-  Area<Stream> streams_;
+  Area<> buffers_;
+  Area<FormulaOperand> places_;
+  Area<FormulaStep> bound_steps_;
   Area<std::byte*> starts_;
   Area<const std::byte*> loaded_;
+  Area<float*> streams_;
 };
 
 }  // namespace kiln::kernels

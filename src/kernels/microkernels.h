@@ -10,6 +10,7 @@
 namespace kiln::kernels {
 
 constexpr int kMaxLanes = 16;
+constexpr int64_t kFloatBytes = sizeof(float);
 
 enum class Activation : uint8_t { None, Clamp, Sigmoid, Silu, Gelu, GeluTanh, HardSwish };
 
@@ -55,6 +56,8 @@ struct PanelProduct {
   bool accumulate = false;
   Epilogue epilogue;
   Prefetch prefetch;
+  /// Whether C is scratch memory that is in cache already.
+  bool c_is_near = false;
 };
 
 /// `to[row * to_stride + column] = from[row * row_stride + column * column_stride]`
@@ -152,10 +155,46 @@ enum class Arithmetic : uint8_t {
 // clang-format on
 constexpr int kArithmeticCount = static_cast<int>(Arithmetic::Trunc) + 1;
 
-/// An array (step 1), or one value repeated in kMaxLanes floats (step 0).
-struct Stream {
-  const float* first;
-  int64_t step;
+[[gnu::always_inline]] constexpr int operand_count(Arithmetic operation) {
+  using enum Arithmetic;
+  if (operation == MulAdd || operation == Clamp || operation == Where) return 3;
+  return operation < Where || operation == Pow ? 2 : 1;
+}
+
+/// A formula runs on this many vectors at a time, which stay in registers from step to step as "the held value".
+constexpr int kHeldVectors = 8;
+
+/// Where a step finds an operand: at the same place throughout, moving with the elements, or at their place in a
+/// period.
+enum class Motion : uint8_t { Fixed, Linear, Periodic };
+
+struct FormulaOperand {
+  float* first;
+  Motion motion;
+};
+
+/// Store writes the held value to its operand and Sum adds it there; Load replaces it.
+enum class Transfer : uint8_t { Load, Store, Sum, End };
+
+/// A step's code, for whole groups of vectors and for a single one. It ends by jumping to the next step's.
+struct StepCode {
+  void (*entries[2])();
+};
+
+/// Its operands are those of its operation that are not the held value, in order.
+struct FormulaStep {
+  StepCode code;
+  FormulaOperand operands[2];
+};
+
+/// Periodic operands are readable and writable for a group past `period`, which is no less than a group.
+struct FormulaRun {
+  const FormulaStep* steps;
+  int64_t count;
+  int64_t period;
+  /// Arrays that are read from first to last, and are worth asking for ahead.
+  float* const* streams;
+  int64_t stream_count;
 };
 
 enum class SoftmaxKind : uint8_t { Plain, Safe, Log };
@@ -221,7 +260,10 @@ struct Microkernels {
   void (*max_pool_gradient_row)(const PoolGradientRow&);
   void (*average_pool_gradient_row)(const PoolGradientRow&);
 
-  void (*arithmetic[kArithmeticCount])(const Stream* operands, float* y, int64_t count);
+  /// By operation, and by which of its operands is the held value.
+  StepCode arithmetic[kArithmeticCount][3];
+  StepCode transfers[4];
+  void (*run_formula)(const FormulaRun&);
   /// These add the sums of a dense block's rows, or of its columns, to `totals`.
   void (*add_row_sums)(const float* block, int64_t rows, int64_t columns, double* totals, int64_t totals_step);
   void (*add_column_sums)(const float* block, int64_t rows, int64_t columns, double* totals);

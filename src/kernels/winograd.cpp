@@ -10,7 +10,7 @@ namespace {
 // With this few tiles, transforming each weight where it is used beats a pass that stores them all.
 constexpr int64_t kMaxTilesForLateWeights = 128;
 // Weights transformed late come in slices of this many floats at each point, so that a slice stays in L2.
-constexpr int64_t kSliceFloats = 2048;
+constexpr int64_t kSliceFloats = 1024;
 
 class Winograd : public Layer {
  public:
@@ -142,6 +142,15 @@ class Winograd : public Layer {
     }
   }
 
+  // This point's share of the weights that the next slice is transformed from.
+  Prefetch next_weights(const float* weights, int64_t panel, int64_t first, int64_t point) const {
+    first += slice_inputs_;
+    if (first >= shape_.inputs) first = 0, ++panel;
+    if (panel == panels_.count() || (shape_.w_output != 1 && shape_.w_input != 1)) return {};
+    return tiles_.share_of_weights(weights, {first, std::min(first + slice_inputs_, shape_.inputs)},
+                                   {panels_.first(panel), panels_.first(panel) + panels_.columns(panel)}, point);
+  }
+
   void run_panel(const LayerCall& call, Range block, const float* inputs, int64_t panel, int slot) const {
     float* sums = sums_.in(call.scratch, slot);
     const int64_t width = panels_.padded(panel);
@@ -152,7 +161,8 @@ class Winograd : public Layer {
                          .a_step = 1,
                          .segments = kOneSegment,
                          .segment_count = 1,
-                         .b_stride = width};
+                         .b_stride = width,
+                         .c_is_near = true};
     for (int64_t first = 0; first < shape_.inputs; first += step) {
       if (late_weights_) transform_weights(call.weights, panel, first, packing_.in(call.scratch, slot), weight_stride);
       const float* weights =
@@ -163,8 +173,8 @@ class Winograd : public Layer {
         product.a = {inputs + point * input_stride_ + first, tile_stride_};
         product.b = weights + point * weight_stride;
         product.c = {sums + point * sum_stride_, width};
-        if (!late_weights_)
-          product.prefetch = {product.b + weight_stride, product.depth * width * int64_t{sizeof(float)}};
+        product.prefetch = late_weights_ ? next_weights(call.weights, panel, first, point)
+                                         : Prefetch{product.b + weight_stride, product.depth * width * kFloatBytes};
         micro_.multiply_panel(product);
       }
     }
@@ -224,6 +234,7 @@ const WinogradKernels* choose_winograd(const ConvShape& shape, const LayerOption
   const WinogradKernels* best = nullptr;
   for (const WinogradKernels& variant : machine.micro->winograd) {
     if (variant.taps != taps) continue;
+
     const WinogradTiles tiles(shape, variant);
     const auto count = static_cast<double>(tiles.count());
     const auto points = static_cast<double>(tiles.points());

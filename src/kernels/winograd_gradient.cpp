@@ -11,6 +11,9 @@ constexpr int64_t kSliceInputs = 32;
 constexpr int64_t kMinRoundTiles = 96;
 constexpr int64_t kRoundFloats = int64_t{1} << 20;
 
+// With no more tiles than this, the weights that are added to are farther away than the transformed gradients.
+constexpr int64_t kFewTiles = 64;
+
 class WinogradWeightGradient : public Layer {
  public:
   WinogradWeightGradient(const ConvShape& shape, const WinogradKernels& variant, const Machine& machine)
@@ -73,6 +76,7 @@ class WinogradWeightGradient : public Layer {
   void run_block(const LayerCall& call, const Epilogue& epilogue, int64_t depth, int64_t slice, int64_t panel,
                  int slot) const {
     const Range inputs = inputs_of(slice);
+    const Range outputs{panels_.first(panel), panels_.first(panel) + panels_.columns(panel)};
     const int64_t width = panels_.padded(panel);
     float* sums = sums_.in(call.scratch, slot);
     PanelProduct product{.rows = inputs.size(),
@@ -81,12 +85,14 @@ class WinogradWeightGradient : public Layer {
                          .segments = kOneSegment,
                          .segment_count = 1,
                          .depth = depth,
-                         .b_stride = width};
+                         .b_stride = width,
+                         .c_is_near = true};
     for (int64_t point = 0; point < tiles_.points(); ++point) {
       product.a = {inputs_.in(call.scratch, slice) + point * input_stride_, 1};
       product.b = gradients_.in(call.scratch, panel) + point * gradient_stride_;
       product.c = {sums + point * sum_stride_, width};
-      product.prefetch = {product.b + gradient_stride_, depth * width * int64_t{sizeof(float)}};
+      product.prefetch = depth > kFewTiles ? Prefetch{product.b + gradient_stride_, depth * width * kFloatBytes}
+                                           : tiles_.share_of_weights(call.y, inputs, outputs, point);
       micro_.multiply_panel(product);
     }
     for (int64_t input = inputs.begin; input < inputs.end; ++input) {

@@ -37,6 +37,21 @@ class WinogradTiles {
     variant_.input({{x, height.x, width.x}, at_points(to, point_stride), rows, columns, channels.size()});
   }
 
+  /// Deals a block of the weights among the points, so that each one's product can ask for its share.
+  Prefetch share_of_weights(const float* weights, Range inputs, Range outputs, int64_t point) const {
+    const int64_t taps = int64_t{variant_.taps} * variant_.taps;
+    const int64_t parts = points() / taps;
+    const int64_t tap = point / parts;
+    if (tap >= taps) return {};
+    weights += tap / variant_.taps * shape_.height().w + tap % variant_.taps * shape_.width().w +
+               inputs.begin * shape_.w_input + outputs.begin * shape_.w_output;
+    const bool by_inputs = shape_.w_output == 1;
+    const int64_t stride = by_inputs ? shape_.w_input : shape_.w_output;
+    const Range pieces = share((by_inputs ? inputs : outputs).size(), parts, point % parts);
+    return {weights + pieces.begin * stride, (by_inputs ? outputs : inputs).size() * kFloatBytes, pieces.size(),
+            stride * kFloatBytes};
+  }
+
   /// Where a tile starts in the result, and how much of it is inside.
   int64_t output_offset(int64_t tile) const {
     return image_of(tile) * shape_.y_batch + row_of(tile) * shape_.height().y + column_of(tile) * shape_.width().y;

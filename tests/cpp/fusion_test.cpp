@@ -125,6 +125,19 @@ TEST(Fusion, RandomGraphsOfViewsSumsAndStateAreExact) {
   }
 }
 
+TEST(Fusion, RowsThatRepeatAreExactAtEveryLength) {
+  for (int64_t columns : {1, 3, 16, 24, 100, 128, 129, 960, 4100}) {
+    for (int64_t rows : {1, 2, 67, 1'000}) {
+      if (rows * columns > 300'000) continue;
+      Case test(static_cast<int>(rows + columns));
+      const Value x = test.input(test.whole_numbers({rows, columns}));
+      const Value y = x * test.input(test.whole_numbers({1, columns})) + test.input(test.whole_numbers({1, 1}));
+      const Value z = clamp(y, -3, 3) - x;
+      test.expect_match({z, sum(y, {0}), sum(z * x, {0}), sum(z, {0, 1})}, 0);
+    }
+  }
+}
+
 TEST(Fusion, ASumOverNothingIsZero) {
   Case test(0);
   const Value x = test.input(test.whole_numbers({3, 0, 5}));

@@ -74,6 +74,17 @@ TEST(Rows, MatchOnOddLengths) {
   }
 }
 
+TEST(Rows, LayerNormGradientMatchesItsExpansion) {
+  for (int seed = 0; seed < 30; ++seed) {
+    Case test(seed);
+    const Sizes shape{test.pick(1, 4), test.pick(1, 9), test.pick({7, 15, 16, 17, 67, 197})};
+    const std::vector operands{test.scrambled_input(shape), test.input(test.reals({shape[2]})),
+                               test.scrambled_input(shape)};
+    EXPECT_TRUE(test.expect_match({test.graph.add(Op::LayerNormGrad, operands, {{"epsilon", 1e-5}})}, 5e-6)
+                    .contains("layer_norm_gradient_rows"));
+  }
+}
+
 TEST(Rows, KeepANaNOrAnInfinityInEveryLane) {
   constexpr int64_t kLength = 37;
   for (float odd : {NAN, INFINITY, -INFINITY}) {
@@ -101,6 +112,27 @@ TEST(Attention, MatchesWithMasksAndOddSizes) {
       operands.push_back(where(mask > 0, mask, -HUGE_VAL));
     }
     test.expect_match({test.graph.add(Op::Attention, operands, {{"scale", 0.1}, {"causal", flag(test.coin())}})}, 3e-6);
+  }
+}
+
+TEST(Attention, GradientsMatchTheirExpansion) {
+  for (int seed = 0; seed < 40; ++seed) {
+    Case test(seed);
+    const int64_t heads = test.pick(1, 3);
+    const int64_t queries = test.pick({1, 5, 25, 70});
+    const int64_t keys = test.pick({2, 7, 16, 33, 90});
+    const int64_t depth = test.pick({1, 8, 19, 64});
+    const int64_t value_depth = test.pick({3, 16, 70});
+    std::vector<Value> operands{test.scrambled_input({heads, queries, depth}),
+                                test.scrambled_input({heads, keys, depth}),
+                                test.scrambled_input({heads, keys, value_depth})};
+    if (test.coin()) operands.push_back(test.scrambled_input({1, queries, keys}));
+    operands.push_back(test.scrambled_input({heads, queries, value_depth}));
+    const Attributes settings{{"scale", 0.02}, {"causal", flag(queries > 1 && test.coin())}};
+    const auto gradient = [&](int64_t of) {
+      return test.graph.add(Op::AttentionGrad, operands, settings.with("of", of));
+    };
+    EXPECT_TRUE(test.expect_match({gradient(0), gradient(1), gradient(2)}, 2e-5).contains("attention_gradient"));
   }
 }
 

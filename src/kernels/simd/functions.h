@@ -12,38 +12,61 @@ KILN_INLINE Vec polynomial(Vec x, float highest, Coefficients... rest) {
   return sum;
 }
 
-/// Within 3e-7. e^x = 2^n e^r, where n is the whole number nearest x / ln 2.
+/// e^x = 2^n e^r, where n is the whole number nearest x / ln 2.
+struct SplitExponential {
+  // Adding it leaves n + 127, the exponent field of 2^n, in the low bits.
+  static constexpr float kRounder = 0x1.8p23F + 127;
+
+  KILN_INLINE explicit SplitExponential(Vec x) : rounded(x * 1.44269504F + kRounder), n(rounded - kRounder) {
+    const Vec r = x - n * 0.693359375F + n * 2.12194440e-4F;  // ln 2 in two parts, the first exact in a product
+    power = polynomial(r, 8.29031473e-3F, 4.18979300e-2F, 1.66676362e-1F, 4.99991495e-1F, 9.99999707e-1F, 1.0F);
+  }
+
+  Vec rounded;
+  Vec n;
+  Vec power;
+};
+
+/// 2^(field - 127), from the field's low bits.
+KILN_INLINE Vec power_of_two(Ints field) {
+  using Unsigned = uint32_t __attribute__((vector_size(kLanes * 4)));
+  return __builtin_bit_cast(Vec, __builtin_bit_cast(Unsigned, field) << 23);
+}
+
+/// Within 3e-7.
 KILN_INLINE Vec exponential(Vec x) {
-  constexpr float kRounder = 0x1.8p23F;  // adding it leaves the nearest whole number in the low bits
-  x = clamp(x, splat(-104.0F), splat(89.0F));
-  const Vec rounded = x * 1.44269504F + kRounder;
-  const Vec n = rounded - kRounder;
-  const Vec r = x - n * 0.693359375F + n * 2.12194440e-4F;  // ln 2 in two parts, the first exact in a product
-  const Vec power = polynomial(r, 8.29031473e-3F, 4.18979300e-2F, 1.66676362e-1F, 4.99991495e-1F, 9.99999707e-1F, 1.0F);
+  const SplitExponential split(clamp(x, splat(-104.0F), splat(89.0F)));
 #if defined(KILN_AVX512)
-  return _mm512_maskz_scalef_ps(0xffff, power, n);
+  return _mm512_maskz_scalef_ps(0xffff, split.power, split.n);
 #else
   // Two factors, since 2^n alone may be out of range when the result is not.
-  const Ints whole = (bits_of(rounded) & 0x7fffff) - 0x400000;
-  const Ints half = whole >> 1;
-  return power * from_bits(((half + 127) & 0xff) << 23) * from_bits(((whole - half + 127) & 0xff) << 23);
+  const Ints whole = (bits_of(split.rounded) & 0x7fffff) - 0x400000 - 127;
+  return split.power * power_of_two((whole >> 1) + 127) * power_of_two(whole - (whole >> 1) + 127);
 #endif
 }
 
-KILN_INLINE Vec sigmoid(Vec x) { return 1.0F / (1.0F + exponential(-x)); }
-KILN_INLINE Vec silu(Vec x) { return x / (1.0F + exponential(-x)); }
+/// The same but for the last factor of two at each end of the range, where it gives 0 or infinity. That is lost in
+/// any sum with a number near one.
+KILN_INLINE Vec exponential_term(Vec x) {
+  const SplitExponential split(clamp(x, splat(-88.0F), splat(88.7F)));
+  return split.power * power_of_two(bits_of(split.rounded));
+}
+
+KILN_INLINE Vec sigmoid(Vec x) { return 1.0F / (1.0F + exponential_term(-x)); }
+
+KILN_INLINE Vec silu(Vec x) { return x / (1.0F + exponential_term(-x)); }
 
 KILN_INLINE Vec hyperbolic_tangent(Vec x) {
   const Vec size = magnitude(x);
   const Vec series = x * polynomial(x * x, 62.0F / 2835, -17.0F / 315, 2.0F / 15, -1.0F / 3, 1.0F);
-  return size < 0.3F ? series : with_sign_of(x, 1.0F - 2.0F / (exponential(size + size) + 1.0F));
+  return size < 0.3F ? series : with_sign_of(x, 1.0F - 2.0F / (exponential_term(size + size) + 1.0F));
 }
 
 /// For x >= 0, within 1.5e-7: formula 7.1.26 of Abramowitz and Stegun.
 KILN_INLINE Vec complementary_error(Vec x) {
   const Vec t = 1.0F / (1.0F + 0.3275911F * x);
   return t * polynomial(t, 1.061405429F, -1.453152027F, 1.421413741F, -0.284496736F, 0.254829592F) *
-         exponential(-x * x);
+         exponential_term(-x * x);
 }
 
 KILN_INLINE Vec error_function(Vec x) {
@@ -61,14 +84,14 @@ KILN_INLINE Vec normal_probability(Vec x) {
 KILN_INLINE Vec gelu(Vec x) { return x * normal_probability(x); }
 KILN_INLINE Vec gelu_slope(Vec x) {
   const Vec half = x * 0.707106781F;  // so that this exponential is the one that the probability needs too
-  return normal_probability(x) + x * 0.398942280F * exponential(-magnitude(half) * magnitude(half));
+  return normal_probability(x) + x * 0.398942280F * exponential_term(-magnitude(half) * magnitude(half));
 }
 KILN_INLINE Vec silu_slope(Vec x) {
   const Vec gate = sigmoid(x);
   return gate * (1.0F + x * (1.0F - gate));
 }
 // (1 + tanh(u)) / 2 is the sigmoid of 2u.
-KILN_INLINE Vec gelu_tanh(Vec x) { return x / (1.0F + exponential(x * (x * x * -0.0713548163F - 1.59576912F))); }
+KILN_INLINE Vec gelu_tanh(Vec x) { return x / (1.0F + exponential_term(x * (x * x * -0.0713548163F - 1.59576912F))); }
 KILN_INLINE Vec hardswish(Vec x) { return x * clamp(x + 3.0F, splat(0), splat(6)) * (1.0F / 6); }
 
 /// Whether the activation is too long to inline beside a register tile, and so runs on what was just stored.

@@ -52,22 +52,99 @@ KILN_INLINE Vec apply(Vec a, Vec b, Vec c) {
   return a;
 }
 
-// The compiler drops the loads of operands that the operation ignores.
-template <Arithmetic kOperation>
-[[gnu::flatten]] void map_streams(const Stream* operands, float* y, int64_t count) {
-  const Stream a = operands[0];
-  const Stream b = operands[1];
-  const Stream c = operands[2];
-  for_each_vector(count, [&](int64_t i, Part part) {
-    part.store(y + i, apply<kOperation>(part.load(a.first + i * a.step), part.load(b.first + i * b.step),
-                                        part.load(c.first + i * c.step)));
-  });
+// Each step is a function that takes the held vectors as arguments and ends in a call of the next, which the compiler
+// makes a jump. So they stay in registers, and a step costs little more than loading its other operands.
+template <int... kIndex>
+struct Interpreter {
+  template <int>
+  using Held = Vec;
+  using Code = void (*)(const FormulaStep*, const int64_t* offsets, int64_t left, Held<kIndex>... held);
+  static constexpr bool kSingle = sizeof...(kIndex) == 1;
+
+  KILN_INLINE static void run(const FormulaStep* step, const int64_t* offsets, int64_t left, Held<kIndex>... held) {
+    reinterpret_cast<Code>(step->code.entries[kSingle ? 1 : 0])(step, offsets, left, held...);
+  }
+
+  KILN_INLINE static float* address(const FormulaOperand& operand, const int64_t* offsets) {
+    return operand.first + offsets[static_cast<int>(operand.motion)];
+  }
+
+  template <Arithmetic kOperation, int kHeld>
+  [[gnu::flatten]] static void compute(const FormulaStep* step, const int64_t* offsets, int64_t left,
+                                       Held<kIndex>... held) {
+    const Part part(kSingle ? left : kLanes);
+    const float* first = address(step->operands[0], offsets);
+    const float* second = address(step->operands[1], offsets);
+    const auto result = [&](Vec own, int64_t at) __attribute__((always_inline)) {
+      const Vec p = operand_count(kOperation) > 1 ? part.load(first + at) : own;
+      const Vec q = operand_count(kOperation) > 2 ? part.load(second + at) : own;
+      return apply<kOperation>(kHeld == 0 ? own : p, kHeld == 0 ? p : (kHeld == 1 ? own : q), kHeld == 2 ? own : q);
+    };
+    run(step + 1, offsets, left, result(held, int64_t{kIndex} * kLanes)...);
+  }
+
+  template <Transfer kTransfer>
+  static void transfer(const FormulaStep* step, const int64_t* offsets, int64_t left, Held<kIndex>... held) {
+    if (kTransfer == Transfer::End) return;
+    const Part part(kSingle ? left : kLanes);
+    float* place = address(step->operands[0], offsets);
+    const auto moved = [&](Vec own, float* at) __attribute__((always_inline)) {
+      if (kTransfer == Transfer::Load) return part.load(at);
+      part.store(at, kTransfer == Transfer::Sum ? part.load(at) + own : own);
+      return own;
+    };
+    ((held = moved(held, place + int64_t{kIndex} * kLanes)), ...);
+    run(step + 1, offsets, left, held...);
+  }
+
+  KILN_INLINE static void start(const FormulaStep* steps, const int64_t* offsets, int64_t left) {
+    run(steps, offsets, left, Held<kIndex>{}...);
+  }
+};
+
+using Group = Interpreter<0, 1, 2, 3, 4, 5, 6, 7>;
+using Single = Interpreter<0>;
+static_assert(kHeldVectors == 8, "as many as the calling convention passes in registers");
+
+void run_formula(const FormulaRun& run) {
+  constexpr int64_t kGroup = int64_t{kHeldVectors} * kLanes;
+  constexpr int64_t kAhead = 512;
+  int64_t offsets[3] = {};
+  int64_t& done = offsets[static_cast<int>(Motion::Linear)];
+  int64_t& phase = offsets[static_cast<int>(Motion::Periodic)];
+  const auto advance = [&](int64_t count) {
+    done += count;
+    phase += phase + count >= run.period ? count - run.period : count;
+  };
+  for (; done + kGroup <= run.count; advance(kGroup)) {
+    for (int64_t stream = 0; stream < run.stream_count; ++stream) {
+      KILN_UNROLL
+      for (int64_t at = 0; at < kGroup; at += kMaxLanes) __builtin_prefetch(run.streams[stream] + done + kAhead + at);
+    }
+    Group::start(run.steps, offsets, kGroup);
+  }
+  for (; done < run.count; advance(kLanes)) Single::start(run.steps, offsets, run.count - done);
 }
 
-template <int kIndex = 0>
+KILN_INLINE StepCode code_of(Group::Code group, Single::Code single) {
+  return {{reinterpret_cast<void (*)()>(group), reinterpret_cast<void (*)()>(single)}};
+}
+
+template <int kNumber = 0>
 void add_arithmetic(Microkernels& table) {
-  table.arithmetic[kIndex] = map_streams<static_cast<Arithmetic>(kIndex)>;
-  if constexpr (kIndex + 1 < kArithmeticCount) add_arithmetic<kIndex + 1>(table);
+  constexpr auto kOperation = static_cast<Arithmetic>(kNumber / 3);
+  constexpr int kHeld = kNumber % 3;
+  if constexpr (kHeld < operand_count(kOperation)) {
+    table.arithmetic[kNumber / 3][kHeld] =
+        code_of(Group::compute<kOperation, kHeld>, Single::compute<kOperation, kHeld>);
+  }
+  if constexpr (kNumber + 1 < 3 * kArithmeticCount) add_arithmetic<kNumber + 1>(table);
+}
+
+template <Transfer... kTransfer>
+void add_transfers(Microkernels& table) {
+  ((table.transfers[static_cast<int>(kTransfer)] = code_of(Group::transfer<kTransfer>, Single::transfer<kTransfer>)),
+   ...);
 }
 
 template <Arithmetic kOperation>
@@ -124,6 +201,8 @@ void activate(Activation activation, float* values, int64_t count) {
 
 void add_pointwise_kernels(Microkernels& table) {
   add_arithmetic(table);
+  add_transfers<Transfer::Load, Transfer::Store, Transfer::Sum, Transfer::End>(table);
+  table.run_formula = run_formula;
   table.add_row_sums = add_row_sums;
   table.add_column_sums = add_column_sums;
 }

@@ -19,7 +19,7 @@ namespace {
   if (all_masked) top = 0;
   Vec sums{};
   for_each_vector(row.length, [&](int64_t i, Part part) {
-    const Vec weight = exponential(part.load(row.y + i) - top);
+    const Vec weight = exponential_term(part.load(row.y + i) - top);
     if (row.kind != SoftmaxKind::Log) part.store(row.y + i, weight);
     sums += part.keep(weight, 0);
   });

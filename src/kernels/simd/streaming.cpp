@@ -18,6 +18,33 @@ KILN_INLINE void transpose(Vec (&rows)[kLanes]) {
   }
 }
 
+// On AVX2, loads can swap the halves of vectors, which its shuffles are slow to do.
+KILN_INLINE void transpose_whole_square(const float* from, int64_t from_stride, float* to, int64_t to_stride) {
+#if defined(KILN_AVX2)
+  KILN_UNROLL
+  for (int64_t half = 0; half < kLanes; half += 4) {
+    Vec rows[4];
+    KILN_UNROLL
+    for (int i = 0; i < 4; ++i)
+      rows[i] = _mm256_loadu2_m128(from + (i + 4) * from_stride + half, from + i * from_stride + half);
+    const Vec pairs[] = {_mm256_unpacklo_ps(rows[0], rows[1]), _mm256_unpacklo_ps(rows[2], rows[3]),
+                         _mm256_unpackhi_ps(rows[0], rows[1]), _mm256_unpackhi_ps(rows[2], rows[3])};
+    KILN_UNROLL
+    for (int i = 0; i < 4; i += 2) {
+      store(to + (half + i) * to_stride, _mm256_shuffle_ps(pairs[i], pairs[i + 1], 0x44));
+      store(to + (half + i + 1) * to_stride, _mm256_shuffle_ps(pairs[i], pairs[i + 1], 0xee));
+    }
+  }
+#else
+  Vec square[kLanes];
+  KILN_UNROLL
+  for (int i = 0; i < kLanes; ++i) square[i] = load(from + i * from_stride);
+  transpose(square);
+  KILN_UNROLL
+  for (int i = 0; i < kLanes; ++i) store(to + i * to_stride, square[i]);
+#endif
+}
+
 KILN_INLINE void transpose_square(const BlockCopy& copy, int64_t row, int64_t column, int64_t rows, int64_t columns) {
   const float* from = copy.from + row + column * copy.column_stride;
   float* to = copy.to + row * copy.to_stride + column;
@@ -39,7 +66,11 @@ void copy_transposed(const BlockCopy copy) {
     for (int64_t column = 0; column < copy.columns; column += kLanes) {
       for (int64_t row = strip; row < smaller(strip + kStripRows, copy.rows); row += kLanes) {
         if (row + kLanes <= copy.rows && column + kLanes <= copy.columns) {
-          transpose_square(copy, row, column, kLanes, kLanes);
+          const float* from = copy.from + row + column * copy.column_stride;
+          for (int i = 0; row % kMaxLanes == 0 && column + 2 * kLanes < copy.columns && i < kLanes; ++i) {
+            __builtin_prefetch(from + (2 * kLanes + i) * copy.column_stride);
+          }
+          transpose_whole_square(from, copy.column_stride, copy.to + row * copy.to_stride + column, copy.to_stride);
         } else {
           transpose_square(copy, row, column, copy.rows - row, copy.columns - column);
         }
@@ -48,9 +79,22 @@ void copy_transposed(const BlockCopy copy) {
   }
 }
 
+// A panel's rows are short and far apart, so many must be on their way at once.
+template <int kVectors>
+void copy_panel(const BlockCopy copy) {
+  for (int64_t row = 0; row < copy.rows; ++row) {
+    KILN_UNROLL
+    for (int64_t at = 0; at < int64_t{kVectors} * kLanes; at += kLanes) {
+      store(copy.to + row * copy.to_stride + at, load(copy.from + row * copy.row_stride + at));
+    }
+  }
+}
+
 void copy_block(const BlockCopy& request) {
   const BlockCopy copy = request;
   if (copy.row_stride == 1 && copy.column_stride > 1 && copy.rows > 2) return copy_transposed(copy);
+  if (copy.column_stride == 1 && copy.columns == 2 * kLanes) return copy_panel<2>(copy);
+  if (copy.column_stride == 1 && copy.columns == 4 * kLanes) return copy_panel<4>(copy);
   for (int64_t row = 0; row < copy.rows; ++row) {
     const float* from = copy.from + row * copy.row_stride;
     float* to = copy.to + row * copy.to_stride;
