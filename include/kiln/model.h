@@ -18,6 +18,8 @@ class Model {
   /// either is then called "forward".
   static Model from_file(const std::string& path, bool for_training, const CompileOptions& options = {});
 
+  /// With class labels as a last input, and their cross-entropy as the first result.
+  Model with_loss(AddedLoss loss) const;
   /// With the weights that nothing writes made constant, and optimised.
   Model for_inference(const CompileOptions& options = {}) const;
   /// Each method's first result must be a loss. The method then also returns each trainable parameter's gradient,
@@ -31,6 +33,8 @@ class Model {
   Program to_program(const RunOptions& options = {}) const;
 
   std::vector<MethodSpec> methods() const;
+  /// The initial values of what is not constant.
+  std::map<std::string, Tensor> state() const;
   std::string graph_text() const;
   const Module& module() const { return *module_; }
 

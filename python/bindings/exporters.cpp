@@ -1,7 +1,13 @@
+#include <nanobind/stl/string.h>
+
 #include "arrays.h"
+#include "kiln/export.h"
 
 namespace kiln::python {
 
-void bind_exporters(nb::module_& /*module*/) {}
+void bind_exporters(nb::module_& module) {
+  nb::class_<OnnxOptions>(module, "OnnxOptions").def(nb::init<int, bool, bool>());
+  module.def("write_onnx", write_onnx, ReleasesGil());
+}
 
 }  // namespace kiln::python

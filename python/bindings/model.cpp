@@ -12,11 +12,13 @@ void bind_model(nb::module_& module) {
       .def(nb::init<const Program&>())
       .def_static("from_methods", &Model::from_methods, ReleasesGil())
       .def_static("from_file", &Model::from_file, ReleasesGil())
+      .def("with_loss", &Model::with_loss, ReleasesGil())
       .def("for_inference", &Model::for_inference, ReleasesGil())
       .def("with_gradients", &Model::with_gradients, ReleasesGil())
       .def("with_optimizer", &Model::with_optimizer, ReleasesGil())
       .def("to_program", &Model::to_program, ReleasesGil())
       .def("methods", &Model::methods)
+      .def("state", [](const Model& model) { return to_numpy(model.state()); })
       .def("graph_text", &Model::graph_text);
 }
 

@@ -1,6 +1,7 @@
 #include "kiln/model.h"
 
 #include "api/checkpoint.h"
+#include "api/classifier.h"
 #include "api/importing.h"
 #include "api/program_parts.h"
 #include "autodiff/backward.h"
@@ -78,6 +79,16 @@ Model Model::from_file(const std::string& path, bool for_training, const Compile
                                : detail::prediction_module(std::move(module)));
 }
 
+Model Model::with_loss(AddedLoss loss) const {
+  Module module = *module_;
+  for (Method& method : module.methods) {
+    if (loss == AddedLoss::CrossEntropy || (loss == AddedLoss::ClassifyIfScores && detail::is_classifier(method))) {
+      method = detail::with_cross_entropy(method, loss == AddedLoss::ClassifyIfScores);
+    }
+  }
+  return model_of(std::move(module));
+}
+
 Model Model::for_inference(const CompileOptions& options) const { return optimized(freeze(*module_), options); }
 
 Model Model::with_gradients(const CompileOptions& options) const {
@@ -115,6 +126,12 @@ std::vector<MethodSpec> Model::methods() const {
   std::vector<MethodSpec> specs;
   for (const Method& method : module_->methods) specs.push_back(detail::describe(method));
   return specs;
+}
+
+std::map<std::string, Tensor> Model::state() const {
+  std::map<std::string, Tensor> values;
+  for (const auto& [name, entry] : module_->state) values[name] = entry.value.clone();
+  return values;
 }
 
 std::string Model::graph_text() const { return to_text(*module_); }

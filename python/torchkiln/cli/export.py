@@ -1,6 +1,7 @@
 """Write models for ExecuTorch, IREE, ONNX or LiteRT."""
 
 import argparse
+import copy
 import importlib
 import re
 import time
@@ -18,6 +19,7 @@ from torchkiln.example import Method
 from torchkiln.exporting import targets
 from torchkiln.exporting.source import Source, Training
 from torchkiln.exporting.written import check_request, write_file
+from torchkiln.training.compiler import CLASSIFY
 from torchkiln.training.optimizers import Optimizer
 
 
@@ -58,7 +60,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--loss",
         choices=("cross_entropy", "own"),
-        help="'own' takes the model's first result (default: cross_entropy for a zoo's model, else own)",
+        help="'own' takes the model's first result (default: cross_entropy if that result is [batch, classes])",
     )
     add("--optimizer", choices=("sgd", "adam", "adamw"), help="update the parameters in place of returning gradients")
     add("--lr", type=float, default=Optimizer.lr, metavar="X", help="default: %(default)s")
@@ -75,8 +77,20 @@ def _options_for(suffix: str, options: argparse.Namespace) -> dict[str, Any]:
     return {name: getattr(options, name) for name in names if name in options}
 
 
-def _cross_entropy(result: Any, target: Any) -> Any:
-    return need("torch", "Training").nn.functional.cross_entropy(getattr(result, "logits", result), target)
+def _gives_scores(module: Any, example: Method) -> bool:
+    """Whether the first result is a row of scores for each sample, rather than a loss."""
+    torch = need("torch", "Training")
+    from torchkiln.capture.diagnosis import explain
+    from torchkiln.capture.tracing import example_call
+    from torchkiln.training.classifiers import scores_of
+
+    args, kwargs = copy.deepcopy(example_call(example))
+    try:
+        with torch.no_grad():
+            scores = scores_of(copy.deepcopy(module)(*args, **kwargs))
+    except Exception as error:  # whatever the user's model raises
+        raise explain("forward", error) from error
+    return isinstance(scores, torch.Tensor) and scores.dim() == 2 and scores.shape[1] > 1
 
 
 def _with_labels(example: Method) -> Method:
@@ -99,8 +113,7 @@ def _with_labels(example: Method) -> Method:
 
 def _source(name: str, options: argparse.Namespace) -> Source:
     optimizer = options.optimizer and Optimizer(options.optimizer, options.lr, options.momentum, options.weight_decay)
-    classifies = options.loss == "cross_entropy" if options.loss else name.startswith(("torchvision:", "timm:", "hf:"))
-    training = Training(_cross_entropy if classifies else None, optimizer) if options.train else None
+    training = Training(None if options.loss == "own" else CLASSIFY, optimizer) if options.train else None
     if models.is_file(name):
         if options.shape:
             raise InputError(f"'{name}' is already captured, so --shape cannot change it.")
@@ -109,6 +122,8 @@ def _source(name: str, options: argparse.Namespace) -> Source:
     from torchkiln.cli import examples  # needs PyTorch, which a file does not
 
     example = examples.example_for(named, "forward", options.shape, {})
+    if training and options.loss is None and not _gives_scores(named.module, example):
+        training = Training(None, optimizer)
     if training and training.loss:
         example = _with_labels(example)
     return Source(named.module.train(options.train), example, None, training, {"source": name})

@@ -23,7 +23,7 @@ def export(
     dynamic_shapes: Any = None,
     methods: Mapping[str, Any] | None = None,
     train: bool = False,
-    loss: Callable[[Any, Any], Any] | None = None,
+    loss: Callable[[Any, Any], Any] | str | None = None,
     optimizer: Any = None,
     max_grad_norm: float | None = None,
     check: bool = False,

@@ -121,7 +121,7 @@ def _change_error(got: Mapping[str, Array], expected: Mapping[str, Array]) -> fl
 def _first_inputs(source: Source, method: CompiledMethod) -> list[Array]:
     example = (source.methods or {}).get(method.name, source.example)
     example = example if isinstance(example, Method) else Method(example)
-    if example.args is None and example.kwargs is None:
+    if example.args is None and example.kwargs is None and not (source.training and source.training.loss):
         example = Method(*getattr(source.original, "example_inputs", None) or (None,))
     if example.args is None and example.kwargs is None:
         return inputs.made_up_inputs(method, inputs.typical_sizes(method), np.random.default_rng(0))
@@ -138,6 +138,8 @@ def _judge(source: Source, program: Program, path_suffix: str, updates: bool) ->
         reason = "which draws the same random numbers"
     elif isinstance(model, Program | Mapping) or models.is_file(model):
         reason = "as there is no PyTorch module"
+    elif source.training and source.training.loss and not source.is_module:
+        reason = "as the loss was added after capture"
     else:
         return "PyTorch", None
     return f"Kiln's engine ({reason})", _InRuntime(EngineRunner(program._core), program._core.methods(), updates)

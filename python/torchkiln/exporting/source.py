@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +13,7 @@ from torchkiln._stages import Stages
 from torchkiln.errors import InputError
 from torchkiln.example import Method
 from torchkiln.program import Program
-from torchkiln.training.compiler import _note_already_captured, _training_options, compile_training
+from torchkiln.training.compiler import CLASSIFY, _loss_after_capture, _training_options, compile_training
 from torchkiln.training.trainer import Trainer
 
 
@@ -20,7 +21,7 @@ from torchkiln.training.trainer import Trainer
 class Training:
     """Without an optimiser, the step returns gradients."""
 
-    loss: Callable[[Any, Any], Any] | None = None
+    loss: Callable[[Any, Any], Any] | str | None = None
     optimizer: Any = None
     max_grad_norm: float | None = None
 
@@ -53,12 +54,20 @@ class Source:
         self._stages = Stages()
         self._options = _options.compile_options(_options.run_options(1, True), self._stages, "fp32", metadata, seed)
 
+    @property
+    def is_module(self) -> bool:
+        """Whether it is still to be captured."""
+        return "torch" in sys.modules and isinstance(self.original, sys.modules["torch"].nn.Module)
+
     @functools.cached_property
     def model(self) -> _core.Model:
         """Optimised, and with its backward pass if it is for training."""
         imported = self._imported()
         if not self.training:
             return imported.for_inference(self._options)
+        if not self.is_module:
+            what = f"'{self.original}'" if models.is_file(self.original) else "An ExportedProgram"
+            imported = imported.with_loss(_loss_after_capture(what, self.example, self.training.loss, None))
         if self.training.optimizer is None:
             return imported.with_gradients(self._options)
         names = None
@@ -93,19 +102,14 @@ class Source:
             raise InputError(f"{what} is already captured, so its shapes and methods cannot be chosen here.")
         if isinstance(model, Program):
             return _core.Model(model._core)
-        if self.training:
-            _note_already_captured(what, self.example, self.training.loss)
         return _core.Model.from_file(os.fspath(model), self.training is not None, self._options)
 
     def _captured(self) -> list[_core.ExportedMethod]:
-        torch = need("torch", "Exporting a PyTorch model")
+        need("torch", "Exporting a PyTorch model")
         from torchkiln.capture import capture_methods
         from torchkiln.capture.custom_backward import refusing_custom_backward
 
-        if not self.training:
-            return capture_methods(self.original, self.example, self.methods)
-        if not isinstance(self.original, torch.nn.Module):
-            _note_already_captured("An ExportedProgram", self.example, self.training.loss)
+        if not (self.training and self.is_module):
             return capture_methods(self.original, self.example, self.methods)
         step = self.step_of(self.original, self.training.loss)
         with refusing_custom_backward(step, self.original):
@@ -115,13 +119,15 @@ class Source:
         """The module whose first result is the loss."""
         from torchkiln.capture.tracing import example_call
         from torchkiln.capture.wrappers import MethodOf, WithLoss
+        from torchkiln.training import classifiers
 
         if loss is None:
             return module if self.methods else MethodOf(module, "forward")
         args, _ = example_call(self.example)
+        loss, summarize = (classifiers.cross_entropy, classifiers.best_class) if loss == CLASSIFY else (loss, None)
         if self.methods or not (callable(loss) and args):
             raise InputError(
                 "loss= must be a function of the model's result and a target, which is the last positional example. "
                 "With methods=, each method must return its own loss instead."
             )
-        return WithLoss(module, loss, len(args) - 1)
+        return WithLoss(module, loss, len(args) - 1, summarize)

@@ -13,9 +13,10 @@ from torchkiln.errors import InputError
 
 _MODULES = {
     ".pte": "torchkiln.exporting.executorch",
+    ".onnx": "torchkiln.exporting.onnx",
     ".kiln": "torchkiln.exporting.native",
 }
-SUFFIXES = tuple(_MODULES)
+SUFFIXES = tuple(suffix for suffix, name in _MODULES.items() if importlib.util.find_spec(name))
 
 
 class Runner(Protocol):
@@ -49,14 +50,13 @@ class Target(Protocol):
 
 
 def target_for(suffix: str) -> Target:
-    if suffix.lower() not in _MODULES:
+    if suffix.lower() not in SUFFIXES:
         raise InputError(f"Kiln cannot write a '{suffix}' file. The suffix must be one of: {', '.join(SUFFIXES)}.")
     return cast(Target, importlib.import_module(_MODULES[suffix.lower()]))
 
 
 def all_targets() -> list[Target]:
-    names = [name for name in dict.fromkeys(_MODULES.values()) if importlib.util.find_spec(name)]
-    return [cast(Target, importlib.import_module(name)) for name in names]
+    return list(dict.fromkeys(map(target_for, SUFFIXES)))
 
 
 def option_names(target: Target) -> list[str]:

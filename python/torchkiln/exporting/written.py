@@ -21,6 +21,7 @@ class LoadedFile:
 
     def __init__(self, runner: targets.Runner, methods: Sequence[_core.MethodSpec]) -> None:
         self.runner = runner
+        self.methods = methods
         self._signatures = {spec.name: Signature(spec) for spec in methods}
 
     def call(self, method: str, /, *args: Any, **kwargs: Any) -> Any:

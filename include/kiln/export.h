@@ -1,0 +1,19 @@
+#pragma once
+
+#include "kiln/model.h"
+
+// Each writes an optimised model atomically, or throws UnsupportedError with all that the format cannot express.
+namespace kiln {
+
+struct OnnxOptions {
+  int opset = 20;
+  /// Puts the weights in "<path>.data", as happens anyway past 2 GB.
+  bool external_data = false;
+  /// Whether each state input has its initial value as a default. Some runtimes take such an input for a constant.
+  bool state_defaults = true;
+};
+
+/// ONNX holds one graph a file, so the first method goes to `path` and each other to "<stem>.<method>.onnx".
+void write_onnx(const Model& model, const std::string& path, const OnnxOptions& options = {});
+
+}  // namespace kiln

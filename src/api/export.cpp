@@ -1,0 +1,51 @@
+#include "kiln/export.h"
+
+#include <algorithm>
+#include <filesystem>
+
+#include "export/onnx/onnx.h"
+#include "formats/json.h"
+
+namespace kiln {
+namespace {
+
+// The files of the methods, in their order.
+std::vector<std::filesystem::path> onnx_paths(const Module& module, const std::filesystem::path& path) {
+  std::vector<std::filesystem::path> paths{path};
+  exporting::Names stems;
+  for (const Method& method : std::span(module.methods).subspan(1)) {
+    std::string name = method.name;
+    std::ranges::replace_if(name, [](unsigned char letter) { return letter == '/' || letter < ' '; }, '_');
+    paths.push_back(std::filesystem::path(path).replace_extension("." + stems.distinct(name) + ".onnx"));
+  }
+  return paths;
+}
+
+}  // namespace
+
+void write_onnx(const Model& model, const std::string& path, const OnnxOptions& options) {
+  require<InputError>(options.opset >= onnx::kMinOpset && options.opset <= onnx::kMaxOpset,
+                      "opset is {}, but must be from {} to {}.", options.opset, onnx::kMinOpset, onnx::kMaxOpset);
+  const Module& module = model.module();
+  const std::vector<std::filesystem::path> paths = onnx_paths(module, path);
+  std::vector<onnx::Document> documents;
+  Json files = Json::object();
+  for (const Method& method : module.methods) {
+    files[method.name] = paths[documents.size()].filename();
+    documents.push_back(onnx::translate(method, module.state, options.opset));
+  }
+  for (size_t i = documents.size(); i-- > 0;) {
+    onnx::Document& document = documents[i];
+    Json state = Json::array();
+    for (const onnx::Port& port : std::span(document.main.inputs).subspan(module.methods[i].input_names.size())) {
+      state.push_back(document.names[port.slot]);
+      if (!options.state_defaults) document.initializers.erase(port.slot);
+    }
+    document.metadata = module.metadata;
+    if (!state.empty()) document.metadata["kiln:state"] = write_json(state);
+    if (documents.size() > 1) document.metadata["kiln:files"] = write_json(files);
+    onnx::save(document, paths[i], options.external_data);
+  }
+}
+
+}  // namespace kiln

@@ -1,0 +1,22 @@
+#pragma once
+
+#include "export/common/lowering.h"
+
+namespace kiln::exporting {
+
+/// Moves each permutation past the operators that can work in any order of axes, until it meets its inverse.
+/// Every convolution, pool and resize that is left becomes a `channels_last_layer`. No pass that joins permutations
+/// may follow.
+Graph sink_permutations(const Graph& graph);
+
+/// If `x` is a layer's result in channels-last order, that layer. Its first operand is a permutation of its
+/// channels-last data, so a target writes neither permutation.
+std::optional<Value> channels_last_layer(Value x);
+inline Value channels_last_data(Value layer) { return layer.operand(0).operand(0); }
+
+/// Whether a permutation moves only axes of size one.
+bool is_only_reshape(Value permutation);
+
+Sizes channels_last_order(int rank);
+
+}  // namespace kiln::exporting

@@ -1,0 +1,152 @@
+#include "export/common/lowering.h"
+
+#include <algorithm>
+
+#include "passes/passes.h"
+#include "reference/interpreter.h"
+
+namespace kiln::exporting {
+namespace {
+
+bool is_empty(const Type& type) { return std::ranges::count(type.shape, Dim(0)) > 0; }
+
+// Runtimes disagree most about tensors with no elements, so they are kept out of every operator.
+std::optional<Value> without_empty_tensors(const Rewriting& at) {
+  const Node& node = at.node;
+  if (node.op <= Op::Constant || is_control(node.op)) return std::nullopt;
+  if (is_empty(node.type) && is_static(node.type.shape)) {
+    return constant(at.graph, Tensor::empty(node.type.dtype, evaluate(node.type.shape, {})));
+  }
+  if (is_empty(node.type) || std::ranges::none_of(at.operands, is_empty, &Value::type)) return std::nullopt;
+  std::vector<Value> parts;
+  std::ranges::remove_copy_if(at.operands, std::back_inserter(parts), is_empty, &Value::type);
+  switch (node.op) {
+    case Op::Concat: return concat(parts, node.attributes.integer("axis"));
+    case Op::Pad: return broadcast(at.operands[1], node.type.shape);
+    case Op::UpdateSlice:
+    case Op::Put:
+    case Op::Scatter:
+    case Op::ScatterReduce: return at.operands[0];
+    default: return full(at.graph, node.type, node.op == Op::Prod ? 1 : 0);
+  }
+}
+
+// What is left for the target is a check of one number, which must be zero.
+Value checked_indices(const Rewriting& at) {
+  const Value indices = at.operands[0];
+  const Attributes& attributes = at.node.attributes;
+  const Dim& size = attributes.dim("size");
+  const bool wraps = attributes.flag("wraps");
+  const Value outside = (indices < (wraps ? -size : Dim(0))) | (indices >= size);
+  const Value count = reshape(sum(cast(flatten(outside), DType::Int32), {0}), {});
+  const std::string& what = attributes.text("what");
+  as_is(Op::CheckIndex, std::vector{cast(count > 0, DType::Int64)},
+        {{"size", Dim(1)},
+         {"what", attributes.flag("verbatim") ? what : message("The {} is out of range", what)},
+         {"verbatim", flag(true)},
+         {"kept", flag(true)}});
+  return wraps ? where(indices < 0, indices + size, indices) : indices;
+}
+
+std::optional<Value> checked_division(const Rewriting& at) {
+  const Value divisor = at.operands[1];
+  if (is_floating(divisor.dtype()) || uniform_value(divisor).value_or(0) != 0) return std::nullopt;
+  require_true(not_equal(divisor, 0), "An integer is divided by zero");
+  return as_is(at.node.op, std::vector{at.operands[0], where(equal(divisor, 0), 1, divisor)});
+}
+
+std::optional<Value> for_every_target(const Rewriting& at) {
+  if (const std::optional<Value> result = without_empty_tensors(at)) return result;
+  const Op op = at.node.op;
+  if (op == Op::Detach || op == Op::Overwrite) return at.operands.back();
+  if (is_as_is(at.node)) return std::nullopt;
+  if (op == Op::CheckIndex) return checked_indices(at);
+  return op == Op::Div || op == Op::Rem ? checked_division(at) : std::nullopt;
+}
+
+Graph lower_loops(const Graph& graph, const RewriteRule& rule, Refusals& refusals) {
+  std::map<Subgraph, Subgraph> lowered;  // the results of one loop must go on sharing its graphs
+  return rewrite(graph, [&](const Rewriting& at) -> std::optional<Value> {
+    if (at.node.op != Op::While) return std::nullopt;
+    Attributes attributes = at.node.attributes;
+    for (const char* name : {"test", "body"}) {
+      const Subgraph& old = at.node.attributes.subgraph(name);
+      if (!lowered.contains(old)) lowered[old] = std::make_shared<const Graph>(lower(*old, rule, refusals));
+      attributes = attributes.with(name, lowered[old]);
+    }
+    return at.graph.add(Op::While, at.operands, attributes);
+  });
+}
+
+}  // namespace
+
+Graph lower(Graph graph, const RewriteRule& rule, Refusals& refusals) {
+  bool changed = true;
+  const auto step = [&](const Rewriting& at) -> std::optional<Value> {
+    try {
+      std::optional<Value> result = for_every_target(at);
+      if (!result) result = rule(at);
+      changed = changed || result;
+      return result;
+    } catch (const UnsupportedError& error) {
+      refusals.add(at.node, error.what());
+      return std::nullopt;
+    }
+  };
+  while (std::exchange(changed, false)) graph = merge_duplicates(rewrite(graph, step));
+  return lower_loops(merge_duplicates(simplify(graph)), rule, refusals);
+}
+
+Graph with_constants_folded(const Graph& lowered) {
+  return merge_duplicates(remove_dead_nodes(fold_constants(lowered)));
+}
+
+Value as_is(Op op, std::span<const Value> operands, const Attributes& attributes) {
+  return operands[0].graph().add(op, operands, attributes.with("as_is", flag(true)));
+}
+
+DType working_dtype(const Rewriting& at) {
+  if (at.operands.empty()) return at.node.type.dtype;
+  return at.operands[at.node.op == Op::Where ? 1 : 0].dtype();
+}
+
+Value computed_in(const Rewriting& at, DType dtype) {
+  const Op op = at.node.op;
+  const bool is_indexed = op >= Op::Take && op <= Op::Scatter;
+  std::vector<Value> operands(at.operands.begin(), at.operands.end());
+  for (size_t i = 0; i < operands.size(); ++i) {
+    if (!(op == Op::Where && i == 0) && !(is_indexed && i == 1)) operands[i] = cast(operands[i], dtype);
+  }
+  return cast(at.graph.add(op, operands, at.node.attributes), at.node.type.dtype);
+}
+
+bool only_moves(Op op) {
+  return op == Op::Reshape || op == Op::Permute || op == Op::Slice || op == Op::UpdateSlice || op == Op::Concat ||
+         op == Op::Flip || op == Op::Take || op == Op::Gather;
+}
+
+Value with_rank(Value x, size_t rank) {
+  Shape shape = x.shape();
+  shape.insert(shape.begin(), rank - shape.size(), 1);
+  return reshape(x, shape);
+}
+
+bool is_constant_view(Value x) {
+  for (; x.op() == Op::Reshape || x.op() == Op::Permute || x.op() == Op::Slice; x = x.operand(0)) {
+    if (!symbols_of(x.node()).empty()) return false;
+  }
+  return x.op() == Op::Constant;
+}
+
+std::optional<Tensor> constant_contents(Value x) {
+  if (!is_constant_view(x)) return std::nullopt;
+  std::vector<Value> views;
+  for (; x.op() != Op::Constant; x = x.operand(0)) views.push_back(x);
+  Tensor tensor = x.attributes().tensor("value");
+  for (auto view = views.rbegin(); view != views.rend(); ++view) {
+    tensor = reference::evaluate(view->op(), view->attributes(), {&tensor, 1});
+  }
+  return tensor;
+}
+
+}  // namespace kiln::exporting

@@ -1,0 +1,121 @@
+#include <algorithm>
+#include <cmath>
+
+#include "export/common/plain.h"
+#include "export/onnx/onnx.h"
+#include "ir/windows.h"
+
+namespace kiln::onnx {
+namespace {
+
+using namespace exporting;
+
+// The dtype in which ONNX Runtime has a kernel for the node. It widens float16 by itself.
+DType kernel_dtype(const Rewriting& at) {
+  const Op op = at.node.op;
+  const DType dtype = working_dtype(at);
+  if (op <= Op::Random || op == Op::Cast || op >= Op::ScatterReduce || only_moves(op)) return dtype;
+  const bool is_logic = op == Op::Not || op == Op::Broadcast || (op >= Op::And && op <= Op::NotEqual);
+  if (dtype == DType::Bool && is_logic) return dtype;
+  if (dtype < DType::Int32) return DType::Int32;
+  const bool lacks_half = op == Op::Put || op == Op::Scatter || op == Op::CumSum || op == Op::CumProd ||
+                          op == Op::Log1p || op == Op::Expm1 || op == Op::Atan2;
+  return dtype == DType::BFloat16 || (dtype == DType::Float16 && lacks_half) ? DType::Float32 : dtype;
+}
+
+bool lacks_float64(Op op) {
+  return (op >= Op::Tan && op <= Op::Erf && op != Op::Tanh) || (op >= Op::Conv && op <= Op::AvgPoolGrad) ||
+         (op >= Op::Gelu && op <= Op::HardSwish) || op == Op::Attention || op == Op::Resize;
+}
+
+std::optional<Value> lower_pool(const Rewriting& at) {
+  if (is_as_is(at.node)) return std::nullopt;
+  const std::optional<Attributes> regular = regular_pool(at);
+  if (!regular || !is_floating(at.node.type.dtype)) return plain_pooling(at);
+  const Window window = window_of(*regular, at.node.type.rank() - 2);
+  for (size_t axis = 0; axis < window.stride.size(); ++axis) {
+    const bool is_dilated_average = at.node.op == Op::AvgPool && window.dilation[axis] > 1;
+    if (is_dilated_average || window.pad_after[axis] >= regular->dims("kernel")[axis].constant())
+      return plain_pooling(at);
+  }
+  if (at.node.op == Op::AvgPool) return as_is(Op::AvgPool, at.operands, *regular);
+  const Value pool = at.graph.add(Op::MaxPool, at.operands, *regular);
+  return keeping_nan({at.graph, at.id, pool.node(), at.operands});
+}
+
+// TopK gives NaN no place in its order. In float64 there is room for it above float32's infinity.
+Value sort_keeping_nan(const Rewriting& at) {
+  const Value x = at.operands[0];
+  const auto order_of = [&](Value keys) { return as_is(Op::ArgSort, std::vector{keys}, at.node.attributes); };
+  if (x.dtype() == DType::Float64) return sort_in_two_passes(at);
+  return order_of(where(is_nan(x), 0x1p130, minimum(cast(x, DType::Float64), 0x1p129)));
+}
+
+bool has_composite(const Rewriting& at, int opset) {
+  const Node& node = at.node;
+  switch (node.op) {
+    case Op::Clamp:
+    case Op::LogSoftmax: return true;
+    case Op::HardSwish: return opset >= 14;
+    case Op::LayerNorm: return opset >= 17;
+    case Op::Gelu:
+    case Op::GeluTanh: return opset >= 20;
+    case Op::Attention: return opset >= 23 && node.type.rank() == 4 && at.operands.size() == 3;
+    case Op::Resize:
+      return is_floating(node.type.dtype) && resizes_by_ratio(at) &&
+             (node.attributes.text("mode") != "cubic" || node.type.rank() == 4);
+    default: return false;
+  }
+}
+
+std::optional<Value> lower_node(const Rewriting& at, int opset) {
+  const Op op = at.node.op;
+  const DType dtype = working_dtype(at);
+  const auto plain_if = [&](bool needed) { return needed ? std::optional(in_plainer_operators(at)) : std::nullopt; };
+  const auto require_opset = [&](int needed) {
+    require<UnsupportedError>(opset >= needed, "it needs opset {}, and this file's is {}", needed, opset);
+  };
+  if (kernel_dtype(at) != dtype) return computed_in(at, kernel_dtype(at));
+  if (dtype == DType::Float64 && lacks_float64(op)) return in_plainer_operators(at);
+  const bool meets_nan = is_floating(dtype) && !is_as_is(at.node);
+  switch (op) {
+    case Op::Random: require_opset(18); return plain_random(at);
+    case Op::Trunc:
+    case Op::Rsqrt:
+    case Op::Expm1:
+    case Op::Log1p:
+    case Op::Atan2:
+    case Op::NotEqual:
+    case Op::CumProd:
+    case Op::UpdateSlice:
+    case Op::MaxPoolIndex:
+    case Op::MaxPoolGrad:
+    case Op::AvgPoolGrad: return in_plainer_operators(at);
+    case Op::Rem:
+    case Op::Pow: return plain_if(!is_floating(dtype));  // ONNX Runtime takes these through float64
+    case Op::Not: return plain_if(dtype != DType::Bool);
+    case Op::And:
+    case Op::Or:
+    case Op::Xor: require_opset(dtype == DType::Bool ? kMinOpset : 18); return std::nullopt;
+    case Op::Put:
+    case Op::Scatter: require_opset(at.node.attributes.flag("accumulate") ? 16 : kMinOpset); return std::nullopt;
+    case Op::Max:
+    case Op::Min:
+    case Op::ArgMax:
+    case Op::ArgMin: return meets_nan ? std::optional(keeping_nan(at)) : std::nullopt;
+    case Op::ArgSort: return meets_nan ? std::optional(sort_keeping_nan(at)) : std::nullopt;
+    case Op::MaxPool:
+    case Op::AvgPool: return lower_pool(at);
+    case Op::ConvWeightGrad: return weight_gradient_as_convolution(at);
+    case Op::Softmax: return at.node.attributes.flag("safe") ? std::optional(unsafe_softmax(at)) : std::nullopt;
+    default: return plain_if(info(op).expand != nullptr && !has_composite(at, opset));
+  }
+}
+
+}  // namespace
+
+RewriteRule lowering_rule(int opset) {
+  return [opset](const Rewriting& at) { return lower_node(at, opset); };
+}
+
+}  // namespace kiln::onnx

@@ -1,0 +1,380 @@
+#include <algorithm>
+#include <cmath>
+
+#include "core/elements.h"
+#include "export/onnx/onnx.h"
+#include "ir/windows.h"
+
+namespace kiln::onnx {
+namespace {
+
+using namespace exporting;
+
+// The operators that need only their operands.
+constexpr std::pair<Op, std::string_view> kDirect[] = {
+    {Op::Neg, "Neg"},
+    {Op::Abs, "Abs"},
+    {Op::Floor, "Floor"},
+    {Op::Round, "Round"},
+    {Op::Sqrt, "Sqrt"},
+    {Op::Exp, "Exp"},
+    {Op::Log, "Log"},
+    {Op::Sin, "Sin"},
+    {Op::Cos, "Cos"},
+    {Op::Tan, "Tan"},
+    {Op::Asin, "Asin"},
+    {Op::Acos, "Acos"},
+    {Op::Atan, "Atan"},
+    {Op::Sinh, "Sinh"},
+    {Op::Cosh, "Cosh"},
+    {Op::Tanh, "Tanh"},
+    {Op::Asinh, "Asinh"},
+    {Op::Acosh, "Acosh"},
+    {Op::Atanh, "Atanh"},
+    {Op::Erf, "Erf"},
+    {Op::Sigmoid, "Sigmoid"},
+    {Op::Not, "Not"},
+    {Op::Add, "Add"},
+    {Op::Sub, "Sub"},
+    {Op::Mul, "Mul"},
+    {Op::Div, "Div"},
+    {Op::Pow, "Pow"},
+    {Op::Maximum, "Max"},
+    {Op::Minimum, "Min"},
+    {Op::And, "And"},
+    {Op::Or, "Or"},
+    {Op::Xor, "Xor"},
+    {Op::Equal, "Equal"},
+    {Op::Less, "Less"},
+    {Op::LessEqual, "LessOrEqual"},
+    {Op::Where, "Where"},
+    {Op::MatMul, "MatMul"},
+    {Op::HardSwish, "HardSwish"},
+    {Op::Gelu, "Gelu"},
+};
+
+std::vector<Setting> window_settings(const Window& window, const Shape& kernel) {
+  Sizes pads = window.pad_before;
+  pads.insert(pads.end(), window.pad_after.begin(), window.pad_after.end());
+  std::vector<Setting> settings{{"strides", window.stride}, {"pads", pads}};
+  if (is_static(kernel)) settings.emplace_back("kernel_shape", evaluate(kernel, {}));
+  if (window.dilation != Sizes(kernel.size(), 1)) settings.emplace_back("dilations", window.dilation);
+  return settings;
+}
+
+class Translator : Emitter {
+ public:
+  Translator(Document& document, Refusals& refusals)
+      : Emitter(lowering_rule(document.opset), refusals), document_(document), body_(&document.main) {}
+
+  void translate(const Method& method, const State& state) {
+    const Graph& graph = method.graph;
+    std::vector<Slot> inputs;
+    for (size_t i = 0; i < graph.inputs().size(); ++i) {
+      inputs.push_back(input(method.input_names[i], graph[graph.inputs()[i]].type));
+    }
+    // State that is only written is an input too, so that callers can feed back all that they get.
+    for (const auto& [name, id] : graph.state_writes) add_state(name, state.at(name).value);
+    for (const Node& node : graph.nodes()) {
+      if (node.op == Op::State) add_state(node.attributes.text("name"), state.at(node.attributes.text("name")).value);
+    }
+    const MethodResults results = emit_method(method, inputs);
+    const std::vector<std::string> names = result_names(method);
+    auto name = names.begin();
+    for (size_t i = 0; i < graph.outputs.size(); ++i) output(*name++, results.outputs[i], graph[graph.outputs[i]].type);
+    for (const auto& [index, slot] : results.changed_inputs) output(*name++, slot, body_->inputs[index].type);
+    for (const auto& [key, slot] : results.state) output("new." + key, slot, graph[graph.state_writes.at(key)].type);
+  }
+
+ private:
+  Slot new_slot(const std::string& what) {
+    const std::string module = node() == nullptr ? "" : node()->origin->module;
+    document_.names.push_back(message("{}/{}_{}", module, what, document_.names.size()));
+    return static_cast<Slot>(document_.names.size()) - 1;
+  }
+
+  Slot input(const std::string& name, const Type& type) {
+    const Slot slot = new_slot("input");
+    if (!name.empty()) document_.names[slot] = name;
+    body_->inputs.push_back({slot, type});
+    return slot;
+  }
+
+  void output(const std::string& name, Slot slot, const Type& type) {
+    const bool is_computed =
+        !document_.initializers.contains(slot) && std::ranges::count(body_->inputs, slot, &Port::slot) == 0;
+    if (name.empty() || !is_computed || std::ranges::count(body_->outputs, slot, &Port::slot) > 0)
+      slot = step("Identity", {slot});
+    if (!name.empty()) document_.names[slot] = name;
+    body_->outputs.push_back({slot, type});
+  }
+
+  void add_state(const std::string& name, const Tensor& value) {
+    if (state_.contains(name)) return;
+    state_[name] = input(name, {value.dtype(), to_shape(value.shape())});
+    document_.initializers[state_[name]] = value;
+  }
+
+  Slot step(std::string_view op, std::vector<Slot> inputs, std::vector<Setting> settings = {}) {
+    const Slot result = new_slot(std::string(op));
+    body_->steps.push_back({std::string(op), std::move(inputs), {result}, std::move(settings)});
+    return result;
+  }
+
+  Slot emit_constant(const Tensor& value) override {
+    const auto [entry, is_new] = constants_.try_emplace(constant_key(value));
+    if (is_new) document_.initializers[entry->second = new_slot("constant")] = value;
+    return entry->second;
+  }
+
+  Slot integers(const Sizes& values) { return emit_constant(tensor_of(DType::Int64, {std::ssize(values)}, values)); }
+  Slot integer(int64_t value) { return emit_constant(tensor_of<int64_t>(DType::Int64, {}, {value})); }
+
+  Slot sizes(const Shape& shape) {
+    if (is_static(shape)) return integers(evaluate(shape, {}));
+    std::vector<Slot> parts;
+    for (const Dim& each : shape) {
+      parts.push_back(each.is_constant() ? integers({each.constant()})
+                                         : step("Unsqueeze", {size(each), integers({0})}));
+    }
+    return parts.size() == 1 ? parts[0] : step("Concat", parts, {{"axis", int64_t{0}}});
+  }
+
+  Slot emit_extent(Slot input, int axis) override { return step("Gather", {step("Shape", {input}), integer(axis)}); }
+
+  Slot reshaped(Slot x, Shape shape) {
+    shape = with_inferred_size(shape);
+    if (document_.opset < 14 || is_static(shape)) return step("Reshape", {x, sizes(shape)});
+    return step("Reshape", {x, sizes(shape)}, {{"allowzero", int64_t{1}}});
+  }
+
+  Slot sliced(Slot x, int64_t axis, const Dim& start, const Dim& end, int64_t stride) {
+    return step("Slice", {x, sizes({start}), sizes({end}), integers({axis}), integers({stride})});
+  }
+
+  Slot reduction(std::string_view op, Value x) {
+    const Sizes& axes = x.attributes().integers("axes");
+    if (op == "ReduceSum" || document_.opset >= 18) return step(op, {slot(x.operand(0)), integers(axes)});
+    return step(op, {slot(x.operand(0))}, {{"axes", axes}});
+  }
+
+  Slot mean(Value total) {
+    const bool is_global_pool =
+        total.rank() == 4 && total.dtype() == DType::Float32 && total.attributes().integers("axes") == Sizes{2, 3};
+    return is_global_pool ? step("GlobalAveragePool", operand_slots(total)) : reduction("ReduceMean", total);
+  }
+
+  Slot convolution(Value x, std::optional<Value> bias) {
+    std::vector<Slot> inputs = operand_slots(x);
+    if (bias) inputs.push_back(slot(*bias));
+    const Shape kernel(x.operand(1).shape().begin() + 2, x.operand(1).shape().end());
+    Window window = window_of(x.attributes(), kernel.size());
+    // A transposed convolution's size is set by how much of its last stride it covers, and is cut if that varies.
+    Sizes extra;
+    std::vector<int> cut_axes;
+    for (int axis = 0; x.op() == Op::ConvTranspose && axis < std::ssize(kernel); ++axis) {
+      const Dim least = (x.operand(0).size(axis + 2) - 1) * window.stride[axis] +
+                        (kernel[axis] - 1) * window.dilation[axis] + 1 - window.pad_before[axis];
+      const Dim excess = x.size(axis + 2) - least;
+      const int64_t wanted = excess.is_constant() ? excess.constant() : window.stride[axis] - 1;
+      if (!excess.is_constant()) cut_axes.push_back(axis + 2);
+      extra.push_back(std::max<int64_t>(wanted, 0));
+      window.pad_after[axis] = extra.back() - wanted;
+    }
+    std::vector<Setting> settings = window_settings(window, kernel);
+    settings.emplace_back("group", x.attributes().integer("groups"));
+    if (!extra.empty()) settings.emplace_back("output_padding", extra);
+    Slot result = step(x.op() == Op::Conv ? "Conv" : "ConvTranspose", inputs, settings);
+    for (const int axis : cut_axes) result = sliced(result, axis, 0, x.size(axis), 1);
+    return result;
+  }
+
+  static bool is_gemm(Value x) { return x.rank() == 2 && is_floating(x.dtype()); }
+
+  Slot gemm(Value x, std::optional<Value> addend) {
+    std::vector<Slot> inputs;
+    std::vector<Setting> settings;
+    for (const char* name : {"transA", "transB"}) {
+      const Value factor = x.operand(inputs.size());
+      inputs.push_back(slot(factor.op() == Op::Permute ? factor.operand(0) : factor));
+      if (factor.op() == Op::Permute) settings.emplace_back(name, int64_t{1});
+    }
+    if (addend) inputs.push_back(slot(*addend));
+    return step("Gemm", inputs, settings);
+  }
+
+  std::optional<Slot> with_bias(Value x) {
+    const Value layer = x.operand(0);
+    if (layer.shape() != x.shape()) return std::nullopt;
+    if (absorbs(layer, Op::MatMul) && is_gemm(layer)) return gemm(layer, x.operand(1));
+    if (!absorbs(layer, Op::Conv) && !absorbs(layer, Op::ConvTranspose)) return std::nullopt;
+    const std::optional<Value> bias = as_bias(x.operand(1), layer, 1);
+    return bias ? std::optional(convolution(layer, bias)) : std::nullopt;
+  }
+
+  Slot pool(Value x) {
+    std::vector<Setting> settings =
+        window_settings(window_of(x.attributes(), x.rank() - 2), x.attributes().dims("kernel"));
+    if (x.op() == Op::AvgPool) settings.emplace_back("count_include_pad", x.attributes().integer("count_padding"));
+    return step(x.op() == Op::AvgPool ? "AveragePool" : "MaxPool", operand_slots(x), settings);
+  }
+
+  Slot clamped(Value x) {
+    const double low = x.attributes().real("min");
+    const double high = x.attributes().real("max");
+    if (low == 0 && high == HUGE_VAL) return step("Relu", operand_slots(x));
+    const auto bound = [&](double value) { return slot(scalar(x.graph(), x.dtype(), value)); };
+    return step("Clip", {slot(x.operand(0)), bound(low), bound(high)});
+  }
+
+  Slot resized(Value x) {
+    const std::string& mode = x.attributes().text("mode");
+    const bool is_nearest = mode.starts_with("nearest");
+    const char* positions = is_nearest                             ? "asymmetric"
+                            : x.attributes().flag("align_corners") ? "align_corners"
+                                                                   : "half_pixel";
+    std::vector<Setting> settings{{"mode", is_nearest ? "nearest" : mode},
+                                  {"coordinate_transformation_mode", positions}};
+    if (is_nearest) settings.emplace_back("nearest_mode", "floor");
+    return step("Resize", {slot(x.operand(0)), kAbsent, kAbsent, sizes(x.shape())}, settings);
+  }
+
+  Slot leading_indices(Value sort, const Dim& count) {
+    step("TopK", {slot(sort.operand(0)), sizes({count})},
+         {{"axis", sort.attributes().integer("axis")}, {"largest", flag(sort.attributes().flag("descending"))}});
+    return body_->steps.back().outputs.emplace_back(new_slot("indices"));
+  }
+
+  Slot slice_of(Value x) {
+    const Attributes& settings = x.attributes();
+    const int64_t axis = settings.integer("axis");
+    const int64_t stride = settings.integer("step");
+    const Dim& start = settings.dim("start");
+    const Value whole = x.operand(0);
+    if (absorbs(whole, Op::ArgSort) && whole.attributes().integer("axis") == axis && start == 0 && stride == 1) {
+      return leading_indices(whole, x.size(axis));
+    }
+    return sliced(slot(whole), axis, start, start + x.size(axis) * stride, stride);
+  }
+
+  Slot scattered(Value x) {
+    const int64_t axis = x.attributes().integer("axis");
+    Value indices = x.operand(1);
+    const bool is_rows = x.op() == Op::Put && axis == 0 && !x.attributes().flag("accumulate");
+    if (is_rows) return step("ScatterND", {slot(x.operand(0)), slot(unsqueeze(indices, 1)), slot(x.operand(2))});
+    if (x.op() == Op::Put) indices = broadcast(spread(indices, static_cast<int>(axis), x.rank()), x.operand(2).shape());
+    std::vector<Setting> settings{{"axis", axis}};
+    if (x.attributes().flag("accumulate")) settings.emplace_back("reduction", "add");
+    return step("ScatterElements", {slot(x.operand(0)), slot(indices), slot(x.operand(2))}, settings);
+  }
+
+  // ONNX has no assertion, but it has an error for an index that is out of range.
+  Slot assertion(Value x) {
+    const Slot result = step("Gather", {integers({0}), slot(x.operand(0))});
+    body_->steps.back().note = x.attributes().text("what");
+    return result;
+  }
+
+  std::vector<Slot> emit_loop(Value x) override {
+    const Graph& test = *x.attributes().subgraph("test");
+    const Graph& round = *x.attributes().subgraph("body");
+    const int64_t carried = x.attributes().integer("carried");
+    std::vector<Slot> operands = operand_slots(x);
+    std::vector<Slot> inputs{kAbsent, emit_subgraph(test, operands)[0]};
+    inputs.insert(inputs.end(), operands.begin(), operands.begin() + carried);
+    const auto body = std::make_shared<Body>();
+    Body* outer = std::exchange(body_, body.get());
+    input("", {DType::Int64, {}});
+    input("", {DType::Bool, {}});
+    for (int64_t i = 0; i < carried; ++i) operands[i] = input("", x.operand(i).type());
+    std::vector<Slot> results = emit_subgraph(round, operands);
+    std::copy_n(results.begin(), carried, operands.begin());
+    output("", emit_subgraph(test, operands)[0], {DType::Bool, {}});
+    for (size_t i = 0; i < results.size(); ++i) output("", results[i], round[round.outputs[i]].type);
+    body_ = outer;
+    for (Slot& result : results) result = new_slot("Loop");
+    body_->steps.push_back({"Loop", inputs, results, {{"body", body}}});
+    return results;
+  }
+
+  Slot emit(Value x) override {
+    const Attributes& settings = x.attributes();
+    const auto axis = [&] { return Setting("axis", settings.integer("axis")); };
+    if (const std::optional<Value> total = absorbed_mean(x)) return mean(*total);
+    if (const std::optional<Slot> layer = x.op() == Op::Add ? with_bias(x) : std::nullopt) return *layer;
+    if (x.op() == Op::MatMul && is_gemm(x)) return gemm(x, std::nullopt);
+    if (const auto* direct = std::ranges::find(kDirect, x.op(), &std::pair<Op, std::string_view>::first);
+        direct != std::end(kDirect)) {
+      const bool is_bitwise = x.op() >= Op::And && x.op() <= Op::Xor && x.dtype() != DType::Bool;
+      return step((is_bitwise ? "Bitwise" : "") + std::string(direct->second), operand_slots(x));
+    }
+    switch (x.op()) {
+      case Op::State: return state_.at(settings.text("name"));
+      case Op::Iota: return step("Range", {integer(0), size(x.size(0)), integer(1)});
+      case Op::Cast: return step("Cast", operand_slots(x), {{"to", element_type(x.dtype())}});
+      case Op::Rem: return step("Mod", operand_slots(x), {{"fmod", int64_t{1}}});
+      case Op::Sum: return reduction("ReduceSum", x);
+      case Op::Prod: return reduction("ReduceProd", x);
+      case Op::Max: return reduction("ReduceMax", x);
+      case Op::Min: return reduction("ReduceMin", x);
+      case Op::ArgMax: return step("ArgMax", operand_slots(x), {axis()});
+      case Op::ArgMin: return step("ArgMin", operand_slots(x), {axis()});
+      case Op::CumSum: return step("CumSum", {slot(x.operand(0)), integer(settings.integer("axis"))});
+      case Op::ArgSort: return leading_indices(x, x.size(settings.integer("axis")));
+      case Op::Reshape: return reshaped(slot(x.operand(0)), x.shape());
+      case Op::Permute: return step("Transpose", operand_slots(x), {{"perm", settings.integers("order")}});
+      case Op::Broadcast: return step("Expand", {slot(x.operand(0)), sizes(x.shape())});
+      case Op::Slice: return slice_of(x);
+      case Op::Concat: return step("Concat", operand_slots(x), {axis()});
+      case Op::Flip:
+        return sliced(slot(x.operand(0)), settings.integer("axis"), -1, std::numeric_limits<int64_t>::min(), -1);
+      case Op::Pad: {
+        Shape amounts = settings.dims("before");
+        amounts.insert(amounts.end(), settings.dims("after").begin(), settings.dims("after").end());
+        return step("Pad", {slot(x.operand(0)), sizes(amounts), slot(x.operand(1))});
+      }
+      case Op::CheckIndex: return assertion(x);
+      case Op::Take: return step("Gather", operand_slots(x), {axis()});
+      case Op::Gather: return step("GatherElements", operand_slots(x), {axis()});
+      case Op::Put:
+      case Op::Scatter: return scattered(x);
+      case Op::Conv:
+      case Op::ConvTranspose: return convolution(x, std::nullopt);
+      case Op::MaxPool:
+      case Op::AvgPool: return pool(x);
+      case Op::Clamp: return clamped(x);
+      case Op::GeluTanh: return step("Gelu", operand_slots(x), {{"approximate", "tanh"}});
+      case Op::Softmax: return step("Softmax", operand_slots(x), {axis()});
+      case Op::LogSoftmax: return step("LogSoftmax", operand_slots(x), {axis()});
+      case Op::LayerNorm:
+        return step("LayerNormalization", operand_slots(x),
+                    {{"epsilon", static_cast<float>(settings.real("epsilon"))}});
+      case Op::Attention:
+        return step(
+            "Attention", operand_slots(x),
+            {{"scale", static_cast<float>(settings.real("scale"))}, {"is_causal", flag(settings.flag("causal"))}});
+      case Op::Resize: return resized(x);
+      default: fail<UnsupportedError>("it has no such operator");
+    }
+  }
+
+  Document& document_;
+  Body* body_;
+  std::map<std::string, Slot> state_;
+  std::map<std::string, Slot> constants_;
+};
+
+}  // namespace
+
+Document translate(Method method, const State& state, int opset) {
+  Refusals refusals(message("ONNX at opset {}", opset));
+  method.graph = lower(std::move(method.graph), lowering_rule(opset), refusals);
+  refusals.throw_if_any();
+  method.graph = with_constants_folded(method.graph);
+  Document document{.name = method.name, .opset = opset};
+  Translator(document, refusals).translate(method, state);
+  refusals.throw_if_any();
+  return document;
+}
+
+}  // namespace kiln::onnx
