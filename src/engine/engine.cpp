@@ -6,16 +6,12 @@
 #include "core/strides.h"
 #include "engine/views.h"
 #include "ir/builder.h"
-#include "ir/rewrite.h"
 #include "ir/strided.h"
 #include "ir/verifier.h"
 #include "kernels/copy.h"
-#include "passes/passes.h"
 
 namespace kiln::engine {
 namespace {
-
-constexpr size_t kMaxBindings = 128;
 
 // Convolution weights that change are kept as [taps..., in, out], the order in which kernels read them and write
 // their gradients. State of the same shape, such as an optimiser's moments, follows suit.
@@ -61,23 +57,28 @@ void refuse_overlaps(const Method& method, std::span<const Tensor> inputs) {
   }
 }
 
-std::string describe(const Plan& plan, const std::vector<View>& views) {
-  constexpr std::string_view kStorageNames[] = {"arena", "input", "output", "state", "constant"};
-  std::vector<std::string> parts;
-  parts.reserve(views.size());
-  for (const View& view : views) {
-    parts.push_back(message("{}#{} {} by {}", kStorageNames[static_cast<int>(plan.buffers[view.buffer].storage)],
-                            view.buffer, view.shape, view.strides));
+// A step in a loop gets one row, for all its rounds.
+void merge_rounds(std::vector<StepTime>& times, size_t first) {
+  std::map<const Step*, size_t> rows;
+  size_t count = first;
+  for (size_t i = first; i < times.size(); ++i) {
+    const auto [row, is_new] = rows.try_emplace(times[i].step, count);
+    if (is_new) {
+      std::swap(times[count++], times[i]);
+      continue;
+    }
+    times[row->second].flops += times[i].flops;
+    times[row->second].seconds += times[i].seconds;
   }
-  return join(parts, ", ");
+  times.resize(count);
 }
 
 }  // namespace
 
 Engine::Engine(Module module, const Settings& settings)
     : module_(std::move(module)),
-      settings_(settings),
       slots_(choose_slots(module_)),
+      workplace_{settings},
       prepared_(module_.methods.size()) {
   for (auto& [name, entry] : module_.state) entry.value = {};
 }
@@ -94,7 +95,7 @@ size_t Engine::method_index(std::string_view name) const {
 Tensor Engine::adopt(const std::string& name, const Tensor& value) const {
   const Type type{value.dtype(), to_shape(value.shape())};
   require<InputError>(type == slot(name).type, "'{}' is {}, but this program holds {}.", name, type, slot(name).type);
-  return rearranged(value, row_major_strides(value.shape()), strides_in(slot(name)), settings_.machine);
+  return rearranged(value, row_major_strides(value.shape()), strides_in(slot(name)), settings().machine);
 }
 
 StateValues Engine::adopt(State state) const {
@@ -106,7 +107,7 @@ StateValues Engine::adopt(State state) const {
 
 Tensor Engine::release(const std::string& name, const StateValues& values) const {
   const Tensor& value = values[slot(name).index];
-  return rearranged(value, strides_in(slot(name)), row_major_strides(value.shape()), settings_.machine);
+  return rearranged(value, strides_in(slot(name)), row_major_strides(value.shape()), settings().machine);
 }
 
 State Engine::release(const StateValues& values) const {
@@ -115,47 +116,24 @@ State Engine::release(const StateValues& values) const {
   return state;
 }
 
-const Plan& Engine::plan_of(size_t method, const std::scoped_lock<std::mutex>& /*held*/) const {
-  Prepared& prepared = prepared_[method];
-  if (!prepared.plan) {
-    const Graph expanded = expand_composites(module_.methods[method].graph, runs_whole);
-    prepared.graph = remove_dead_nodes(fold_constants(simplify(expanded)));
-    prepared.plan = make_plan(prepared.graph, slots_);
-  }
-  return *prepared.plan;
-}
-
-std::shared_ptr<const Binding> Engine::binding_for(size_t method, const Sizes& symbols) const {
+const Routine& Engine::routine_of(size_t method) const {
   Prepared& prepared = prepared_[method];
   const std::scoped_lock lock(prepared.mutex);
-  auto& bindings = prepared.bindings;
-  const auto found = std::ranges::find_if(bindings, [&](const auto& entry) { return entry.first == symbols; });
-  if (found != bindings.end()) {
-    bindings.splice(bindings.begin(), bindings, found);
-    return found->second;
-  }
-  const Plan& plan = plan_of(method, lock);
-  verify_sizes(prepared.graph, symbols);
-  bindings.emplace_front(symbols, std::make_shared<const Binding>(plan, symbols, settings_, packings_));
-  if (bindings.size() > kMaxBindings) bindings.pop_back();
-  return bindings.front().second;
+  return prepared.routine ? *prepared.routine : prepared.routine.emplace(module_.methods[method].graph, slots_);
 }
 
 std::vector<Tensor> Engine::run(size_t method, std::span<const Tensor> inputs, const StateValues& state,
                                 std::vector<StepTime>* times) const {
-  const Sizes symbols = bind_symbols(module_.methods[method], inputs);
+  Sizes symbols = bind_symbols(module_.methods[method], inputs);
   refuse_overlaps(module_.methods[method], inputs);
-  return binding_for(method, symbols)->run(inputs, state, arenas_, times);
+  const size_t earlier = times != nullptr ? times->size() : 0;
+  std::vector<Tensor> results = routine_of(method).run(std::move(symbols), inputs, {workplace_, state, times});
+  if (times != nullptr) merge_rounds(*times, earlier);
+  return results;
 }
 
 std::string Engine::describe_plan(size_t method) const {
-  const Plan& plan = plan_of(method, std::scoped_lock(prepared_[method].mutex));
-  std::string text = message("plan of {:?}\n", module_.methods[method].name);
-  for (const Step& step : plan.steps) {
-    text += message("  {}  # {:?}\n    reads {}\n    writes {}\n", step.operators, step.origin->module,
-                    describe(plan, step.reads), describe(plan, step.writes));
-  }
-  return text;
+  return message("plan of {:?}\n{}", module_.methods[method].name, routine_of(method).describe("  "));
 }
 
 }  // namespace kiln::engine

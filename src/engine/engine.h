@@ -1,10 +1,8 @@
 #pragma once
 
-#include <list>
 #include <mutex>
 
-#include "engine/binding.h"
-#include "engine/packings.h"
+#include "engine/routine.h"
 #include "ir/module.h"
 
 namespace kiln::engine {
@@ -19,7 +17,7 @@ class Engine {
   Engine(Module module, const Settings& settings);
 
   const Module& module() const { return module_; }
-  const Settings& settings() const { return settings_; }
+  const Settings& settings() const { return workplace_.settings; }
   /// Throws InputError, listing the methods that exist.
   size_t method_index(std::string_view name) const;
 
@@ -41,21 +39,15 @@ class Engine {
   // Made on first use.
   struct Prepared {
     std::mutex mutex;
-    Graph graph;
-    std::optional<Plan> plan;
-    /// The most recently used first.
-    std::list<std::pair<Sizes, std::shared_ptr<const Binding>>> bindings;
+    std::optional<Routine> routine;
   };
 
-  const Plan& plan_of(size_t method, const std::scoped_lock<std::mutex>& held) const;
-  std::shared_ptr<const Binding> binding_for(size_t method, const Sizes& symbols) const;
+  const Routine& routine_of(size_t method) const;
 
   Module module_;
-  Settings settings_;
   StateSlots slots_;
+  mutable Workplace workplace_;
   mutable std::vector<Prepared> prepared_;
-  mutable Packings packings_;
-  mutable ArenaPool arenas_;
 };
 
 }  // namespace kiln::engine

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <set>
 
 #include "engine/views.h"
 
@@ -37,6 +38,57 @@ bool may_overwrite(const Step& step, int buffer, const View& write) {
   return true;
 }
 
+class InPlaceWriter {
+ public:
+  InPlaceWriter(Plan& plan, const std::vector<Store>& stores) : plan_(plan), usage_(usage_of(plan)) {
+    for (int index = 0; index < std::ssize(plan.steps); ++index)
+      last_refusal_ = plan.steps[index].can_refuse ? index : last_refusal_;
+    for (const Store& store : stores) stored_.insert(store.source.buffer);
+    for (int index = 0; index < std::ssize(plan.buffers); ++index) {
+      if (plan.buffers[index].storage == Storage::Input) inputs_.try_emplace(plan.buffers[index].index, index);
+    }
+  }
+
+  bool place(const Store& store) const {
+    const Buffer& buffer = plan_.buffers[store.target.buffer];
+    const int target = buffer.storage == Storage::Input ? inputs_.at(buffer.index) : store.target.buffer;
+    if (!same_layout(store.source, store.target) || !fits(store.source, target)) return false;
+    // Earlier versions of the value go there too, as when each layer changes its own part of one cache.
+    for (const View* version = &store.source; version != nullptr && fits(*version, target);
+         version = previous(version->buffer)) {
+      plan_.buffers[version->buffer] = buffer;
+    }
+    return true;
+  }
+
+ private:
+  const Step& writer_of(int buffer) const { return plan_.steps[usage_[buffer].writer]; }
+  const View& write_to(int buffer) const { return *std::ranges::find(writer_of(buffer).writes, buffer, &View::buffer); }
+
+  bool fits(const View& version, int target) const {
+    const Usage& usage = usage_[version.buffer];
+    return covers_arena_buffer(plan_, version) && usage.writes == 1 && usage.writer > last_refusal_ &&
+           usage_[target].last_reader <= usage.writer &&
+           may_overwrite(writer_of(version.buffer), target, write_to(version.buffer));
+  }
+
+  // What the buffer's writer reads first, if it dies there and may be written over.
+  const View* previous(int buffer) const {
+    const Step& step = writer_of(buffer);
+    if (step.reads.empty() || step.writes.size() != 1) return nullptr;
+    const int read = step.reads[0].buffer;
+    const bool dies = usage_[read].last_reader == usage_[buffer].writer && !stored_.contains(read);
+    return dies && may_overwrite(step, read, write_to(buffer)) ? step.reads.data() : nullptr;
+  }
+
+  Plan& plan_;
+  std::vector<Usage> usage_;
+  int last_refusal_ = -1;
+  std::set<int> stored_;
+  /// The buffer through which each input is read.
+  std::map<int, int> inputs_;
+};
+
 }  // namespace
 
 bool covers_arena_buffer(const Plan& plan, const View& view) {
@@ -45,27 +97,10 @@ bool covers_arena_buffer(const Plan& plan, const View& view) {
 }
 
 std::vector<Store> write_state_in_place(Plan& plan, const std::vector<Store>& stores) {
-  const std::vector<Usage> usage = usage_of(plan);
-  int last_refusal = -1;
-  for (int index = 0; index < std::ssize(plan.steps); ++index)
-    last_refusal = plan.steps[index].can_refuse ? index : last_refusal;
-
-  const auto fits_in_place = [&](const Store& store) {
-    const Usage& source = usage[store.source.buffer];
-    if (plan.buffers[store.target.buffer].storage != Storage::State || !covers_arena_buffer(plan, store.source))
-      return false;
-    if (!same_layout(store.source, store.target) || source.writes != 1 || source.writer <= last_refusal) return false;
-    const Step& step = plan.steps[source.writer];
-    const View& write = *std::ranges::find(step.writes, store.source.buffer, &View::buffer);
-    return usage[store.target.buffer].last_reader <= source.writer && may_overwrite(step, store.target.buffer, write);
-  };
+  const InPlaceWriter writer(plan, stores);
   std::vector<Store> left;
   for (const Store& store : stores) {
-    if (fits_in_place(store)) {
-      plan.buffers[store.source.buffer] = plan.buffers[store.target.buffer];
-    } else {
-      left.push_back(store);
-    }
+    if (!writer.place(store)) left.push_back(store);
   }
   return left;
 }

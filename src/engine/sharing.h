@@ -15,8 +15,8 @@ struct Store {
   View target;
 };
 
-/// Points steps straight at the state that they compute, where nothing can still refuse the call or read the old
-/// value. Returns the stores that are left to be copied at the end.
+/// Points steps straight at the state or input that they compute, where nothing can still refuse the call or read the
+/// old value. Returns the stores that are left to be copied at the end.
 std::vector<Store> write_state_in_place(Plan& plan, const std::vector<Store>& stores);
 
 /// Lets a step write over an operand that dies there, which halves the memory that it touches.
