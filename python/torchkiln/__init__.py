@@ -5,6 +5,7 @@ from torchkiln.compiler import compile, load
 from torchkiln.errors import BackendError, CaptureError, Error, FileError, InputError, UnsupportedError
 from torchkiln.example import Method
 from torchkiln.exporting import ExportedFile, export
+from torchkiln.generation import generate
 from torchkiln.program import Program
 from torchkiln.specs import Dim, ProfileStep, TensorSpec
 from torchkiln.structure import Output
@@ -33,6 +34,7 @@ __all__ = [
     "compile",
     "compile_training",
     "export",
+    "generate",
     "instruction_sets",
     "load",
 ]

@@ -21,6 +21,8 @@ def compile(
     *,
     dynamic_shapes: Any = None,
     methods: Mapping[str, Any] | None = None,
+    task: str | None = None,
+    cache_length: int | None = None,
     threads: int | None = None,
     precision: str = "fp32",
     metadata: Mapping[str, str] | None = None,
@@ -34,10 +36,13 @@ def compile(
     Args:
         model: An `nn.Module`, an `ExportedProgram` or a dict of them by method name, the path of a .pt2 or .kiln
             file, or a name such as "torchvision:resnet18".
-        args: Example positional arguments. Only a module needs them.
+        args: Example positional arguments. Only a module needs them, and not one from `transformers`.
         kwargs: Example keyword arguments.
         dynamic_shapes: As for `torch.export`, or "auto". Without it the program takes only the example's shapes.
         methods: Example arguments, or a `Method`, for each method to compile. They share weights and state.
+        task: For an "hf:" model, what to use it for, such as "fill-mask". By default its configuration says.
+        cache_length: How many tokens a Hugging Face language model's KV cache holds for `generate`. By default 2048,
+            or the model's own limit if that is less; 0 for no cache.
         threads: By default KILN_THREADS, or else the cores that the process may use.
         precision: Only "fp32".
         metadata: Strings to keep with the program and its file.
@@ -51,6 +56,10 @@ def compile(
         _options.run_options(threads, winograd, low_memory), stages, precision, metadata, seed
     )
     example = Method(args, kwargs, dynamic_shapes)
+    models.check_task(model, task)
+    is_named = isinstance(model, str) and not models.is_file(model)
+    if cache_length is not None and not (is_named or models.is_transformer(model)):
+        raise InputError("cache_length applies only to a Hugging Face language model that is yet to be captured.")
     if models.is_file(model):
         if dynamic_shapes is not None or methods:
             raise InputError(f"'{model}' is already captured, so its shapes and methods cannot be chosen here.")
@@ -58,8 +67,12 @@ def compile(
     need("torch", "Compiling a PyTorch model")
     from torchkiln import capture
 
-    if isinstance(model, str):
-        model, example = models.open_with_example(model, example)
+    has_example = args is not None or kwargs is not None or bool(methods)
+    if is_named or (models.is_transformer(model) and (cache_length is not None or not has_example)):
+        named = models.describe(model, task)
+        model, example = named.module, example if methods else named.example_or(example)
+        methods = {**(methods or {}), **named.methods_to_generate(cache_length)}
+        options.metadata = {**named.metadata, **options.metadata}
     exported = capture.capture_methods(model, example, methods)
     stages.finished("capture")
     return Program(_core.compile(exported, options))

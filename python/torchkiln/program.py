@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from torchkiln import _arrays, _core
+from torchkiln import _arrays, _core, defaults
 from torchkiln._arrays import Array
 from torchkiln.errors import InputError
 from torchkiln.signature import Signature
@@ -17,7 +17,7 @@ class CompiledMethod:
 
     def __init__(self, core: _core.Program, spec: _core.MethodSpec) -> None:
         self._core = core
-        self.signature = Signature(spec)
+        self.signature = Signature(spec, defaults.from_metadata(core.metadata()))
         self.name = spec.name
         self.inputs = self.signature.inputs
         self.outputs = self.signature.outputs

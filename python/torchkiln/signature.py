@@ -8,6 +8,7 @@ import numpy as np
 
 from torchkiln import _arrays, _core, structure
 from torchkiln._arrays import Array
+from torchkiln.defaults import Default
 from torchkiln.errors import FileError, InputError
 from torchkiln.specs import dim_of, tensor_spec_of
 
@@ -15,7 +16,7 @@ Result = TypeVar("Result")
 
 
 class Signature:
-    def __init__(self, spec: _core.MethodSpec) -> None:
+    def __init__(self, spec: _core.MethodSpec, defaults: Mapping[str, Default] | None = None) -> None:
         self.name = spec.name
         self.inputs = tuple(map(tensor_spec_of, spec.inputs))
         self.outputs = tuple(map(tensor_spec_of, spec.outputs))
@@ -31,6 +32,10 @@ class Signature:
             self._result = nesting["result"]
         except (ValueError, KeyError, TypeError, RecursionError) as error:
             raise FileError(f"The description of {self.name}()'s arguments is damaged: {error!r}") from None
+        self._dtypes = {spec.name: spec.dtype for spec in self.inputs if spec.name in self._trees}
+        self.defaults = {
+            name: default for name, default in (defaults or {}).items() if {name, default.like} <= self._dtypes.keys()
+        }
         self._is_flat = all(self._trees.get(self._names.get(i)) == {"tensor": i} for i in range(len(self.inputs)))
 
     def _named(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
@@ -48,6 +53,9 @@ class Signature:
             if name not in self._trees:
                 raise InputError(f"{self.name}() was compiled without an argument '{name}'. It takes: {expected}.")
             named[name] = value
+        for name, default in self.defaults.items():
+            if named.get(name) is None and default.like in named:
+                named[name] = default.beside(named[default.like], self._dtypes[name])
         for name, tree in self._trees.items():
             if name not in named and structure.holds_tensors(tree):
                 raise InputError(f"{self.name}() is missing the argument '{name}'. It takes: {expected}.")
@@ -55,7 +63,7 @@ class Signature:
 
     def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Any]:
         """The call's tensors, in the order of `inputs`."""
-        if self._is_flat and not kwargs and len(args) == len(self.inputs):
+        if self._is_flat and not kwargs and len(args) == len(self.inputs) and not self.defaults:
             return args
         tensors: list[Any] = [None] * len(self.inputs)
         for name, value in self._named(args, kwargs).items():

@@ -75,12 +75,27 @@ def _fixed_value(tree: Tree) -> Any:
     return float(tree["real"]) if "real" in tree else tree["value"]
 
 
+def _as_complex(pairs: Any) -> Any:
+    if is_torch_tensor(pairs):
+        return sys.modules["torch"].view_as_complex(pairs)
+    wide = np.promote_types(pairs.dtype, np.float32)
+    return pairs.astype(wide, copy=False).view(np.promote_types(wide, np.complex64))[..., 0]
+
+
+def _whole_number(value: Any, name: str) -> Any:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or not -(2**63) <= value < 2**63:
+        raise InputError(f"'{name}' must be a whole number that fits in 64 bits, but is {value!r}.")
+    return np.array(value, np.int64)
+
+
 def build(tree: Tree, tensors: Sequence[Any]) -> Any:
     """The nested value that `tree` describes."""
     if "tensor" in tree:
         return tensors[tree["tensor"]]
     if "number" in tree:
         return tensors[tree["number"]].item()
+    if "complex" in tree:
+        return _as_complex(tensors[tree["complex"]])
     if "items" not in tree:
         return _fixed_value(tree)
     kind, items = tree["type"], [build(item, tensors) for item in tree["items"]]
@@ -98,7 +113,7 @@ def build(tree: Tree, tensors: Sequence[Any]) -> Any:
 
 
 def holds_tensors(tree: Tree) -> bool:
-    return "tensor" in tree or any(map(holds_tensors, tree.get("items", ())))
+    return "tensor" in tree or "number" in tree or any(map(holds_tensors, tree.get("items", ())))
 
 
 def _check_fixed(tree: Tree, value: Any, name: str) -> None:
@@ -137,6 +152,8 @@ def flatten(tree: Tree, value: Any, name: str, tensors: list[Any]) -> None:
     """Puts each tensor of `value` in its place in `tensors`, and checks the rest against `tree`."""
     if "tensor" in tree:
         tensors[tree["tensor"]] = value
+    elif "number" in tree:
+        tensors[tree["number"]] = _whole_number(value, name)
     elif "items" not in tree:
         _check_fixed(tree, value, name)
     else:

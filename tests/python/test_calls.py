@@ -119,6 +119,18 @@ def test_a_branch_on_a_size_is_guarded():
         program(torch.randn(6))
 
 
+@pytest.mark.parametrize("example", [1, 5])
+def test_a_length_of_one_is_admitted_only_if_the_model_treats_it_alike(example):
+    def alike(x):
+        return x.cumsum(1) if x.shape[1] > 1 or x.dim() == 2 else x
+
+    shapes = (({1: Dim("length", max=9)},),)
+    check(alike, *[(torch.randn(2, n),) for n in (example, 1, 9)], dynamic_shapes=shapes)
+    with pytest.raises(torchkiln.Error):
+        unalike = Function(lambda x: x.cumsum(1) if x.shape[1] > 1 else -x)
+        torchkiln.compile(unalike, (torch.randn(2, example),), dynamic_shapes=shapes)(torch.randn(2, 6 - example))
+
+
 def test_an_empty_batch(small_cnn):
     check(small_cnn, (torch.randn(2, 3, 6, 6),), (torch.randn(0, 3, 6, 6),), dynamic_shapes=({0: Dim("batch")},))
 

@@ -6,9 +6,10 @@ import pytest
 import safetensors.numpy
 import timm
 import torch
+import torchkiln
 import torchvision
 from PIL import Image
-from torchkiln.cli import main
+from torchkiln.cli import main, pictures
 
 SOURCE = """
     import torch
@@ -23,6 +24,10 @@ SOURCE = """
 
         def get_random_inputs(self):
             return torch.randn(4, 3), torch.randn(2)
+
+    class Bender(torch.nn.Module):
+        def forward(self, x):
+            return x.acos()
 
     class Liar(torch.nn.Module):
         def forward(self, x):
@@ -90,13 +95,26 @@ def test_an_image_gets_its_classes_by_name(kiln, tmp_path):
     assert "100.0%  birch" in kiln("run hf:./trees --input leaf.PNG")
 
 
+def test_a_trained_file_prepares_pictures_and_names_classes(kiln):
+    model = torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten())
+    described = pictures.as_metadata(pictures.ImageFormat((3, 8, 8), deviation=(0.05,)), ["red", "lime", "blue"])
+    torchkiln.compile(model, (torch.zeros(1, 3, 8, 8),), metadata=described).save("tuned.kiln")
+    Image.new("RGB", (90, 60), "lime").save("photo.jpg")
+    assert "100.0%  lime" in kiln("run tuned.kiln --input photo.jpg")
+
+
+def test_the_profile_says_what_ran_on_the_reference_interpreter(kiln):
+    report = kiln("run net.py:Bender --shape 4:float64 --profile")
+    assert "1 of 1 steps, with 100.0% of the time, have no tuned kernel" in report
+
+
 @pytest.mark.parametrize(
     ("command", "complaint"),
     [
         ("run missing.kiln", "Cannot open 'missing.kiln'"),
         ("inspect net.py", "'net.py' is not a .pt2 or .kiln file"),
         ("run torchvision:resnet19", "Did you mean resnet18"),
-        ("run net.py:Nit", "Its modules are: Net, Liar"),
+        ("run net.py:Nit", "Its modules are: Net, Bender, Liar"),
         ("run net.py:Liar", "--shape"),
         ("run net.py:Net --shape y=3", "forward() takes: x, shift"),
         ("run net.py:Net --method other", "no method 'other'"),

@@ -8,7 +8,7 @@ import torch
 from torchkiln import _core
 from torchkiln.capture.serialize import serialize
 from torchkiln.capture.tracing import trace
-from torchkiln.capture.wrappers import MethodOf
+from torchkiln.capture.wrappers import MethodOf, OtherModule
 from torchkiln.errors import InputError
 from torchkiln.example import Method
 
@@ -22,6 +22,12 @@ def _examples(example: Method, methods: Mapping[str, Any] | None) -> dict[str, M
     if not examples:
         raise InputError("Compiling an nn.Module needs example inputs, as in torchkiln.compile(model, (x,)).")
     return examples
+
+
+def _module_for(model: Any, name: str, given: Method) -> Any:
+    if isinstance(given, OtherModule):
+        return given.module
+    return model if name == "forward" else MethodOf(model, name)
 
 
 def capture_methods(model: Any, example: Method, methods: Mapping[str, Any] | None) -> list[_core.ExportedMethod]:
@@ -40,7 +46,4 @@ def capture_methods(model: Any, example: Method, methods: Mapping[str, Any] | No
             "The model must be an nn.Module, an ExportedProgram, a file or a model's name, but is a "
             f"{type(model).__name__}."
         )
-    return [
-        trace(name, model if name == "forward" else MethodOf(model, name), given)
-        for name, given in _examples(example, methods).items()
-    ]
+    return [trace(name, _module_for(model, name, given), given) for name, given in _examples(example, methods).items()]

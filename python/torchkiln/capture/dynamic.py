@@ -14,6 +14,43 @@ Call = tuple[tuple[Any, ...], dict[str, Any]]
 DynamicAxis = tuple[Any, int, Any]
 
 
+def suggested_dim(name: str, most: int | None = None) -> Any:
+    """A size that Kiln makes dynamic unasked, and will narrow if the model needs it. Its minimum of 2 admits 1."""
+    dim = torch.export.Dim(name, min=2, max=most)
+    dim.kiln_suggestion = name
+    return dim
+
+
+def suggested_hint(name: str, least: int | None = 2, most: int | None = None) -> Any:
+    """The same, but with the model's own conditions on it, and tied to other sizes only as the model ties it."""
+    hint = torch.export.Dim.AUTO(min=least, max=most)
+    hint.kiln_suggestion = name
+    return hint
+
+
+def name_of(dim: Any) -> str | None:
+    name: str | None = getattr(getattr(dim, "root", dim), "__name__", getattr(dim, "kiln_suggestion", None))
+    return name
+
+
+def narrower_forms(shapes: Any) -> Iterator[Any]:
+    """What to try when suggested sizes fail: all as hints, and then with only the batch dynamic."""
+    suggested = [dim for dim in pytree.tree_leaves(shapes) if hasattr(dim, "kiln_suggestion")]
+
+    def as_hint(dim: Any) -> Any:
+        if not (isinstance(dim, torch.export.Dim) and hasattr(dim, "kiln_suggestion")):
+            return dim
+        return suggested_hint(dim.kiln_suggestion, dim.min, dim.max if isinstance(dim.max, int) else None)
+
+    def batch_only(dim: Any) -> Any:
+        return as_hint(dim) if getattr(dim, "kiln_suggestion", "batch") == "batch" else None
+
+    if any(isinstance(dim, torch.export.Dim) for dim in suggested):
+        yield pytree.tree_map(as_hint, shapes)
+    if {dim.kiln_suggestion for dim in suggested} > {"batch"}:
+        yield pytree.tree_map(batch_only, shapes)
+
+
 def tensors_of(call: Call) -> list[Any]:
     return [leaf for leaf in pytree.tree_leaves(call) if isinstance(leaf, torch.Tensor)]
 
@@ -66,9 +103,7 @@ def traced_inputs(program: Any) -> list[Any]:
 
 def symbol_names(program: Any, call: Call, axes: list[DynamicAxis]) -> dict[str, str]:
     """A size has the name of its `Dim`, or else of the first input and axis that show it."""
-    chosen = {
-        (id(t), axis): getattr(dim, "root", dim).__name__ for t, axis, dim in axes if isinstance(dim, torch.export.Dim)
-    }
+    chosen = {(id(tensor), axis): name for tensor, axis, dim in axes if (name := name_of(dim))}
     defaults: dict[str, str] = {}
     names: dict[str, str] = {}
     for node, tensor in zip(traced_inputs(program), tensors_of(call), strict=False):

@@ -13,10 +13,12 @@ import torch
 import torch.fx.experimental._config as shape_config
 from torch.utils import _pytree as pytree
 
-from torchkiln import _core
-from torchkiln.capture import batch_of_one, dynamic
+from torchkiln import _core, models
+from torchkiln._stages import log
+from torchkiln.capture import attributes, dynamic, size_of_one
 from torchkiln.capture.diagnosis import explain
 from torchkiln.capture.serialize import serialize
+from torchkiln.capture.wrappers import WRAPPED
 from torchkiln.errors import Error, InputError
 from torchkiln.example import Method
 
@@ -60,9 +62,29 @@ def _quiet_failures() -> Iterator[None]:
     sys.stderr.write(printed.getvalue())
 
 
+@contextlib.contextmanager
+def _returning_no_cache(model: Any, call: dynamic.Call) -> Iterator[None]:
+    """By default a `transformers` model also returns a new KV cache, which is no tensor and which export refuses."""
+    inner = getattr(model, WRAPPED, model)
+    is_given_one = any(type(value).__name__.endswith("Cache") for value in (*call[0], *call[1].values()))
+    modules = inner.modules() if models.is_transformer(inner) and not is_given_one else ()
+    configs = [m.config for m in modules if models.is_transformer(m) and getattr(m.config, "use_cache", False)]
+    try:
+        for config in configs:
+            config.use_cache = False
+        yield
+    finally:
+        for config in configs:
+            config.use_cache = True
+
+
 def _export(model: Any, call: dynamic.Call, shapes: Any, assume_not_one: bool = False) -> Any:
     with _quiet_failures(), shape_config.patch(backed_size_oblivious=shapes is not None and not assume_not_one):
-        return torch.export.export(model, *call, dynamic_shapes=shapes, strict=False)
+        program, lost = attributes.export_with_attributes(
+            model, lambda: torch.export.export(model, *call, dynamic_shapes=shapes, strict=False)
+        )
+    program.kiln_lost_assignments = lost
+    return program
 
 
 def _export_dynamic(model: Any, call: dynamic.Call, shapes: Any, axes: list[dynamic.DynamicAxis]) -> Any:
@@ -70,14 +92,27 @@ def _export_dynamic(model: Any, call: dynamic.Call, shapes: Any, axes: list[dyna
         outcome = _export(model, call, shapes)
     except Exception as error:  # raised below, unless the second way works
         outcome = error
-    if axes and batch_of_one.is_singled_out(outcome, call, axes):
-        general = batch_of_one.export_for_every_batch(
-            lambda resized, keep: _export(model, resized, shapes if keep else None, assume_not_one=True), call, axes
+    if axes:
+        outcome = size_of_one.admitting_one(
+            lambda resized, keep: _export(model, resized, shapes if keep else None, assume_not_one=True),
+            outcome,
+            call,
+            axes,
         )
-        outcome = general or outcome
     if isinstance(outcome, Exception):
         raise outcome
     return outcome
+
+
+def _export_widest(model: Any, call: dynamic.Call, shapes: Any, axes: list[dynamic.DynamicAxis]) -> Any:
+    try:
+        return _export_dynamic(model, call, shapes, axes)
+    except Exception as error:
+        for narrower in dynamic.narrower_forms(shapes):
+            log.info("Trying narrower sizes, after: %s", str(error).strip().partition("\n")[0])
+            with contextlib.suppress(Exception):
+                return _export_dynamic(model, call, narrower, dynamic.dynamic_axes(narrower, model, call))
+        raise
 
 
 def copied_call(example: Method) -> dynamic.Call:
@@ -92,11 +127,13 @@ def trace(name: str, model: Any, example: Method) -> _core.ExportedMethod:
         try:
             shapes = dynamic.resolve(example.dynamic_shapes, model, example_call(example), call)
             axes = dynamic.dynamic_axes(shapes, model, call)
-            program = _export_dynamic(model, call, shapes, axes)
+            with _returning_no_cache(model, call):
+                program = _export_widest(model, call, shapes, axes)
         except Error:
             raise
         except Exception as error:
             raise explain(name, error) from error
+    attributes.warn_of_lost(name, program.kiln_lost_assignments)
     exported = serialize(name, program)
     exported.symbol_names = dynamic.symbol_names(program, call, axes)
     exported.positional_parameters = positional_parameters(model)

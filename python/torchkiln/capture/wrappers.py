@@ -2,14 +2,23 @@
 
 import functools
 import inspect
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from torchkiln.errors import InputError
+from torchkiln.example import Method
 
 # The attribute that holds the user's model. It is cut from every name afterwards.
 WRAPPED = "kiln_wrapped_model"
+
+
+@dataclass(frozen=True)
+class OtherModule(Method):
+    """A method that is the `forward` of another module, which holds the model or some of its state."""
+
+    module: Any = None
 
 
 class MethodOf(torch.nn.Module):

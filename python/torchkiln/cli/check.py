@@ -13,12 +13,13 @@ from torchkiln.cli import inputs, terminal
 from torchkiln.cli.subject import Subject
 from torchkiln.errors import Error
 from torchkiln.program import CompiledMethod
+from torchkiln.specs import Dim
 from torchkiln.structure import Output
 
 # Of the largest expected magnitude.
 _TOLERANCES = {"float16": 1e-2, "bfloat16": 5e-2}
 _TOLERANCE = 1e-4
-# An upper bound past this many input elements is approached rather than reached.
+# An upper bound past this many elements of inputs and results is approached rather than reached.
 _MAX_ELEMENTS = 2**24
 _SEARCH_STEPS = 64
 
@@ -77,7 +78,11 @@ def call_with(
 
 def _fits(method: CompiledMethod, sizes: Sequence[int]) -> bool:
     shapes = method.input_shapes(sizes)
-    return shapes is not None and sum(map(math.prod, shapes)) <= _MAX_ELEMENTS
+    values = dict(zip(method.signature.sizes, sizes, strict=True))
+    results = [
+        [values.get(size, 1) if isinstance(size, Dim) else size for size in spec.shape] for spec in method.outputs
+    ]
+    return shapes is not None and sum(map(math.prod, shapes + results)) <= _MAX_ELEMENTS
 
 
 def _sizes_at_bounds(method: CompiledMethod) -> Iterator[list[int]]:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from torchkiln._arrays import Array, dense
+from torchkiln.capture.dynamic import name_of
 from torchkiln.capture.tracing import example_call, positional_parameters
 from torchkiln.capture.wrappers import MethodOf
 from torchkiln.cli.inputs import made_up, typical_size
@@ -36,6 +37,31 @@ def _shaped(option: ShapeOption, present: Any) -> torch.Tensor:
     return torch.from_numpy(made_up(dtype, shape, np.random.default_rng(0))).to(getattr(torch, dtype))
 
 
+def _resize_companions(
+    named: NamedModel, values: dict[str, Any], dynamic: dict[str, dict[int, Any]], changed: set[str]
+) -> None:
+    """A mask follows the input that it goes with, wherever the model's own example gives the two one size."""
+    own = named.example.dynamic_shapes if named.example else None
+    if not isinstance(own, Mapping):
+        return
+    sizes = {name: axes for name, axes in own.items() if isinstance(axes, Mapping)}
+    leaders = {
+        name_of(dim): (name, axis)
+        for name in sorted(changed & sizes.keys())
+        for axis, dim in sizes[name].items()
+        if name_of(dim) and axis < values[name].dim()
+    }
+    for name in sizes.keys() - changed:
+        for axis, dim in sizes[name].items():
+            if name_of(dim) not in leaders:
+                continue
+            leader, place = leaders[name_of(dim)]
+            positions = torch.arange(values[leader].shape[place]) % values[name].shape[axis]
+            values[name] = values[name].index_select(axis, positions)
+            if place in dynamic.get(leader, ()):
+                dynamic.setdefault(name, {})[axis] = dynamic[leader][place]
+
+
 def example_for(named: NamedModel, method: str, shapes: Sequence[ShapeOption], given: Mapping[str, Array]) -> Method:
     if not shapes and not given:
         return named.require_example()
@@ -43,12 +69,14 @@ def example_for(named: NamedModel, method: str, shapes: Sequence[ShapeOption], g
     args, kwargs = example_call(named.example or Method())
     values = dict(zip(parameters, args, strict=False)) | kwargs
     dims: dict[str, Any] = {}
+    shaped: set[str] = set()
     dynamic: dict[str, dict[int, Any]] = {}
     for position, option in enumerate(shapes):
         name = option.name or (parameters[position] if position < len(parameters) else f"#{position + 1}")
         if name not in parameters and name not in values:
             raise InputError(f"--shape names '{name}', but {method}() takes: {', '.join(parameters)}.")
         values[name] = _shaped(option, values.get(name))
+        shaped.add(name)
         for axis, size in enumerate(option.sizes):
             if isinstance(size, Dim):
                 dim = dims.setdefault(size.name, torch.export.Dim(size.name, min=size.min, max=size.max))
@@ -68,10 +96,11 @@ def example_for(named: NamedModel, method: str, shapes: Sequence[ShapeOption], g
                 f"{str(present.dtype).removeprefix('torch.')}. Convert it first."
             )
         values[name] = torch.from_numpy(dense(array).copy())
+    _resize_companions(named, values, dynamic, shaped | set(given))
     collection = torch.export.ShapesCollection()
     for name, axes in dynamic.items():
         collection[values[name]] = axes
-    leading = []
+    leading: list[Any] = []
     while len(leading) < len(parameters) and parameters[len(leading)] in values:
         leading.append(values.pop(parameters[len(leading)]))
     return Method(tuple(leading), values, collection if dynamic else None)

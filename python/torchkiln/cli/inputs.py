@@ -1,7 +1,8 @@
 """A command's inputs: from the --input files, or else made up from a seed."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -21,18 +22,21 @@ def split_option(option: str) -> tuple[str | None, Path]:
     return (name, Path(path)) if equals and not Path(option).exists() else (None, Path(option))
 
 
-def read_inputs(options: Sequence[str], names: Sequence[str], named: NamedModel | None) -> dict[str, Array]:
+def read_inputs(
+    options: Sequence[str], names: Sequence[str], preprocess: Callable[[Any], Any] | None
+) -> dict[str, Array]:
     """Files without a name fill the inputs in order. Several images for one input make a batch."""
     given: dict[str, Array] = {}
     pictures: dict[str | None, list[Array]] = {}
     unnamed: list[Array] = []
     for name, path in map(split_option, options):
         if images.is_image(path):
-            if named is None or named.preprocess is None:
+            if preprocess is None:
                 raise InputError(
-                    f"Only a torchvision, timm or hub image model says how to prepare '{path}'. Give a .npy file."
+                    f"Only a torchvision, timm or hub image model, or one from `kiln train`, says how to prepare "
+                    f"'{path}'. Give a .npy file."
                 )
-            pictures.setdefault(name, []).append(np.asarray(named.preprocess(images.open_image(path))))
+            pictures.setdefault(name, []).append(np.asarray(preprocess(images.open_image(path))))
             continue
         loaded = tensor_files.read_tensors(path)
         if isinstance(loaded, dict):
@@ -66,6 +70,19 @@ def read_inputs(options: Sequence[str], names: Sequence[str], named: NamedModel 
     return given | dict(zip(free, unnamed, strict=False))
 
 
+def tokenized(texts: Sequence[str], named: NamedModel) -> dict[str, Array]:
+    if not texts:
+        return {}
+    if named.tokenizer is None:
+        raise InputError(f"--text needs an hf: model with a tokenizer, and '{named.name}' has none.")
+    if named.tokenizer.pad_token is None:
+        named.tokenizer.pad_token = named.tokenizer.eos_token
+    encoded = named.tokenizer(list(texts), padding=len(texts) > 1)
+    if not encoded["input_ids"][0]:
+        raise InputError("--text is empty.")
+    return {name: np.array(rows, np.int64) for name, rows in encoded.items()}
+
+
 def made_up(dtype: str, shape: Sequence[int], generator: np.random.Generator) -> Array:
     """Whole numbers are 0 or 1, which suit an index, a label and a mask alike."""
     if np.prod(shape, dtype=float) > _MAX_MADE_UP_ELEMENTS:
@@ -88,7 +105,7 @@ def typical_sizes(method: CompiledMethod) -> list[int]:
     start = [typical_size(dim, 0 if dim in leading else 1) for dim in method.signature.sizes]
     # The other sizes grow first, with the batch left small.
     for held in (leading, set()):
-        for step in range(_SEARCH_STEPS):
+        for step in (*range(_SEARCH_STEPS), *(_SEARCH_STEPS << doublings for doublings in range(8))):
             sizes = [
                 size if dim in held else min(size + step, dim.max or size + step)
                 for size, dim in zip(start, method.signature.sizes, strict=True)

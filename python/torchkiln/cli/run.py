@@ -13,6 +13,7 @@ import numpy as np
 from torchkiln._arrays import Array
 from torchkiln.cli import check, images, inputs, subject, tensor_files, terminal
 from torchkiln.errors import InputError
+from torchkiln.generation import generate
 from torchkiln.program import CompiledMethod
 from torchkiln.specs import ProfileStep
 
@@ -31,6 +32,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a .npy, .npz or .safetensors file, or a JPEG or PNG for an image model (default: seeded random inputs)",
     )
     parser.add_argument(
+        "--text", action="append", default=[], help="for an hf: model's tokenizer to read; several make a batch"
+    )
+    parser.add_argument(
+        "--max-new-tokens", type=int, metavar="N", help="let a language model continue each --text, greedily"
+    )
+    parser.add_argument(
         "--output", type=Path, metavar="FILE", help="write the results to a .npy, .npz or .safetensors file"
     )
     parser.add_argument("--check", action="store_true", help="compare with PyTorch, and show its time too")
@@ -47,9 +54,14 @@ def _first_inputs(found: subject.Subject, method: CompiledMethod) -> list[Array]
     names = [spec.name for spec in method.inputs]
     if not found.given:
         return inputs.made_up_inputs(method, inputs.typical_sizes(method), np.random.default_rng(0))
-    if set(found.given) != set(names):
+    given = {
+        name: default.beside(found.given[default.like], method.inputs[names.index(name)].dtype)
+        for name, default in method.signature.defaults.items()
+        if default.like in found.given
+    } | found.given
+    if set(given) != set(names):
         raise InputError(f"{method.name}() takes {', '.join(names)}, but --input gave {', '.join(found.given)}.")
-    return [found.given[name] for name in names]
+    return [given[name] for name in names]
 
 
 def _repeat(call: Callable[[], object]) -> list[float]:
@@ -71,12 +83,24 @@ def _show_result(name: str, result: Array) -> None:
         terminal.say(f"{text}, from {result.min():.4g} to {result.max():.4g}")
 
 
-def _show_classes(logits: Array, classes: Sequence[str], pictures: Sequence[Path]) -> None:
-    for picture, row in zip(pictures, logits.astype(np.float64), strict=True):
+def _show_classes(logits: Array, classes: Sequence[str], samples: Sequence[str]) -> None:
+    for sample, row in zip(samples, logits.astype(np.float64), strict=True):
         weights = np.exp(row - row.max())
-        terminal.say(str(picture))
+        terminal.say(sample)
         for index in np.argsort(-row, kind="stable")[:_TOP_CLASSES]:
             terminal.say(f"  {weights[index] / weights.sum():6.1%}  {classes[index]}")
+
+
+def _show_continuations(found: subject.Subject, texts: Sequence[str], count: int) -> None:
+    assert found.named is not None
+    tokenizer = found.named.tokenizer
+    for text in texts:
+        with terminal.working("Generating"):
+            start = time.perf_counter()
+            tokens = generate(found.program, tokenizer(text)["input_ids"], count)
+            seconds = time.perf_counter() - start
+        terminal.say(tokenizer.decode(tokens.tolist(), skip_special_tokens=True))
+        terminal.say(f"time:  {seconds:.3g} s for the whole text of {len(tokens)} tokens")
 
 
 def _show_times(found: subject.Subject, name: str, arrays: list[Array], with_eager: bool) -> None:
@@ -115,12 +139,22 @@ def show_profile(profile: Callable[[], list[ProfileStep]]) -> None:
     terminal.show_table(
         ("module", "operators", "kernel", "shape", "ms", "share", "GFLOP/s"), rows, ("ms", "share", "GFLOP/s")
     )
+    if plain := [step.seconds for step in steps if step.kernel == "reference"]:
+        terminal.say(
+            f"{len(plain)} of {len(steps)} steps, with {sum(plain) / total:.1%} of the time, have no tuned kernel "
+            "and ran on the reference interpreter."
+        )
 
 
 def execute(options: argparse.Namespace) -> None:
     if options.output:
         tensor_files.check_writable(options.output, 1)
-    found = subject.compile_subject(options)
+    generates = options.max_new_tokens is not None
+    if generates and not options.text:
+        raise InputError("--max-new-tokens needs a --text to continue.")
+    found = subject.compile_subject(options, generates)
+    if generates:
+        _show_continuations(found, options.text, options.max_new_tokens)
     method = found.program.clone().method(options.method)
     arrays = _first_inputs(found, method)
     with terminal.working("Running"):
@@ -128,10 +162,10 @@ def execute(options: argparse.Namespace) -> None:
     named_results = dict(zip((spec.name for spec in method.outputs), results, strict=True))
     for name, result in named_results.items():
         _show_result(name, result)
-    pictures = [path for _, path in map(inputs.split_option, options.input) if images.is_image(path)]
-    classes = found.named.classes if found.named else None
-    if pictures and classes and results[0].shape == (len(pictures), len(classes)):
-        _show_classes(results[0], classes, pictures)
+    pictures = [str(path) for _, path in map(inputs.split_option, options.input) if images.is_image(path)]
+    samples = pictures or options.text
+    if samples and found.classes and results[0].shape == (len(samples), len(found.classes)):
+        _show_classes(results[0], found.classes, samples)
     if options.output:
         tensor_files.write_tensors(options.output, named_results)
     if options.check:

@@ -1,13 +1,15 @@
 """The model that a command works on, and the options that say how to compile it."""
 
 import argparse
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from torchkiln import compiler, models
 from torchkiln._arrays import Array
 from torchkiln._stages import Stages
-from torchkiln.cli import inputs, terminal
+from torchkiln.cli import inputs, pictures, terminal
 from torchkiln.cli.shapes import parse_shape
 from torchkiln.errors import InputError
 from torchkiln.example import Method
@@ -20,6 +22,7 @@ class Subject:
     program: Program
     # What --input gave, by input name.
     given: dict[str, Array]
+    classes: Sequence[str] | None = None
     # These two are None for a file.
     named: NamedModel | None = None
     example: Method | None = None
@@ -39,6 +42,15 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="[NAME=]SIZES[:DTYPE]",
         help="set an input, as in x=batch:1..64,3,224,224:float32",
     )
+    parser.add_argument(
+        "--task", metavar="NAME", help="for an hf: model, such as fill-mask (default: as its configuration says)"
+    )
+    parser.add_argument(
+        "--cache-length",
+        type=int,
+        metavar="N",
+        help="the tokens that an hf: language model's KV cache holds (default: 2048, or the model's limit)",
+    )
     parser.add_argument("--method", default="forward", metavar="NAME", help="the method to use (default: forward)")
     parser.add_argument("--dump", type=Path, metavar="DIR", help="write the graph after each stage to this folder")
 
@@ -55,31 +67,46 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def open_named(name: str) -> NamedModel:
+def open_named(name: str, task: str | None = None) -> NamedModel:
     stages = Stages()
     with terminal.working(f"Loading {name}"):
-        named = models.open_model(name)
+        named = models.open_model(name, task)
     stages.finished("load model")
+    if named.summary:
+        terminal.say(named.summary)
     return named
 
 
-def compile_subject(options: argparse.Namespace) -> Subject:
-    settings = {key: getattr(options, key) for key in ("threads", "winograd", "low_memory", "dump") if key in options}
+def _open_file(options: argparse.Namespace, settings: dict[str, Any]) -> Subject:
+    for option in ("shape", "task", "cache_length", "text"):
+        if getattr(options, option, None) not in (None, []):
+            raise InputError(f"'{options.model}' is already captured, so --{option.replace('_', '-')} cannot apply.")
+    with terminal.working(f"Compiling {options.model}"):
+        program = compiler.compile(options.model, **settings)
     files = getattr(options, "input", [])
+    if not files:
+        return Subject(program, {})
+    names = [spec.name for spec in program.method(options.method).inputs]
+    image_format, classes = pictures.from_metadata(program.metadata)
+    return Subject(program, inputs.read_inputs(files, names, image_format), classes)
+
+
+def compile_subject(options: argparse.Namespace, generates: bool = True) -> Subject:
+    """A language model gets the methods for `generate` too, unless `generates` is false."""
+    settings = {key: getattr(options, key) for key in ("threads", "winograd", "low_memory", "dump") if key in options}
     if models.is_file(options.model):
-        if options.shape:
-            raise InputError(f"'{options.model}' is already captured, so --shape cannot change it.")
-        with terminal.working(f"Compiling {options.model}"):
-            program = compiler.compile(options.model, **settings)
-        names = [spec.name for spec in program.method(options.method).inputs] if files else []
-        return Subject(program, inputs.read_inputs(files, names, None))
-    named = open_named(options.model)
+        return _open_file(options, settings)
+    named = open_named(options.model, options.task)
     from torchkiln.cli import examples  # needs PyTorch, which a file does not
 
-    given = inputs.read_inputs(files, examples.parameters_of(named, options.method), named)
+    files = getattr(options, "input", [])
+    given = inputs.read_inputs(files, examples.parameters_of(named, options.method), named.preprocess)
+    given = inputs.tokenized(getattr(options, "text", []), named) | given
     example = examples.example_for(named, options.method, options.shape, given)
     with terminal.working(f"Compiling {options.model}"):
+        more = named.methods_to_generate(options.cache_length) if generates or options.cache_length else {}
+        metadata = {"source": options.model, **named.metadata}
         program = compiler.compile(
-            named.module, methods={options.method: example}, metadata={"source": options.model}, **settings
+            named.module, methods={options.method: example, **more}, metadata=metadata, **settings
         )
-    return Subject(program, given, named, example)
+    return Subject(program, given, named.classes, named, example)

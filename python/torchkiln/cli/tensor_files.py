@@ -58,7 +58,7 @@ def write_tensors(path: Path, tensors: Mapping[str, Array]) -> None:
     check_writable(path, len(tensors))
     with replacing(path) as file:
         if path.suffix.lower() == ".npy":
-            np.save(file, *tensors.values(), allow_pickle=False)
+            np.save(file, next(iter(tensors.values())), allow_pickle=False)
         elif path.suffix.lower() == ".npz":
             with zipfile.ZipFile(file, "w") as archive:
                 for name, tensor in tensors.items():

@@ -1,0 +1,43 @@
+"""Inputs that a call may leave out, as a Hugging Face model's callers do with its masks."""
+
+import dataclasses
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from torchkiln._arrays import Array
+from torchkiln.errors import FileError, InputError
+
+_KEY = "input defaults"
+
+
+@dataclasses.dataclass(frozen=True)
+class Default:
+    """One value throughout, with the sizes of some axes of another input."""
+
+    value: int
+    like: str
+    axes: Sequence[int]
+
+    def beside(self, other: Any, dtype: str) -> Array:
+        shape = getattr(other, "shape", ())
+        if len(shape) <= max(self.axes, default=-1):
+            raise InputError(f"'{self.like}' must be a tensor with {max(self.axes) + 1} dimensions.")
+        return np.full([shape[axis] for axis in self.axes], self.value, dtype.replace("bfloat16", "float32"))
+
+
+def as_metadata(defaults: Mapping[str, Default]) -> dict[str, str]:
+    described = {name: dataclasses.asdict(default) for name, default in defaults.items()}
+    return {_KEY: json.dumps(described)} if described else {}
+
+
+def from_metadata(metadata: Mapping[str, str]) -> dict[str, Default]:
+    try:
+        return {
+            name: Default(int(bool(fields["value"])), str(fields["like"]), [abs(int(axis)) for axis in fields["axes"]])
+            for name, fields in json.loads(metadata.get(_KEY, "{}")).items()
+        }
+    except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError) as error:
+        raise FileError(f"The program's metadata '{_KEY}' is damaged: {error!r}") from None
