@@ -2,6 +2,7 @@
 
 #include "api/program_parts.h"
 #include "formats/kiln_file.h"
+#include "import/executorch/executorch.h"
 #include "import/exported.h"
 #include "ir/printer.h"
 
@@ -30,12 +31,23 @@ ExportedWeight checked(const std::string& name, const BorrowedWeight& weight) {
 }
 
 Module import_pt2(const std::string& path, const CompileOptions& options) {
-  require<FileError>(kind_of_file(path) == FileKind::Zip,
-                     "'{}' is not a .pt2 or .kiln file. Make one with torch.export.save or Program.save.", path);
+  require<FileError>(
+      kind_of_file(path) == FileKind::Zip,
+      "'{}' is not a .pt2 or .kiln file, nor an ExecuTorch program. Make one with torch.export.save or Program.save.",
+      path);
   try {
     return import_sources({read_pt2(path)}, options);
   } catch (const CaptureError& error) {
     fail<FileError>("'{}' is damaged. {}", path, error.what());
+  }
+}
+
+Module import_pte(const std::string& path, const CompileOptions& options) {
+  const pte::Program program = pte::read_program(path);
+  try {
+    return pte::import_program(program, options.seed);
+  } catch (const FileError& error) {
+    fail<FileError>("'{}' is damaged: {}.", path, error.what());
   }
 }
 
@@ -57,8 +69,9 @@ Module import_methods(const std::vector<ExportedMethod>& methods, const CompileO
 }
 
 Module import_file(const std::string& path, const CompileOptions& options) {
-  if (kind_of_file(path) != FileKind::Kiln) return import_pt2(path, options);
-  Module module = with_metadata(load_kiln_file(path), options);
+  const bool is_kiln = kind_of_file(path) == FileKind::Kiln;
+  if (!is_kiln && !pte::is_program(path)) return import_pt2(path, options);
+  Module module = with_metadata(is_kiln ? load_kiln_file(path) : import_pte(path, options), options);
   observer_for(options)("load", module);
   return module;
 }

@@ -1,4 +1,4 @@
-"""Describe a .kiln or .pt2 file."""
+"""Describe a .kiln, .pt2 or .pte file."""
 
 import argparse
 import dataclasses
@@ -6,8 +6,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from torchkiln import compiler
-from torchkiln.cli import terminal
+from torchkiln import _core, compiler
+from torchkiln.cli import inspect_executorch, terminal
 from torchkiln.program import Program
 
 
@@ -57,6 +57,9 @@ def _show(facts: dict[str, Any], program: Program) -> None:
 
 
 def execute(options: argparse.Namespace) -> None:
+    if _core.is_executorch_file(str(options.file)):
+        inspect_executorch.execute(options)
+        return
     with terminal.working(f"Reading {options.file}"):
         program = compiler.compile(options.file)
     if options.graph:

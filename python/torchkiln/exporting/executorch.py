@@ -1,0 +1,141 @@
+"""ExecuTorch. A file runs in its stock runtime."""
+
+import argparse
+import functools
+import gc
+import json
+import os
+import warnings
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from torchkiln import _arrays, _core, structure
+from torchkiln._arrays import Array
+from torchkiln._extras import need
+from torchkiln._files import replacing
+from torchkiln._stages import Stages
+from torchkiln.errors import InputError
+from torchkiln.exporting.runners import check_inputs, failures_of
+
+TAKES_OPTIMIZER = True
+DRAWS_AS_KILN = True
+
+_RUNTIME = "ExecuTorch"
+_runners: "weakref.WeakSet[Runner]" = weakref.WeakSet()
+
+
+def write(
+    model: _core.Model,
+    path: Path,
+    dump: Path | None,
+    *,
+    delegate: str | None = "xnnpack",
+    plan_inputs: bool = True,
+    plan_outputs: bool = True,
+) -> None:
+    if delegate not in ("xnnpack", None):
+        raise InputError(f"delegate is {delegate!r}, but must be 'xnnpack', or None for the portable kernels alone.")
+    stages = Stages()
+
+    def finished(stage: str, describe: Callable[[], str]) -> None:
+        if dump:
+            with replacing(dump.with_name(f"{dump.name}_{stage.replace(os.sep, '_')}.txt")) as file:
+                file.write(describe().encode())
+        stages.finished(stage)
+
+    options = _core.ExecuTorchOptions(delegate is not None, bool(plan_inputs), bool(plan_outputs), finished)
+    _core.write_executorch(model, os.fspath(path), options)
+    stages.finished("file")
+
+
+def add_arguments(group: argparse._ArgumentGroup) -> None:
+    add = group.add_argument
+    add("--no-delegate", dest="delegate", action="store_const", const=None, help="use only the portable kernels")
+    add("--no-plan-inputs", dest="plan_inputs", action="store_false", help="leave the inputs out of the memory plan")
+    add("--no-plan-outputs", dest="plan_outputs", action="store_false", help="leave the outputs out of it")
+
+
+def export_modules(path: Path, names: Sequence[str], folder: Path, check: bool, options: dict[str, Any]) -> None:
+    from torchkiln.exporting import executorch_modules  # needs PyTorch, which writing does not
+
+    executorch_modules.export_all(path, names, folder, check, options)
+
+
+def _leaves(tree: structure.Tree) -> Iterator[structure.Tree]:
+    if "items" not in tree:
+        yield tree
+    for item in tree.get("items", ()):
+        yield from _leaves(item)
+
+
+def _to_array(value: Any) -> Array:
+    return _arrays.view_of(value, "A result") if _arrays.is_torch_tensor(value) else np.asarray(value)
+
+
+class _Method:
+    """The runtime also passes the arguments and results that are no tensors, and returns the parameters last."""
+
+    def __init__(self, spec: _core.MethodSpec, loaded: Any) -> None:
+        self.spec = spec
+        self.loaded = loaded
+        nesting = json.loads(spec.structure)
+        self._arguments = [leaf for argument in nesting["arguments"] for leaf in _leaves(argument["tree"])]
+        results = list(_leaves(nesting["result"]))
+        self._outputs = [place for place, leaf in enumerate(results) if not {"value", "real"} & set(leaf)]
+        self._outputs += range(len(results), len(results) + spec.gradient_count)
+
+    def __call__(self, inputs: Sequence[Array]) -> list[Array]:
+        check_inputs(self.spec, inputs)
+        tensors = [_arrays.to_torch(array if array.flags.writeable else array.copy()) for array in inputs]
+        arguments = [
+            tensors[leaf["complex"]] if "complex" in leaf else structure.build(leaf, tensors)
+            for leaf in self._arguments
+        ]
+        with failures_of(_RUNTIME):
+            results = self.loaded(arguments, clone_outputs=False)
+        return [_to_array(results[place]).copy() for place in self._outputs]
+
+
+def _choose_threads(runtime: Any, threads: int | None) -> None:
+    """The runtime has one pool for the process, and the files that are already loaded would go on using an old one."""
+    if threads is None or threads == runtime._threadpool_get_thread_count():
+        return
+    gc.collect()
+    if _runners:
+        raise InputError("ExecuTorch cannot change its number of threads while another .pte file is loaded.")
+    runtime._unsafe_reset_threadpool(threads)
+
+
+class Runner:
+    def __init__(self, path: Path, methods: Sequence[_core.MethodSpec], threads: int | None) -> None:
+        self._path = path
+        need("torch", "Running a .pte file in ExecuTorch")
+        with warnings.catch_warnings(), failures_of(_RUNTIME):
+            warnings.simplefilter("ignore")  # that its interface may change
+            runtime = need("executorch.extension.pybindings.portable_lib", "Running a .pte file in ExecuTorch")
+            _choose_threads(runtime, threads)
+            self._program = runtime._load_program(os.fspath(path))
+            self._methods = {spec.name: _Method(spec, self._program.load_method(spec.name)) for spec in methods}
+        _runners.add(self)
+
+    def run(self, method: str, inputs: Sequence[Array]) -> list[Array]:
+        return self._methods[method](inputs)
+
+    def state(self) -> dict[str, Array]:
+        return {
+            name: _to_array(self._methods[summary["name"]].loaded.get_attribute(name)).copy()
+            for summary in self._summaries
+            for name in summary["state"]
+        }
+
+    @functools.cached_property
+    def _summaries(self) -> Any:
+        return json.loads(_core.summarize_executorch(os.fspath(self._path)))
+
+
+def open_runner(path: Path, methods: Sequence[_core.MethodSpec], threads: int | None = None) -> Runner:
+    return Runner(path, methods, threads)

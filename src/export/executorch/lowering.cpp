@@ -1,0 +1,307 @@
+#include "export/executorch/lowering.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+
+#include "export/common/channels_last.h"
+#include "export/common/loops.h"
+#include "export/common/plain.h"
+#include "formats/executorch/xnnpack.h"
+#include "ir/windows.h"
+#include "passes/passes.h"
+
+namespace kiln::executorch {
+namespace {
+
+using namespace exporting;  // NOLINT(google-build-using-namespace)
+
+bool fits(const Rewriting& at) {
+  return fits_xnnpack(at.graph, at.node.type) &&
+         std::ranges::all_of(at.operands, [&](Value x) { return fits_xnnpack(at.graph, x.type()); });
+}
+
+bool is_fixed(const Rewriting& at) {
+  return is_static(at.node.type.shape) && std::ranges::all_of(at.operands, is_static, &Value::shape);
+}
+
+// The dtype in which the runtime's kernel for the node exists, and is accurate.
+DType kernel_dtype(const Rewriting& at, bool is_delegated) {
+  const Op op = at.node.op;
+  const DType dtype = working_dtype(at);
+  const bool computes = op > Op::Random && op != Op::Cast && op != Op::Broadcast && op != Op::Pad && op != Op::Where &&
+                        op < Op::ScatterReduce && !only_moves(op);
+  if (!computes) return dtype;
+  if (dtype == DType::Bool) return op == Op::Not || (op >= Op::And && op <= Op::NotEqual) ? dtype : DType::Int32;
+  const bool is_layer = op == Op::Conv || op == Op::ConvTranspose || op == Op::MatMul;
+  const bool has_half = (op >= Op::Add && op <= Op::Div) || (op >= Op::Equal && op <= Op::LessEqual) ||
+                        (dtype == DType::Float16 && (op == Op::Clamp || (is_layer && is_delegated)));
+  return is_floating(dtype) && !has_half ? std::max(dtype, DType::Float32) : dtype;
+}
+
+// A layer along one axis, as one over images with a single row.
+Value with_one_row(const Rewriting& at) {
+  Attributes attributes = at.node.attributes;
+  Window window = window_of(attributes, 1);
+  for (Sizes* part : {&window.stride, &window.dilation}) part->insert(part->begin(), 1);
+  for (Sizes* part : {&window.pad_before, &window.pad_after}) part->insert(part->begin(), 0);
+  const Attributes wider = attributes_of(window);
+  for (const auto& [name, value] : wider.entries()) attributes = attributes.with(name, value);
+  for (const char* name : {"kernel", "size"}) {
+    if (attributes.has(name)) attributes = attributes.with(name, Shape{1, attributes.dims(name)[0]});
+  }
+  std::vector<Value> operands;
+  for (const Value x : at.operands) operands.push_back(unsqueeze(x, 2));
+  return squeeze(at.graph.add(at.node.op, operands, attributes), {2});
+}
+
+bool is_deconvolution(const Rewriting& at) {
+  const Window window = window_of(at.node.attributes, 2);
+  for (int axis = 0; axis < 2; ++axis) {
+    const int64_t reach = (at.operands[1].size(axis + 2).constant() - 1) * window.dilation[axis];
+    const Dim extra = deconvolution_extra(at.operands, at.node.attributes, axis);
+    if (!extra.is_constant() || extra.constant() < 0 || extra.constant() >= window.stride[axis] ||
+        window.pad_after[axis] < 0 || std::max(window.pad_before[axis], window.pad_after[axis]) > reach) {
+      return false;
+    }
+  }
+  return true;
+}
+
+std::optional<Value> lower_convolution(const Rewriting& at, Lowering lowering) {
+  const Op op = at.node.op;
+  const bool has_fixed_weights = op != Op::ConvWeightGrad && is_constant_view(at.operands[1]);
+  if (at.node.type.rank() == 3) return with_one_row(at);
+  if (at.node.type.rank() != 4) return in_plainer_operators(at);
+  if (!lowering.delegates) {
+    const Window window = window_of(at.node.attributes, 2);
+    if (op == Op::Conv && has_fixed_weights && window.pad_before == window.pad_after) return std::nullopt;
+  } else if (fits(at)) {
+    if (has_fixed_weights && (op == Op::Conv || is_deconvolution(at))) return std::nullopt;
+    if (const std::optional<Value> result = is_fixed(at) ? convolution_by_taps(at) : std::nullopt) return result;
+  }
+  return in_plainer_operators(at);
+}
+
+// XNNPACK's maximum drops NaN. A window's sum has it, and what is at most zero rectifies to nothing else.
+Value max_pool_keeping_nan(const Rewriting& at, const Attributes& attributes) {
+  const Value x = at.operands[0];
+  const bool is_rectified = x.op() == Op::Clamp && x.attributes().real("min") >= 0;
+  const Value marks = at.graph.add(Op::AvgPool, {is_rectified ? x : clamp(x, 0, 1)}, attributes);
+  return as_is(Op::MaxPool, at.operands, attributes) + clamp(marks, -1, 0);
+}
+
+std::optional<Value> lower_pool(const Rewriting& at, bool is_delegated) {
+  if (is_as_is(at.node)) return std::nullopt;
+  const std::optional<Attributes> regular = is_delegated ? regular_pool(at) : std::nullopt;
+  if (!regular || at.node.type.rank() > 4) return plain_pooling(at);
+  if (at.node.type.rank() == 3) {
+    return with_one_row({at.graph, at.id, at.graph.add(at.node.op, at.operands, *regular).node(), at.operands});
+  }
+  Window window = window_of(*regular, 2);
+  const Sizes kernel = evaluate(regular->dims("kernel"), {});
+  const bool is_padded = window.pad_before != Sizes{0, 0} || window.pad_after != Sizes{0, 0};
+  for (int axis = 0; axis < 2; ++axis) {
+    if (window.dilation[axis] > 1 || window.stride[axis] > kernel[axis] || window.pad_after[axis] >= kernel[axis]) {
+      return plain_pooling(at);
+    }
+  }
+  if (kernel == Sizes{1, 1}) return at.operands[0];
+  if (at.node.op == Op::MaxPool) return max_pool_keeping_nan(at, *regular);
+  if (!is_padded || !regular->flag("count_padding")) return as_is(Op::AvgPool, at.operands, *regular);
+  const auto amounts = [](Sizes& part) { return Shape{0, 0, std::exchange(part[0], 0), std::exchange(part[1], 0)}; };
+  const Value padded = pad(at.operands[0], amounts(window.pad_before), amounts(window.pad_after), 0);
+  return at.graph.add(Op::AvgPool, {padded}, attributes_of(window).with("kernel", regular->dims("kernel")));
+}
+
+bool has_taps(const Rewriting& at) {
+  return fits(at) && is_fixed(at) && at.node.type.rank() == 4 && !at.node.attributes.has("adaptive");
+}
+
+Value lower_average_gradient(const Rewriting& at, bool is_delegated) {
+  const Attributes& attributes = at.node.attributes;
+  if (!is_delegated || !has_taps(at) || attributes.has("divisor") || attributes.flag("ceil")) return plain_pooling(at);
+  const bool is_even = attributes.flag("count_padding") || window_of(attributes, 2).pad_before == Sizes{0, 0};
+  return is_even ? average_gradient_by_taps(at) : plain_pooling(at);
+}
+
+// Packing a large second operand on every call costs more than a product with a few rows does.
+std::optional<Value> lower_delegated_product(Value a, Value b) {
+  constexpr int64_t kFewRows = 8;
+  constexpr int64_t kManyColumns = 256;
+  const bool is_thin =
+      a.rank() == 2 && b.rank() == 2 && a.size(0).bounds().max <= kFewRows && b.size(1).bounds().min >= kManyColumns;
+  if (!is_thin || b.op() != Op::Permute || b.operand(0).op() != Op::State) return std::nullopt;
+  return transpose(matmul(b.operand(0), transpose(a)));
+}
+
+// The portable kernels take two matrices, or two equal stacks of them.
+std::optional<Value> lower_portable_product(Value a, Value b, const Shape& shape) {
+  const auto leading = [&](size_t count) { return product(std::span(shape).first(shape.size() - count)); };
+  if (shape.size() == 2 || (a.rank() == 3 && b.rank() == 3 && a.size(0) == b.size(0))) return std::nullopt;
+  if (b.rank() == 2) return reshape(matmul(reshape(a, {leading(1), a.size(-1)}), b), shape);
+  const auto stacked = [&](Value x) {
+    Shape whole(shape.begin(), shape.end() - 2);
+    whole.insert(whole.end(), {x.size(-2), x.size(-1)});
+    return reshape(broadcast(x, whole), {leading(2), x.size(-2), x.size(-1)});
+  };
+  return reshape(matmul(stacked(a), stacked(b)), shape);
+}
+
+// The runtime's sort is not stable, so a second one puts each run of equals in the order of its positions.
+Value stable_sort(const Rewriting& at) {
+  const int64_t axis = at.node.attributes.integer("axis");
+  const Dim size = at.operands[0].size(axis);
+  const Value order = as_is(at);
+  const Value sorted = gather(at.operands[0], order, axis);
+  const Value before = take(sorted, maximum(iota(at.graph, size) - 1, 0), axis);
+  const Value starts_run = not_equal(sorted, before) & ~(is_nan(sorted) & is_nan(before));
+  const Value keys = along(Op::CumSum, cast(starts_run, DType::Int64), axis) * size + order;
+  return gather(order, as_is(Op::ArgSort, std::vector{keys}, at.node.attributes.with("descending", flag(false))), axis);
+}
+
+// XNNPACK has no erf, but gelu(x) / x is the normal distribution. The tiny terms give it its limit at zero.
+Value gelu_slope(Value x) {
+  constexpr double kTiny = 1e-30;
+  x = clamp(x, -12, 12);
+  const Value square = x * x;
+  const Value distribution = (unary(Op::Gelu, x) * x + kTiny / 2) / (square + kTiny);
+  return distribution + exp(square * -0.5) * x * (std::numbers::inv_sqrtpi / std::numbers::sqrt2);
+}
+
+std::optional<Value> lower_power(const Rewriting& at) {
+  const Value x = at.operands[0];
+  const std::optional<double> exponent = uniform_value(at.operands[1]);
+  if (!is_floating(x.dtype())) return in_plainer_operators(at);
+  if (exponent != 2 && exponent != 3) return std::nullopt;
+  return broadcast(exponent == 2 ? x * x : x * x * x, at.node.type.shape);
+}
+
+// The kernel takes its filling as a number.
+Value pad_with_tensor(const Rewriting& at) {
+  const auto padded = [&](Value x) {
+    return pad(x, at.node.attributes.dims("before"), at.node.attributes.dims("after"), 0);
+  };
+  return where(padded(full(at.graph, {DType::Bool, at.operands[0].shape()}, 1)), padded(at.operands[0]),
+               at.operands[1]);
+}
+
+bool is_bilinear(const Rewriting& at) {
+  return at.node.type.rank() == 4 && at.node.attributes.text("mode") == "linear" && resizes_by_ratio(at) &&
+         is_static(at.node.attributes.dims("size"));
+}
+
+std::optional<Value> lower_node(const Rewriting& at, Lowering lowering) {
+  const Op op = at.node.op;
+  const DType dtype = working_dtype(at);
+  const bool is_delegated = lowering.delegates && fits(at);
+  const auto plain_if = [&](bool needed) { return needed ? std::optional(in_plainer_operators(at)) : std::nullopt; };
+  if (kernel_dtype(at, is_delegated) != dtype) return computed_in(at, kernel_dtype(at, is_delegated));
+  switch (op) {
+    case Op::Random:
+    case Op::CumProd:
+    case Op::UpdateSlice:
+    case Op::MaxPoolIndex:
+    case Op::MaxPoolGrad:
+    case Op::Suppress: return in_plainer_operators(at);
+    case Op::Conv:
+    case Op::ConvTranspose:
+    case Op::ConvWeightGrad: return lower_convolution(at, lowering);
+    case Op::MaxPool:
+    case Op::AvgPool: return lower_pool(at, is_delegated);
+    case Op::AvgPoolGrad: return lower_average_gradient(at, is_delegated);
+    case Op::MatMul:
+      return is_delegated ? lower_delegated_product(at.operands[0], at.operands[1])
+                          : lower_portable_product(at.operands[0], at.operands[1], at.node.type.shape);
+    case Op::ArgSort: return is_as_is(at.node) ? std::nullopt : std::optional(stable_sort(at));
+    case Op::Pow: return lower_power(at);
+    case Op::Pad: return uniform_value(at.operands[1]) ? std::nullopt : std::optional(pad_with_tensor(at));
+    case Op::Rem:
+    case Op::Clamp: return plain_if(!is_floating(dtype));
+    case Op::Gelu:
+    case Op::GeluTanh:
+    case Op::LogSoftmax: return plain_if(dtype != DType::Float32);
+    case Op::HardSwish: return plain_if(!is_delegated);
+    case Op::Resize: return plain_if(!is_delegated || !is_bilinear(at));
+    case Op::GeluSlope: return is_delegated ? gelu_slope(at.operands[0]) : in_plainer_operators(at);
+    case Op::Softmax: {
+      const int last = at.node.type.rank() - 1;
+      if (at.node.attributes.flag("safe")) return unsafe_softmax(at);
+      if (is_delegated && at.node.attributes.integer("axis") != last) return on_other_axis(at, last);
+      return plain_if(dtype != DType::Float32);
+    }
+    default: return plain_if(info(op).expand != nullptr);
+  }
+}
+
+// For each node, whether it could be infinite where the layers before it are finite, as the slope of a root at zero is.
+std::vector<bool> may_be_singular(const Graph& graph) {
+  std::vector<bool> singular;
+  for (const Node& node : graph.nodes()) {
+    const Op op = node.op;
+    const bool divides = op == Op::Div && graph[node.operands[1]].op != Op::Constant;
+    const bool has_pole = divides || op == Op::Pow || op == Op::Rsqrt || op == Op::Log || op == Op::Log1p ||
+                          op == Op::Exp || op == Op::Tan || op == Op::Atanh || is_control(op);
+    const std::span operands = std::span(node.operands).subspan(op == Op::MaxPoolGrad ? 1 : 0);
+    const bool is_layer = op >= Op::MatMul && op <= Op::ConvWeightGrad;
+    singular.push_back(is_floating(node.type.dtype) && !is_layer &&
+                       (has_pole || std::ranges::any_of(operands, [&](NodeId id) { return singular[id]; })));
+  }
+  return singular;
+}
+
+// The gradients of ReLU and max-pooling choose by comparing, which would split the delegate at every layer.
+// Multiplying by 0 or 1 is the same for a gradient that is finite.
+Graph choose_by_multiplying(const Graph& graph) {
+  const std::vector<bool> singular = may_be_singular(graph);
+  return rewrite(graph, [&](const Rewriting& at) -> std::optional<Value> {
+    const Op op = at.node.op;
+    if ((op != Op::MaxPoolGrad && op != Op::Where) || at.node.type.dtype != DType::Float32) return std::nullopt;
+    if (singular[at.node.operands.back()]) return std::nullopt;
+    if (op == Op::MaxPoolGrad) return has_taps(at) ? std::optional(maximum_gradient_by_taps(at)) : std::nullopt;
+    const Value test = at.operands[0];
+    if (test.op() != Op::LessEqual || uniform_value(at.operands[1]) != 0) return std::nullopt;
+    const Value a = test.operand(0);
+    const Value b = test.operand(1);
+    const bool has_finite_bound = std::isfinite(uniform_value(a).value_or(uniform_value(b).value_or(HUGE_VAL)));
+    if (a.dtype() != DType::Float32 || !has_finite_bound) return std::nullopt;
+    return broadcast(at.operands[2] * above_zero(a - b), at.node.type.shape);
+  });
+}
+
+}  // namespace
+
+Dim deconvolution_extra(std::span<const Value> operands, const Attributes& attributes, int axis) {
+  const Window window = window_of(attributes, 2);
+  return attributes.dims("size")[axis] + window.pad_before[axis] + window.pad_after[axis] -
+         (operands[0].size(axis + 2) - 1) * window.stride[axis] -
+         (operands[1].size(axis + 2) - 1) * window.dilation[axis] - 1;
+}
+
+bool fits_xnnpack(const Graph& graph, const Type& type) {
+  if ((type.dtype != DType::Float32 && type.dtype != DType::Float16) || type.rank() > xnn::kMaxRank) return false;
+  Sizes least;
+  Sizes most;
+  for (const Symbol& symbol : graph.symbols) {
+    least.push_back(std::max<int64_t>(symbol.min, 1));
+    most.push_back(symbol.max == kUnbounded ? least.back() : symbol.max);
+  }
+  // It cannot compute with an empty tensor, which a size that is left over or comes from the data may give.
+  return std::ranges::none_of(type.shape, [&](const Dim& size) {
+    return depends_on_data(graph, size) || size.evaluate(least) <= 0 || size.evaluate(most) <= 0;
+  });
+}
+
+RewriteRule lowering_rule(Lowering lowering) {
+  return [lowering](const Rewriting& at) { return lower_node(at, lowering); };
+}
+
+Graph lower_method(Graph graph, Lowering lowering, Refusals& refusals) {
+  if (lowering.delegates && lowering.trains) graph = choose_by_multiplying(graph);
+  graph = lower(without_stacking(graph), lowering_rule(lowering), refusals);
+  refusals.throw_if_any();
+  graph = remove_dead_nodes(merge_duplicates(fold_constants(graph)));
+  return lowering.delegates ? sink_permutations(graph) : graph;
+}
+
+}  // namespace kiln::executorch

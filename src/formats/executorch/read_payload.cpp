@@ -1,0 +1,206 @@
+#include <formats/executorch/xnnpack_generated.h>
+
+#include <cstring>
+#include <map>
+
+#include "core/format.h"
+#include "formats/executorch/layout.h"
+#include "formats/executorch/payload_tables.h"
+
+namespace kiln::pte {
+namespace {
+
+namespace wire = xnn::wire;
+
+Sizes axes_in(const flatbuffers::Vector<uint32_t>* vector) {
+  require<FileError>(vector == nullptr || vector->size() <= xnn::kMaxRank, "an XNNPACK tensor has too many axes");
+  return sizes_in(vector);
+}
+
+template <class Table>
+void read_kernel(const Table& table, xnn::Node& node) {
+  node.sizes = {table.kernel_rows(), table.kernel_columns()};
+  node.window = {node.sizes, {1, 1}, {table.top(), table.left()}, {table.bottom(), table.right()}};
+}
+
+template <class Table>
+void read_window(const Table& table, xnn::Node& node) {
+  read_kernel(table, node);
+  node.window.stride = {table.row_stride(), table.column_stride()};
+  // An average's are not used, and are stored as zeros.
+  if (node.kind != xnn::Kind::AveragePool) node.window.dilation = {table.row_dilation(), table.column_dilation()};
+}
+
+class PayloadReader {
+ public:
+  PayloadReader(const Bytes& payload, const std::function<Bytes(const std::string&)>& named) : named_(named) {
+    PayloadHeader header;
+    const auto magic = header.magic;
+    std::memcpy(&header, part_of(payload, 0, sizeof(header)).bytes(), sizeof(header));
+    require<UnsupportedError>(header.magic == magic, "an XNNPACK payload from before ExecuTorch 0.2");
+    tables_ = part_of(payload, header.graph_offset, header.graph_bytes).clone();  // which aligns it
+    data_ = part_of(payload, header.data_offset, header.data_bytes);
+    require<FileError>(header.graph_bytes < FLATBUFFERS_MAX_BUFFER_SIZE, "an XNNPACK graph passes the limit of 2 GiB");
+    flatbuffers::Verifier verifier(tables_.data<uint8_t>(), header.graph_bytes, 16, header.graph_bytes);
+    require<FileError>(verifier.VerifyBuffer<wire::Graph>("XN01") || verifier.VerifyBuffer<wire::Graph>("XN00"),
+                       "an XNNPACK graph's tables do not fit together");
+    root_ = wire::GetGraph(tables_.bytes());
+  }
+
+  xnn::Graph read() {
+    require<FileError>(root_->values() != nullptr && root_->nodes() != nullptr, "an XNNPACK graph is empty");
+    xnn::Graph graph;
+    for (const wire::Value* stored : *root_->values()) {
+      require<UnsupportedError>(stored->content_type() != wire::Content::QuantizedTensor, "quantised XNNPACK tensors");
+      const wire::Tensor* tensor = stored->content_as_Tensor();
+      require<FileError>(tensor != nullptr && indices_.emplace(tensor->id(), graph.values.size()).second,
+                         "an XNNPACK value is empty or defined twice");
+      graph.values.push_back(value(*tensor));
+    }
+    for (const wire::Node* stored : *root_->nodes()) graph.nodes.push_back(node(*stored));
+    return graph;
+  }
+
+ private:
+  static DType dtype_of(wire::Element element) {
+    switch (element) {
+      case wire::Element::Float32: return DType::Float32;
+      case wire::Element::Float16: return DType::Float16;
+      case wire::Element::BFloat16: return DType::BFloat16;
+      case wire::Element::Int32: return DType::Int32;
+      case wire::Element::Invalid: break;
+    }
+    fail<UnsupportedError>("XNNPACK tensors of the data type {}", static_cast<int>(element));
+  }
+
+  xnn::Value value(const wire::Tensor& tensor) const {
+    xnn::Value value{.dtype = dtype_of(tensor.element()), .sizes = axes_in(tensor.sizes())};
+    if ((tensor.role() & (kInputRole | kOutputRole)) != 0) {
+      require<FileError>(tensor.argument() < xnn::kMaxArguments, "there is no argument {}", tensor.argument());
+      value.argument = tensor.argument();
+      value.is_output = (tensor.role() & kInputRole) == 0;
+    }
+    if (tensor.data() == 0) return value;
+    require<FileError>(root_->data() != nullptr && tensor.data() < root_->data()->size(), "there is no constant {}",
+                       tensor.data());
+    const wire::Data& data = *root_->data()->Get(tensor.data());
+    const bool is_named = data.key() != nullptr && data.key()->size() > 0;
+    value.constant = tensor_in(is_named ? named_(data.key()->str()) : part_of(data_, data.offset(), data.size()),
+                               value.dtype, value.sizes);
+    return value;
+  }
+
+  int index_of(uint32_t id) const {
+    const auto found = indices_.find(id);
+    require<FileError>(found != indices_.end(), "there is no XNNPACK value {}", id);
+    return found->second;
+  }
+
+  template <class Table>
+  void connect(const Table& table, xnn::Node& node, std::initializer_list<uint32_t> inputs, size_t needed) const {
+    for (uint32_t id : inputs) {
+      if (node.inputs.size() >= needed && id == kNoValue) break;
+      node.inputs.push_back(index_of(id));
+    }
+    node.outputs = {index_of(table.output())};
+    node.flags = table.flags();
+  }
+
+  template <class Table>
+  const Table& with_one_input(const wire::Node& stored, xnn::Node& node) const {
+    const auto& table = *static_cast<const Table*>(stored.operation());
+    connect(table, node, {table.input()}, 1);
+    return table;
+  }
+
+  template <class Table>
+  const Table& with_weights(const wire::Node& stored, xnn::Node& node) const {
+    const auto& table = *static_cast<const Table*>(stored.operation());
+    connect(table, node, {table.input(), table.weights(), table.bias()}, 2);
+    return table;
+  }
+
+  void read_joining(const wire::Joining& table, xnn::Node& node) const {
+    using enum xnn::Kind;
+    const size_t count = node.kind == Concat5 ? 5 : 2 + static_cast<size_t>(node.kind) - static_cast<size_t>(Concat2);
+    connect(table, node, {}, 0);
+    for (uint32_t id : {table.first(), table.second(), table.third(), table.fourth(), table.fifth()}) {
+      if (node.inputs.size() < count) node.inputs.push_back(index_of(id));
+    }
+    node.first = {table.axis()};
+  }
+
+  xnn::Node node(const wire::Node& stored) const {
+    using enum xnn::Table;
+    xnn::Node node{static_cast<xnn::Kind>(stored.operation_type())};
+    require<FileError>(stored.operation() != nullptr && stored.operation_type() != wire::Operation::NONE,
+                       "an XNNPACK node is empty");
+    // The verifier has not looked into a table that the schema lacks.
+    require<UnsupportedError>(!to_text(node.kind).empty(), "XNNPACK's node of the kind {}", static_cast<int>(node.kind));
+    if (const wire::Bounds* bounds = stored.bounds()) std::tie(node.min, node.max) = std::pair(bounds->min(), bounds->max());
+    switch (table_of(node.kind)) {
+      case Unary: with_one_input<wire::Unary>(stored, node); break;
+      case Scaled: node.factor = with_one_input<wire::Scaled>(stored, node).factor(); break;
+      case Linear: with_weights<wire::Linear>(stored, node); break;
+      case Joining: read_joining(*static_cast<const wire::Joining*>(stored.operation()), node); break;
+      case Pooling: read_window(with_one_input<wire::Pooling>(stored, node), node); break;
+      case Rearranging:
+        (node.kind == xnn::Kind::Transpose ? node.first : node.sizes) =
+            axes_in(with_one_input<wire::Rearranging>(stored, node).axes());
+        break;
+      case Binary: {
+        const auto& table = *static_cast<const wire::Binary*>(stored.operation());
+        connect(table, node, {table.first(), table.second()}, 2);
+        break;
+      }
+      case Resizing: {
+        const auto& table = with_one_input<wire::Resizing>(stored, node);
+        node.sizes = {table.height(), table.width()};
+        break;
+      }
+      case Padding: {
+        const auto& table = with_one_input<wire::Padding>(stored, node);
+        node.first = axes_in(table.before());
+        node.sizes = axes_in(table.after());
+        node.factor = table.value();
+        break;
+      }
+      case Slicing: {
+        const auto& table = with_one_input<wire::Slicing>(stored, node);
+        node.first = axes_in(table.starts());
+        node.sizes = axes_in(table.sizes());
+        break;
+      }
+      case Convolving: {
+        const auto& table = with_weights<wire::Convolving>(stored, node);
+        read_window(table, node);
+        node.groups = table.groups();
+        node.group_inputs = table.group_inputs();
+        node.group_outputs = table.group_outputs();
+        node.extra = {table.extra_rows(), table.extra_columns()};
+        break;
+      }
+      case Choosing: {
+        const auto& table = with_one_input<wire::Choosing>(stored, node);
+        read_kernel(table, node);
+        node.outputs.push_back(index_of(table.positions()));
+        break;
+      }
+    }
+    return node;
+  }
+
+  const std::function<Bytes(const std::string&)>& named_;
+  Bytes tables_;
+  Bytes data_;
+  const wire::Graph* root_ = nullptr;
+  std::map<uint32_t, int> indices_;
+};
+
+}  // namespace
+
+xnn::Graph decode_payload(const Bytes& payload, const std::function<Bytes(const std::string&)>& named) {
+  return PayloadReader(payload, named).read();
+}
+
+}  // namespace kiln::pte

@@ -1,0 +1,119 @@
+#include <formats/executorch/xnnpack_generated.h>
+
+#include <cmath>
+#include <cstring>
+
+#include "core/format.h"
+#include "core/integers.h"
+#include "formats/executorch/layout.h"
+#include "formats/executorch/payload_tables.h"
+
+namespace kiln {
+
+std::string xnn::to_text(Kind kind) { return wire::EnumNameOperation(static_cast<wire::Operation>(kind)); }
+
+namespace pte {
+namespace {
+
+using flatbuffers::FlatBufferBuilder;
+using flatbuffers::Offset;
+namespace wire = xnn::wire;
+
+Offset<void> add_operation(FlatBufferBuilder& out, const xnn::Node& node) {
+  using enum xnn::Table;
+  const auto input = [&](size_t index) -> uint32_t { return index < node.inputs.size() ? node.inputs[index] : kNoValue; };
+  const uint32_t x = input(0);
+  const uint32_t y = node.outputs[0];
+  const uint32_t flags = node.flags;
+  const auto first = narrowed<uint32_t>(node.first);
+  const auto sizes = narrowed<uint32_t>(node.sizes);
+  const auto& [stride, dilation, before, after] = node.window;
+  switch (table_of(node.kind)) {
+    case Unary: return wire::CreateUnary(out, x, y, flags).Union();
+    case Binary: return wire::CreateBinary(out, x, input(1), y, flags).Union();
+    case Scaled: return wire::CreateScaled(out, node.factor, x, y, flags).Union();
+    case Linear: return wire::CreateLinear(out, x, input(1), input(2), y, flags).Union();
+    case Resizing: return wire::CreateResizing(out, sizes[0], sizes[1], x, y, flags).Union();
+    case Padding: return wire::CreatePaddingDirect(out, &first, &sizes, node.factor, x, y, flags).Union();
+    case Slicing: return wire::CreateSlicingDirect(out, first.size(), &first, &sizes, x, y, flags).Union();
+    case Joining: return wire::CreateJoining(out, first[0], x, input(1), input(2), input(3), y, flags, input(4)).Union();
+    case Rearranging: {
+      const std::vector<uint32_t>& axes = node.kind == xnn::Kind::Transpose ? first : sizes;
+      return wire::CreateRearrangingDirect(out, axes.size(), &axes, x, y, flags).Union();
+    }
+    case Convolving:
+      return wire::CreateConvolving(out, before[0], after[1], after[0], before[1], sizes[0], sizes[1], stride[0],
+                                    stride[1], dilation[0], dilation[1], node.group_inputs, node.group_outputs,
+                                    node.groups, node.extra[0], node.extra[1], x, input(1), input(2), y, flags)
+          .Union();
+    case Pooling:
+      return wire::CreatePooling(out, before[0], after[1], after[0], before[1], sizes[0], sizes[1], stride[0],
+                                 stride[1], dilation[0], dilation[1], x, y, flags)
+          .Union();
+    case Choosing: break;
+  }
+  fail("Kiln does not write XNNPACK's {}.", node.kind);
+}
+
+// For each value, how the node that reads it would pack it.
+std::vector<std::string> uses_of(const xnn::Graph& graph) {
+  std::vector<std::string> uses(graph.values.size());
+  for (const xnn::Node& node : graph.nodes) {
+    for (int id : node.inputs) {
+      if (!graph.values[id].constant.defined()) continue;
+      uses[id] += message("{}{}{}:{}:{}:{}", node.kind, graph.values[id].dtype, graph.values[id].sizes, node.flags,
+                          node.groups, node.window.stride);
+    }
+  }
+  return uses;
+}
+
+std::vector<uint8_t> with_header(const FlatBufferBuilder& out) {
+  constexpr int64_t kAlignment = 16;
+  PayloadHeader header;
+  header.graph_offset = round_up(sizeof(header), kAlignment);
+  header.graph_bytes = out.GetSize();
+  header.data_offset = round_up(header.graph_offset + header.graph_bytes, kAlignment);
+  std::vector<uint8_t> bytes(header.data_offset);
+  std::memcpy(bytes.data(), &header, sizeof(header));
+  std::memcpy(bytes.data() + header.graph_offset, out.GetBufferPointer(), header.graph_bytes);
+  return bytes;
+}
+
+}  // namespace
+
+std::vector<uint8_t> encode_payload(const xnn::Graph& graph, const ConstantNamer& name) {
+  FlatBufferBuilder out;
+  const std::vector<std::string> uses = uses_of(graph);
+  std::vector<Offset<wire::Value>> values;
+  std::vector data{wire::CreateData(out)};
+  std::vector<uint32_t> inputs;
+  std::vector<uint32_t> outputs;
+  for (const xnn::Value& value : graph.values) {
+    const uint32_t id = values.size();
+    if (value.constant.defined()) {
+      data.push_back(wire::CreateDataDirect(out, UINT64_MAX, value.constant.byte_size(),
+                                            name(value.constant, uses[id]).c_str()));
+    }
+    if (value.argument) (value.is_output ? outputs : inputs).push_back(id);
+    const auto sizes = narrowed<uint32_t>(value.sizes);
+    const auto tensor = wire::CreateTensorDirect(
+        out, value.dtype == DType::Float32 ? wire::Element::Float32 : wire::Element::Float16, sizes.size(), &sizes,
+        value.constant.defined() ? data.size() - 1 : 0, value.argument ? *value.argument : kNoValue,
+        value.argument ? (value.is_output ? kOutputRole : kInputRole) : 0, id);
+    values.push_back(wire::CreateValue(out, wire::Content::Tensor, tensor.Union()));
+  }
+  std::vector<Offset<wire::Node>> nodes;
+  for (const xnn::Node& node : graph.nodes) {
+    const Offset<void> operation = add_operation(out, node);
+    Offset<wire::Bounds> bounds;
+    if (node.min != -INFINITY || node.max != INFINITY) bounds = wire::CreateBounds(out, node.min, node.max);
+    nodes.push_back(wire::CreateNode(out, static_cast<wire::Operation>(node.kind), operation, nodes.size(), bounds));
+  }
+  wire::FinishGraphBuffer(
+      out, wire::CreateGraphDirect(out, "0", &nodes, &values, inputs.size() + outputs.size(), &inputs, &outputs, &data));
+  return with_header(out);
+}
+
+}  // namespace pte
+}  // namespace kiln
