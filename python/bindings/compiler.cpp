@@ -15,8 +15,8 @@ std::optional<std::string> ask_pytorch(const std::string& call) {
     const nb::object answer = nb::module_::import_("torchkiln.capture.decompose").attr("decompose")(call);
     return answer.is_none() ? std::nullopt : std::optional(nb::cast<std::string>(answer));
   } catch (const nb::python_error& error) {
-    if (error.matches(PyExc_ImportError)) return std::nullopt;
-    throw;
+    if (!error.matches(PyExc_ImportError)) throw;
+    throw UnsupportedError("Kiln has no rule for it; install PyTorch, which may be able to decompose it");
   }
 }
 

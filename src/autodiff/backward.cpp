@@ -49,6 +49,8 @@ class Differentiator {
     }
   }
 
+  bool needs(Value target) const { return depends_[target.id()]; }
+
   void add(Value target, Value gradient) {
     if (!depends_[target.id()]) return;
     gradient = cast(gradient, target.dtype());
@@ -137,6 +139,8 @@ class Differentiator {
   std::vector<int> waiting_;
   std::vector<Sum> sums_;
 };
+
+bool Backward::needs(size_t index) const { return driver_.needs(input(index)); }
 
 void Backward::contribute(size_t index, Value gradient) const { driver_.add(input(index), gradient); }
 

@@ -24,6 +24,8 @@ class Backward {
   const Attributes& attributes() const { return result_.attributes(); }
   int64_t axis() const { return attributes().integer("axis"); }
 
+  /// Whether the input depends on a parameter. Only a rule that cannot leave dead code to be dropped need ask.
+  bool needs(size_t index) const;
   void contribute(size_t index, Value gradient) const;
   /// Passes the incoming gradient to the slice of the first input that this node reads.
   void contribute_to_slice() const;
@@ -35,6 +37,8 @@ class Backward {
 };
 
 using GradientRule = void (*)(const Backward&);
+
+void loop_rule(const Backward& back);
 
 // Null where there is none.
 GradientRule pointwise_gradient(Op op);

@@ -36,6 +36,13 @@ void conv_transpose_rule(const Backward& back) {
                                       window.with("kernel", spatial_sizes(back.input(1)))));
 }
 
+void conv_weight_gradient_rule(const Backward& back) {
+  const Attributes window = back.attributes().without("kernel");
+  back.contribute(0, back.graph().add(Op::ConvTranspose, {back.input(1), back.incoming()},
+                                      window.with("size", spatial_sizes(back.input(0)))));
+  back.contribute(1, back.graph().add(Op::Conv, {back.input(0), back.incoming()}, window));
+}
+
 void max_pool_rule(const Backward& back) {
   back.contribute(0, back.graph().add(Op::MaxPoolGrad, {back.input(0), back.incoming()}, back.attributes()));
 }
@@ -43,6 +50,10 @@ void max_pool_rule(const Backward& back) {
 void avg_pool_rule(const Backward& back) {
   back.contribute(0, back.graph().add(Op::AvgPoolGrad, {back.incoming()},
                                       back.attributes().with("size", spatial_sizes(back.input(0)))));
+}
+
+void avg_pool_gradient_rule(const Backward& back) {
+  back.contribute(0, back.graph().add(Op::AvgPool, {back.incoming()}, back.attributes().without("size")));
 }
 
 void softmax_rule(const Backward& back) {
@@ -109,6 +120,8 @@ GradientRule layer_gradient(Op op) {
     case Op::ConvTranspose: return conv_transpose_rule;
     case Op::MaxPool: return max_pool_rule;
     case Op::AvgPool: return avg_pool_rule;
+    case Op::ConvWeightGrad: return conv_weight_gradient_rule;
+    case Op::AvgPoolGrad: return avg_pool_gradient_rule;
     case Op::Softmax: return softmax_rule;
     case Op::LogSoftmax: return log_softmax_rule;
     case Op::LayerNorm: return layer_norm_rule;

@@ -89,6 +89,32 @@ void store_rule(const Backward& back) {
   back.contribute(2, back.graph().add(kLookup, {g, back.input(1)}, back.attributes().without("accumulate")));
 }
 
+// Equal extremes share the gradient, as in a reduction.
+void scatter_extreme_rule(const Backward& back) {
+  const Value indices = back.input(1);
+  const Value kept = cast(equal(back.input(0), back.result()), back.result().dtype());
+  const Value won = cast(equal(back.input(2), gather(back.result(), indices, back.axis())), kept.dtype());
+  const Value share = back.incoming() / scatter(kept, indices, won, back.axis(), true);
+  back.contribute(0, kept * share);
+  back.contribute(2, won * gather(share, indices, back.axis()));
+}
+
+// A factor's gradient is the product of the others, which is zero if any zero but itself is among them.
+void scatter_product_rule(const Backward& back) {
+  const Value x = back.input(0);
+  const Value indices = back.input(1);
+  const Value values = back.input(2);
+  const auto zeros_in = [](Value factors) { return cast(equal(factors, 0), DType::Int64); };
+  const auto without_zeros = [](Value factors) { return where(equal(factors, 0), 1, factors); };
+  const Value zeros = scatter(zeros_in(x), indices, zeros_in(values), back.axis(), true);
+  const Value scaled =
+      back.incoming() *
+      back.graph().add(Op::ScatterReduce, {without_zeros(x), indices, without_zeros(values)}, back.attributes());
+  back.contribute(0, where(zeros > zeros_in(x), 0, scaled / without_zeros(x)));
+  back.contribute(2, where(gather(zeros, indices, back.axis()) > zeros_in(values), 0,
+                           gather(scaled, indices, back.axis()) / without_zeros(values)));
+}
+
 }  // namespace
 
 GradientRule structure_gradient(Op op) {
@@ -115,6 +141,11 @@ GradientRule structure_gradient(Op op) {
     case Op::Gather: return lookup_rule<Op::Scatter>;
     case Op::Put: return store_rule<Op::Take>;
     case Op::Scatter: return store_rule<Op::Gather>;
+    case Op::ScatterReduce:
+      return [](B back) {
+        back.attributes().text("reduction") == "prod" ? scatter_product_rule(back) : scatter_extreme_rule(back);
+      };
+    case Op::While: return loop_rule;
     default: return nullptr;
   }
 }

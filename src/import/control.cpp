@@ -210,6 +210,15 @@ void import_associative_scan(Scope& scope, const Json& node, MissingOperators& m
   define_results(scope, node, values);
 }
 
+// with_effects(token, operator, arguments...) only fixes the order of prints and checks, which have no results.
+void import_effect(Scope& scope, const Json& node) {
+  const auto target = content_of(argument_at(node, 1)).get<std::string>();
+  const Json inner = {{"inputs", Json(node.at("inputs").begin() + 2, node.at("inputs").end())},
+                      {"outputs", Json::array()}};
+  require<UnsupportedError>(import_number(scope, inner, operator_name(target)),
+                            "Kiln cannot run {}, which has side effects", target);
+}
+
 }  // namespace
 
 bool import_higher_order(Scope& scope, const Json& node, std::string_view name, MissingOperators& missing) {
@@ -223,6 +232,8 @@ bool import_higher_order(Scope& scope, const Json& node, std::string_view name, 
   } else if (name == "wrap_with_autocast") {
     if (content_of(argument_at(node, 0)) == "cpu") mode.autocasts = content_of(argument_at(node, 2)).get<bool>();
     import_region(scope, node, 4, mode, missing);
+  } else if (name == "with_effects") {
+    import_effect(scope, node);
   } else if (name == "cond") {
     import_cond(scope, node, missing);
   } else if (name == "while_loop") {

@@ -145,6 +145,7 @@ class MethodImporter {
     std::vector<const Json*> arguments;
     for (const Json& spec : items_of(graph_module_.at("signature").at("input_specs"))) {
       const std::string& kind = tag_of(spec);
+      if (kind == "token") continue;
       if (kind == "user_input" || kind == "constant_input") {
         arguments.push_back(&content_of(spec).at(kind == "user_input" ? "arg" : "value"));
         continue;
@@ -215,6 +216,7 @@ class MethodImporter {
     for (const Json& spec : items_of(graph_module_.at("signature").at("output_specs"))) {
       const std::string& kind = tag_of(spec);
       const Json& content = content_of(spec);
+      if (kind == "token") continue;
       if (kind == "user_output") {
         results.push_back(&content.at("arg"));
         continue;
@@ -269,7 +271,7 @@ Module import_methods(const std::vector<ExportedSource>& sources, int64_t seed) 
   WeightTable weights(module.state);
   for (const ExportedSource& source : sources) {
     const Json program = parse_json(source.json);
-    check_schema_version(program);
+    check_schema_version(program, false);
     MissingOperators missing;
     module.methods.push_back(MethodImporter(source, program, weights).run(missing));
   }

@@ -66,6 +66,11 @@ void import_node(Scope& scope, const Json& node, std::string_view name, MissingO
 
 }  // namespace
 
+std::string_view operator_name(std::string_view target) {
+  constexpr std::string_view kPrefix = "torch.ops.";
+  return target.substr(target.starts_with(kPrefix) ? kPrefix.size() : 0);
+}
+
 std::vector<const Json*> tensor_arguments(const Json& node) {
   std::vector<const Json*> tensors;
   list_tensors(node.at("inputs"), tensors);
@@ -91,11 +96,9 @@ void MissingOperators::report() const {
 }
 
 void import_nodes(Scope& scope, MissingOperators& missing) {
-  constexpr std::string_view kPrefix = "torch.ops.";
   const std::shared_ptr<const Origin> around = scope.graph().origin;
   for (const Json& node : items_of(scope.json().at("nodes"))) {
-    std::string_view name = node.at("target").get_ref<const std::string&>();
-    if (name.starts_with(kPrefix)) name.remove_prefix(kPrefix.size());
+    const std::string_view name = operator_name(node.at("target").get_ref<const std::string&>());
     const std::shared_ptr<const Origin> origin = scope.mode().decomposing.empty() ? origin_of(node) : around;
     scope.graph().origin = origin;
     try {

@@ -21,6 +21,9 @@ class MissingOperators {
 /// Imports the nodes of the scope's graph, whose inputs are already defined.
 void import_nodes(Scope& scope, MissingOperators& missing);
 
+/// "aten.add.Tensor" for "torch.ops.aten.add.Tensor".
+std::string_view operator_name(std::string_view target);
+
 inline const Json& argument_at(const Json& node, size_t index) { return node.at("inputs").at(index).at("arg"); }
 
 /// The schema's TensorArguments anywhere among a node's inputs, in order.

@@ -93,6 +93,10 @@ bool import_number(Scope& scope, const Json& node, std::string_view name) {
     require_true(call.self(), call.text_or("assert_msg", "An assertion fails"));
     return true;
   }
+  if (name == "aten._linalg_check_errors.default") {
+    require_true(equal(scope.tensor(content_of(argument_at(node, 0))).read(), 0), "A matrix cannot be factorised");
+    return true;
+  }
   const Json& outputs = node.at("outputs");
   if (outputs.size() != 1 || !tag_of(outputs.at(0)).starts_with("as_sym_") || name.starts_with("higher_order."))
     return false;

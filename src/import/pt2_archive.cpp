@@ -25,7 +25,7 @@ class Archive {
   ExportedSource read() const {
     ExportedSource source;
     source.json = read_json("models/model.json");
-    check_schema_version(parse_json(source.json));  // a newer one may lay out its weights differently too
+    check_schema_version(parse_json(source.json), true);
     read_weights("data/weights/", "model_weights_config.json", source);
     read_weights("data/constants/", "model_constants_config.json", source);
     return source;

@@ -6,13 +6,16 @@
 
 namespace kiln {
 
-void check_schema_version(const Json& program) {
-  constexpr int kMajor = 8;  // a minor version only adds things, and those are refused one by one
+void check_schema_version(const Json& program, bool is_file) {
+  constexpr int kMajor = 8;
+  constexpr int kMinor = 20;
   const int major = program.at("schema_version").at("major");
   const int minor = program.at("schema_version").at("minor");
-  require<UnsupportedError>(major == kMajor,
-                            "The program has export schema {}.{}, but this release of Kiln reads {}.x. {}", major,
-                            minor, kMajor, major > kMajor ? "Upgrade Kiln." : "Export it again with a newer PyTorch.");
+  if (major == kMajor && (minor <= kMinor || !is_file)) return;
+  const std::string_view way_round = major == kMajor ? ", or pass it the result of torch.export.load" : "";
+  fail<UnsupportedError>(
+      "The program has export schema {}.{}, but this release of Kiln reads {}.0 to {}.{}. {}", major, minor, kMajor,
+      kMajor, kMinor, major < kMajor ? "Export it again with a newer PyTorch." : message("Upgrade Kiln{}.", way_round));
 }
 
 DType dtype_from_schema(const Json& code) {
@@ -36,8 +39,13 @@ DType dtype_from_schema(const Json& code) {
 
 bool is_complex_code(const Json& code) { return code >= 9 && code <= 11; }
 
+bool is_beyond_int64(const Json& number) {
+  return number.is_number_float() || (number.is_number_unsigned() && number.get<uint64_t>() > uint64_t{kUnbounded});
+}
+
 DType dtype_of_number(const Json& argument) {
   const std::string& tag = tag_of(argument);
+  if (tag == "as_int" && is_beyond_int64(content_of(argument))) return DType::Float64;
   return tag.ends_with("float") ? DType::Float64 : (tag.ends_with("bool") ? DType::Bool : DType::Int64);
 }
 

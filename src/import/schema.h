@@ -7,11 +7,15 @@
 namespace kiln {
 
 /// Throws UnsupportedError, naming both versions, for a schema that this release cannot read.
-void check_schema_version(const Json& program);
+/// A newer minor version only adds to the graph, where what is new is refused by name; but it may change a file's
+/// layout.
+void check_schema_version(const Json& program, bool is_file);
 
 /// From the schema's ScalarType; for a complex one, that of its parts. Throws UnsupportedError for one that Kiln lacks.
 DType dtype_from_schema(const Json& code);
 bool is_complex_code(const Json& code);
+/// A Python int has no limit.
+bool is_beyond_int64(const Json& number);
 /// What holds a Python number exactly: int64, float64 or bool.
 DType dtype_of_number(const Json& argument);
 

@@ -73,7 +73,8 @@ Symbol Scope::bounded(const std::string& name) const {
   const Json range = symbols_.ranges != nullptr ? symbols_.ranges->value(name, Json::object()) : Json::object();
   Symbol symbol{name, kLeastNumber};
   if (range.value("min_val", Json()).is_number() && range.at("min_val") >= 0) symbol.min = 0;
-  if (range.value("max_val", Json()).is_number()) symbol.max = std::max(range.at("max_val").get<int64_t>(), symbol.min);
+  if (range.value("max_val", Json()).is_number() && !is_beyond_int64(range.at("max_val")))
+    symbol.max = std::max(range.at("max_val").get<int64_t>(), symbol.min);
   return symbol;
 }
 
@@ -102,7 +103,7 @@ const Json& Scope::definition_of(const Json& argument) const {
 Dim Scope::number(const Json& argument) {
   const std::string& tag = tag_of(argument);
   const Json& content = content_of(argument);
-  if (tag == "as_int") return content.get<int64_t>();
+  if (tag == "as_int") return is_beyond_int64(content) ? Dim::real(content.get<double>()) : content.get<int64_t>();
   if (tag == "as_bool") return content.get<bool>() ? 1 : 0;
   if (tag == "as_float") return Dim::real(real_from_json(content));
   if (tag == "as_expr") return expression(content);

@@ -252,8 +252,9 @@ class Parser {
     double real = 0;
     const auto as_integer = std::from_chars(rest_.data(), end, integer);
     const auto as_real = std::from_chars(rest_.data(), end, real);
-    const bool is_integer = as_integer.ptr == as_real.ptr;
-    if ((is_integer ? as_integer.ec : as_real.ec) != std::errc()) refuse("a number is too large");
+    // PyTorch's bound on a product of unbounded sizes passes 64 bits, and as a real it can still be compared.
+    const bool is_integer = as_integer.ptr == as_real.ptr && as_integer.ec == std::errc();
+    if (as_real.ec != std::errc()) refuse("a number is too large");
     take(as_real.ptr - rest_.data());
     return is_integer ? Dim(integer) : Dim::real(real);
   }

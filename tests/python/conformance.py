@@ -37,14 +37,18 @@ def quietly():
         logging.disable(logging.NOTSET)
 
 
+def cache_folder(options):
+    key = f"{torch.__version__}-{options.dtype}-{options.samples}-{options.seed}{'-dynamic' * options.dynamic}"
+    return options.cache / key
+
+
 def captures_of(name, options):
-    key = f"{torch.__version__}-{options.dtype}-{options.samples}-{options.seed}"
-    path = options.cache / key / f"{name}.pt" if options.cache else None
+    path = cache_folder(options) / f"{name}.pt" if options.cache else None
     if path and path.exists():
         with torch.serialization.safe_globals([Capture, bytes]):
             return torch.load(path)
     with quietly():
-        captures = capture_operator(name, getattr(torch, options.dtype), options.samples, options.seed)
+        captures = capture_operator(name, getattr(torch, options.dtype), options.samples, options.seed, options.dynamic)
     if path:
         path.parent.mkdir(parents=True, exist_ok=True)
         torch.save(captures, path.with_suffix(".part"))
@@ -83,9 +87,10 @@ def worst_by_sample(verdicts):
 def report(verdicts, counts):
     """Prints the totals, and returns whether they meet the target."""
     print(f"{counts['chosen']} of {counts['available']} samples were chosen, and PyTorch exports {counts['exported']}.")
-    print(
-        f"Of {worst_by_sample(v for v in verdicts if v.shape_only).total()}, random or uninitialised, only the types count."
-    )
+    unvalued = worst_by_sample(verdict for verdict in verdicts if verdict.shape_only).total()
+    print(f"{unvalued} are random or uninitialised, so only their dtypes and shapes are compared.")
+    for ground, count in collections.Counter(v.detail for v in verdicts if v.outcome == "passed" and v.detail).items():
+        print(f"In {count} checks Kiln differs from eager but {ground}.")
     print(f"{'':44}" + "".join(f"{outcome:>9}" for outcome in OUTCOMES))
     for is_core, group in ((True, "Core ATen"), (False, "others")):
         members = [verdict for verdict in verdicts if verdict.is_core == is_core]
@@ -107,15 +112,21 @@ def parse_arguments():
     parser.add_argument("--samples", type=int, help="at most this many for each operator; by default all")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--dtype", default="float32")
+    parser.add_argument("--dynamic", action="store_true", help="export with symbolic sizes, and no gradients")
     parser.add_argument("--cache", type=Path, help="a folder that keeps the exported samples for the next run")
+    parser.add_argument("--cached-only", action="store_true", help="run just what the cache holds")
     parser.add_argument("--json", type=Path, help="write every verdict here")
-    return parser.parse_args()
+    options = parser.parse_args()
+    if options.cached_only and not options.cache:
+        parser.error("--cached-only needs --cache")
+    return options
 
 
 def main():
     options = parse_arguments()
     torch.set_num_threads(1)
-    names = [name for name in operators() if any(fnmatch.fnmatch(name, pattern) for pattern in options.patterns)]
+    known = sorted(path.stem for path in cache_folder(options).glob("*.pt")) if options.cached_only else operators()
+    names = [name for name in known if any(fnmatch.fnmatch(name, pattern) for pattern in options.patterns)]
     if not names:
         sys.exit("No OpInfo has such a name.")
     verdicts, counts = [], collections.Counter()

@@ -2,6 +2,7 @@
 
 import torch
 import torch.nn.functional as F
+from layer_cases import LAYER_CASES
 
 ROWS, COLUMNS = torch.tensor([1, 2, 1, -1]), torch.tensor([0, 3, 0, -2])
 PLACES = torch.tensor([[0, 2, 1, 1], [2, 2, 0, 1]])
@@ -202,7 +203,7 @@ CASES = {
             x.index_select(1, LABELS),
             x.gather(0, PLACES),
             F.embedding(PLACES, x, padding_idx=1),
-            x.scatter_add(0, PLACES, x),
+            x.scatter_add(0, PLACES, x[:2]),
             x.index_add(1, LABELS, x[:, :3], alpha=2),
             x.scatter(1, LABELS[:, None], x[:, :1]),
         ),
@@ -329,5 +330,8 @@ CASES = {
 }
 
 
+ALL_CASES = CASES | LAYER_CASES
+
+
 def arguments(name):
-    return tuple(torch.randn(shape) for shape in CASES[name][1:])
+    return tuple(torch.randn(shape) for shape in ALL_CASES[name][1:])

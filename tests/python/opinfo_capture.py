@@ -2,8 +2,10 @@
 
 import dataclasses
 import functools
+import gc
 import io
 import random
+from unittest import mock
 
 import torch
 from torch.utils import _pytree as pytree
@@ -33,6 +35,7 @@ def operators():
 
     # This wrapper hides from the caller that an operator drew random numbers.
     catalogue.wrapper_set_seed = lambda function, *args, **kwargs: function(*args, **kwargs)
+    gc.freeze()  # or each collection would walk the whole catalogue
     return {info.full_name: info for info in catalogue.op_db}
 
 
@@ -97,7 +100,17 @@ def archive(program):
 
 @functools.cache
 def core_decompositions():
-    return torch.export.default_decompositions().materialize()
+    """PyTorch's default table less the composites, which decompose unasked, and the composites that need telling."""
+    table = torch._decomp._core_aten_decompositions_post_autograd()
+    composites = torch._export.utils._collect_all_valid_cia_ops()
+    return table, composites & {*table, *torch.export.decomp_utils.PRESERVED_ATEN_CIA_OPS}
+
+
+def decompose(program):
+    """`program.run_decompositions()`, which would spend most of its time re-registering every composite."""
+    table, composites = core_decompositions()
+    with mock.patch("torch.export.exported_program._collect_all_valid_cia_ops", lambda: set(composites)):
+        return program.run_decompositions(dict(table))
 
 
 def run_eagerly(call, capture):
@@ -116,14 +129,15 @@ def run_eagerly(call, capture):
         capture.gradients = {name: parameter.grad for name, parameter in call.named_parameters()}
 
 
-def capture_sample(info, sample, index):
+def capture_sample(info, sample, index, dynamic):
     capture = Capture(index, sample.summary(), values_are_defined=not info.name.startswith(UNINITIALISED))
     try:
         call = Call(info, sample)
         run_eagerly(call, capture)
-        program = torch.export.export(call, tuple(call.inputs()), strict=False)
+        shapes = {"tensors": tuple([torch.export.Dim.AUTO] * x.dim() for x in call.inputs())} if dynamic else None
+        program = torch.export.export(call, tuple(call.inputs()), dynamic_shapes=shapes, strict=False)
         capture.archives["as exported"] = archive(program)
-        decomposed = program.run_decompositions(dict(core_decompositions()))
+        decomposed = decompose(program)
         capture.archives["decomposed"] = archive(decomposed)
         capture.is_core = is_core(decomposed)
     except Exception:  # PyTorch itself cannot, and the archives say how far it got
@@ -131,13 +145,15 @@ def capture_sample(info, sample, index):
     return capture
 
 
-def capture_operator(name, dtype, count, seed):
+def capture_operator(name, dtype, count, seed, dynamic=False):
     """At most `count` of the operator's samples, chosen by `seed`, and how many it has."""
     info = operators()[name]
     if not info.supports_dtype(dtype, "cpu"):
         return [], 0
     torch.manual_seed(seed)
-    differentiable = info.supports_autograd and dtype.is_floating_point
+    differentiable = (
+        info.supports_autograd and dtype.is_floating_point and not dynamic
+    )  # parameters would fix the sizes
     samples = list(info.sample_inputs("cpu", dtype, requires_grad=differentiable))
     order = random.Random(f"{seed} {name}").sample(range(len(samples)), len(samples))
-    return [capture_sample(info, samples[index], index) for index in sorted(order[:count])], len(samples)
+    return [capture_sample(info, samples[index], index, dynamic) for index in sorted(order[:count])], len(samples)

@@ -1,5 +1,6 @@
 """Runs a captured OpInfo sample through Kiln, and says how it fared."""
 
+import contextlib
 import dataclasses
 import logging
 import tempfile
@@ -14,6 +15,9 @@ TOLERANCES = {
     torch.float16: (1e-2, 1e-2),
     torch.bfloat16: (5e-2, 5e-2),
 }
+
+
+FAILS_GRADCHECK_IN_PYTORCH = {"as_strided_scatter"}
 
 
 @dataclasses.dataclass
@@ -61,6 +65,21 @@ def check_gradients(path, capture):
             assert_matches(got, torch.zeros_like(got) if expected is None else expected, capture.values_are_defined)
 
 
+def rerun_by_pytorch(path, capture, widen):
+    """The capture with PyTorch's own answers for this very file, worked out in float64 if `widen`."""
+    module = torch.export.load(path).module()
+    module = module.double() if widen else module
+    inputs = [x.double() if widen and x.is_floating_point() else x.clone() for x in capture.inputs]
+    results = module(*inputs)
+    gradients = capture.gradients
+    if gradients:
+        results[0].backward()
+        found = {name: parameter.grad for name, parameter in module.named_parameters()}
+        gradients = {name: like if like is None else found[name].to(like.dtype) for name, like in gradients.items()}
+    results = [y.detach().to(like.dtype) for y, like in zip(results[capture.has_loss :], capture.results, strict=True)]
+    return dataclasses.replace(capture, results=results, gradients=gradients)
+
+
 def outcome_of(check, path, capture):
     try:
         check(path, capture)
@@ -73,13 +92,26 @@ def outcome_of(check, path, capture):
     return "passed", ""
 
 
+def outcome_on_appeal(check, path, capture, form):
+    """Eager may be the one that rounded badly, and PyTorch's decomposition may mean something else than the call."""
+    outcome = outcome_of(check, path, capture)
+    grounds = {"agrees with float64": True} | ({"agrees with the decomposition": False} if form == "decomposed" else {})
+    for ground, widen in reversed(grounds.items()) if outcome[0] == "wrong" else ():
+        with contextlib.suppress(Exception):  # PyTorch cannot run it so
+            if outcome_of(check, path, rerun_by_pytorch(path, capture, widen))[0] == "passed":
+                return "passed", ground
+    return outcome
+
+
 def judge(operator, capture):
-    checks = {"forward": check_forward} | ({"gradient": check_gradients} if capture.gradients else {})
+    checks = {"forward": check_forward}
+    if capture.gradients and operator not in FAILS_GRADCHECK_IN_PYTORCH:
+        checks["gradient"] = check_gradients
     for form, archive in capture.archives.items():
         with tempfile.NamedTemporaryFile(suffix=".pt2") as file:
             file.write(archive)
             file.flush()
             for direction, check in checks.items():
-                outcome = outcome_of(check, file.name, capture)
+                outcome = outcome_on_appeal(check, file.name, capture, form)
                 sample = operator, capture.index, capture.summary, capture.is_core
                 yield Verdict(*sample, form, direction, *outcome, not capture.values_are_defined)

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 import torchkiln
 from helpers import assert_same
-from operator_cases import CASES, arguments
+from operator_cases import ALL_CASES, arguments
 from torch.utils._pytree import tree_leaves
 
 
@@ -41,9 +41,9 @@ def check_gradients(function, *args, tolerance=2e-5):
     return True
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", ALL_CASES)
 def test_rule_matches_pytorch(name):
-    if not check_gradients(CASES[name][0], *arguments(name)):
+    if not check_gradients(ALL_CASES[name][0], *arguments(name)):
         pytest.skip("no result has a gradient")
 
 

@@ -2,12 +2,12 @@ import pytest
 import torch
 import torchkiln
 from helpers import Function, assert_same, check
-from operator_cases import CASES, arguments
+from operator_cases import ALL_CASES, arguments
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", ALL_CASES)
 def test_engine_and_reference_match_eager(name):
-    function, args = CASES[name][0], arguments(name)
+    function, args = ALL_CASES[name][0], arguments(name)
     program = check(function, args)
     assert_same(program.forward.run_reference(*args), function(*args))
 

@@ -31,7 +31,7 @@ Complex transform(const Complex& z, const Dim& bins, int sign) {
   const Dim size = z.real.size(-1);
   int64_t rows = size.is_constant() && size.constant() > kLongestDirect ? std::llround(std::sqrt(size.constant())) : 1;
   while (rows > 1 && size.constant() % rows != 0) --rows;
-  if (rows == 1) return multiply(z, roots_of_unity(z.real, size, bins, size, sign), matmul);
+  if (rows == 1) return multiply(z, roots_of_unity(z.real, size, bins, size, sign), multiply_matrices);
   const int64_t columns = size.constant() / rows;
   const auto turned = [](Value x) { return transpose(x); };
   Complex grid = transform(z.map([&](Value x) { return turned(with_last_axes(x, 1, {rows, columns})); }), rows, sign);

@@ -50,12 +50,22 @@ Results index_select(const AtenCall& call) {
 template <bool kAccumulates>
 Results index_store(const AtenCall& call) {
   const Value x = with_an_axis(call.self());
-  const Value indices = checked_indices(call, x, call.has("value"));
+  const Value indices = checked_indices(call, x);
   Shape shape = x.shape();
   shape[x.axis(call.integer("dim"))] = indices.size(0);
-  Value values = broadcast(call.operand(call.has("value") ? "value" : "source", x.dtype()), shape);
+  Value values = broadcast(call.operand("source", x.dtype()), shape);
   if (call.has("alpha")) values = values * call.operand("alpha", x.dtype());
   return reshape(put(x, indices, values, call.integer("dim"), kAccumulates), call.self().shape());
+}
+
+// By a mask, so that a repeated index counts once in the value's gradient.
+Results index_fill(const AtenCall& call) {
+  const Value x = with_an_axis(call.self());
+  const int axis = x.axis(call.integer("dim"));
+  const Value indices = checked_indices(call, x, true);
+  const Value marks = put(full(x.graph(), {DType::Float32, {x.size(axis)}}, 0), indices,
+                          full(x.graph(), {DType::Float32, indices.shape()}, 1), 0, false);
+  return reshape(where(spread(marks > 0, axis, x.rank()), call.operand("value", x.dtype()), x), call.self().shape());
 }
 
 Results gather_elements(const AtenCall& call) {
@@ -174,7 +184,8 @@ constexpr ImportRule kRules[] = {
     {"embedding", embedding},
     {"index_select", index_select},
     {"index_add", index_store<true>},
-    {"index_copy index_fill.int_Scalar index_fill.int_Tensor", index_store<false>},
+    {"index_copy", index_store<false>},
+    {"index_fill.int_Scalar index_fill.int_Tensor", index_fill},
     {"gather", gather_elements},
     {"scatter.src scatter.value", scatter_elements<false>},
     {"scatter_add", scatter_elements<true>},

@@ -43,6 +43,7 @@ struct Elimination {
 // Gauss-Jordan elimination with partial pivoting, one column a round.
 Elimination eliminate(Value a, Value b) {
   const Dim size = a.size(-1);
+  if (size == 0) return {b, unsqueeze(squeeze(reduce(Op::Prod, a, {-2, -1}), {-2, -1}), 0)};
   const std::vector<Value> results =
       repeat_or_unroll(size, {concat({a, b}, -1)}, 1, [&](Value round, std::span<const Value> given) {
         const Value rows = unsqueeze(iota(round.graph(), size), 1);
@@ -68,34 +69,90 @@ Value solution_of(Value a, Value b) {
   return done.solution;
 }
 
-Results inverse(const AtenCall& call) {
+Value offsets_from_diagonal(Value a) { return iota(a.graph(), a.size(-1)) - unsqueeze(iota(a.graph(), a.size(-1)), 1); }
+
+// The `_ex` forms add PyTorch's own factors, and last whether each matrix failed. Here that refuses the call instead.
+Results with_status(const AtenCall& call, Value result) {
   call.ignore({"check_errors"});
-  const Value counting = iota(call.graph(), call.self().size(-1));
-  std::vector results{solution_of(call.self(), cast(equal(unsqueeze(counting, 1), counting), call.dtype()))};
-  if (call.result_count() > 1) results.push_back(full(call.graph(), call.result_type(1), 0));  // no matrix failed
+  std::vector<Value> results(call.result_count());
+  results.back() = full(call.graph(), call.result_type(results.size() - 1), 0);
+  results.front() = result;
   return results;
+}
+
+Results inverse(const AtenCall& call) {
+  return with_status(call, solution_of(call.self(), cast(equal(offsets_from_diagonal(call.self()), 0), call.dtype())));
+}
+
+Value solution_on_side(const AtenCall& call, Value a, Value b) {
+  return call.flag_or("left", true) ? solution_of(a, b) : transpose(solution_of(transpose(a), transpose(b)));
 }
 
 Results solve(const AtenCall& call) {
   const Value a = call.tensor("A");
   const Value b = call.tensor("B");
-  if (!call.flag_or("left", true)) return transpose(solution_of(transpose(a), transpose(b)));
   const bool is_vector = b.rank() == 1 || b.shape() == Shape(a.shape().begin(), a.shape().end() - 1);
-  return is_vector ? squeeze(solution_of(a, unsqueeze(b, -1)), {-1}) : solution_of(a, b);
+  return with_status(
+      call, is_vector ? squeeze(solution_on_side(call, a, unsqueeze(b, -1)), {-1}) : solution_on_side(call, a, b));
+}
+
+Results solve_triangular(const AtenCall& call) {
+  const Value offsets = offsets_from_diagonal(call.self());
+  Value a = where(call.flag_or("upper", false) ? offsets >= 0 : offsets <= 0, call.self(), 0);
+  if (call.flag_or("unitriangular", false)) a = where(equal(offsets, 0), 1, a);
+  return solution_on_side(call, a, call.tensor("B"));
+}
+
+// One triangle is read, but the gradient is symmetric. Each round takes one column's outer product away.
+Results cholesky(const AtenCall& call) {
+  const bool upper = call.flag_or("upper", false);
+  const Value given = upper ? transpose(call.self()) : call.self();
+  const Dim size = given.size(-1);
+  if (size == 0) return with_status(call, given);
+  const Value a = binary(Op::Overwrite, (given + transpose(given)) * 0.5,
+                         where(offsets_from_diagonal(given) <= 0, given, transpose(given)));
+  const Value columns = repeat_or_unroll(size, {a}, 1, [&](Value round, std::span<const Value> rest) {
+    const Value whole = take(rest[0], flatten(round), -1);
+    const Value column =
+        where(unsqueeze(iota(round.graph(), size), 1) >= round, whole, 0) * rsqrt(take(whole, flatten(round), -2));
+    return std::vector{rest[0] - column * transpose(column), column};
+  })[1];
+  require_true(equal(columns, columns), "A matrix is not positive definite");
+  const Value lower = squeeze(transpose(columns, 0, -1), {0});
+  return with_status(call, upper ? transpose(lower) : lower);
+}
+
+Value pivots_of(Value a) {
+  a = cast(a, DType::Float64);
+  return eliminate(a, slice(a, -1, 0, 0)).pivots;
+}
+
+Results with_factors_withheld(const AtenCall& call, std::vector<Value> results) {
+  for (size_t i = 0; i < results.size(); ++i) results[i] = as_recorded(call, results[i], i);
+  results.resize(call.result_count());
+  return results;
 }
 
 Results determinant(const AtenCall& call) {
-  const Value a = cast(call.self(), DType::Float64);
-  const Value pivots = eliminate(a, slice(a, -1, 0, 0)).pivots;
-  return as_recorded(call, binary(Op::Overwrite, reduce(Op::Prod, nudged(pivots), {0}), reduce(Op::Prod, pivots, {0})));
+  const Value pivots = pivots_of(call.self());
+  return with_factors_withheld(
+      call, {binary(Op::Overwrite, reduce(Op::Prod, nudged(pivots), {0}), reduce(Op::Prod, pivots, {0}))});
+}
+
+Results log_determinant(const AtenCall& call) {
+  const Value pivots = pivots_of(call.self());
+  return with_factors_withheld(call, {reduce(Op::Prod, sign(pivots), {0}), sum(log(abs(pivots)), {0})});
 }
 
 constexpr ImportRule kRules[] = {
     {"cdist _cdist_forward _euclidean_dist", distances_between},
     {"pdist _pdist_forward", distances_within},
     {"linalg_inv linalg_inv_ex inverse", inverse},
-    {"linalg_solve", solve},
-    {"linalg_det det", determinant},
+    {"linalg_solve linalg_solve_ex _linalg_solve_ex", solve},
+    {"linalg_solve_triangular", solve_triangular},
+    {"linalg_cholesky linalg_cholesky_ex", cholesky},
+    {"linalg_det det _linalg_det", determinant},
+    {"linalg_slogdet _linalg_slogdet", log_determinant},
 };
 
 }  // namespace

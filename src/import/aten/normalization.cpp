@@ -18,11 +18,10 @@ struct Statistics {
 // Both sums come from one pass. They are taken about the first element, so that a large mean cancels before it can
 // swamp the variance.
 Statistics statistics_of(Value x, const Sizes& axes) {
-  x = detach(x);
-  Value origin = x;
+  Value origin = detach(x);
   Dim count = 1;
   for (int64_t axis : axes) {
-    origin = slice(origin, axis, 0, 1);
+    origin = x.size(axis) == 0 ? sum(origin, {axis}) : slice(origin, axis, 0, 1);
     count = count * x.size(axis);
   }
   const Value shifted = x - origin;
@@ -43,6 +42,8 @@ std::vector<Value> updated_running_statistics(const AtenCall& call, const Statis
 
 // The functional forms return the new running statistics last, and the others write them.
 Results normalize_channels(const AtenCall& call, bool own_statistics, bool across_batch) {
+  if (product(call.self().shape()) == 0 && call.result_count() == 1)
+    return ignoring(call, {"weight", "bias", "running_mean", "running_var", "momentum", "eps"});
   const Value x = cast(call.self(), working(call.self()));
   const Value weight = per_channel(call, "weight", x, 1);
   const Value bias = per_channel(call, "bias", x, 0);
@@ -53,7 +54,7 @@ Results normalize_channels(const AtenCall& call, bool own_statistics, bool acros
     Sizes axes = axis_range(2, x.rank());
     if (across_batch) axes.push_back(0);
     // One value for each channel has no variance, and PyTorch refuses it too.
-    const Statistics batch = statistics_of(x, axes);
+    const Statistics batch = statistics_of(detach(x), axes);
     if (!batch.count.is_constant()) call.require_on_call(is_less(1, batch.count));
     const Value scale = rsqrt(batch.variance + epsilon);
     running = updated_running_statistics(call, batch);
@@ -103,7 +104,7 @@ Results layer_norm(const AtenCall& call) {
   const double epsilon = call.real_or("eps", 1e-5);
   const Value result =
       normalized_rows(rows, call.operand_or("weight", x.dtype(), 1), call.operand_or("bias", x.dtype(), 0), epsilon);
-  return with_row_statistics(call, reshape(result, x.shape()), rows, epsilon);
+  return with_row_statistics(call, reshape(result, x.shape()), detach(rows), epsilon);
 }
 
 Results group_norm(const AtenCall& call) {

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <cmath>
 
 #include "import/rules.h"
@@ -29,10 +30,37 @@ Results linear(const AtenCall& call) {
 Results add_product(const AtenCall& call) {
   Value result =
       multiply_matrices(first_given(call, {"mat1", "batch1", "mat"}), first_given(call, {"mat2", "batch2", "vec"}));
+  if (result.rank() > static_cast<int>(call.result_rank())) result = squeeze(sum(result, {0}), {0});  // addbmm
   if (call.has("alpha")) result = result * call.operand("alpha", result.dtype());
   const Value addend = call.self();
   if (call.literal("beta") == 0) return result;  // even a NaN in the addend is ignored
   return result + (call.has("beta") ? addend * call.operand("beta", result.dtype()) : addend);
+}
+
+Results bilinear(const AtenCall& call) {
+  const Value weight = call.tensor("weight");
+  const Value second = call.tensor("input2");
+  Shape shape = call.result_type().shape;
+  shape.push_back(weight.size(2));
+  const Value columns = reshape(transpose(weight, 0, 1), {weight.size(1), weight.size(0) * weight.size(2)});
+  const Value halfway = reshape(multiply_matrices(call.tensor("input1"), columns), shape);
+  return squeeze(sum(halfway * unsqueeze(second, -2), {-1}), {-1}) + call.operand_or("bias", weight.dtype(), 0);
+}
+
+// What `bilinear` decomposes to: each operand gains some axes, and their product is summed over others.
+Results trilinear(const AtenCall& call) {
+  call.ignore({"unroll_dim"});
+  const auto expanded = [&](std::string_view name, std::string_view added) {
+    Value x = call.tensor(name);
+    Sizes axes = call.integers(added);
+    const int64_t rank = x.rank() + std::ssize(axes);
+    for (int64_t& axis : axes) axis += axis < 0 ? rank : 0;
+    std::ranges::sort(axes);
+    for (int64_t axis : axes) x = unsqueeze(x, axis);
+    return x;
+  };
+  return as_recorded(call, sum(expanded("i1", "expand1") * expanded("i2", "expand2") * expanded("i3", "expand3"),
+                               call.integers("sumdim")));
 }
 
 // Grouped-query attention shares each key and value head among neighbouring query heads.
@@ -79,11 +107,13 @@ Results attention(const AtenCall& call) {
 
 constexpr ImportRule kRules[] = {
     {"linear", linear},
+    {"bilinear", bilinear},
+    {"_trilinear", trilinear},
     {"matmul mm bmm mv dot",
      [](const AtenCall& call) -> Results {
        return multiply_matrices(call.self(), first_given(call, {"other", "mat2", "vec", "tensor"}));
      }},
-    {"addmm baddbmm addmv", add_product},
+    {"addmm baddbmm addbmm addmv", add_product},
     {"outer",
      [](const AtenCall& call) -> Results {
        return unsqueeze(cast(call.self(), call.dtype()), 1) * call.operand("vec2", call.dtype());

@@ -48,6 +48,17 @@ Results uniform(const AtenCall& call) {
   return cast(draw * (call.real_or("to", 1) - from) + from, call.dtype());
 }
 
+// The slopes are also the `noise`, which only PyTorch's backward pass reads.
+Results random_leaky_relu(const AtenCall& call) {
+  call.ignore({"noise"});
+  const Value x = call.self();
+  const double lower = call.real_or("lower", 1.0 / 8);
+  const double upper = call.real_or("upper", 1.0 / 3);
+  const Value share = call.flag_or("training", false) ? cast(call.random(x.shape()), x.dtype()) : full_like(x, 0.5);
+  const Value slopes = where(x > 0, 1, share * (upper - lower) + lower);
+  return call.result_count() == 1 ? Results(x * slopes) : Results{x * slopes, slopes};
+}
+
 // The Box-Muller transform.
 Results normal(const AtenCall& call) {
   const Value radius = sqrt(log(1 - call.random(drawn_shape(call))) * -2);
@@ -110,6 +121,7 @@ constexpr ImportRule kRules[] = {
        return cast(exponential_draw(call, drawn_shape(call)) / call.real_or("lambd", 1), call.dtype());
      }},
     {"multinomial", multinomial},
+    {"rrelu rrelu_with_noise_functional", random_leaky_relu},
 };
 
 }  // namespace

@@ -85,7 +85,7 @@ Results running_log_sum(const AtenCall& call) {
     const Value shift = where(equal(abs(top), HUGE_VAL), 0, top);
     return log(exp(a - shift) + exp(b - shift)) + shift;
   };
-  return as_recorded(call, running_choice(widened(x), x.axis(call.integer("dim")), log_sum));
+  return as_recorded(call, running_choice(cast(x, DType::Float64), x.axis(call.integer("dim")), log_sum));
 }
 
 // Builds each answer bit by bit, from the highest.

@@ -25,6 +25,12 @@ Value reduce_into(const AtenCall& call, Value x, Value indices, Value values) {
                                      : scatter(x, indices, values, axis, false);
   }
   Value result = scatter_with(reduction, includes_self ? x : where(counts > 0, neutral, x), indices, values, axis);
+  if (!includes_self && is_floating(x.dtype()) && (reduction == "amax" || reduction == "amin")) {
+    // PyTorch sets a share of the gradient aside for an old element that ties, though it is left out.
+    const Value wins = cast(equal(values, gather(result, indices, axis)), x.dtype());
+    const Value winners = scatter(full_like(x, 0), indices, wins, axis, true);
+    result = binary(Op::Overwrite, result * where((counts > 0) & equal(x, result), winners / (winners + 1), 1), result);
+  }
   if (reduction == "mean") {
     const Value divisor = cast(includes_self ? counts + 1 : maximum(counts, 1), x.dtype());
     result = is_floating(x.dtype()) ? result / divisor : floor_quotient(result, divisor);
@@ -55,6 +61,7 @@ Results put_flat(const AtenCall& call) {
 
 // Padding, and whatever follows the last offset, goes to one spare bag. The other results serve PyTorch's backward
 // pass.
+template <bool kWrapsPadding>
 Results embedding_bag(const AtenCall& call) {
   enum Mode : uint8_t { Sum, Mean, Max };
   Graph& graph = call.graph();
@@ -63,8 +70,9 @@ Results embedding_bag(const AtenCall& call) {
   const Dim bags = call.tensor("offsets").size(0) - flag(call.flag_or("include_last_offset", false));
   Value bag = run_numbers(call.tensor("offsets"), indices.size(0)) - 1;
   bag = where(bag < 0, bags, bag);
-  if (call.has("padding_idx") && call.integer("padding_idx") >= 0)
-    bag = where(equal(indices, call.dim("padding_idx")), bags, bag);
+  if (const int64_t padding = call.integer_or("padding_idx", -1);
+      padding >= 0 || (kWrapsPadding && call.has("padding_idx")))
+    bag = where(equal(indices, padding < 0 ? table.size(0) + padding : padding), bags, bag);
   Value rows = looked_up(call, table, indices);
   if (call.has("per_sample_weights")) rows = rows * unsqueeze(flatten(call.tensor("per_sample_weights")), 1);
   const Value empty = full(graph, {table.dtype(), {bags + 1, table.size(1)}}, 0);
@@ -100,7 +108,8 @@ constexpr ImportRule kRules[] = {
     {"scatter_reduce.two scatter.reduce scatter.value_reduce", scatter_reduce},
     {"index_reduce", index_reduce},
     {"put", put_flat},
-    {"embedding_bag embedding_bag.padding_idx _embedding_bag _embedding_bag_forward_only", embedding_bag},
+    {"embedding_bag _embedding_bag _embedding_bag_forward_only", embedding_bag<false>},
+    {"embedding_bag.padding_idx", embedding_bag<true>},
     {"histc", histogram},
 };
 

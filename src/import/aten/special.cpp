@@ -44,7 +44,7 @@ Value erfinv_of(Value x) {
     y = detach(y);
     y = y - (unary(Op::Erf, y) - x) * exp(y * y) * (0.5 / inv_sqrtpi);
   }
-  return where(equal(abs(x), 1), x * HUGE_VAL, y);
+  return where(equal(abs(x), 1), sign(x) * HUGE_VAL, y);
 }
 
 Value is_pole(Value x) { return (x <= 0) & equal(x, unary(Op::Floor, x)); }
@@ -73,6 +73,29 @@ Value digamma(Value x) {
   const Value direct = log(z) - 0.5 / z - series - skipped;
   const Value reflected = direct - pi / unary(Op::Tan, angle_in_period(where(reflects, x, 0.5)));
   return where(reflects, where(is_pole(x), NAN, reflected), direct);
+}
+
+// The mean of exp(x cos t) over a half turn. The midpoint rule is exact to rounding wherever the result is finite.
+Value scaled_bessel_i0(Value x) {
+  constexpr int kPoints = 128;
+  const Value angles = (cast(iota(x.graph(), kPoints), DType::Float64) + 0.5) * (pi / kPoints);
+  return squeeze(mean(exp(unsqueeze(abs(x), -1) * (unary(Op::Cos, angles) - 1)), {-1}), {-1});
+}
+
+Value bessel_i0(Value x) { return scaled_bessel_i0(x) * exp(abs(x)); }
+
+Results kaiser_window(const AtenCall& call) {
+  const Dim size = call.dim("window_length");
+  const Value beta = call.operand_or("beta", DType::Float64, 12);
+  const Value at =
+      cast(iota(call.graph(), size), DType::Float64) * 2 / max(call.flag_or("periodic", true) ? size : size - 1, 1) - 1;
+  const Value values = bessel_i0(beta * sqrt(abs(1 - at * at))) / bessel_i0(beta);
+  return cast(where(scalar(call.graph(), DType::Int64, size) > 1, values, 1), call.dtype());
+}
+
+Results real_angle(const AtenCall& call) {
+  const Value x = cast(call.self(), call.dtype());
+  return where(x < 0, pi, where(equal(x, x), 0, x));
 }
 
 // Only a reciprocal tells the two zeros apart.
@@ -117,6 +140,9 @@ constexpr ImportRule kRules[] = {
     {"erfinv special_erfinv", in_double<erfinv_of>},
     {"lgamma special_gammaln", in_double<log_gamma>},
     {"digamma special_digamma special_psi", in_double<digamma>},
+    {"i0 special_i0", in_double<bessel_i0>},
+    {"kaiser_window kaiser_window.periodic kaiser_window.beta", kaiser_window},
+    {"angle", real_angle},
     {"signbit", [](const AtenCall& call) -> Results { return sign_bit(call.self()); }},
     {"copysign.Tensor copysign.Scalar", copy_sign},
     {"hypot", hypotenuse},

@@ -232,7 +232,7 @@ constexpr ImportRule kRules[] = {
     {"expand expand_as broadcast_to", expand, Always},
     {"broadcast_tensors", broadcast_together, Always},
     {"permute", [](const AtenCall& call) -> Results { return permute(call.self(), call.integers("dims")); }, Always},
-    {"transpose.int swapaxes swapdims t mT", swap_axes, Always},
+    {"transpose.int transpose_ swapaxes swapdims t mT", swap_axes, Always},
     {"numpy_T", reverse_axes, Always},
     {"movedim.int movedim.intlist moveaxis.int moveaxis.intlist", move_axes, Always},
     {"slice.Tensor", slice_of, Always},

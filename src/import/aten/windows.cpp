@@ -16,6 +16,20 @@ Shape recorded_extents(const AtenCall& call, size_t spatial_rank) {
   return {shape.end() - static_cast<int64_t>(spatial_rank), shape.end()};
 }
 
+// Output padding may reach beyond every window, where the result is zero.
+Value transposed_convolution(Value x, Value weights, const Attributes& attributes, Shape size) {
+  Sizes pad_after = attributes.integers("pad_after");
+  Shape beyond(x.rank(), 0);
+  for (size_t axis = 0; axis < size.size(); ++axis) {
+    beyond.at(axis + 2) = std::max<int64_t>(-pad_after[axis], 0);
+    size[axis] = size[axis] - beyond[axis + 2];
+    pad_after[axis] = std::max<int64_t>(pad_after[axis], 0);
+  }
+  const Value reached =
+      x.graph().add(Op::ConvTranspose, {x, weights}, attributes.with("pad_after", pad_after).with("size", size));
+  return pad(reached, Shape(x.rank(), 0), beyond, 0);
+}
+
 template <bool kTransposed, bool kNamedPadding = false>
 Results convolution(const AtenCall& call) {
   const Value weights = call.tensor("weight");
@@ -24,8 +38,7 @@ Results convolution(const AtenCall& call) {
   const bool transposed = call.flag_or("transposed", kTransposed);
   call.ignore({"benchmark", "deterministic", "allow_tf32"});
   const Attributes attributes = convolution_attributes(call, weights, transposed, kNamedPadding);
-  Value result = transposed ? call.graph().add(Op::ConvTranspose, {x, weights},
-                                               attributes.with("size", recorded_extents(call, rank)))
+  Value result = transposed ? transposed_convolution(x, weights, attributes, recorded_extents(call, rank))
                             : call.graph().add(Op::Conv, {x, weights}, attributes);
   if (call.has("bias")) result = result + spread(call.tensor("bias"), 1, result.rank());
   return like_input(call, result);
