@@ -16,4 +16,15 @@ struct OnnxOptions {
 /// ONNX holds one graph a file, so the first method goes to `path` and each other to "<stem>.<method>.onnx".
 void write_onnx(const Model& model, const std::string& path, const OnnxOptions& options = {});
 
+struct StableHloOptions {
+  /// Puts the weights in "<stem>.safetensors", as IREE parameters in the scope "model", and not at the text's end.
+  bool external_data = false;
+};
+
+/// An MLIR module with a function for each method, for `iree-compile`.
+void write_stablehlo(const Model& model, const std::string& path, const StableHloOptions& options = {});
+
+/// A .tflite file with a signature for each method.
+void write_litert(const Model& model, const std::string& path);
+
 }  // namespace kiln

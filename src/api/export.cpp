@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <filesystem>
 
+#include "export/litert/litert.h"
 #include "export/onnx/onnx.h"
+#include "export/stablehlo/stablehlo.h"
 #include "formats/json.h"
 
 namespace kiln {
@@ -46,6 +48,19 @@ void write_onnx(const Model& model, const std::string& path, const OnnxOptions& 
     if (documents.size() > 1) document.metadata["kiln:files"] = write_json(files);
     onnx::save(document, paths[i], options.external_data);
   }
+}
+
+void write_stablehlo(const Model& model, const std::string& path, const StableHloOptions& options) {
+  stablehlo::Document document(options.external_data);
+  stablehlo::translate(model.module(), document);
+  document.save(path, model.module().metadata);
+}
+
+void write_litert(const Model& model, const std::string& path) {
+  require<UnsupportedError>(
+      std::ranges::count(model.module().methods, 0, &Method::gradient_count) == std::ssize(model.module().methods),
+      "A .tflite file cannot hold a training step. Export it to .onnx, .vmfb or .pte.");
+  litert::write(model.module(), path);
 }
 
 }  // namespace kiln

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from helpers import Function
 from operator_cases import CASES, arguments
+from torch._higher_order_ops import scan
 from torch.export import Dim
 from torch.utils._pytree import tree_leaves
 
@@ -34,6 +35,10 @@ def selections(x):
         x.maximum(x.flip(3)),
         x.clamp(-1, 1),
         x.clamp(min=0.5),
+        x.softmax(3),
+        x.sigmoid(),
+        x.tanh(),
+        x.exp(),
     )
 
 
@@ -77,6 +82,14 @@ def many_axes(x):
     )
 
 
+def control_flow(x):
+    count, doubled = torch.while_loop(
+        lambda i, y: y.abs().sum() < 100, lambda i, y: (i + 1, y * 2), (torch.tensor(0), x)
+    )
+    total, partial = scan(lambda carry, row: (carry + row, (carry * row).sin()), x[0] * 0, x)
+    return count, doubled, total, partial, torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), x[x[:, 0] > 0] * 2
+
+
 def randn(*shapes, dtype=torch.float32):
     return lambda: tuple(torch.randn(shape).to(dtype) for shape in shapes)
 
@@ -107,16 +120,27 @@ STATIC = {name: (case[0], functools.partial(arguments, name)) for name, case in 
     "float16": (halves, randn((3, 5), (5, 4), dtype=torch.float16)),
     "bfloat16": (halves, randn((3, 5), (5, 4), dtype=torch.bfloat16)),
     "float64": (
-        lambda x, w: (*halves(x, w), x.atan(), x.tan(), x.asinh(), F.conv1d(x[None], w[:3, :3, None])),
+        lambda x, w: (
+            *halves(x, w),
+            x.asinh(),
+            x.abs() ** x,
+            x.tanh(),
+            x.round(),
+            x.floor(),
+            x.sigmoid(),
+            F.conv1d(x[None], w[:3, :3, None]),
+        ),
         randn((3, 5), (5, 4), dtype=torch.float64),
     ),
+    "float64_angles": (lambda x: (x.atan(), x.tan(), x % 0.3), randn(7, dtype=torch.float64)),
     "cropped_transposed_convolution": (transposed, randn((1, 4, 5, 4), (4, 2, 3, 2))),
     "whole_resize": (doubled, randn((1, 2, 3, 5))),
     "many_axes": (many_axes, randn(288)),
+    "control_flow": (control_flow, randn((5, 3))),
     "passed_through": (lambda x, y: (x, y, x, torch.ones(2)), randn(3, ())),
 }
 
-TOLERANCES = {"float16": 4e-3, "bfloat16": 3e-2, "float64": 1e-12}
+TOLERANCES = {"float16": 4e-3, "bfloat16": 3e-2, "float64": 1e-12, "float64_angles": 1e-12}
 
 
 def resized_image(x, w):
@@ -154,11 +178,17 @@ DYNAMIC = {
         lambda a, b: (torch.randn(2, 3, a + 5, b + 5), torch.randn(4, 3, 3, 3)),
         ({2: Dim.DYNAMIC, 3: Dim.DYNAMIC}, None),
     ),
+    "batch": (
+        resized_image,
+        lambda a, b: (torch.randn(a, 3, 8, 10), torch.randn(4, 3, 3, 3)),
+        ({0: Dim.DYNAMIC}, None),
+    ),
     "sequences": (
         sequences,
         lambda a, b: (torch.randn(a, b + 2, 4), torch.randint(4, (a, b + 2))),
         ({0: Dim.DYNAMIC, 1: Dim.DYNAMIC},) * 2,
     ),
+    "control_flow": (control_flow, lambda a, b: (torch.randn(a, b),), ({0: Dim.DYNAMIC, 1: Dim.DYNAMIC},)),
     "fractional_resize": (
         lambda x: F.interpolate(x, scale_factor=0.7, mode="linear"),
         lambda a, b: (torch.randn(1, 2, 10 * b),),

@@ -13,7 +13,10 @@ from torchkiln.errors import InputError
 
 _MODULES = {
     ".pte": "torchkiln.exporting.executorch",
+    ".vmfb": "torchkiln.exporting.iree",
+    ".mlir": "torchkiln.exporting.stablehlo",
     ".onnx": "torchkiln.exporting.onnx",
+    ".tflite": "torchkiln.exporting.litert",
     ".kiln": "torchkiln.exporting.native",
 }
 SUFFIXES = tuple(suffix for suffix, name in _MODULES.items() if importlib.util.find_spec(name))

@@ -90,9 +90,14 @@ Value sort_in_two_passes(const Rewriting& at) {
 Value unsafe_softmax(const Rewriting& at) {
   const Value x = at.operands[0];
   const Value result = at.graph.add(Op::Softmax, {x}, at.node.attributes.without("safe"));
-  // Only a mask puts -inf in a whole row of attention's scores.
-  if (x.op() == Op::Mul && x.operand(0).op() == Op::MatMul && uniform_value(x.operand(1))) return result;
-  const Value open = sum(cast(not_equal(x, -HUGE_VAL), DType::Float32), {at.node.attributes.integer("axis")});
+  // Only a mask puts -inf in a whole row of attention's scores. It is smaller than they, and some runtimes' sums
+  // turn an infinity into the largest number.
+  const auto are_scores = [](Value y) {
+    return y.op() == Op::Mul && y.operand(0).op() == Op::MatMul && uniform_value(y.operand(1));
+  };
+  if (are_scores(x)) return result;
+  const Value mask = x.op() == Op::Add && are_scores(x.operand(0)) ? with_rank(x.operand(1), x.rank()) : x;
+  const Value open = sum(cast(not_equal(mask, -HUGE_VAL), DType::Float32), {at.node.attributes.integer("axis")});
   return where(open > 0, result, 0);
 }
 

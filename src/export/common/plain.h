@@ -35,6 +35,8 @@ bool resizes_by_ratio(const Rewriting& at);
 
 /// A convolution or its weights' gradient, as channels-last patches and a matrix product.
 Value convolution_as_product(const Rewriting& at);
+/// A convolution, transposed or not, over one axis, as one over an image of height one.
+Value as_image_layer(const Rewriting& at);
 /// A transposed convolution, as a convolution of data with zeros between its elements.
 Value transposed_as_convolution(const Rewriting& at);
 /// The weights' gradient, as a convolution that sums over the batch.

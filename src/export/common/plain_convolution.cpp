@@ -107,6 +107,16 @@ Value convolution_as_product(const Rewriting& at) {
   return channels_first(reshape(result, joined(joined({shape[0]}, found), {shape[1]})));
 }
 
+Value as_image_layer(const Rewriting& at) {
+  std::vector<Value> operands;
+  for (const Value x : at.operands) operands.push_back(unsqueeze(x, 2));
+  Window window = window_of(at.node.attributes, 1);
+  window = {{1, window.stride[0]}, {1, window.dilation[0]}, {0, window.pad_before[0]}, {0, window.pad_after[0]}};
+  Attributes attributes = attributes_of(window).with("groups", at.node.attributes.integer("groups"));
+  if (at.node.op == Op::ConvTranspose) attributes = attributes.with("size", Shape{1, at.node.type.shape[2]});
+  return squeeze(at.graph.add(at.node.op, operands, attributes), {2});
+}
+
 Value transposed_as_convolution(const Rewriting& at) {
   Value x = at.operands[0];
   Value weights = at.operands[1];

@@ -105,6 +105,7 @@ std::optional<Value> plain_function(const Rewriting& at) {
     case Op::Atan2: return plain_atan2(x, y);
     case Op::Sinh: return where(abs(x) < 20, (expm1(x) - expm1(-x)) * 0.5, with_sign_of(x, half_exponential(x)));
     case Op::Cosh: return half_exponential(x) + 0.25 / half_exponential(x);
+    case Op::Tanh: return where(abs(x) > 20, sign(x), expm1(x * 2) / (expm1(x * 2) + 2));
     case Op::Asinh: return plain_asinh(x);
     case Op::Acosh: return plain_acosh(x);
     case Op::Atanh: return (log1p(x) - log1p(-x)) * 0.5;
