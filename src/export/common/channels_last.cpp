@@ -111,12 +111,13 @@ Value in_channels_last(const Rewriting& at) {
   return permute(as_is(Op::Permute, std::vector{layer}, {{"order", last}}), first);
 }
 
-std::optional<Value> sink(const Rewriting& at) {
+std::optional<Value> sink(const Rewriting& at, int64_t max_reordered) {
   const Op op = at.node.op;
   if (op == Op::Conv || op == Op::ConvTranspose || op == Op::MaxPool || op == Op::AvgPool || op == Op::Resize)
     return in_channels_last(at);
   if (op == Op::Permute) return moved(at.operands[0], at.node.attributes.integers("order"));
-  if (op == Op::MatMul) return product_under(at.operands[0], at.operands[1]);
+  if (op == Op::MatMul && is_less(max_reordered, product(at.operands[1].shape())) == 0)
+    return product_under(at.operands[0], at.operands[1]);
   const bool is_pointwise = info(op).kind == OpKind::Pointwise;
   const auto leader = std::ranges::find_if(at.operands, [&](Value x) {
     return is_loose_permutation(x) && (!is_pointwise || x.shape() == at.node.type.shape);
@@ -131,7 +132,10 @@ std::optional<Value> sink(const Rewriting& at) {
 
 }  // namespace
 
-Graph sink_permutations(const Graph& graph) { return remove_dead_nodes(merge_duplicates(rewrite(graph, sink))); }
+Graph sink_permutations(const Graph& graph, int64_t max_reordered) {
+  return remove_dead_nodes(
+      merge_duplicates(rewrite(graph, [&](const Rewriting& at) { return sink(at, max_reordered); })));
+}
 
 std::optional<Value> channels_last_layer(Value x) {
   return x.op() == Op::Permute && is_as_is(x.node()) ? std::optional(x.operand(0)) : std::nullopt;

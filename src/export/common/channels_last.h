@@ -7,7 +7,8 @@ namespace kiln::exporting {
 /// Moves each permutation past the operators that can work in any order of axes, until it meets its inverse.
 /// Every convolution, pool and resize that is left becomes a `channels_last_layer`. No pass that joins permutations
 /// may follow.
-Graph sink_permutations(const Graph& graph);
+/// A linear layer's weights are reordered to suit only up to `max_reordered` elements, since that copies them.
+Graph sink_permutations(const Graph& graph, int64_t max_reordered = 1 << 20);
 
 /// If `x` is a layer's result in channels-last order, that layer. Its first operand is a permutation of its
 /// channels-last data, so a target writes neither permutation.

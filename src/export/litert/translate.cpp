@@ -50,7 +50,9 @@ constexpr std::pair<Op, Kernel> kDirect[] = {
     {Op::LogSoftmax, Kernel::LogSoftmax},
 };
 
-Graph arranged(const Graph& lowered) { return limit_ranks(sink_permutations(with_constants_folded(lowered))); }
+Graph arranged(const Graph& lowered) {
+  return limit_ranks(sink_permutations(with_constants_folded(lowered), kMaxElements));
+}
 
 Type held_type(const Type& type) { return {held(type.dtype), type.shape}; }
 Type type_of(const Tensor& value) { return {value.dtype(), to_shape(value.shape())}; }
