@@ -15,7 +15,7 @@ Module with_backward_pass(const Checkpoint& checkpoint, bool accumulates) {
   require<InputError>(step != module.methods.end(), "There is no method 'step' to train.");
   Method forward = std::move(*step);
   module.methods.erase(step);
-  forward.graph = expand_composites(forward.graph, has_gradient_rule);
+  forward.graph = narrow_to_slices(expand_composites(forward.graph, has_gradient_rule));
   if (accumulates) {
     module.methods.push_back(accumulation_step(forward, checkpoint.optimizer, module.state));
     module.methods.push_back(accumulated_update(checkpoint.optimizer, module.state));

@@ -23,6 +23,10 @@ Graph fold_constants(const Graph& graph);
 /// convolution or matrix product before it.
 Graph fold_scales(const Graph& graph);
 
+/// Where only one slice of a value is read, as of a transformer's last block, computes only that. It keeps gradient
+/// markers.
+Graph narrow_to_slices(const Graph& graph);
+
 /// Keeps one of each set of nodes with the same operator, operands and attributes.
 Graph merge_duplicates(const Graph& graph);
 

@@ -46,6 +46,7 @@ void optimize(Module& module, const StageObserver& observer) {
   stage("simplify", {simplify, merge_duplicates});
   stage("fold-constants", {fold_constants});
   stage("fold-scales", {fold_scales, fold_constants});
+  stage("narrow", {narrow_to_slices});
   stage("merge-duplicates", {simplify, merge_duplicates});
 }
 

@@ -57,6 +57,24 @@ TEST_F(Passes, AScaleAlongAnotherAxisStays) {
 
 TEST_F(Passes, AnInfiniteScaleStays) { EXPECT_EQ(optimized(convolve(x) * HUGE_VAL), "conv mul"); }
 
+TEST_F(Passes, OnlyTheRowsThatAreReadAreComputed) {
+  const auto weights = [&](const Sizes& shape) { return constant(test.graph, test.reals(shape)); };
+  const Value tokens = matmul(x, weights({x.size(2).constant(), 4}));
+  const Value mixed = test.graph.add(Op::Attention, {tokens, tokens, tokens, weights({1, 3, 3})}, {{"scale", 0.1}});
+  const Value normal = test.graph.add(Op::LayerNorm, {mixed, weights({4}), weights({4})}, {{"epsilon", 1e-5}});
+  const Value rows = reshape(transpose(normal, 0, 1), {x.size(0) * 3, 4});
+  const Value block = tokens + transpose(reshape(tanh(matmul(rows, weights({4, 4}))), {3, x.size(0), 4}), 0, 1);
+  optimized(slice(block, 1, 2, 1));
+  const Graph narrow = narrow_to_slices(test.graph);
+  for (Op op : {Op::Attention, Op::LayerNorm, Op::Tanh}) {
+    EXPECT_EQ(product(std::ranges::find(narrow.nodes(), op, &Node::op)->type.shape), x.size(0) * 4) << to_text(op);
+  }
+  // Two different slices, and a slice along a normalised axis, need the whole.
+  optimized(slice(block, 1, 0, 1) + slice(block, 1, 1, 1));
+  optimized(slice(block, 2, 1, 2));
+  optimized(slice(normal, 2, 1, 2));
+}
+
 TEST_F(Passes, DuplicatesAndDeadNodesGo) {
   tanh(x);
   EXPECT_EQ(optimized(exp(x + 2) * exp(x + 2) * 1 + 0), "add exp mul");
