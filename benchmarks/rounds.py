@@ -62,6 +62,16 @@ def _serve(setup: Setup, connection: Connection) -> None:
     connection.send(_peak_bytes())
 
 
+def _take_turns(connections: Mapping[str, Connection], rounds: int) -> dict[str, list[float]]:
+    turns: dict[str, list[float]] = {name: [] for name in connections}
+    for _ in range(rounds):
+        for name, connection in connections.items():
+            time.sleep(_REST_SECONDS)
+            connection.send(True)
+            turns[name].append(connection.recv())
+    return turns
+
+
 def compete(setups: Mapping[str, Setup], rounds: int) -> dict[str, Measurement]:
     context = multiprocessing.get_context("spawn")
     connections, measurements = {}, {}
@@ -70,11 +80,8 @@ def compete(setups: Mapping[str, Setup], rounds: int) -> dict[str, Measurement]:
         context.Process(target=_serve, args=(setup, theirs)).start()
         theirs.close()
         measurements[name] = Measurement(*connections[name].recv())
-    for _ in range(rounds):
-        for name, connection in connections.items():
-            time.sleep(_REST_SECONDS)
-            connection.send(True)
-            measurements[name].turns.append(connection.recv())
+    for name, turns in _take_turns(connections, rounds).items():
+        measurements[name].turns = turns
     for name, connection in connections.items():
         connection.send(False)
         measurements[name].peak_bytes = connection.recv()

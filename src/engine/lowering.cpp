@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "engine/fused_updates.h"
+#include "engine/movement.h"
 #include "engine/sharing.h"
 #include "ir/builder.h"
 #include "ir/strided.h"
@@ -22,7 +23,10 @@ Launch bind_copy(const Site& site) {
 }  // namespace
 
 Lowering::Lowering(const Graph& graph, const StateSlots& state)
-    : graph_(graph), state_(state), uses_(graph.use_counts()), values_(graph.size()) {
+    : graph_(graph), state_(state), uses_(graph.use_counts()), last_user_(graph.size(), -1), values_(graph.size()) {
+  for (NodeId id = 0; id < graph.size(); ++id) {
+    for (NodeId operand : graph[id].operands) last_user_[operand] = id;
+  }
   constexpr int64_t kTypicalSize = 256;
   for (const Symbol& symbol : graph.symbols)
     typical_symbols_.push_back(std::max(symbol.min, std::min(kTypicalSize, symbol.max)));
@@ -95,7 +99,14 @@ View Lowering::gather(NodeId id, const Sizes& order) {
 
 View Lowering::view(NodeId id) {
   settle(id);
-  return values_[id].view ? *values_[id].view : gather(id, row_major(graph_[id].type.rank()));
+  if (values_[id].view) return *values_[id].view;
+  // Any order will do, so the copy need not transpose.
+  const Sizes plain = row_major(graph_[id].type.rank());
+  for (int64_t axis = std::ssize(plain); axis-- > 0;) {
+    const std::optional<Regrouped> arranged = permuted(values_[id].regrouped.value(), with_innermost(plain, axis));
+    if (arranged && arranged->source.strides.back() == 1) return gather(id, with_innermost(plain, axis));
+  }
+  return gather(id, plain);
 }
 
 View Lowering::dense(NodeId id, const Sizes& order) {
@@ -129,6 +140,34 @@ Sizes Lowering::order_of(const View& view) const {
   Sizes order = row_major(ranks.size());
   std::ranges::stable_sort(order, [&](int64_t a, int64_t b) { return ranks[a] > ranks[b]; });
   return order;
+}
+
+std::optional<Sizes> Lowering::order_wished_for(NodeId id) const {
+  // The node's axes that are longer than one, in the order that each later view has them.
+  const auto long_axes = [&](NodeId of) {
+    Sizes axes = row_major(graph_[of].type.rank());
+    std::erase_if(axes, [&](int64_t axis) { return graph_[of].type.shape[axis] == 1; });
+    return axes;
+  };
+  Sizes order = long_axes(id);
+  for (NodeId at = id; uses_[at] == 1 && last_user_[at] > at; at = last_user_[at]) {
+    const Node& user = graph_[last_user_[at]];
+    const Sizes before = long_axes(at);
+    const Sizes after = long_axes(last_user_[at]);
+    if (user.op == Op::Permute) {
+      const Sizes earlier = order;
+      for (size_t i = 0; i < after.size(); ++i) {
+        order[i] = earlier[std::ranges::find(before, user.attributes.integers("order")[after[i]]) - before.begin()];
+      }
+    } else if (user.op != Op::Reshape || after.size() > before.size()) {
+      break;
+    } else if (after.size() < before.size()) {
+      Sizes whole = row_major(graph_[id].type.rank());
+      for (int64_t axis : order) whole = with_innermost(whole, axis);
+      return whole;
+    }
+  }
+  return std::nullopt;
 }
 
 void Lowering::lower_view(NodeId id) {
@@ -179,6 +218,7 @@ void Lowering::lower(NodeId id) {
   if (info(node.op).kind == OpKind::View) return lower_view(id);
   if (fuse_into_layer(*this, id) || lower_pointwise(*this, id)) return;
   close_stores();
+  if (lower_cached_attention(*this, id)) return;
   if (!lower_layer(*this, id) && !lower_rows(*this, id) && !lower_movement(*this, id)) lower_to_reference(*this, id);
 }
 

@@ -43,6 +43,8 @@ class Lowering {
   View contiguous_along(NodeId id, int64_t axis);
   /// The axes from the largest stride to the smallest.
   Sizes order_of(const View& view) const;
+  /// The order in which a node is best made so that a later reshape of it needs no copy, if there is such a reshape.
+  std::optional<Sizes> order_wished_for(NodeId id) const;
 
   View allocate(const Type& type, const Sizes& order);
   void define(NodeId id, View view);
@@ -78,6 +80,7 @@ class Lowering {
   const Graph& graph_;
   const StateSlots& state_;
   std::vector<int> uses_;
+  std::vector<NodeId> last_user_;
   std::vector<Lowered> values_;
   std::map<NodeId, const StateSlot*> stored_;
   std::map<int, View> state_views_;

@@ -22,7 +22,8 @@ Attention::Attention(AttentionShape shape, const Machine& machine)
       strip_rows_(4 * int64_t{machine.micro->tile_rows}),  // small enough that a strip's scores stay in L1
       keys_(scratch_.add(shape_.depth * weight_stride_, machine.threads())),
       values_(scratch_.add(weight_stride_ * round_up(shape_.value_depth, kMaxLanes), machine.threads())),
-      weights_(scratch_.add(strip_rows_ * weight_stride_, machine.threads())) {}
+      weights_(scratch_.add(strip_rows_ * weight_stride_, machine.threads())),
+      factors_(scratch_.add(shape_.queries, machine.threads())) {}
 
 template <class T>
 Pixels<T> Attention::matrix_of(T* first, const MatrixStack& stack, int64_t head, int64_t row) const {
@@ -57,20 +58,28 @@ void Attention::multiply(Pixels<const float> a, int64_t rows, const Packed& b, i
   }
 }
 
-int64_t Attention::weigh(const AttentionCall& call, int64_t head, Range queries, const Packed& keys,
-                         float* weights) const {
-  const auto seen_by = [&](int64_t query) { return shape_.causal ? std::min(query + 1, shape_.keys) : shape_.keys; };
-  const int64_t seen = seen_by(queries.end - 1);
+int64_t Attention::weigh(const AttentionCall& call, int64_t head, Range queries, const Packed& keys, float* weights,
+                         float* factors) const {
+  const int64_t first_seen = shape_.causal ? queries.begin + 1 : shape_.keys;
+  const int64_t seen = shape_.causal ? std::min(queries.end, shape_.keys) : shape_.keys;
   multiply(matrix_of(call.query, shape_.query, head, queries.begin), queries.size(), keys, shape_.depth, seen,
            {weights, weight_stride_});
-  const float* mask = call.mask != nullptr ? matrix_of(call.mask, shape_.mask, head).first : nullptr;
-  for (int64_t query = queries.begin; query < queries.end; ++query) {
-    float* row = weights + (query - queries.begin) * weight_stride_;
-    machine_.micro->softmax_row({row, row, seen_by(query), SoftmaxKind::Safe, shape_.scale,
-                                 mask != nullptr ? mask + query * shape_.mask.row : nullptr});
-    std::fill(row + seen_by(query), row + seen, 0.0F);
-  }
+  const float* mask = call.mask != nullptr ? matrix_of(call.mask, shape_.mask, head, queries.begin).first : nullptr;
+  machine_.micro->exponentiate_scores({{weights, weight_stride_},
+                                       {mask, shape_.mask.row},
+                                       queries.size(),
+                                       first_seen,
+                                       shape_.keys,
+                                       shape_.scale,
+                                       factors});
   return seen;
+}
+
+void Attention::scale_rows(Rows<float> rows, const float* factors, int64_t count, int64_t columns) const {
+  for (int64_t i = 0; i < count; ++i) {
+    machine_.micro->finish_scaled_row(rows.first + i * rows.stride, factors[i], rows.first + i * rows.stride, columns,
+                                      {});
+  }
 }
 
 void Attention::run(const AttentionCall& call) const {
@@ -88,9 +97,11 @@ void Attention::run(const AttentionCall& call) const {
     float* weights = weights_.in(call.scratch, slot);
     for (int64_t first = piece.begin; first < piece.end; first += strip_rows_) {
       const Range strip{first, std::min(first + strip_rows_, piece.end)};
-      const int64_t seen = weigh(call, head, strip, keys, weights);
-      multiply({weights, weight_stride_, 1}, strip.size(), values, seen, shape_.value_depth,
-               {matrix_of(call.result, shape_.result, head, first).first, shape_.result.row});
+      float* factors = factors_.in(call.scratch, slot);
+      const int64_t seen = weigh(call, head, strip, keys, weights, factors);
+      const Rows<float> results{matrix_of(call.result, shape_.result, head, first).first, shape_.result.row};
+      multiply({weights, weight_stride_, 1}, strip.size(), values, seen, shape_.value_depth, results);
+      scale_rows(results, factors, strip.size(), shape_.value_depth);
     }
   });
 }
@@ -125,7 +136,8 @@ void AttentionGradient::run(const AttentionCall& call, const std::array<float*, 
       const Range block = share(shape_.queries, blocks, number);
       const int64_t rows = block.size();
       const Pixels<const float> incoming = matrix_of<const float>(call.result, shape_.result, head, block.begin);
-      const int64_t seen = weigh(call, head, block, key_columns, weights);
+      const int64_t seen = weigh(call, head, block, key_columns, weights, area(factors_));
+      scale_rows({weights, weight_stride_}, area(factors_), rows, seen);
       multiply(incoming, rows, value_columns, shape_.value_depth, seen, {scores, weight_stride_});
       for (int64_t at = 0; at < rows * weight_stride_; at += weight_stride_) {
         machine_.micro->softmax_gradient_row(weights + at, scores + at, seen, shape_.scale);

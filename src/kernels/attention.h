@@ -56,8 +56,11 @@ class Attention {
   Packed pack(Pixels<const float> matrix, int64_t depth, int64_t columns, float* to) const;
   void multiply(Pixels<const float> a, int64_t rows, const Packed& b, int64_t depth, int64_t columns, Rows<float> c,
                 bool accumulate = false) const;
-  /// Fills `weights` with the probabilities of some queries, and returns how many keys any of them sees.
-  int64_t weigh(const AttentionCall& call, int64_t head, Range queries, const Packed& keys, float* weights) const;
+  /// Fills `weights` with the probabilities of some queries, each row still to be scaled by its one of `factors`.
+  /// Returns how many keys any of them sees.
+  int64_t weigh(const AttentionCall& call, int64_t head, Range queries, const Packed& keys, float* weights,
+                float* factors) const;
+  void scale_rows(Rows<float> rows, const float* factors, int64_t count, int64_t columns) const;
 
   AttentionShape shape_;
   Machine machine_;
@@ -65,7 +68,7 @@ class Attention {
   int64_t heads_;
   int64_t weight_stride_;
   int64_t strip_rows_;
-  Area<> keys_, values_, weights_;
+  Area<> keys_, values_, weights_, factors_;
 };
 
 /// The gradients of the query, key and value, whose columns are contiguous. It works the probabilities out again

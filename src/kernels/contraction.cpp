@@ -8,6 +8,9 @@ namespace {
 
 // Deep enough that loading and storing C is a small part of a tile, shallow enough to leave L2 room for A's rows.
 constexpr int64_t kBlockDepth = 768;
+// A weight gradient steps through the rows of both operands. So few of them keep a panel in L1, and cannot overfill
+// the sets of L2 that they all fall in.
+constexpr int64_t kTransposedBlockDepth = 128;
 
 // A stretch of the depth: whole runs of A's innermost loop, or part of one.
 struct DepthBlock {
@@ -63,7 +66,7 @@ class Gemm : public Layer {
         columns_(shape.columns),
         bias_per_batch_(shape.bias_per_batch),
         panels_(columns_.size, micro_),
-        blocks_(depth_blocks(a_depth_, kBlockDepth)) {
+        blocks_(depth_blocks(a_depth_, std::abs(a_depth_.step()) > 1 ? kTransposedBlockDepth : kBlockDepth)) {
     for (int64_t k = 0; k < depth(); k += a_depth_.run()) segments_.push_back(a_depth_.offset(k));
     int64_t block_depth = 0;
     for (const DepthBlock& block : blocks_) block_depth = std::max(block_depth, block.depth());
@@ -182,6 +185,30 @@ class Gemm : public Layer {
     return source_of(weights, next.entry, next.panels.begin, blocks_[next.blocks.begin]);
   }
 
+  // The memory that a block of A comes from, unless it is too large to wait in L2 beside the present one.
+  Prefetch source_of(const float* x, const Task& task, const DepthBlock& block) const {
+    constexpr int64_t kPiece = 256;
+    if (block.depth() == 0) return {};
+    const auto offset = [&](int64_t row, int64_t k) { return a_rows_.offset(row) + a_depth_.offset(k); };
+    const int64_t first = offset(task.rows.begin, block.first);
+    const int64_t span = offset(task.rows.end - 1, block.first + block.depth() - 1) + 1 - first;
+    Prefetch source{x + a_batch_.offset(task.entry) + first, kPiece * kFloatBytes, span / kPiece, kPiece * kFloatBytes};
+    if (a_rows_.is_linear() && a_depth_.is_linear() && span > task.rows.size() * block.depth()) {
+      const bool by_rows = a_depth_.step() == 1;
+      source = {source.first, (by_rows ? block.depth() : task.rows.size()) * kFloatBytes,
+                by_rows ? task.rows.size() : block.depth(), (by_rows ? a_rows_.step() : a_depth_.step()) * kFloatBytes};
+    }
+    return source.count > 0 && source.count * source.bytes <= l2_floats() * kFloatBytes * 2 / 5 ? source : Prefetch();
+  }
+
+  Prefetch next_rows(const float* x, int64_t index, const Task& task, int64_t block) const {
+    if (block + 1 < task.blocks.end) return source_of(x, task, blocks_[block + 1]);
+    if (index + 1 == task_count()) return {};
+    const Task next = task_at(index + 1);
+    const bool is_same = next.entry == task.entry && next.rows.begin == task.rows.begin && next.blocks.begin == block;
+    return is_same ? Prefetch() : source_of(x, next, blocks_[next.blocks.begin]);
+  }
+
   template <class T>
   static Rows<T> rows_of(T* matrix, const Walk& walk, Range range, int64_t* table) {
     if (walk.is_linear()) return {matrix + range.begin * walk.step(), walk.step()};
@@ -242,8 +269,10 @@ class Gemm : public Layer {
                            .depth = block.length,
                            .c = c_rows,
                            .accumulate = number > task.blocks.begin};
+      product.c_is_near = product.accumulate && task.rows.size() * task.panels.size() * panels_.width() <= l2_floats();
       product.a.first += block.skipped * a_depth_.step();
       if (packs_a_) pack_a(a, task.rows, block, a_block_.in(call.scratch, slot), product);
+      const Prefetch ahead = next_rows(call.x, index, task, number);
       for (int64_t panel = task.panels.begin; panel < task.panels.end; ++panel) {
         point_at_b(call, task.entry, panel, block, slot, product);
         product.columns = panels_.columns(panel);
@@ -255,7 +284,10 @@ class Gemm : public Layer {
         // The addend goes in first, because it may be the very memory that C is written to.
         if (product.accumulate) product.epilogue.bias = product.epilogue.addend = nullptr;
         if (number + 1 < task.blocks.end) product.epilogue.activation = Activation::None;
-        product.prefetch = next_source(call.weights, index, task, number, panel);
+        product.next_b = next_source(call.weights, index, task, number, panel);
+        const Range pieces = share(ahead.count, task.panels.size(), panel - task.panels.begin);
+        product.next_a = {static_cast<const char*>(ahead.first) + pieces.begin * ahead.stride, ahead.bytes,
+                          pieces.size(), ahead.stride};
         micro_.multiply_panel(product);
       }
     }

@@ -46,7 +46,7 @@ class Walk {
 
 std::unique_ptr<Layer> plan_contraction(const Contraction& shape, const LayerOptions& options, const Machine& machine);
 
-/// Null unless the contraction is one row times a matrix that can be streamed.
+/// Null unless the contraction is one row times a matrix that can be streamed, or a column times a long row.
 std::unique_ptr<Layer> plan_row_product(const Contraction& shape, const LayerOptions& options, const Machine& machine);
 
 }  // namespace kiln::kernels

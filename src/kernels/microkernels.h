@@ -55,7 +55,8 @@ struct PanelProduct {
   Rows<float> c;
   bool accumulate = false;
   Epilogue epilogue;
-  Prefetch prefetch;
+  Prefetch next_b;
+  Prefetch next_a;
   /// Whether C is scratch memory that is in cache already.
   bool c_is_near = false;
 };
@@ -209,6 +210,20 @@ struct SoftmaxRow {
   const float* mask = nullptr;
 };
 
+/// Turns rows of attention's scores into `exp(x * scale + mask - the row's maximum)` in place, and gives for each row
+/// the factor that makes it sum to one. Rows are padded to whole vectors. Each row sees one more score than the last,
+/// from `length` up to `most`.
+struct ScoreRows {
+  Rows<float> scores;
+  Rows<const float> mask;  // may be null
+  int64_t rows;
+  int64_t length;
+
+  int64_t most;
+  float scale;
+  float* factors;
+};
+
 struct LayerNormRow {
   const float* x;
   const float* weight;
@@ -250,6 +265,8 @@ struct Microkernels {
   /// `y[row] = x . matrix row`
   void (*dot_rows)(Rows<const float> matrix, int64_t rows, const float* x, int64_t depth, float* y);
   void (*finish_row)(float* y, int64_t columns, const Epilogue&);
+  /// The same for sums that are `x * factor`.
+  void (*finish_scaled_row)(const float* x, float factor, float* y, int64_t columns, const Epilogue&);
 
   WinogradKernels winograd[kWinogradVariants];
   void (*depthwise_row)(const DepthwiseRow&);
@@ -269,6 +286,7 @@ struct Microkernels {
   void (*add_column_sums)(const float* block, int64_t rows, int64_t columns, double* totals);
 
   void (*softmax_row)(const SoftmaxRow&);
+  void (*exponentiate_scores)(const ScoreRows&);
   void (*layer_norm_row)(const LayerNormRow&);
   /// Turns the gradient of a softmax's result `y` into that of its input, times `scale`.
   void (*softmax_gradient_row)(const float* y, float* gradient, int64_t length, float scale);

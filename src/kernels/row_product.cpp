@@ -1,4 +1,6 @@
 // One row times a matrix reads each weight once, so memory sets its speed and the only gain is in reading less.
+#include <cmath>
+
 #include "kernels/contraction.h"
 
 namespace kiln::kernels {
@@ -79,10 +81,46 @@ class RowProduct : public Layer {
   Area<> sums_;
 };
 
+// One column times one row, which is a linear layer's weight gradient at a batch of one. When it is added in place,
+// rows whose factor is zero, as most are after ReLU and dropout, need not be touched.
+class OuterProduct : public Layer {
+ public:
+  OuterProduct(const Contraction& shape, const Machine& machine)
+      : Layer(machine), a_rows_(shape.rows, &Axis::a), c_rows_(shape.rows, &Axis::c), columns_(shape.columns.size) {}
+
+  std::string name() const override { return "outer_product"; }
+
+  void run(const LayerCall& call) const override {
+    const Epilogue& epilogue = call.epilogue;
+    const bool skips_zeros =
+        epilogue.addend == call.y && epilogue.bias == nullptr && epilogue.activation == Activation::None &&
+        std::isfinite(epilogue.scale) &&
+        std::all_of(call.weights, call.weights + columns_, [](float x) { return std::isfinite(x); });
+    machine_.split(a_rows_.count(), static_cast<double>(a_rows_.count() * columns_) / 4, [&](Range range, int) {
+      for (int64_t row = range.begin; row < range.end; ++row) {
+        const float factor = call.x[a_rows_.offset(row)];
+        if (skips_zeros && factor == 0) continue;
+        const int64_t offset = c_rows_.offset(row);
+        micro_.finish_scaled_row(call.weights, factor, call.y + offset, columns_, shifted(epilogue, 0, offset));
+      }
+    });
+  }
+
+ private:
+  Walk a_rows_;
+  Walk c_rows_;
+  int64_t columns_;
+};
+
 }  // namespace
 
 std::unique_ptr<Layer> plan_row_product(const Contraction& shape, const LayerOptions& options, const Machine& machine) {
   const Walk depth(shape.depth, &Axis::b);
+  constexpr int64_t kLongRow = 256;
+  if (depth.count() == 1 && Walk(shape.batch, &Axis::c).count() == 1 && !options.prepacked && shape.columns.b == 1 &&
+      shape.columns.size >= kLongRow) {
+    return std::make_unique<OuterProduct>(shape, machine);
+  }
   const bool one_row = Walk(shape.batch, &Axis::c).count() * Walk(shape.rows, &Axis::c).count() == 1;
   const bool streams = options.prepacked || (depth.is_linear() && (shape.columns.b == 1 || depth.step() == 1));
   if (!one_row || !streams || depth.count() > INT32_MAX) return nullptr;

@@ -9,8 +9,11 @@ namespace {
 
 // With this few tiles, transforming each weight where it is used beats a pass that stores them all.
 constexpr int64_t kMaxTilesForLateWeights = 128;
-// Weights transformed late come in slices of this many floats at each point, so that a slice stays in L2.
-constexpr int64_t kSliceFloats = 1024;
+
+// Weights transformed late come in slices that leave most of L2 to the tiles and their sums.
+int64_t slice_depth(int64_t points, int64_t width) {
+  return std::max<int64_t>(l2_floats() * 2 / 5 / (points * width) / kMaxLanes, 1) * kMaxLanes;
+}
 
 class Winograd : public Layer {
  public:
@@ -22,10 +25,11 @@ class Winograd : public Layer {
         panels_(shape.outputs, micro_),
         prepacked_(options.prepacked),
         late_weights_(!prepacked_ && tiles_.count() <= kMaxTilesForLateWeights),
-        slice_inputs_(std::min(kSliceFloats / panels_.width(), shape.inputs)),
+        slice_inputs_(std::min(slice_depth(tiles_.points(), panels_.width()), shape.inputs)),
         tile_stride_(round_up(shape.inputs, kMaxLanes)) {
     choose_blocks();
     const int64_t block_tiles = divide_up(tiles_.count(), blocks_);
+    streams_inputs_ = block_tiles * tiles_.points() * tile_stride_ > l2_floats() / 3;
     input_stride_ = WinogradTiles::point_stride((shares_inputs_ ? tiles_.count() : block_tiles) * tile_stride_);
     sum_stride_ = WinogradTiles::point_stride(block_tiles * panels_.width());
     inputs_ = scratch_.add(tiles_.points() * input_stride_, shares_inputs_ ? 1 : machine.threads());
@@ -173,8 +177,14 @@ class Winograd : public Layer {
         product.a = {inputs + point * input_stride_ + first, tile_stride_};
         product.b = weights + point * weight_stride;
         product.c = {sums + point * sum_stride_, width};
-        product.prefetch = late_weights_ ? next_weights(call.weights, panel, first, point)
-                                         : Prefetch{product.b + weight_stride, product.depth * width * kFloatBytes};
+        if (streams_inputs_) {
+          const bool is_last = point + 1 == tiles_.points();
+          product.next_a = {
+              is_last ? inputs + (first + step < shape_.inputs ? first + step : 0) : product.a.first + input_stride_,
+              product.depth * kFloatBytes, block.size(), tile_stride_ * kFloatBytes};
+        }
+        product.next_b = late_weights_ ? next_weights(call.weights, panel, first, point)
+                                       : Prefetch{product.b + weight_stride, product.depth * width * kFloatBytes};
         micro_.multiply_panel(product);
       }
     }
@@ -196,6 +206,8 @@ class Winograd : public Layer {
   bool prepacked_;
   bool late_weights_;
   bool shares_inputs_ = false;
+  /// Whether a block of transformed tiles is too large to stay in L2 from one panel to the next.
+  bool streams_inputs_;
   int64_t slice_inputs_;
   int64_t tile_stride_;
   int64_t blocks_ = 1;
@@ -206,7 +218,8 @@ class Winograd : public Layer {
 
 // Estimates in one core's cycles. A vector through a transform costs about this many, loads and stores included.
 constexpr double kTransformCycles = 5;
-constexpr double kWeightTransformCycles = 2.5;
+// Transformed weights go to L2 and back, which costs this many for each float.
+constexpr double kWeightTransformCycles = 0.45;
 constexpr double kMemoryFloatsPerCycle = 1.5;
 
 double product_cycles(double rows, double weights, double lanes) {
@@ -242,7 +255,7 @@ const WinogradKernels* choose_winograd(const ConvShape& shape, const LayerOption
     if (options.prepacked) {
       cycles += product_cycles(count, points * pairs, lanes);
     } else {
-      cycles += points * pairs / lanes * (count / 2 + kWeightTransformCycles) + stored / kMemoryFloatsPerCycle / 2;
+      cycles += points * pairs * (count / 2 / lanes + kWeightTransformCycles) + stored / kMemoryFloatsPerCycle / 2;
     }
     if (cycles >= best_cycles) continue;
     best_cycles = cycles;

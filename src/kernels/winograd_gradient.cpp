@@ -91,8 +91,9 @@ class WinogradWeightGradient : public Layer {
       product.a = {inputs_.in(call.scratch, slice) + point * input_stride_, 1};
       product.b = gradients_.in(call.scratch, panel) + point * gradient_stride_;
       product.c = {sums + point * sum_stride_, width};
-      product.prefetch = depth > kFewTiles ? Prefetch{product.b + gradient_stride_, depth * width * kFloatBytes}
-                                           : tiles_.share_of_weights(call.y, inputs, outputs, point);
+      if (depth > kFewTiles) product.next_a = {product.a.first + input_stride_, depth * kSliceInputs * kFloatBytes};
+      product.next_b = depth > kFewTiles ? Prefetch{product.b + gradient_stride_, depth * width * kFloatBytes}
+                                         : tiles_.share_of_weights(call.y, inputs, outputs, point);
       micro_.multiply_panel(product);
     }
     for (int64_t input = inputs.begin; input < inputs.end; ++input) {

@@ -51,6 +51,22 @@ TEST(MatMul, SkipsAZeroInputOnlyWhenTheWeightsAreFinite) {
   }
 }
 
+TEST(MatMul, AnOuterProductSkipsRowsOnlyWhereThatChangesNothing) {
+  for (float last : {1.0F, INFINITY}) {
+    Case test(0);
+    const Tensor row = test.whole_numbers({1, 300});
+    row.data<float>()[299] = last;
+    test.state["w"].value = test.whole_numbers({40, 300});
+    const Value weights = test.graph.read_state("w", {DType::Float32, {40, 300}});
+    const Value column = maximum(test.input(test.whole_numbers({40, 1})), 0);
+    const Value rate = test.input(Tensor::zeros(DType::Float32, {})) + 2;
+    const Value gradient = matmul(column, test.input(row));
+    const Value updated = gradient * rate + weights;
+    test.graph.state_writes["w"] = updated.id();
+    EXPECT_TRUE(test.expect_match({updated}, 0).contains("outer_product"));
+  }
+}
+
 TEST(MatMul, KeepsANaNInEveryLane) {
   for (int64_t place = 0; place < 70; ++place) {
     Case test(static_cast<int>(place));

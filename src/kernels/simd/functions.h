@@ -52,6 +52,12 @@ KILN_INLINE Vec exponential_term(Vec x) {
   return split.power * power_of_two(bits_of(split.rounded));
 }
 
+/// The same for x <= 0. Results below 1e-26 are zero, since subnormal products with them would be very slow.
+KILN_INLINE Vec decay(Vec x) {
+  const SplitExponential split(x);
+  return x < -60.0F ? Vec{} : split.power * power_of_two(bits_of(split.rounded));
+}
+
 KILN_INLINE Vec sigmoid(Vec x) { return 1.0F / (1.0F + exponential_term(-x)); }
 
 KILN_INLINE Vec silu(Vec x) { return x / (1.0F + exponential_term(-x)); }

@@ -17,12 +17,12 @@ constexpr int64_t kChunk = 16;
 // Asks for the next call's memory a few lines at a time, so that its traffic is spread under this call's arithmetic.
 class Cursor {
  public:
-  Cursor(const Prefetch& ahead, int64_t chunks)
-      : piece_(static_cast<const char*>(ahead.first)),
-        stride_(ahead.stride),
-        piece_bytes_(ahead.bytes + (ahead.bytes > 0 ? reinterpret_cast<intptr_t>(piece_) % kLineBytes : 0)),
-        left_((piece_bytes_ + kLineBytes - 1) / kLineBytes * ahead.count),
-        rate_(left_ <= chunks ? 1 : (left_ - 1) / (chunks + (chunks == 0 ? 1 : 0)) + 1) {}
+  Cursor(const Prefetch& first, const Prefetch& second, int64_t chunks) : second_(second) {
+    const int64_t lines = lines_of(first) + lines_of(second);
+    rate_ = lines <= chunks ? 1 : (lines - 1) / (chunks + (chunks == 0 ? 1 : 0)) + 1;
+    start(first);
+    if (left_ == 0) start_second();
+  }
 
   KILN_INLINE void advance() {
     if (left_ <= 0) return;
@@ -34,15 +34,37 @@ class Cursor {
       within_ = ends ? 0 : within_;
     }
     left_ -= rate_;
+    if (left_ <= 0) start_second();
   }
 
  private:
+  KILN_INLINE static int64_t bytes_of(const Prefetch& ahead) {
+    return ahead.bytes + (ahead.bytes > 0 ? reinterpret_cast<intptr_t>(ahead.first) & (kLineBytes - 1) : 0);
+  }
+  KILN_INLINE static int64_t lines_of(const Prefetch& ahead) {
+    return (bytes_of(ahead) + kLineBytes - 1) / kLineBytes * ahead.count;
+  }
+
+  KILN_INLINE void start(const Prefetch& ahead) {
+    piece_ = static_cast<const char*>(ahead.first);
+    stride_ = ahead.stride;
+    piece_bytes_ = bytes_of(ahead);
+    left_ = lines_of(ahead);
+    within_ = 0;
+  }
+
+  KILN_INLINE void start_second() {
+    start(second_);
+    second_.count = 0;
+  }
+
+  Prefetch second_;
   const char* piece_;
   int64_t stride_;
   int64_t piece_bytes_;
   int64_t left_;
   int64_t rate_;
-  int64_t within_ = 0;
+  int64_t within_;
 };
 
 template <int kRows, int kVectors, class Body>
@@ -154,7 +176,8 @@ void multiply_panel(const PanelProduct& product) {
   const int64_t tiles = (product.rows + tile_rows(kVectors) - 1) / tile_rows(kVectors);
   const int64_t height = product.rows / tiles;
   const int64_t taller = product.rows % tiles;
-  Cursor cursor(product.prefetch, tiles * product.segment_count * ((product.depth + kChunk - 1) / kChunk));
+  Cursor cursor(product.next_b, product.next_a,
+                tiles * product.segment_count * ((product.depth + kChunk - 1) / kChunk));
   if (taller > 0) tile_of<kVectors>(height + 1)(product, 0, taller, cursor);
   tile_of<kVectors>(height)(product, taller * (height + 1), tiles - taller, cursor);
 }

@@ -34,6 +34,39 @@ namespace {
   }
 }
 
+// Each pass covers all the rows, so that one row's reduction hides behind the next row's work.
+[[gnu::flatten]] void exponentiate_scores(const ScoreRows& request) {
+  const ScoreRows block = request;
+  const auto length_of = [&](int64_t row) { return smaller(block.length + row, block.most); };
+  for (int64_t row = 0; row < block.rows; ++row) {
+    float* scores = block.scores.first + row * block.scores.stride;
+    const float* mask = block.mask.first + (block.mask.first != nullptr ? row * block.mask.stride : 0);
+    Vec tops = splat(-kInfinity);
+    for_each_vector(length_of(row), [&](int64_t i, Part part) {
+      const Vec scaled = load(scores + i) * block.scale;
+      const Vec x = part.keep(mask != nullptr ? scaled + part.load(mask + i) : scaled, -kInfinity);
+      store(scores + i, x);
+      tops = at_least(tops, x);
+    });
+    const float top = fold_lanes(tops, [](Vec a, Vec b) { return at_least(a, b); });
+    block.factors[row] = top == -kInfinity ? 0 : top;
+  }
+  for (int64_t row = 0; row < block.rows; ++row) {
+    float* scores = block.scores.first + row * block.scores.stride;
+    const Vec top = splat(block.factors[row]);
+    Vec sums{};
+    int64_t i = 0;
+    for (const int64_t length = length_of(row); i < length; i += kLanes) {
+      const Vec weights = decay(load(scores + i) - top);
+      store(scores + i, weights);
+      sums += weights;
+    }
+    for (; i < length_of(block.rows - 1); i += kLanes) store(scores + i, Vec{});
+    const float sum = sum_of_lanes(sums);
+    block.factors[row] = sum == 0 ? 0 : 1 / sum;
+  }
+}
+
 // A row's statistics. Its mean is `rough_mean + correction`, kept apart so that a large offset costs no accuracy.
 struct Moments {
   float rough_mean;
@@ -100,6 +133,7 @@ KILN_INLINE Moments moments_of(const float* x, int64_t length, float epsilon) {
 
 void add_row_kernels(Microkernels& table) {
   table.softmax_row = softmax_row;
+  table.exponentiate_scores = exponentiate_scores;
   table.layer_norm_row = layer_norm_row;
   table.softmax_gradient_row = softmax_gradient_row;
   table.layer_norm_gradient_row = layer_norm_gradient_row;

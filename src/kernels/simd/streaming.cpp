@@ -161,11 +161,15 @@ void dot_rows(Rows<const float> matrix, int64_t rows, const float* x, int64_t de
   for (; row < rows; ++row) dot_some<1>(matrix, row, x, depth, y);
 }
 
-void finish_row(float* y, int64_t columns, const Epilogue& epilogue) {
-  for_each_vector(columns,
-                  [&](int64_t i, Part part) { part.store(y + i, finish(part.load(y + i), epilogue, i, i, part)); });
+void finish_scaled_row(const float* x, float factor, float* y, int64_t columns, const Epilogue& request) {
+  const Epilogue epilogue = request;
+  for_each_vector(columns, [&](int64_t i, Part part) {
+    part.store(y + i, finish(part.load(x + i) * factor, epilogue, i, i, part));
+  });
   if (runs_after_store(epilogue.activation)) activate(epilogue.activation, y, columns);
 }
+
+void finish_row(float* y, int64_t columns, const Epilogue& epilogue) { finish_scaled_row(y, 1, y, columns, epilogue); }
 
 }  // namespace
 
@@ -174,6 +178,7 @@ void add_streaming_kernels(Microkernels& table) {
   table.combine_rows = combine_rows;
   table.dot_rows = dot_rows;
   table.finish_row = finish_row;
+  table.finish_scaled_row = finish_scaled_row;
 }
 
 }  // namespace kiln::kernels::KILN_ISA

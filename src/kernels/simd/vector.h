@@ -161,6 +161,10 @@ KILN_INLINE T* row_at(const Rows<T>& rows, int64_t row) {
   return rows.first + (rows.offsets != nullptr ? rows.offsets[row] : row * rows.stride);
 }
 
+KILN_INLINE bool has_window(const DepthwiseRow& row, int taps, int stride) {
+  return row.tap_columns == taps && row.stride == stride && (row.dilation == 1 || taps == 1);
+}
+
 // Each file in this folder fills its own part of the table.
 void add_matrix_kernels(Microkernels& table);
 void add_streaming_kernels(Microkernels& table);

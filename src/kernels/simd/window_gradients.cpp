@@ -4,50 +4,83 @@
 namespace kiln::kernels::KILN_ISA {
 namespace {
 
-// Up to kTaps neighbouring taps share each load of the gradient, and their sums hide each other's latency.
-template <int kTaps>
-KILN_INLINE void add_tap_products(const DepthwiseRow& row, const float* x, int64_t channel, int64_t first_tap,
-                                  float* sums, int64_t sum_stride) {
-  const Part part(row.channels - channel);
-  const int64_t left = first_tap * row.dilation - row.pad;
-  const int64_t reach = int64_t{kTaps - 1} * row.dilation;
-  Vec totals[kTaps] = {};
-  for (int64_t pixel = 0, column = left; pixel < row.y_width; ++pixel, column += row.stride) {
-    const Vec gradient = part.load(row.y + pixel * row.y_stride + channel);
-    const auto add = [&](int tap) __attribute__((always_inline)) {
-      totals[tap] += gradient * part.load(x + (column + tap * row.dilation) * row.x.column_stride);
-    };
-    if (column >= 0 && column + reach < row.width) {
-      KILN_UNROLL
-      for (int tap = 0; tap < kTaps; ++tap) add(tap);
-      continue;
-    }
+// Pixels go in strips with all their channels, which reads memory in order; the sums wait in L1 meanwhile.
+constexpr int64_t kStrip = 8;
+
+// Each input vector is loaded once and feeds every tap that reads it.
+template <int kTaps, int kStride, bool kAtEdge>
+KILN_INLINE void add_strip(const DepthwiseRow& row, int64_t first, Pixels<float> sums) {
+  constexpr int kSpan = (kStrip - 1) * kStride + kTaps;
+  const int64_t left = first * kStride - row.pad;
+  const int64_t count = row.y_width - first;
+  uint32_t inside = 0;
+  for (int i = 0; kAtEdge && i < kSpan; ++i) inside |= left + i >= 0 && left + i < row.width ? 1U << i : 0;
+  for (int64_t channel = 0; channel < row.channels; channel += kLanes) {
+    const Part part(row.channels - channel);
+    Vec gradients[kStrip];
     KILN_UNROLL
-    for (int tap = 0; tap < kTaps; ++tap) {
-      if (column + tap * row.dilation >= 0 && column + tap * row.dilation < row.width) add(tap);
+    for (int i = 0; i < kStrip; ++i)
+      gradients[i] = kAtEdge && i >= count ? Vec{} : part.load(row.y + (first + i) * row.y_stride + channel);
+    for (int64_t line = 0; line < row.tap_rows; ++line) {
+      Vec totals[kTaps] = {};
+      int64_t at = line * row.x.row_stride + left * row.x.column_stride + channel;
+      KILN_UNROLL
+      for (int i = 0; i < kSpan; ++i, at += row.x.column_stride) {
+        if (kAtEdge && (inside >> i & 1) == 0) continue;
+        const Vec x = part.load(row.x.first + at);
+        KILN_UNROLL
+        for (int tap = 0; tap < kTaps; ++tap) {
+          const int pixel = (i - tap) / kStride;
+          if (i >= tap && (i - tap) % kStride == 0 && pixel < kStrip && (!kAtEdge || pixel < count))
+            totals[tap] += x * gradients[pixel];
+        }
+      }
+      KILN_UNROLL
+      for (int tap = 0; tap < kTaps; ++tap) {
+        float* sum = sums.first + line * sums.row_stride + tap * sums.column_stride + channel;
+        store(sum, load(sum) + totals[tap]);
+      }
     }
-  }
-  KILN_UNROLL
-  for (int tap = 0; tap < kTaps; ++tap) {
-    float* sum = sums + (first_tap + tap) * sum_stride;
-    store(sum, load(sum) + totals[tap]);
   }
 }
 
-[[gnu::flatten]] void depthwise_gradient_row(const DepthwiseRow& request, Pixels<float> sums) {
+template <int kTaps, int kStride>
+void add_row(const DepthwiseRow& request, Pixels<float> sums) {
   const DepthwiseRow row = request;
-  for (int64_t channel = 0; channel < row.channels; channel += kLanes) {
-    for (int64_t line = 0; line < row.tap_rows; ++line) {
-      const float* x = row.x.first + line * row.x.row_stride + channel;
-      float* line_sums = sums.first + line * sums.row_stride + channel;
-      int64_t tap = 0;
-      for (; tap + 5 <= row.tap_columns; tap += 5)
-        add_tap_products<5>(row, x, channel, tap, line_sums, sums.column_stride);
-      for (; tap + 3 <= row.tap_columns; tap += 3)
-        add_tap_products<3>(row, x, channel, tap, line_sums, sums.column_stride);
-      for (; tap < row.tap_columns; ++tap) add_tap_products<1>(row, x, channel, tap, line_sums, sums.column_stride);
+  for (int64_t first = 0; first < row.y_width; first += kStrip) {
+    const int64_t left = first * kStride - row.pad;
+    if (left >= 0 && left + (kStrip - 1) * kStride + kTaps <= row.width && first + kStrip <= row.y_width) {
+      add_strip<kTaps, kStride, false>(row, first, sums);
+    } else {
+      add_strip<kTaps, kStride, true>(row, first, sums);
     }
   }
+}
+
+void add_any_row(const DepthwiseRow& request, Pixels<float> sums) {
+  const DepthwiseRow row = request;
+  for (int64_t pixel = 0; pixel < row.y_width; ++pixel) {
+    const float* gradient = row.y + pixel * row.y_stride;
+    for (int64_t tap = 0; tap < row.tap_rows * row.tap_columns; ++tap) {
+      const int64_t line = tap / row.tap_columns;
+      const int64_t column = pixel * row.stride + tap % row.tap_columns * row.dilation - row.pad;
+      if (column < 0 || column >= row.width) continue;
+      const float* x = row.x.first + line * row.x.row_stride + column * row.x.column_stride;
+      float* sum = sums.first + line * sums.row_stride + tap % row.tap_columns * sums.column_stride;
+      for_each_vector(row.channels, [&](int64_t i, Part part) {
+        store(sum + i, load(sum + i) + part.load(x + i) * part.load(gradient + i));
+      });
+    }
+  }
+}
+
+void depthwise_gradient_row(const DepthwiseRow& row, Pixels<float> sums) {
+  if (has_window(row, 3, 1)) return add_row<3, 1>(row, sums);
+  if (has_window(row, 3, 2)) return add_row<3, 2>(row, sums);
+  if (has_window(row, 5, 1)) return add_row<5, 1>(row, sums);
+  if (has_window(row, 5, 2)) return add_row<5, 2>(row, sums);
+  if (has_window(row, 7, 1)) return add_row<7, 1>(row, sums);
+  add_any_row(row, sums);
 }
 
 // Calls `visit(number, offset)` for each position of a window.

@@ -98,14 +98,14 @@ void convolve_any_row(const DepthwiseRow& request) {
 }
 
 void depthwise_row(const DepthwiseRow& row) {
-  const auto is = [&](int taps, int stride) {
-    return row.tap_columns == taps && row.stride == stride && row.dilation == 1;
-  };
-  if (is(3, 1)) return convolve_row<3, 1>(row);
-  if (is(3, 2)) return convolve_row<3, 2>(row);
-  if (is(5, 1)) return convolve_row<5, 1>(row);
-  if (is(5, 2)) return convolve_row<5, 2>(row);
-  if (is(7, 1)) return convolve_row<7, 1>(row);
+  if (has_window(row, 3, 1)) return convolve_row<3, 1>(row);
+  if (has_window(row, 3, 2)) return convolve_row<3, 2>(row);
+  if (has_window(row, 5, 1)) return convolve_row<5, 1>(row);
+  if (has_window(row, 5, 2)) return convolve_row<5, 2>(row);
+  if (has_window(row, 7, 1)) return convolve_row<7, 1>(row);
+  // The phases of a strided layer's gradient.
+  if (has_window(row, 1, 1)) return convolve_row<1, 1>(row);
+  if (has_window(row, 2, 1)) return convolve_row<2, 1>(row);
   convolve_any_row(row);
 }
 
