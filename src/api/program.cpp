@@ -99,9 +99,9 @@ std::map<std::string, Tensor> Program::state_dict() const {
 }
 
 void Program::reset_state() const {
-  engine::StateValues fresh = parts_->engine->adopt(parts_->initial_state);
+  
   const auto turn = take_turn(*parts_);
-  std::ranges::move(fresh, parts_->state.begin());
+  parts_->engine->restore(parts_->initial_state, parts_->state);
 }
 
 Program Program::clone() const {

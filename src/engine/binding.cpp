@@ -5,6 +5,12 @@
 namespace kiln::engine {
 namespace {
 
+// A new shape's first call waits for its binding, most of whose cost is allocation.
+void evaluate_into(Sizes& sizes, const Shape& shape, SymbolValues symbols) {
+  sizes.clear();
+  for (const Dim& size : shape) sizes.push_back(size.evaluate(symbols));
+}
+
 // Each arena buffer lives from the first step that touches it to the last.
 Sizes place_buffers(const Plan& plan, SymbolValues symbols, ArenaLayout& layout) {
   std::vector<int> touches(plan.buffers.size());
@@ -18,11 +24,13 @@ Sizes place_buffers(const Plan& plan, SymbolValues symbols, ArenaLayout& layout)
   for (const Step& step : plan.steps) each_arena_buffer(step, [&](int buffer) { ++touches[buffer]; });
   Sizes offsets(plan.buffers.size(), 0);
   Sizes bytes(plan.buffers.size(), -1);
+  Sizes shape;
   for (const Step& step : plan.steps) {
     each_arena_buffer(step, [&](int buffer) {
       if (bytes[buffer] >= 0) return;
       const Type& type = plan.buffers[buffer].type;
-      bytes[buffer] = element_count(evaluate(type.shape, symbols)) * size_of(type.dtype);
+      evaluate_into(shape, type.shape, symbols);
+      bytes[buffer] = element_count(shape) * size_of(type.dtype);
       offsets[buffer] = layout.take(bytes[buffer]);
     });
     each_arena_buffer(step, [&](int buffer) {
@@ -38,25 +46,32 @@ Binding::Binding(const Plan& plan, SymbolValues symbols, const Settings& setting
   ArenaLayout layout;
   const Sizes offsets = place_buffers(plan, symbols, layout);
   int64_t scratch_bytes = 0;
+  std::vector<Array> arrays;
+  steps_.reserve(plan.steps.size());
   for (const Step& step : plan.steps) {
     const size_t first_address = addresses_.size();
-    std::vector<Array> arrays;
+    size_t count = 0;
     for (const std::vector<View>* views : {&step.reads, &step.writes}) {
       for (const View& view : *views) {
         const Buffer& buffer = plan.buffers[view.buffer];
-        const Array& array = arrays.emplace_back(
-            Array{view.dtype, view.offset.evaluate(symbols), evaluate(view.shape, symbols),
-                  evaluate(view.strides, symbols), buffer.storage == Storage::Constant ? &buffer.constant : nullptr});
+        if (count == arrays.size()) arrays.emplace_back();
+        Array& array = arrays[count++];
+        array.dtype = view.dtype;
+        array.offset = view.offset.evaluate(symbols);
+        evaluate_into(array.shape, view.shape, symbols);
+        evaluate_into(array.strides, view.strides, symbols);
+        array.constant = buffer.storage == Storage::Constant ? &buffer.constant : nullptr;
         addresses_.push_back({buffer.storage, buffer.index, offsets[view.buffer] + array.offset * size_of(view.dtype),
                               buffer.constant.bytes()});
       }
     }
     // Judged by the buffer, since a sum over nothing is seen through an empty view and must still write its zeros.
     const auto is_empty = [&](const View& view) {
-      return element_count(evaluate(plan.buffers[view.buffer].type.shape, symbols)) == 0;
+      return std::ranges::any_of(plan.buffers[view.buffer].type.shape, [&](const Dim& size) { return size.evaluate(symbols) == 0; });
     };
     if (std::ranges::all_of(step.writes, is_empty)) continue;
-    steps_.push_back({&step, step.bind({arrays, symbols, settings, packings}), first_address, arrays.back().shape});
+    const std::span own(arrays.data(), count);
+    steps_.push_back({&step, step.bind({own, symbols, settings, packings}), first_address, own.back().shape});
     scratch_bytes = std::max(scratch_bytes, steps_.back().launch.scratch_bytes);
   }
   // Every step has its scratch in the same place, where it is likely still in cache.

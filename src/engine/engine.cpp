@@ -105,6 +105,14 @@ StateValues Engine::adopt(State state) const {
   return values;
 }
 
+void Engine::restore(const State& state, const StateValues& values) const {
+  for (const auto& [name, slot] : slots_) {
+    const Tensor& from = state.at(name).value;
+    kernels::Copy(size_of(from.dtype()), from.shape(), row_major_strides(from.shape()), strides_in(slot), settings().machine)
+        .run(from.bytes(), values[slot.index].bytes());
+  }
+}
+
 Tensor Engine::release(const std::string& name, const StateValues& values) const {
   const Tensor& value = values[slot(name).index];
   return rearranged(value, strides_in(slot(name)), row_major_strides(value.shape()), settings().machine);

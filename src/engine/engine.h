@@ -24,6 +24,8 @@ class Engine {
   /// A copy of the values in the engine's layouts, and the way back.
   StateValues adopt(State state) const;
   Tensor adopt(const std::string& name, const Tensor& value) const;
+  /// Copies `state`, which an earlier `adopt` took, over the values.
+  void restore(const State& state, const StateValues& values) const;
   Tensor release(const std::string& name, const StateValues& values) const;
   State release(const StateValues& values) const;
   const StateSlot& slot(const std::string& name) const { return slots_.at(name); }
