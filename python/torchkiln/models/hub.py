@@ -114,7 +114,7 @@ def describe_transformer(name: str, model: Any, repository: str | None = None) -
 
 def _open_transformer(transformers: Any, repository: Repository, task: str | None) -> NamedModel:
     name = f"hf:{repository.name}"
-    pools = task in (None, "sentence-similarity") and repository.find("modules.json") is not None
+    pools = task in (None, "sentence-similarity") and repository.has("modules.json")
     # A cross-encoder lists its transformer alone.
     pools = pools and any(entry["type"].endswith("Pooling") for entry in repository.json("modules.json"))
     if task == "sentence-similarity" and not pools:

@@ -3,9 +3,11 @@
 import importlib
 import json
 from dataclasses import dataclass
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
+from torchkiln._stages import log
 from torchkiln.errors import FileError
 
 
@@ -17,28 +19,31 @@ class Repository:
     def is_folder(self) -> bool:
         return Path(self.name).is_dir()
 
-    def find(self, name: str) -> Path | None:
+    def file(self, name: str) -> Path:
         if Path(name).is_absolute() or ".." in Path(name).parts:
             raise FileError(f"'{self.name}' refers to '{name}', which is outside it.")
-        if self.is_folder:
-            return path if (path := Path(self.name) / name).is_file() else None
-        if self.name.startswith((".", "/", "~")):
+        if not self.is_folder and self.name.startswith((".", "/", "~")):
             raise FileError(f"Cannot load 'hf:{self.name}': there is no such folder.")
-        hub = importlib.import_module("huggingface_hub")
-        try:
-            return Path(hub.hf_hub_download(self.name, name))
-        except hub.errors.RemoteEntryNotFoundError:
-            return None
-        except hub.errors.LocalEntryNotFoundError:
-            # Out of the hub's reach, a file is absent only if an earlier visit found it so.
-            if hub.try_to_load_from_cache(self.name, name) is None:
-                raise
-            return None
-
-    def file(self, name: str) -> Path:
-        if (path := self.find(name)) is None:
+        if not self.is_folder:
+            return Path(importlib.import_module("huggingface_hub").hf_hub_download(self.name, name))
+        if not (path := Path(self.name) / name).is_file():
             raise FileError(f"'{self.name}' has no {name}.")
         return path
+
+    def has(self, name: str) -> bool:
+        if self.is_folder:
+            return (Path(self.name) / name).is_file()
+        hub = importlib.import_module("huggingface_hub")
+        try:
+            self.file(name)
+        except hub.errors.LocalEntryNotFoundError as error:
+            status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
+            if status != HTTPStatus.NOT_FOUND and hub.try_to_load_from_cache(self.name, name) is None:
+                log.warning("The hub is out of reach, so '%s' is taken to have no %s.", self.name, name)
+            return False
+        except hub.errors.EntryNotFoundError:
+            return False
+        return True
 
     def json(self, name: str) -> Any:
         return json.loads(self.file(name).read_text(encoding="utf-8"))
