@@ -63,14 +63,35 @@ double flops_of(const Node& node, const Site& site) {
   return 2.0 * static_cast<double>(pixels) * static_cast<double>(weights.size());
 }
 
+// Without the axes that only repeat them, so that every batch size shares one packing.
+Array distinct_weights(const Node& node, Array weights) {
+  for (int64_t axis = std::ssize(weights.shape) - 2; node.op == Op::MatMul && axis-- > 0;) {
+    if (weights.strides[axis] != 0 && weights.shape[axis] != 1) continue;
+    weights.shape.erase(weights.shape.begin() + axis);
+    weights.strides.erase(weights.strides.begin() + axis);
+  }
+  return weights;
+}
+
+// One row reads each weight once. A packing then pays only if it turns the matrix so that zero inputs skip rows, and
+// the sums stay in L1.
+bool streams_as_it_lies(const Node& node, const Site& site) {
+  constexpr int64_t kMostSums = 8192;
+  const Array& result = site.arrays.back();
+  if (node.op != Op::MatMul || result.size() != result.shape.back()) return false;
+  return site[1].strides.back() == 1 || (*(site[1].strides.end() - 2) == 1 && result.size() > kMostSums);
+}
+
 Launch bind_layer(const Node& node, const EpiloguePlan& epilogue, const Site& site) {
   const Tensor* constant = node.op == Op::ConvWeightGrad ? nullptr : site[1].constant;
-  const kernels::LayerOptions options{.prepacked = constant != nullptr && !site.settings.low_memory,
-                                      .finite_weights = constant != nullptr && site.packings.is_finite(*constant),
-                                      .winograd = site.settings.winograd};
+  const kernels::LayerOptions options{
+      .prepacked = constant != nullptr && !site.settings.low_memory && !streams_as_it_lies(node, site),
+      .finite_weights = constant != nullptr && site.packings.is_finite(*constant),
+      .winograd = site.settings.winograd};
   const std::shared_ptr<const kernels::Layer> layer = plan_layer(node, site, options);
-  const float* packed =
-      options.prepacked ? site.packings.packed(site[1], message("{} {}", node.op, node.attributes), *layer) : nullptr;
+  const float* packed = options.prepacked ? site.packings.packed(distinct_weights(node, site[1]),
+                                                                 message("{} {}", node.op, node.attributes), *layer)
+                                          : nullptr;
   const auto run = [layer, epilogue, packed, result = site.arrays.size() - 1](const Frame& frame) {
     layer->run(
         {frame.at(0), packed != nullptr ? packed : frame.at(1), frame.at(result), epilogue.in(frame), frame.scratch});
