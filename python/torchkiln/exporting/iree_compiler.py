@@ -1,6 +1,7 @@
 """Runs `iree-compile` as a child process, since it may crash or never finish."""
 
 import contextlib
+import itertools
 import math
 import os
 import shutil
@@ -78,7 +79,7 @@ def _summary(output: str) -> str:
     return "".join(f"\n  {line[:_SHOWN_COLUMNS]}" for line in shown[:_SHOWN_LINES])
 
 
-def _run(command: Sequence[str], timeout: float) -> tuple[int | None, str]:
+def run_tool(command: Sequence[str], timeout: float) -> tuple[int | None, str]:
     """The status, or None past the time limit, and the start of what it printed."""
     with tempfile.TemporaryFile() as output:
         try:
@@ -99,17 +100,29 @@ def _run(command: Sequence[str], timeout: float) -> tuple[int | None, str]:
         return status, output.read(2**20).decode(errors="replace")
 
 
+def _names_parameters(source: Path) -> bool:
+    """The globals come before the functions."""
+    with source.open("rb") as file:
+        head = itertools.takewhile(lambda line: not line.lstrip().startswith(b"func.func"), file)
+        return any(b"= #flow.parameter.named<" in line for line in head)
+
+
 def compile_mlir(source: Path, target: Path, options: CompilerOptions, extra_flags: Sequence[str] = ()) -> None:
     """Weights in a .safetensors file beside the source become part of the result."""
     flags = [*options.flags(), *extra_flags]
-    if (weights := source.with_suffix(".safetensors")).exists():
+    if (weights := source.with_suffix(".safetensors")).exists() and _names_parameters(source):
         flags += [f"--iree-parameter-import=model={weights}", f"--iree-parameter-import-maximum-size={2**62}"]
+    run_compiler(source, target, flags, options.compile_timeout)
+
+
+def run_compiler(source: Path, target: Path, flags: Sequence[str], timeout: float) -> None:
+    """Tries again after a crash or a time-out. `target` changes only on success."""
     with tempfile.TemporaryDirectory(prefix="kiln-") as folder:
         result = Path(folder) / "model.vmfb"
         command = [find_compiler(), os.fspath(source.absolute()), "-o", os.fspath(result), *flags]
         for attempt in range(1, _TRIES + 1):
             result.unlink(missing_ok=True)
-            status, output = _run(command, options.compile_timeout)
+            status, output = run_tool(command, timeout)
             if status == 0 and result.is_file() and result.stat().st_size:
                 with replacing(target) as file, result.open("rb") as compiled:
                     shutil.copyfileobj(compiled, file, 2**22)
@@ -117,7 +130,7 @@ def compile_mlir(source: Path, target: Path, options: CompilerOptions, extra_fla
             if status is not None and 0 <= status < _SIGNAL_STATUS:
                 raise BackendError(f"iree-compile {'failed:' if status else 'wrote no file.'}{_summary(output)}")
             if status is None:
-                cause = f"ran past its limit of {options.compile_timeout:g} s (compile_timeout, --compile-timeout)"
+                cause = f"ran past its limit of {timeout:g} s (compile_timeout, --compile-timeout)"
             else:
                 cause = f"crashed (signal {abs(status) % _SIGNAL_STATUS})"
             if attempt < _TRIES:

@@ -2,7 +2,7 @@
 
 import json
 import mmap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 from torchkiln import _core
 from torchkiln._arrays import Array
 from torchkiln._extras import need
-from torchkiln.exporting.runners import check_inputs, failures_of, split_results
+from torchkiln.exporting.runners import check_inputs, failures_of, split_results, updated_state
 
 # IREE's names for the dtypes, by NumPy's. uint16 stands for bfloat16.
 _ELEMENTS = {
@@ -89,6 +89,6 @@ class IreeRunner:
         names = self._state_names()
         return dict(zip(names, self._call("kiln_get_state", []), strict=True)) if names else {}
 
-    def set_state(self, values: dict[str, Array]) -> None:
-        """Replaces the tensors that it names."""
-        self._call("kiln_set_state", list((self.state() | values).values()))
+    def set_state(self, values: Mapping[str, Array]) -> None:
+        if state := updated_state(self.state(), values):
+            self._call("kiln_set_state", list(state.values()))

@@ -7,7 +7,7 @@ import math
 import os
 import sys
 import zipfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from torchkiln._arrays import Array
 from torchkiln._extras import need
 from torchkiln._files import replacing
 from torchkiln.errors import InputError
-from torchkiln.exporting.runners import check_inputs, failures_of, split_results
+from torchkiln.exporting.runners import check_inputs, failures_of, split_results, updated_state
 
 TAKES_OPTIMIZER = True
 DRAWS_AS_KILN = True
@@ -144,7 +144,7 @@ class OnnxRunner:
         names = {port.name: name for port, name in zip(ports, state, strict=True)}
         for index, tensor in reversed(list(enumerate(model.graph.initializer))):
             if tensor.name in names:
-                value = onnx.numpy_helper.to_array(tensor, os.fspath(path.parent))
+                value = onnx.numpy_helper.to_array(tensor, os.fspath(path.parent)).copy()  # OpenVINO needs it writable
                 self._state[names[tensor.name]] = value.view(np.uint16) if tensor.data_type == _BFLOAT16 else value
                 del model.graph.initializer[index]
         if not set(state) <= set(self._state):
@@ -162,6 +162,9 @@ class OnnxRunner:
 
     def state(self) -> dict[str, Array]:
         return {name: value.copy() for name, value in self._state.items()}
+
+    def set_state(self, values: Mapping[str, Array]) -> None:
+        self._state = updated_state(self._state, values)
 
 
 def open_runner(

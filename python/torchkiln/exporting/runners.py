@@ -1,7 +1,7 @@
 """What the runners of several formats share."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from torchkiln import _core
 from torchkiln._arrays import Array
@@ -30,6 +30,18 @@ def check_inputs(spec: _core.MethodSpec, inputs: Sequence[Array]) -> None:
                 f"{spec.name}(): '{wanted.name}' is {given.dtype}{list(given.shape)}, but this file takes "
                 f"{wanted.dtype}[{shape}]."
             )
+
+
+def updated_state(state: Mapping[str, Array], values: Mapping[str, Array]) -> dict[str, Array]:
+    """`state`, with copies of `values` in place of the tensors that they name."""
+    for name, value in values.items():
+        if name not in state:
+            raise InputError(f"This file has no state called '{name}'.")
+        if (value.dtype, value.shape) != (state[name].dtype, state[name].shape):
+            raise InputError(
+                f"'{name}' is {value.dtype}{list(value.shape)}, but must be {state[name].dtype}{list(state[name].shape)}."
+            )
+    return {name: values[name].copy() if name in values else value for name, value in state.items()}
 
 
 def split_results(

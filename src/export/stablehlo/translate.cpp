@@ -84,6 +84,8 @@ std::string pairs_text(const Sizes& before, const Sizes& after) {
   return to_text(pairs);
 }
 
+bool is_softmax(Value x) { return x.op() == Op::Div && x.operand(0).op() == Op::Exp && x.operand(1).op() == Op::Sum; }
+
 struct Port {
   std::string name;
   Slot slot;
@@ -292,17 +294,25 @@ class Translator : Emitter {
     return moved(reshape(squeezed, x.shape()), {result});
   }
 
-  Slot barrier(Slot x) {
+  // Stops IREE fusing what computes `x` with what reads it.
+  Slot barrier(Slot x, const Shape& shape = {}) {
     const std::string text = function_.type(x);
-    return function_.add(text, message("stablehlo.optimization_barrier {} : {}", Function::name(x), text));
+    const Slot result = function_.add(text, message("stablehlo.optimization_barrier {} : {}", Function::name(x), text));
+    return is_static(shape) ? result : write_sizes_of(function_, result, shape, size_source());
   }
 
-  // Keeps a large value whole in memory, where IREE would fuse it into one huge vector or put it on the stack.
+  // For a value that IREE would otherwise make one huge vector of, or put on the stack.
   Slot unfused(Slot x, const Shape& shape) {
-    if (is_static(shape) && product(shape).constant() <= kMaxFusedElements) return x;
-    return is_static(shape) ? barrier(x) : write_sizes_of(function_, barrier(x), shape, size_source());
+    return is_static(shape) && product(shape).constant() <= kMaxFusedElements ? x : barrier(x, shape);
   }
   Slot unfused(Value x) { return unfused(slot(x), x.shape()); }
+
+  // IREE fails to compile a gather, a reversal or a product that reads straight from a slice.
+  Slot unsliced(Value x) {
+    Value source = x;
+    while (source.op() == Op::Reshape || source.op() == Op::Permute) source = source.operand(0);
+    return source.op() == Op::Slice && !is_constant_view(source) ? barrier(slot(x), x.shape()) : slot(x);
+  }
 
   SizeSource size_source() {
     return [this](const Dim& each) { return size(each); };
@@ -349,7 +359,11 @@ class Translator : Emitter {
     std::vector<Slot> factors;
     for (const Value factor : {x.operand(0), is_swapped ? b.operand(0) : b}) {
       // IREE fails to compile the packing of a dynamic factor together with what computes it.
-      factors.push_back(is_static(factor.shape()) ? slot(factor) : unfused(factor));
+      if (!is_static(factor.shape())) {
+        factors.push_back(unfused(factor));
+      } else {
+        factors.push_back(is_softmax(factor) && absorbs(factor, Op::Div) ? pointwise(factor) : unsliced(factor));
+      }
     }
     return function_.apply("stablehlo.dot_general", factors,
                            message(", batching_dims = {} x {}, contracting_dims = [{}] x [{}]", batch, batch, rank - 1,
@@ -470,6 +484,8 @@ class Translator : Emitter {
 
   Slot emit_tensor(Value x) {
     const Attributes& settings = x.attributes();
+    // IREE fails to compile a softmax together with a reduction of it.
+    if (is_softmax(x)) return barrier(pointwise(x), x.shape());
     if (info(x.op()).kind == OpKind::Pointwise) return pointwise(x);
     if (x.op() >= Op::Sum && x.op() <= Op::Min) return reduction(x);
     if (const std::optional<Value> layer = channels_last_layer(x)) {
@@ -484,7 +500,8 @@ class Translator : Emitter {
       case Op::CheckIndex:
         write_check(function_, tensor_as_size(slot(x.operand(0))), settings.text("what"));
         return slot(x.operand(0));
-      case Op::Take: return unfused(moved(x, operand_slots(x)), x.shape());
+      case Op::Flip: return moved(x, {unsliced(x.operand(0))});
+      case Op::Take: return unfused(moved(x, {unsliced(x.operand(0)), slot(x.operand(1))}), x.shape());
       case Op::Put: return put_rows(x);
       case Op::MatMul: return product_of(x);
       default: return moved(x, operand_slots(x));

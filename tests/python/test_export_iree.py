@@ -1,0 +1,97 @@
+"""How Kiln drives `iree-compile`, and what it keeps of its work."""
+
+import subprocess
+
+import pytest
+import torch
+import torchkiln
+from helpers import assert_same
+from torch import nn
+from torchkiln.cli import main
+from torchkiln.exporting import iree_compiler, iree_runner
+
+ARM_MACHINE = 183  # in an ELF header
+
+
+@pytest.fixture(scope="module")
+def program():
+    return torch.export.export(nn.Sequential(nn.Linear(16, 8), nn.Tanh()), (torch.randn(2, 16),))
+
+
+@pytest.fixture
+def stand_in(tmp_path, monkeypatch):
+    """Puts a shell script in the compiler's place, and gives a function that counts its runs."""
+
+    def install(body):
+        script = tmp_path / "compiler"
+        script.write_text(f'#!/bin/sh\necho >> "$0.runs"\nruns=$(wc -l < "$0.runs")\n{body}\n')
+        script.chmod(0o755)
+        monkeypatch.setattr(iree_compiler, "find_compiler", lambda: str(script))
+        return lambda: len((tmp_path / "compiler.runs").read_text())
+
+    return install
+
+
+@pytest.mark.parametrize(
+    ("body", "complaint", "runs"),
+    [
+        ('echo part > "$3"; kill -SEGV $$', r"crashed \(signal 11\)", 3),
+        ('echo part > "$3"; sleep 60', "ran past its limit of 1 s", 3),
+        ('echo part > "$3"; echo "m.mlir:1: error: no such op"; exit 1', "no such op", 1),
+        ("exit 0", "wrote no file", 1),
+    ],
+)
+def test_a_failure_leaves_the_old_file(program, stand_in, tmp_path, body, complaint, runs):
+    count, path = stand_in(body), tmp_path / "m.vmfb"
+    path.write_text("old")
+    with pytest.raises(torchkiln.BackendError, match=complaint):
+        torchkiln.export(program, path, compile_timeout=1 if "sleep" in body else 60)
+    assert (count(), path.read_text()) == (runs, "old")
+
+
+def test_a_crash_is_tried_again(program, stand_in, tmp_path):
+    stand_in('[ $runs -lt 3 ] && kill -ABRT $$; echo whole > "$3"')
+    assert torchkiln.export(program, tmp_path / "m.vmfb").path.read_text() == "whole\n"
+
+
+@pytest.mark.parametrize(
+    "options", [{"device": "tpu"}, {"cuda_arch": "sm_90"}, {"compile_timeout": 0}, {"compiler_flags": "--x"}]
+)
+def test_bad_options_are_refused(program, tmp_path, options):
+    with pytest.raises(torchkiln.InputError, match=next(iter(options))):
+        torchkiln.export(program, tmp_path / "m.vmfb", **options)
+
+
+def test_other_systems(program, tmp_path):
+    contents = torchkiln.export(program, tmp_path / "m.vmfb", triple="aarch64-linux-gnu").path.read_bytes()
+    assert contents[contents.index(b"\x7fELF") + 18] == ARM_MACHINE
+
+
+def test_cuda(program, tmp_path):
+    written = torchkiln.export(program, tmp_path / "m.vmfb", device="cuda")
+    assert b".target sm_80" in written.path.read_bytes() and iree_runner.device_of(written.path) == "cuda"
+    if torch.cuda.is_available():
+        x = torch.randn(2, 16)
+        assert_same(written.load()(x), program.module()(x), 1e-3)
+
+
+@pytest.mark.parametrize("external_data", [False, True])
+def test_weights_stay_out_of_the_functions(program, tmp_path, external_data):
+    text = torchkiln.export(program, tmp_path / "m.mlir", external_data=external_data, check=True).path.read_text()
+    functions, _, resources = text.partition("{-#")
+    assert "stablehlo.dot_general" in functions and max(map(len, functions.splitlines())) < 300
+    assert bool(resources) != external_data == (tmp_path / "m.safetensors").exists()
+
+
+def test_dumped_dispatches_compile_as_they_stand_and_are_ranked(program, tmp_path, capsys):
+    torch.export.save(program, tmp_path / "m.pt2")
+    assert main(["export", str(tmp_path / "m.pt2"), "--to", "vmfb", "--outdir", str(tmp_path), "--dump"]) == 0
+    assert (tmp_path / "m/inf_graph.txt").exists() and list((tmp_path / "m/inf_phases").glob("*.flow.mlir"))
+    benchmarks = list((tmp_path / "m/inf_dispatch").iterdir())
+    subprocess.run([iree_compiler.find_compiler(), benchmarks[0], "-o", tmp_path / "one.vmfb"], check=True)
+    capsys.readouterr()
+    assert main(["dispatches", str(tmp_path / "m/inf_dispatch")]) == 0
+    rows = [line.split() for line in capsys.readouterr().out.splitlines() if "%" in line]
+    times = [float(row[0]) for row in rows]
+    assert len(rows) >= len(benchmarks) and times == sorted(times, reverse=True)
+    assert main(["dispatches", str(tmp_path)]) == 1
