@@ -108,4 +108,7 @@ class Program {
 /// The instruction sets that this CPU can run, from "generic" up.
 std::vector<std::string> instruction_sets();
 
+/// What `RunOptions::threads` stands for when it is zero.
+int default_thread_count();
+
 }  // namespace kiln

@@ -70,6 +70,7 @@ void bind_program(nb::module_& module) {
       .def("instruction_set", &Program::instruction_set)
       .def("graph_text", &Program::graph_text);
   module.def("instruction_sets", instruction_sets);
+  module.def("default_thread_count", default_thread_count);
 }
 
 }  // namespace kiln::python

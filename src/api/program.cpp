@@ -4,7 +4,7 @@
 
 #include "api/checkpoint.h"
 #include "api/program_parts.h"
-#include "core/cores.h"
+
 #include "formats/kiln_file.h"
 #include "ir/printer.h"
 #include "ir/verifier.h"
@@ -99,7 +99,6 @@ std::map<std::string, Tensor> Program::state_dict() const {
 }
 
 void Program::reset_state() const {
-  
   const auto turn = take_turn(*parts_);
   parts_->engine->restore(parts_->initial_state, parts_->state);
 }

@@ -14,7 +14,7 @@ namespace {
 // Take and put have one index for each slice, which is seen as one for each element.
 View indices_for(Lowering& lowering, const Node& node, const Shape& shape) {
   View indices = lowering.view(node.operands[1]);
-  if (node.op == Op::Gather || node.op == Op::Scatter) return indices;
+  if (node.op != Op::Take && node.op != Op::Put) return indices;
   const Dim stride = indices.strides[0];
   indices.shape = shape;
   indices.strides.assign(shape.size(), 0);
@@ -94,6 +94,13 @@ std::vector<View> windows_on(const View& result, const Graph& graph, const std::
   return windows;
 }
 
+kernels::Meeting meeting_of(const Node& node) {
+  using enum kernels::Meeting;
+  if (node.op != Op::ScatterReduce) return node.attributes.flag("accumulate") ? Add : Replace;
+  const std::string& reduction = node.attributes.text("reduction");
+  return reduction == "prod" ? Multiply : (reduction == "max" ? Max : Min);
+}
+
 // The arrays are the original, perhaps indices, the new elements, and the result, on which `window` is a view.
 Launch bind_update(const Node& node, const View& window, const Site& site) {
   const size_t result = site.arrays.size() - 1;
@@ -115,9 +122,9 @@ Launch bind_update(const Node& node, const View& window, const Site& site) {
   const kernels::Indexing indexing({elements.dtype, elements.shape, axis, window.shape[axis].evaluate(site.symbols),
                                     strides, site[1].strides, elements.strides},
                                    true, site.machine());
-  return {"scatter", [prepare, indexing, accumulates = node.attributes.flag("accumulate")](const Frame& frame) {
+  return {"scatter", [prepare, indexing, meeting = meeting_of(node)](const Frame& frame) {
             const int64_t* indices = checked_indices(indexing, frame);
-            indexing.scatter(prepare(frame), indices, frame.arrays[2], accumulates);
+            indexing.scatter(prepare(frame), indices, frame.arrays[2], meeting);
           }};
 }
 
@@ -155,8 +162,8 @@ bool lower_indexing(Lowering& lowering, NodeId id) {
     lower_read(lowering, id, node);
     return true;
   }
-  if (!is_update(node.op)) return false;
-  if (node.attributes.flag("accumulate") && !kernels::Indexing::can_accumulate(node.type.dtype)) return false;
+  if (!is_update(node.op) && node.op != Op::ScatterReduce) return false;
+  if (!kernels::Indexing::can_scatter(node.type.dtype, meeting_of(node))) return false;
   return lower_update(lowering, id, levels_around(lowering, id)) || lower_update(lowering, id, {});
 }
 

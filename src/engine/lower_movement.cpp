@@ -18,7 +18,7 @@ void lower_concat(Lowering& lowering, NodeId id, const Node& node) {
   for (NodeId operand : node.operands) parts.push_back(lowering.view(operand));
   const View& longest =
       *std::ranges::max_element(parts, {}, [&](const View& part) { return part.shape[axis].bounds().max; });
-  const View result = lowering.allocate(node.type, lowering.order_of(longest));
+  const View result = lowering.allocate(node.type, lowering.order_wished_for(id).value_or(lowering.order_of(longest)));
   Dim start = 0;
   for (const View& part : parts) {
     lowering.emit_copy(part, sliced(result, axis, start, part.shape[axis]), id);

@@ -16,8 +16,10 @@ constexpr int64_t kNoValue = -1;
 
 // The rewrites that only the engine wants.
 Graph prepare(const Graph& graph) {
-  const Graph expanded =
-      expand_composites(graph, [](const Node& node) { return is_control(node.op) || runs_whole(node); });
+  const auto stays = [](const Node& node) {
+    return is_control(node.op) || node.op == Op::ScatterReduce || runs_whole(node);
+  };
+  const Graph expanded = expand_composites(graph, stays);
   return remove_dead_nodes(share_grouped_heads(fold_constants(simplify(expanded))));
 }
 

@@ -1,5 +1,6 @@
 #include "kernels/indexing.h"
 
+#include <cmath>
 #include <cstring>
 #include <numeric>
 
@@ -17,6 +18,15 @@ void with_width(DType dtype, const Body& body) {
     case 4: return body(uint32_t{});
     default: return body(uint64_t{});
   }
+}
+
+template <Meeting kMeeting, class T>
+T meet(T old, T arriving) {
+  if constexpr (kMeeting == Meeting::Add) return static_cast<T>(old + arriving);
+  if constexpr (kMeeting == Meeting::Multiply) return old * arriving;
+  if constexpr (kMeeting == Meeting::Max) return arriving > old || std::isnan(arriving) ? arriving : old;
+  if constexpr (kMeeting == Meeting::Min) return arriving < old || std::isnan(arriving) ? arriving : old;
+  return arriving;
 }
 
 }  // namespace
@@ -47,8 +57,9 @@ Indexing::Indexing(const IndexedShape& shape, bool writes_table, const Machine& 
   distinct_indices_ = distinct_indices_.merged(1);
 }
 
-bool Indexing::can_accumulate(DType dtype) {
-  return dtype != DType::Bool && (!is_floating(dtype) || dtype >= DType::Float32);
+bool Indexing::can_scatter(DType dtype, Meeting meeting) {
+  const bool adds_integers = meeting == Meeting::Add && dtype != DType::Bool && !is_floating(dtype);
+  return meeting == Meeting::Replace || dtype == DType::Float32 || adds_integers;
 }
 
 double Indexing::cycles() const {
@@ -87,7 +98,7 @@ void Indexing::gather_as(const T* table, const int64_t* indices, T* elements) co
   });
 }
 
-template <class T, bool kAccumulates>
+template <Meeting kMeeting, class T>
 void Indexing::scatter_as(T* table, const int64_t* indices, const T* elements) const {
   const int64_t block = count_ / blocks_;
   machine_.split(blocks_, cycles(), [&](Range range, int) {
@@ -101,17 +112,17 @@ void Indexing::scatter_as(T* table, const int64_t* indices, const T* elements) c
       const T* from = elements + at[2];
       if (index_step == 0 && table_step == 1 && step == 1) {
         T* row = to + *index * stride;
-        if constexpr (!kAccumulates) {
+        if constexpr (kMeeting == Meeting::Replace) {
           std::memcpy(row, from, count * sizeof(T));
           return;
-        } else if constexpr (std::is_same_v<T, float>) {
+        } else if constexpr (kMeeting == Meeting::Add && std::is_same_v<T, float>) {
           machine_.micro->finish_row(row, count, {.addend = from});
           return;
         }
       }
       for (int64_t i = 0; i < count; ++i) {
         T& target = to[i * table_step + index[i * index_step] * stride];
-        target = kAccumulates ? static_cast<T>(target + from[i * step]) : from[i * step];
+        target = meet<kMeeting>(target, from[i * step]);
       }
     });
   });
@@ -122,17 +133,23 @@ void Indexing::gather(const void* table, const int64_t* indices, void* elements)
   with_width(dtype_, [&]<class T>(T) { gather_as(static_cast<const T*>(table), indices, static_cast<T*>(elements)); });
 }
 
-void Indexing::scatter(void* table, const int64_t* indices, const void* elements, bool accumulate) const {
+void Indexing::scatter(void* table, const int64_t* indices, const void* elements, Meeting meeting) const {
+  using enum Meeting;
   if (count_ == 0) return;
-  const auto store = [&]<class T>(T) {
-    scatter_as<T, false>(static_cast<T*>(table), indices, static_cast<const T*>(elements));
-  };
-  const auto add = [&]<class T>(T) {
-    scatter_as<T, true>(static_cast<T*>(table), indices, static_cast<const T*>(elements));
-  };
-  if (!accumulate) return with_width(dtype_, store);
-  if (!is_floating(dtype_)) return with_width(dtype_, add);
-  dtype_ == DType::Float32 ? add(float{}) : add(double{});
+  if (meeting == Replace || dtype_ != DType::Float32) {
+    return with_width(dtype_, [&]<class T>(T) {
+      const auto kernel = meeting == Replace ? &Indexing::scatter_as<Replace, T> : &Indexing::scatter_as<Add, T>;
+      (this->*kernel)(static_cast<T*>(table), indices, static_cast<const T*>(elements));
+    });
+  }
+  auto* to = static_cast<float*>(table);
+  const auto* from = static_cast<const float*>(elements);
+  switch (meeting) {
+    case Multiply: return scatter_as<Multiply>(to, indices, from);
+    case Max: return scatter_as<Max>(to, indices, from);
+    case Min: return scatter_as<Min>(to, indices, from);
+    default: return scatter_as<Add>(to, indices, from);
+  }
 }
 
 }  // namespace kiln::kernels

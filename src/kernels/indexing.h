@@ -17,23 +17,26 @@ struct IndexedShape {
   Sizes element_strides;
 };
 
+/// What a scatter makes of an element and the one that it meets in the table. NaN wins a maximum and a minimum.
+enum class Meeting : uint8_t { Replace, Add, Multiply, Max, Min };
+
 /// Gathers and scatters in any layout. Where one index serves a whole run of elements, the run is copied at once.
 class Indexing {
  public:
   /// The loops follow the layout of whichever side is written.
   Indexing(const IndexedShape& shape, bool writes_table, const Machine& machine);
 
-  static bool can_accumulate(DType dtype);
+  static bool can_scatter(DType dtype, Meeting meeting);
 
   bool are_in_range(const int64_t* indices) const;
   void gather(const void* table, const int64_t* indices, void* elements) const;
   /// Where an index repeats, the elements arrive in order.
-  void scatter(void* table, const int64_t* indices, const void* elements, bool accumulate) const;
+  void scatter(void* table, const int64_t* indices, const void* elements, Meeting meeting) const;
 
  private:
   template <class T>
   void gather_as(const T* table, const int64_t* indices, T* elements) const;
-  template <class T, bool kAccumulates>
+  template <Meeting kMeeting, class T>
   void scatter_as(T* table, const int64_t* indices, const T* elements) const;
   double cycles() const;
 

@@ -119,7 +119,8 @@ def _write_back(assignments: list[_Assignment], snapshot: _Snapshot, results: An
 
 def _is_lost(change: _Assignment) -> bool:
     is_count = type(change.old) in (int, float) and type(change.new) is type(change.old) and change.old != change.new
-    return is_count or isinstance(change.new, torch.Tensor)
+    # A recurrent layer lists its parameters again, and tracing swaps them there too.
+    return is_count or (isinstance(change.new, torch.Tensor) and not isinstance(change.old, torch.nn.Parameter))
 
 
 @contextlib.contextmanager

@@ -17,6 +17,7 @@ from torchkiln import _core, models
 from torchkiln._stages import log
 from torchkiln.capture import attributes, dynamic, size_of_one
 from torchkiln.capture.diagnosis import explain
+from torchkiln.capture.recurrent import whole_recurrent_layers
 from torchkiln.capture.serialize import serialize
 from torchkiln.capture.wrappers import WRAPPED
 from torchkiln.errors import Error, InputError
@@ -79,7 +80,8 @@ def _returning_no_cache(model: Any, call: dynamic.Call) -> Iterator[None]:
 
 
 def _export(model: Any, call: dynamic.Call, shapes: Any, assume_not_one: bool = False) -> Any:
-    with _quiet_failures(), shape_config.patch(backed_size_oblivious=shapes is not None and not assume_not_one):
+    is_oblivious = shapes is not None and not assume_not_one
+    with _quiet_failures(), whole_recurrent_layers(), shape_config.patch(backed_size_oblivious=is_oblivious):
         program, lost = attributes.export_with_attributes(
             model, lambda: torch.export.export(model, *call, dynamic_shapes=shapes, strict=False)
         )

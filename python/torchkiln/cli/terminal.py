@@ -29,13 +29,17 @@ def complain(text: str) -> None:
     print(f"kiln: {_plain(text)}", file=sys.stderr, flush=True)
 
 
-def show_table(columns: Sequence[str], rows: Iterable[Sequence[str]], numeric: Sequence[str] = ()) -> None:
+def table_of(columns: Sequence[str], rows: Iterable[Sequence[str]], numeric: Sequence[str] = ()) -> Table:
     table = Table(box=None, pad_edge=False)
     for column in columns:
         table.add_column(column, justify="right" if column in numeric else "left", overflow="fold")
     for row in rows:
         table.add_row(*(Text(_plain(cell)) for cell in row))
-    Console(width=None if sys.stdout.isatty() else _WIDTH_WHEN_PIPED).print(table)
+    return table
+
+
+def show_table(columns: Sequence[str], rows: Iterable[Sequence[str]], numeric: Sequence[str] = ()) -> None:
+    Console(width=None if sys.stdout.isatty() else _WIDTH_WHEN_PIPED).print(table_of(columns, rows, numeric))
 
 
 @contextlib.contextmanager
