@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 
 class Peak(nn.Module):
-    """A delegated operator, and then a portable one."""
+    """A result with no axes."""
 
     def forward(self, x: Tensor) -> Tensor:
         return x.sin().max()

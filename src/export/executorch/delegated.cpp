@@ -11,18 +11,22 @@ namespace {
 
 using xnn::Kind;
 
-// Its maximum and minimum are left out, since they drop NaN.
-std::optional<Kind> pointwise_kind(Op op) {
-  switch (op) {
+// Whether `x` is a variance with its epsilon added, as far as can be told.
+bool is_guarded(Value x) {
+  const double epsilon = x.op() == Op::Add ? uniform_value(x.operand(1)).value_or(0) : 0;
+  return epsilon > 0 && epsilon < 0.01;
+}
+
+// XNNPACK's maximum, minimum and exp drop NaN, its sqrt(inf) and rsqrt(0) are NaN, and its sin and cos fail for large
+// angles. So those stay portable, unless their operand is known to be harmless.
+std::optional<Kind> pointwise_kind(Value x) {
+  switch (x.op()) {
+    case Op::Rsqrt: return is_guarded(x.operand(0)) ? std::optional(Kind::Rsqrt) : std::nullopt;
+    case Op::Exp: return exporting::is_as_is(x.node()) ? std::optional(Kind::Exp) : std::nullopt;
     case Op::Neg: return Kind::Negate;
     case Op::Abs: return Kind::Abs;
     case Op::Floor: return Kind::Floor;
-    case Op::Sqrt: return Kind::Sqrt;
-    case Op::Rsqrt: return Kind::Rsqrt;
-    case Op::Exp: return Kind::Exp;
     case Op::Log: return Kind::Log;
-    case Op::Sin: return Kind::Sin;
-    case Op::Cos: return Kind::Cos;
     case Op::Tanh: return Kind::Tanh;
     case Op::Sigmoid: return Kind::Sigmoid;
     case Op::Gelu: return Kind::Gelu;
@@ -90,8 +94,8 @@ Slot Translator::delegated_layer(Value layer, const Type& result) {
                     inputs, result);
   }
   xnn::Node node{.window = window_of(attributes, 2)};
-  if (layer.op() == Op::MaxPool || layer.op() == Op::AvgPool) {
-    node.kind = layer.op() == Op::MaxPool ? Kind::MaxPool : Kind::AveragePool;
+  if (layer.op() == Op::MaxPool) {
+    node.kind = Kind::MaxPool;
     node.sizes = evaluate(attributes.dims("kernel"), {});
     return add_node(node, inputs, result);
   }
@@ -105,7 +109,8 @@ Slot Translator::delegated_layer(Value layer, const Type& result) {
   node.group_inputs = shape[3];
   node.group_outputs = shape[0] / node.groups;
   for (int axis = 0; is_transposed && axis < 2; ++axis) {
-    node.extra[axis] = deconvolution_extra(std::vector{layer.operand(0), layer.operand(1)}, attributes, axis).constant();
+    node.extra[axis] =
+        deconvolution_extra(std::vector{layer.operand(0), layer.operand(1)}, attributes, axis).constant();
   }
   inputs.push_back(slot(weights));
   return add_node(node, inputs, result);
@@ -123,7 +128,8 @@ Slot Translator::delegated_product(Value x) {
 
 std::optional<Slot> Translator::delegated_bias(Value x) {
   const Value layer = x.operand(0);
-  const bool is_layer = absorbs(layer, Op::MatMul) || (absorbs(layer, Op::Permute) && exporting::is_as_is(layer.node()));
+  const bool is_layer =
+      absorbs(layer, Op::MatMul) || (absorbs(layer, Op::Permute) && exporting::is_as_is(layer.node()));
   if (!is_layer || layer.shape() != x.shape()) return std::nullopt;
   const std::optional<Value> bias = exporting::as_bias(x.operand(1), layer, x.rank() - 1);
   if (!bias) return std::nullopt;
@@ -142,7 +148,8 @@ Slot Translator::delegated_clamp(Value x) {
   const bool is_only_reader = absorbs(x.operand(0), x.operand(0).op());
   const Slot operand = slot(x.operand(0));
   Step* step = is_only_reader && min < max ? open_layer(operand) : nullptr;
-  if (step == nullptr) return add_node({.kind = Kind::Clamp, .min = std::min(min, max), .max = max}, {operand}, x.type());
+  if (step == nullptr)
+    return add_node({.kind = Kind::Clamp, .min = std::min(min, max), .max = max}, {operand}, x.type());
   step->node.min = min;
   step->node.max = max;
   return operand;
@@ -156,7 +163,8 @@ Slot Translator::delegated_mean(Value total) {
   const xnn::Node average{.kind = Kind::GlobalAverage, .flags = xnn::kKeepAxes};
   const auto is_free = [&](int64_t axis) { return type.shape[axis] == 1 || std::ranges::count(axes, axis) > 0; };
   const auto is_in_place = [&](int64_t axis) { return axis == type.rank() - 3 || axis == type.rank() - 2; };
-  if (type.rank() >= 3 && is_free(type.rank() - 3) && is_free(type.rank() - 2) && std::erase_if(axes, is_in_place) > 0) {
+  if (type.rank() >= 3 && is_free(type.rank() - 3) && is_free(type.rank() - 2) &&
+      std::erase_if(axes, is_in_place) > 0) {
     type.shape[type.rank() - 3] = type.shape[type.rank() - 2] = 1;
     result = add_node(average, {result}, type);
   }
@@ -256,7 +264,7 @@ std::optional<Slot> Translator::delegated(Value x) {
   if (const std::optional<Value> total = absorbed_mean(x); total && fits(total->operand(0))) {
     if (total->attributes().integers("axes") != Sizes{x.rank() - 1}) return delegated_mean(*total);
   }
-  if (const std::optional<Kind> kind = pointwise_kind(x.op())) return add_node({*kind}, broadcast_operands(x), x.type());
+  if (const std::optional<Kind> kind = pointwise_kind(x)) return add_node({*kind}, broadcast_operands(x), x.type());
   switch (x.op()) {
     case Op::Clamp: return delegated_clamp(x);
     case Op::Maximum:
@@ -278,7 +286,8 @@ std::optional<Slot> Translator::delegated(Value x) {
     case Op::Concat: {
       const int64_t axis = x.attributes().integer("axis");
       const auto may_be_empty = [&](Value part) { return part.size(axis).bounds().min <= 0; };
-      return std::ranges::any_of(operands, may_be_empty) ? std::nullopt : std::optional(delegated_concat(operands, axis));
+      return std::ranges::any_of(operands, may_be_empty) ? std::nullopt
+                                                         : std::optional(delegated_concat(operands, axis));
     }
     default: return std::nullopt;
   }

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numbers>
 
+#include "core/elements.h"
 #include "export/common/channels_last.h"
 #include "export/common/loops.h"
 #include "export/common/plain.h"
@@ -83,35 +84,51 @@ std::optional<Value> lower_convolution(const Rewriting& at, Lowering lowering) {
   return in_plainer_operators(at);
 }
 
-// XNNPACK's maximum drops NaN. A window's sum has it, and what is at most zero rectifies to nothing else.
-Value max_pool_keeping_nan(const Rewriting& at, const Attributes& attributes) {
-  const Value x = at.operands[0];
+// The sum of each window, times `factor`. XNNPACK's own average turns NaN into -inf, but its convolution does not.
+Value window_sums(Value x, const Window& window, const Sizes& kernel, double factor) {
+  constexpr int64_t kMaxTaps = 25;  // of its fast depthwise kernels
+  if (kernel[0] * kernel[1] > kMaxTaps && kernel[0] > 1 && kernel[1] > 1) {
+    for (const int axis : {0, 1}) {
+      Window narrow = window;
+      narrow.stride[1 - axis] = 1;
+      narrow.pad_before[1 - axis] = narrow.pad_after[1 - axis] = 0;
+      x = window_sums(x, narrow, axis == 0 ? Sizes{kernel[0], 1} : Sizes{1, kernel[1]}, axis == 0 ? factor : 1);
+    }
+    return x;
+  }
+  const Sizes shape{x.size(1).constant(), 1, kernel[0], kernel[1]};
+  const Value weights = constant(x.graph(), tensor_of(x.dtype(), shape, std::vector(element_count(shape), factor)));
+  return x.graph().add(Op::Conv, {x, weights}, attributes_of(window).with("groups", shape[0]));
+}
+
+// XNNPACK's maximum drops NaN. The window's negated sum has it, and otherwise rectifies to zero.
+Value max_pool_keeping_nan(Value x, const Attributes& attributes, const Sizes& kernel) {
   const bool is_rectified = x.op() == Op::Clamp && x.attributes().real("min") >= 0;
-  const Value marks = at.graph.add(Op::AvgPool, {is_rectified ? x : clamp(x, 0, 1)}, attributes);
-  return as_is(Op::MaxPool, at.operands, attributes) + clamp(marks, -1, 0);
+  const Value sums = window_sums(is_rectified ? x : clamp(x, 0, 1), window_of(attributes, 2), kernel, -1);
+  return as_is(Op::MaxPool, std::vector{x}, attributes) + clamp(sums, 0, HUGE_VAL);
 }
 
 std::optional<Value> lower_pool(const Rewriting& at, bool is_delegated) {
   if (is_as_is(at.node)) return std::nullopt;
+  const Value x = at.operands[0];
   const std::optional<Attributes> regular = is_delegated ? regular_pool(at) : std::nullopt;
-  if (!regular || at.node.type.rank() > 4) return plain_pooling(at);
-  if (at.node.type.rank() == 3) {
-    return with_one_row({at.graph, at.id, at.graph.add(at.node.op, at.operands, *regular).node(), at.operands});
-  }
-  Window window = window_of(*regular, 2);
+  if (!regular || x.rank() > 4 || !x.size(1).is_constant()) return plain_pooling(at);
+  if (x.rank() == 3)
+    return with_one_row({at.graph, at.id, at.graph.add(at.node.op, {x}, *regular).node(), at.operands});
+  const Window window = window_of(*regular, 2);
   const Sizes kernel = evaluate(regular->dims("kernel"), {});
-  const bool is_padded = window.pad_before != Sizes{0, 0} || window.pad_after != Sizes{0, 0};
+  if (kernel == Sizes{1, 1} && window.stride == kernel) return x;
+  if (at.node.op == Op::AvgPool) {
+    const bool is_padded = window.pad_before != Sizes{0, 0} || window.pad_after != Sizes{0, 0};
+    if (is_padded && !regular->flag("count_padding")) return plain_pooling(at);
+    return window_sums(x, window, kernel, 1 / static_cast<double>(element_count(kernel)));
+  }
   for (int axis = 0; axis < 2; ++axis) {
     if (window.dilation[axis] > 1 || window.stride[axis] > kernel[axis] || window.pad_after[axis] >= kernel[axis]) {
       return plain_pooling(at);
     }
   }
-  if (kernel == Sizes{1, 1}) return at.operands[0];
-  if (at.node.op == Op::MaxPool) return max_pool_keeping_nan(at, *regular);
-  if (!is_padded || !regular->flag("count_padding")) return as_is(Op::AvgPool, at.operands, *regular);
-  const auto amounts = [](Sizes& part) { return Shape{0, 0, std::exchange(part[0], 0), std::exchange(part[1], 0)}; };
-  const Value padded = pad(at.operands[0], amounts(window.pad_before), amounts(window.pad_after), 0);
-  return at.graph.add(Op::AvgPool, {padded}, attributes_of(window).with("kernel", regular->dims("kernel")));
+  return max_pool_keeping_nan(x, *regular, kernel);
 }
 
 bool has_taps(const Rewriting& at) {
@@ -166,7 +183,8 @@ Value gelu_slope(Value x) {
   x = clamp(x, -12, 12);
   const Value square = x * x;
   const Value distribution = (unary(Op::Gelu, x) * x + kTiny / 2) / (square + kTiny);
-  return distribution + exp(square * -0.5) * x * (std::numbers::inv_sqrtpi / std::numbers::sqrt2);
+  return distribution +
+         as_is(Op::Exp, std::vector{square * -0.5}) * x * (std::numbers::inv_sqrtpi / std::numbers::sqrt2);
 }
 
 std::optional<Value> lower_power(const Rewriting& at) {
