@@ -10,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import executorch.extension.pybindings.portable_lib as portable_lib  # before `training`, or XNNPACK misreads the CPU
 import rounds
 import torch
 import torchkiln
@@ -17,7 +18,6 @@ import zoo
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.exir import to_edge_transform_and_lower
 from executorch.extension import training
-from executorch.extension.pybindings import portable_lib
 
 _LEARNING_RATE = 1e-4
 _LOSS = torch.nn.functional.cross_entropy

@@ -136,8 +136,8 @@ std::optional<Slot> Translator::delegated_bias(Value x) {
   const Slot row = slot(*bias);
   const Slot result = slot(layer);
   Step* step = open_layer(result);
-  // Constant weights are packed once with their bias, so one that varies must stay apart from them.
-  if (step == nullptr || (edge_.is_constant(step->arguments[1]) && !edge_.is_constant(row))) return std::nullopt;
+  // The runtime packs constant weights with their bias when it loads, and then frees every constant bias.
+  if (step == nullptr || edge_.is_constant(step->arguments[1]) != edge_.is_constant(row)) return std::nullopt;
   step->arguments.push_back(row);
   return result;
 }
