@@ -1,0 +1,62 @@
+"""What a back end is, and what it is given."""
+
+import importlib.util
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+
+@dataclass
+class Job:
+    """One model for a back end to prepare. The back end may change or keep anything in it."""
+
+    # An `nn.Module` that takes tensors by position and gives a tuple of tensors.
+    model: Any
+    inputs: tuple[Any, ...]
+    threads: int
+    # It lasts as long as the prepared function does.
+    folder: Path
+    # For training.
+    learning_rate: float = 0.0
+    options: Mapping[str, Any] = field(default_factory=dict)
+    shipped: list[Path] = field(default_factory=list)
+
+    def file(self, name: str) -> Path:
+        """The path for a file that a user would ship, and that so counts towards the reported size."""
+        self.shipped.append(self.folder / name)
+        return self.shipped[-1]
+
+
+# Its results are tensors or NumPy arrays.
+Runner = Callable[..., Sequence[Any]]
+Prepare = Callable[[Job], Runner]
+
+
+def _is_installed(module: str) -> bool:
+    try:
+        return importlib.util.find_spec(module) is not None
+    except (ImportError, ValueError):
+        return False
+
+
+@dataclass(frozen=True)
+class Backend:
+    name: str
+    summary: str
+    prepare: Prepare
+    prepare_training: Prepare | None = None
+    needs: tuple[str, ...] = ()
+    install: str = ""
+    obstacle: Callable[[], str | None] | None = None
+    rtol: float | None = None
+    # Whether it takes so long to prepare that it runs only when asked for.
+    is_slow: bool = False
+
+    def why_not(self, train: bool = False) -> str | None:
+        """None if it is ready."""
+        if train and self.prepare_training is None:
+            return "it does not train"
+        if missing := [module for module in self.needs if not _is_installed(module)]:
+            return f"{' and '.join(missing)} not installed" + (f": {self.install}" if self.install else "")
+        return self.obstacle() if self.obstacle else None

@@ -1,0 +1,52 @@
+"""ExecuTorch with XNNPACK."""
+
+from typing import Any
+
+from torchkiln.backends.backend import Backend, Job, Runner
+from torchkiln.backends.common import exported_program, extra, through_file
+
+
+def _stock_file(job: Job, program: Any) -> bytes:
+    from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+    from executorch.exir import to_edge_transform_and_lower
+    from executorch.extension.pybindings import portable_lib
+
+    if portable_lib._threadpool_get_thread_count() != job.threads:
+        portable_lib._unsafe_reset_threadpool(job.threads)
+    content: bytes = to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()]).to_executorch().buffer
+    job.file("model.pte").write_bytes(content)
+    return content
+
+
+def _stock(job: Job) -> Runner:
+    from executorch.runtime import Runtime
+
+    _stock_file(job, exported_program(job))
+    method = Runtime.get().load_program(job.shipped[0]).load_method("forward")
+    return lambda *tensors: method.execute([tensor.contiguous() for tensor in tensors])
+
+
+def _stock_training(job: Job) -> Runner:
+    import torch
+    from executorch.extension import training
+    from torch.export.experimental import _export_forward_backward
+
+    with torch.enable_grad():
+        content = _stock_file(job, _export_forward_backward(exported_program(job)))
+    module, optimizers = training._load_for_executorch_for_training_from_buffer(content), []
+
+    def step(*tensors: Any, borrowed: bytes = content) -> Any:
+        results = module.forward_backward("forward", tensors)
+        if not optimizers:  # the parameters are known only after a call
+            optimizers.append(training.get_sgd_optimizer(module.named_parameters(), job.learning_rate, 0, 0, 0, False))
+        optimizers[0].step(module.named_gradients())
+        return results
+
+    return step
+
+
+_NEEDS = ("executorch",), extra("executorch")
+BACKENDS = [
+    Backend("executorch", "Kiln's .pte in ExecuTorch", through_file(".pte"), through_file(".pte", True), *_NEEDS),
+    Backend("executorch:stock", "ExecuTorch with its own exporter", _stock, _stock_training, *_NEEDS),
+]

@@ -1,0 +1,79 @@
+"""PyTorch's own back ends for `torch.compile`, and AOTInductor."""
+
+import os
+from typing import Any
+
+import torch
+
+from torchkiln.backends.backend import Backend, Job, Runner
+from torchkiln.backends.common import BFLOAT16_RTOL, exported_program, no_compiler, no_gpu, on_gpu, sgd_step
+
+
+def _compiled(job: Job, backend: str = "inductor") -> Any:
+    return torch.compile(job.model, backend=backend, dynamic=False)
+
+
+def _frozen(job: Job) -> Runner:
+    """Inductor's best settings for inference apply at the first call."""
+    from torch._inductor import config
+
+    compiled, is_first = _compiled(job), [True]
+
+    def call(*tensors: Any) -> Any:
+        if not is_first:
+            return compiled(*tensors)
+        with config.patch(freezing=True, cpp_wrapper=True):
+            results = compiled(*tensors)
+        is_first.clear()
+        return results
+
+    return call
+
+
+def _in_bfloat16(run: Runner) -> Runner:
+    def call(*tensors: Any) -> list[Any]:
+        with torch.autocast("cpu", torch.bfloat16):
+            return [result.float() if result.dtype is torch.bfloat16 else result for result in run(*tensors)]
+
+    return call
+
+
+def _ahead_of_time(job: Job) -> Runner:
+    from torch import _inductor
+
+    path = os.fspath(job.file("model.pt2"))
+    _inductor.aoti_compile_and_package(exported_program(job), package_path=path, inductor_configs={"freezing": True})
+    loaded: Runner = _inductor.aoti_load_package(path)
+    return loaded
+
+
+def _cuda_graphs(job: Job) -> Runner:
+    job.model.cuda()
+    return on_gpu(_compiled(job, "cudagraphs"), job)
+
+
+BACKENDS = [
+    Backend(
+        "aot_eager",
+        "torch.compile's graphs on eager kernels",
+        lambda job: _compiled(job, "aot_eager"),
+        lambda job: sgd_step(job, _compiled(job, "aot_eager")),
+    ),
+    Backend(
+        "inductor",
+        "Inductor, with frozen weights for inference",
+        _frozen,
+        lambda job: sgd_step(job, _compiled(job)),
+        obstacle=no_compiler,
+    ),
+    Backend(
+        "inductor_bf16",
+        "Inductor under bfloat16 autocast",
+        lambda job: _in_bfloat16(_frozen(job)),
+        lambda job: sgd_step(job, _in_bfloat16(_compiled(job))),
+        obstacle=no_compiler,
+        rtol=BFLOAT16_RTOL,
+    ),
+    Backend("aot_inductor", "Inductor, compiled ahead of time to a package", _ahead_of_time, obstacle=no_compiler),
+    Backend("cudagraphs", "CUDA graphs over eager kernels (untested)", _cuda_graphs, obstacle=no_gpu),
+]

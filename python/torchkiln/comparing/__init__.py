@@ -1,0 +1,60 @@
+"""Which runtime is fastest, and right, for a model."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torchkiln._extras import need
+from torchkiln.comparing.report import Report, Row
+from torchkiln.errors import InputError
+from torchkiln.example import Method
+
+__all__ = ["Report", "Row", "compare"]
+
+
+def compare(
+    model: Any,
+    args: Any = None,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    backends: Sequence[str] | str | None = None,
+    train: bool = False,
+    loss: Callable[[Any, Any], Any] | str | None = None,
+    threads: int | None = None,
+    atol: float = 0.0,
+    rtol: float | None = None,
+    rounds: int = 7,
+    timeout: float = 600.0,
+    options: Mapping[str, Any] | None = None,
+    name: str | None = None,
+    on_progress: Callable[[Report], None] | None = None,
+) -> Report:
+    """Runs a model on several back ends, each in its own process, checks each against PyTorch eager and times it.
+
+    Args:
+        model: An `nn.Module`, an `ExportedProgram` or a model's name.
+        args, kwargs: The inputs to measure with.
+        backends: Names, or "all". By default, all that are ready here and quick to prepare.
+        train: Measures a step of plain SGD, with dropout off so that the results can be compared.
+        loss: As for `torchkiln.compile_training`.
+        threads: For every back end. By default, as for `torchkiln.compile`.
+        atol, rtol: A result is right within `atol + rtol * max(abs(expected))`. `rtol` is 1e-4 by default, and more
+            for a lower precision.
+        rounds: How many turns each back end gets.
+        timeout: The seconds that a back end may take to prepare, or over one turn.
+        options: For the back ends, such as `trials` for `tvm_tuned`.
+        name: What the report calls the model.
+        on_progress: Is shown the report whenever a row changes.
+    """
+    need("torch", "Comparing runtimes")
+    from torchkiln.comparing import contest, problem
+
+    if loss is not None and not train:
+        raise InputError("loss= needs train=True.")
+    if not (isinstance(rounds, int) and rounds >= 1 and timeout > 0 and atol >= 0 and (rtol is None or rtol >= 0)):
+        raise InputError("rounds and timeout must be above zero, and atol and rtol must not be below it.")
+    chosen = contest.choose_backends(backends, train)
+    posed = problem.pose(model, Method(args, kwargs), train, loss)
+    label = name or (os.fspath(model) if isinstance(model, str) else type(model).__name__)
+    rules = contest.Rules(contest.thread_count(threads), atol, rtol, rounds, timeout, dict(options or {}))
+    return contest.hold(label, posed, chosen, rules, on_progress or (lambda report: None))

@@ -1,0 +1,160 @@
+"""A model in the one form that every back end takes, with PyTorch's answers to judge them by."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils import _pytree as pytree
+
+from torchkiln import models
+from torchkiln._arrays import Array
+from torchkiln.capture.tracing import copied_call
+from torchkiln.cli.check import as_numpy, relative_error
+from torchkiln.errors import InputError
+from torchkiln.example import Method
+from torchkiln.training import classifiers
+from torchkiln.training.compiler import CLASSIFY
+
+# The first step is sized to take this share off the loss: far above rounding, and slow enough to time many more.
+_FIRST_DROP = 0.005
+_DROP_TOLERANCE = 0.1
+
+
+class Flat(torch.nn.Module):
+    """Takes a call's tensors by position, and gives the tensors among its results."""
+
+    def __init__(self, model: Any, call: Any) -> None:
+        super().__init__()
+        self.model = model
+        leaves, self._nesting = pytree.tree_flatten(call)
+        self._fixed = {place: leaf for place, leaf in enumerate(leaves) if not isinstance(leaf, torch.Tensor)}
+        self._is_flat = not call[1] and all(isinstance(argument, torch.Tensor) for argument in call[0])
+
+    def forward(self, *tensors: Any) -> tuple[Any, ...]:
+        args, kwargs = tensors, {}
+        if not self._is_flat:
+            leaves = list(tensors)
+            for place, leaf in self._fixed.items():
+                leaves.insert(place, leaf)
+            args, kwargs = pytree.tree_unflatten(leaves, self._nesting)
+        return tuple(leaf for leaf in pytree.tree_leaves(self.model(*args, **kwargs)) if isinstance(leaf, torch.Tensor))
+
+
+@dataclass
+class Problem:
+    model: Flat
+    # Made in this order. In inference the second has other values, and in training it shows the first's update.
+    calls: list[tuple[Any, ...]]
+    expected: list[list[Array]]
+    learning_rate: float | None
+
+    def judge(self, got: Sequence[Sequence[Array]], atol: float, rtol: float) -> tuple[float, str]:
+        """The largest error, and what is wrong if anything is."""
+        if any(len(results) != len(wanted) for results, wanted in zip(got, self.expected, strict=True)):
+            return np.inf, f"it gives {len(got[0])} results, and eager {len(self.expected[0])}"
+        trains = self.learning_rate is not None
+        worst, complaint = 0.0, ""
+        for results, wanted in zip(got, self.expected[:1] if trains else self.expected, strict=False):
+            for index, (result, expected) in enumerate(zip(results, wanted, strict=True)):
+                error, scale = relative_error(result, expected), np.abs(expected[np.isfinite(expected)]).max(initial=0)
+                if not error <= rtol + atol / (float(scale) or 1):
+                    complaint = f"result {index} differs from eager's by {error:.2g} of its largest value"
+                worst = max(worst, error)
+        if trains and not complaint:
+            ours, theirs = (losses[0][0].item() - losses[1][0].item() for losses in (got, self.expected))
+            rounding = atol + rtol * abs(self.expected[0][0].item())
+            if not abs(ours - theirs) <= _DROP_TOLERANCE * abs(theirs) + rounding:
+                complaint = f"a step lowers the loss by {ours:.3g}, and in eager by {theirs:.3g}"
+        return worst, complaint
+
+
+def _answers(model: Flat, calls: Sequence[tuple[Any, ...]], learning_rate: float | None) -> list[list[Array]]:
+    model, answers = copy.deepcopy(model), []
+    for call in calls:
+        with torch.set_grad_enabled(learning_rate is not None):
+            results = model(*(tensor.clone() for tensor in call))
+        answers.append([as_numpy(result).copy() for result in results])
+        if learning_rate is not None and len(answers) == 1:
+            results[0].backward()
+            torch.optim.SGD(model.parameters(), lr=learning_rate).step()
+    return answers
+
+
+def _learning_rate(model: Flat, inputs: tuple[Any, ...]) -> float:
+    model = copy.deepcopy(model)
+    with torch.enable_grad():
+        loss = model(*(tensor.clone() for tensor in inputs))[0]
+    if loss.numel() != 1 or not loss.requires_grad:
+        raise InputError("To compare training, give loss=, or a model whose first result is a loss with a gradient.")
+    loss.backward()
+    squared = sum(float(p.grad.double().square().sum()) for p in model.parameters() if p.grad is not None)
+    return _FIRST_DROP * abs(loss.item()) / squared if squared else 0.0
+
+
+def _without_dropout(model: Any) -> Any:
+    model = copy.deepcopy(model)
+    for module in model.modules():
+        is_attention = isinstance(module, torch.nn.MultiheadAttention) or "Attention" in type(module).__name__
+        if any(word in type(module).__name__ for word in ("Dropout", "DropPath", "StochasticDepth")):
+            module.training = False
+        elif is_attention and isinstance(getattr(module, "dropout", None), float):
+            module.dropout = 0.0
+        elif is_attention and isinstance(getattr(module, "dropout", None), torch.nn.Dropout):
+            module.dropout.p = 0.0
+    return model
+
+
+def _open(model: Any, example: Method, train: bool, loss: Any) -> tuple[Any, Method]:
+    if models.is_file(model):
+        raise InputError(f"'{model}' holds no PyTorch model to compare with. Give the module, or the model's name.")
+    if isinstance(model, str):
+        if train:
+            return models.open_for_training(model, example, with_labels=loss is not None)
+        return models.open_with_example(model, example)
+    if isinstance(model, torch.export.ExportedProgram):
+        is_given = example.args is not None or example.kwargs is not None
+        return model.module(), example if is_given else Method(*model.example_inputs or (None,))
+    if not isinstance(model, torch.nn.Module):
+        raise InputError(
+            f"The model must be an nn.Module, an ExportedProgram or a name, but is a {type(model).__name__}."
+        )
+    return model, example
+
+
+class _WithLoss(torch.nn.Module):
+    """Gives only the loss. It holds no closure, so it can be copied and sent to another process."""
+
+    def __init__(self, model: Any, loss: Any) -> None:
+        super().__init__()
+        self.model = model
+        self.loss = classifiers.cross_entropy if loss == CLASSIFY else loss
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.loss(self.model(*args[:-1], **kwargs), args[-1])
+
+
+def pose(model: Any, example: Method, train: bool, loss: Any) -> Problem:
+    model, example = _open(model, example, train, loss)
+    if example.args is None and example.kwargs is None:
+        raise InputError("Comparing needs inputs, as in torchkiln.compare(model, (x,)).")
+    call = copied_call(example)
+    inputs = tuple(leaf for leaf in pytree.tree_leaves(call) if isinstance(leaf, torch.Tensor))
+    model = _without_dropout(model) if train else model
+    flat = Flat(model if loss is None else _WithLoss(model, loss), call)
+    others = tuple(tensor * 0.75 if tensor.is_floating_point() else tensor for tensor in inputs)
+    calls = [inputs, inputs if train else others]
+    with torch.random.fork_rng(devices=[]):
+        before = torch.get_rng_state()
+        try:
+            rate = _learning_rate(flat, inputs) if train else None
+            expected = _answers(flat, calls, rate)
+        except (RuntimeError, ValueError, TypeError, IndexError, AssertionError) as error:
+            raise InputError(f"The model fails on these inputs in PyTorch itself: {error}") from error
+        if not torch.equal(before, torch.get_rng_state()):
+            raise InputError(
+                "The model draws random numbers, so runtimes cannot be checked against it. Turn dropout off."
+            )
+    return Problem(flat, calls, expected, rate)

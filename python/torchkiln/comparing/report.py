@@ -1,0 +1,129 @@
+"""What a comparison found."""
+
+import dataclasses
+import json
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from torchkiln._files import replacing
+from torchkiln.errors import InputError
+
+Status = Literal["waiting", "preparing", "ok", "wrong", "failed", "crashed", "timed out", "unavailable"]
+
+COLUMNS = (
+    "back end",
+    "status",
+    "error",
+    "compile s",
+    "median ms",
+    "p10",
+    "p90",
+    "total s",
+    "speed-up",
+    "MB",
+    "file MB",
+)
+
+
+@dataclass
+class Row:
+    backend: str
+    status: Status = "waiting"
+    # Why it is not ok, or that it is too close to the fastest to tell.
+    note: str = ""
+    # The largest difference from eager, over the largest expected magnitude.
+    error: float | None = None
+    # From the model to its first result.
+    compile_seconds: float | None = None
+    median_ms: float | None = None
+    p10_ms: float | None = None
+    p90_ms: float | None = None
+    # Of all the timed calls.
+    total_seconds: float | None = None
+    calls: int = 0
+    # Over eager: the median, across rounds, of its time over this one's.
+    speed_up: float | None = None
+    # While running, above a process that has only imported PyTorch.
+    peak_bytes: int | None = None
+    file_bytes: int | None = None
+
+    def cells(self) -> list[str]:
+        """For `COLUMNS`."""
+
+        def shown(value: float | None, unit: float = 1) -> str:
+            return "" if value is None else f"{value / unit:.3g}" if value / unit < 100 else f"{value / unit:.0f}"
+
+        return [
+            self.backend,
+            self.status,
+            "" if self.error is None else f"{self.error:.0e}" if self.error else "0",
+            *map(shown, (self.compile_seconds, self.median_ms, self.p10_ms, self.p90_ms, self.total_seconds)),
+            "" if self.speed_up is None else f"{self.speed_up:.2f}",
+            shown(self.peak_bytes, 1e6),
+            shown(self.file_bytes, 1e6),
+        ]
+
+
+@dataclass
+class Report:
+    model: str
+    train: bool
+    inputs: list[str]
+    threads: int
+    cpu: str
+    rows: list[Row] = field(default_factory=list)
+
+    def __getitem__(self, backend: str) -> Row:
+        for row in self.rows:
+            if row.backend == backend:
+                return row
+        raise InputError(f"This report has no row '{backend}'. It has: {', '.join(row.backend for row in self.rows)}.")
+
+    def in_order(self) -> list[Row]:
+        """The right ones from the fastest down, and then the rest."""
+        return sorted(
+            self.rows, key=lambda row: (row.status != "ok", row.status == "unavailable", -(row.speed_up or 0))
+        )
+
+    @property
+    def ranking(self) -> list[str]:
+        """The back ends that are right, from the fastest down."""
+        return [row.backend for row in self.in_order() if row.status == "ok"]
+
+    @property
+    def fastest(self) -> str | None:
+        return next(iter(self.ranking), None)
+
+    @property
+    def setting(self) -> str:
+        work = "a training step" if self.train else "inference"
+        return f"{work} on {', '.join(self.inputs)}; {self.threads} thread{'s' * (self.threads > 1)}; {self.cpu}"
+
+    def to_dict(self) -> dict[str, Any]:
+        facts = dataclasses.asdict(self) | {"fastest": self.fastest}
+        for row in facts["rows"]:  # JSON has no infinity
+            row["error"] = row["error"] if row["error"] is not None and math.isfinite(row["error"]) else None
+        return facts
+
+    def save_json(self, path: str | os.PathLike[str]) -> None:
+        save_json([self], Path(path))
+
+    def save_html(self, path: str | os.PathLike[str]) -> None:
+        from torchkiln.comparing.page import save_html
+
+        save_html([self], Path(path))
+
+    def __str__(self) -> str:
+        table = [[*COLUMNS, "note"], *([*row.cells(), row.note] for row in self.in_order())]
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        lines = ("  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table)
+        return "\n".join([f"{self.model}: {self.setting}", *lines])
+
+
+def save_json(reports: Sequence[Report], path: Path) -> None:
+    with replacing(path) as file:
+        file.write(json.dumps([report.to_dict() for report in reports], indent=2).encode() + b"\n")

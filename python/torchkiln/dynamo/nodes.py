@@ -1,0 +1,74 @@
+"""What kind of thing a node of an ATen graph is."""
+
+import operator
+from typing import Any
+
+import torch
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.utils import _pytree as pytree
+
+# These need their operand laid out as in the trace. `reshape` does the same where it is, and copies where it is not.
+AS_RESHAPE = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
+_DTYPES = {
+    *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
+    *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
+}
+
+
+def value_of(node: Any) -> Any:
+    return node.meta.get("val")
+
+
+def is_tensor(node: Any) -> bool:
+    return isinstance(value_of(node), torch.Tensor)
+
+
+def is_number(node: Any) -> bool:
+    return isinstance(value_of(node), torch.SymInt | torch.SymBool | torch.SymFloat | int | float)
+
+
+def call_of(node: Any) -> Any:
+    """The node itself or, for one of several results, the call that gives them."""
+    return call_of(node.args[0]) if node.target is operator.getitem else node
+
+
+def is_view(node: Any) -> bool:
+    target = call_of(node).target
+    is_alias = isinstance(target, torch._ops.OpOverload) and (
+        target.is_view or target is torch.ops.aten._unsafe_view.default
+    )
+    return is_alias and "as_strided" not in str(target)
+
+
+def belongs_to_pytorch(node: Any) -> bool:
+    """Random draws, so that `torch.manual_seed` gives eager's numbers, and what depends on the layout of memory."""
+    call = call_of(node)
+    if not isinstance(call.target, torch._ops.OpOverload):
+        return False
+    names = [argument.name for argument in call.target._schema.arguments]
+    given = dict(zip(names, call.args, strict=False)) | call.kwargs
+    draws = torch.Tag.nondeterministic_seeded in call.target.tags and (
+        "dropout_p" not in names or given.get("dropout_p")
+    )
+    return bool(draws) or "as_strided" in str(call.target) or call.target.name().startswith("aten::_assert")
+
+
+def has_plain_values(node: Any) -> bool:
+    """Whether its operands and results could cross to the engine."""
+    values = pytree.tree_leaves([value_of(other) for other in (node, *node.all_input_nodes)])
+    tensors = [value for value in values if isinstance(value, torch.Tensor)]
+    sizes = [
+        value for value in values if isinstance(value, torch.Tensor | torch.SymInt | torch.SymFloat | torch.SymBool)
+    ]
+    is_plain = all(t.device.type == "cpu" and t.layout is torch.strided and t.dtype in _DTYPES for t in tensors)
+    return is_plain and not any(map(free_unbacked_symbols, sizes))
+
+
+def order_in_memory(tensor: Any) -> tuple[int, ...]:
+    """The axes from the outermost in. Symbolic strides go by the values that they were traced with."""
+    strides = [stride.node.hint if isinstance(stride, torch.SymInt) else stride for stride in tensor.stride()]
+    return tuple(sorted(range(len(strides)), key=lambda axis: -strides[axis]))
+
+
+def inverse(order: tuple[int, ...]) -> list[int]:
+    return sorted(range(len(order)), key=order.__getitem__)

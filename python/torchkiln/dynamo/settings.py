@@ -1,0 +1,52 @@
+"""The `options=` of `torch.compile`."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torchkiln import _options, backends
+from torchkiln._stages import log
+from torchkiln.errors import BackendError, InputError, UnsupportedError
+
+_said: set[str] = set()
+
+
+@dataclass(frozen=True)
+class Settings:
+    freeze: bool = False
+    strict: bool = False
+    runtime: str = "kiln"
+    # Those that runtime="fastest" chooses among.
+    backends: Sequence[str] | None = None
+    threads: int | None = None
+    precision: str = "fp32"
+    winograd: bool = True
+    low_memory: bool = False
+    cache: bool = True
+    trials: int | None = None
+
+    @classmethod
+    def from_options(cls, options: Mapping[str, Any], mode: str | None) -> "Settings":
+        known = [field.name for field in dataclasses.fields(cls)]
+        if mode not in (None, "default"):
+            raise InputError(f"mode={mode!r} is Inductor's. Kiln takes options=: {', '.join(known)}.")
+        if unknown := [name for name in options if name not in known]:
+            raise InputError(f"Kiln has no option '{unknown[0]}'. Its options are: {', '.join(known)}.")
+        settings = cls(**options)
+        _options.run_options(settings.threads, settings.winograd)
+        if settings.runtime not in ("kiln", "fastest") and (
+            reason := backends.backend_named(settings.runtime).why_not()
+        ):
+            raise BackendError(f"The runtime '{settings.runtime}' cannot run here: {reason}")
+        return settings
+
+    def warn_once(self, text: str) -> None:
+        if text not in _said:
+            _said.add(text)
+            log.warning("%s", text)
+
+    def leave_to_pytorch(self, what: str) -> None:
+        if self.strict:
+            raise UnsupportedError(f"Kiln cannot run {what}. Without the option strict, PyTorch would.")
+        self.warn_once(f"Kiln cannot run {what}, so PyTorch does.")

@@ -1,0 +1,150 @@
+"""Cuts an ATen graph into the segments that Kiln runs and the calls that stay in PyTorch.
+
+A view is made again on whichever side reads it. So results alias one another and the inputs just as in eager.
+"""
+
+import operator
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+
+from torchkiln.dynamo import nodes
+from torchkiln.dynamo.engine import EngineSegment, can_import
+from torchkiln.dynamo.foreign import ForeignSegment
+from torchkiln.dynamo.segment import Segment
+from torchkiln.dynamo.settings import Settings
+
+_CHANNELS_LAST = (0, 2, 3, 1)
+
+
+def _bases(of: Iterable[Node]) -> list[Node]:
+    """What the nodes read, looking through views."""
+    found, waiting = [], list(of)
+    while waiting:
+        node = waiting.pop()
+        waiting += node.all_input_nodes if nodes.is_view(node) else []
+        found += [] if nodes.is_view(node) else [node]
+    return found
+
+
+def _describe(node: Node) -> str:
+    return str(nodes.call_of(node).target).removesuffix(".default")
+
+
+class _Splitter:
+    def __init__(
+        self, module: GraphModule, settings: Settings, frozen: Collection[int], first_saved: int | None
+    ) -> None:
+        self._module = module
+        self._settings = settings
+        placeholders = module.graph.find_nodes(op="placeholder")
+        self._frozen = {placeholders[index] for index in frozen if nodes.is_tensor(placeholders[index])}
+        self._sizes = self._size_sources(placeholders)
+        self._saved = self._saved_images(first_saved)
+        self._verdicts: dict[str, bool] = {}
+        self._graph = Graph()
+        self._copies: dict[Node, Node] = {}
+        self._open: dict[Node, None] = {}
+
+    @staticmethod
+    def _size_sources(placeholders: list[Node]) -> dict[Any, tuple[Node, int | None]]:
+        """For each symbol, the input that gives it, and along which axis if that is a tensor."""
+        sources: dict[Any, tuple[Node, int | None]] = {}
+        for node in placeholders:
+            value = nodes.value_of(node)
+            for axis, size in enumerate(value.shape) if nodes.is_tensor(node) else [(None, value)]:
+                if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol:
+                    sources.setdefault(size.node.expr, (node, axis))
+        return sources
+
+    def _saved_images(self, first_saved: int | None) -> set[Node]:
+        """Those that only the backward pass will read can stay in the engine's own order."""
+        graph = self._module.graph
+        convolves = graph.find_nodes(op="call_function", target=torch.ops.aten.convolution.default)
+        if first_saved is None or not convolves or self._settings.runtime != "kiln":
+            return set()
+        results = graph.output_node().args[0]
+        shown = set(_bases(result for result in results[:first_saved] if isinstance(result, Node)))
+        saved = [node for node in _bases(results[first_saved:]) if node not in shown and nodes.is_tensor(node)]
+        has_strided = any("as_strided" in str(node.target) for node in graph.nodes)
+        return {
+            n for n in saved if nodes.value_of(n).dim() == 4 and nodes.value_of(n).is_contiguous() and not has_strided
+        }
+
+    def _is_supported(self, node: Node) -> bool:
+        call = nodes.call_of(node)
+        if not (isinstance(call.target, torch._ops.OpOverload) and nodes.has_plain_values(call)):
+            return False
+        if self._settings.runtime != "kiln":
+            return True
+        # Sizes seldom decide it, so one trial stands for the calls that differ only in them.
+        kind = str(
+            (call.target, torch.fx.map_arg((call.args, call.kwargs), lambda a: getattr(nodes.value_of(a), "dtype", 0)))
+        )
+        if kind not in self._verdicts:
+            self._verdicts[kind] = can_import(Segment.of_call(call, self._sizes))
+        return self._verdicts[kind]
+
+    def _runs_in_kiln(self, node: Node) -> bool:
+        if nodes.is_number(node):
+            return any(base in self._open for base in _bases(node.all_input_nodes)) and nodes.has_plain_values(node)
+        if node.op != "call_function" or nodes.belongs_to_pytorch(node):
+            return False
+        if node.target is operator.getitem:
+            return node.args[0] in self._open
+        if all(map(self._is_supported, [node, *filter(nodes.is_view, Segment.views_under(node))])):
+            return True
+        self._settings.leave_to_pytorch(_describe(node))
+        return False
+
+    def _copy(self, node: Node) -> Node:
+        if node not in self._copies:
+            copy = self._copies[node] = self._graph.node_copy(node, self._copy)
+            copy.target = torch.ops.aten.reshape.default if node.target in nodes.AS_RESHAPE else node.target
+        return self._copies[node]
+
+    def _is_read_outside(self, node: Node) -> bool:
+        return any(
+            self._is_read_outside(user) if nodes.is_view(user) else user not in self._open for user in node.users
+        )
+
+    def _close(self) -> None:
+        results = [
+            node
+            for node in self._open
+            if self._is_read_outside(node) and (nodes.is_tensor(node) or nodes.is_number(node))
+        ]
+        orders = {node: _CHANNELS_LAST for node in results if node in self._saved}
+        segment = Segment(list(self._open), results, self._sizes, self._frozen, orders)
+        self._open = {}
+        if not results:
+            return
+        name = f"segment_{len(self._copies)}"
+        kind = EngineSegment if self._settings.runtime == "kiln" else ForeignSegment
+        self._module.add_module(name, kind(segment, self._settings))
+        call = self._graph.call_module(name, tuple(map(self._copy, segment.inputs)))
+        for index, node in enumerate(results):
+            self._copies[node] = self._graph.call_function(operator.getitem, (call, index))
+
+    def run(self) -> Any:
+        for node in self._module.graph.nodes:
+            if nodes.is_view(node) or node in self._copies:
+                continue
+            if self._runs_in_kiln(node):
+                self._open[node] = None
+                continue
+            if any(base in self._open for base in _bases(node.all_input_nodes)):
+                # A call's results leave its segment together.
+                self._open |= {
+                    user: None for member in self._open for user in member.users if user.target is operator.getitem
+                }
+                self._close()
+            self._copy(node)
+        return GraphModule(self._module, self._graph).forward
+
+
+def split(module: GraphModule, settings: Settings, frozen: Collection[int] = (), first_saved: int | None = None) -> Any:
+    """`frozen` are the inputs to take as constants. From `first_saved` on, the results are for the backward pass."""
+    return _Splitter(module, settings, frozen, first_saved).run()

@@ -1,0 +1,166 @@
+import copy
+import html.parser
+import json
+import os
+import time
+
+import pytest
+import torch
+import torch.nn.functional as F
+import torchkiln
+from torch import nn
+from torchkiln import backends, cli
+from torchkiln.backends.common import sgd_step
+from torchkiln.cli.check import as_numpy
+from torchkiln.cli.first_difference import first_difference
+from torchkiln.comparing import compare, contest, problem
+
+# Each of these takes from ten seconds to minutes.
+SLOW = ("inductor", "inductor_bf16", "aot_inductor", "tvm", "tvm_tuned", "tensorflow", "ncnn")
+
+
+@pytest.fixture(autouse=True)
+def own_registry(monkeypatch, tmp_path):
+    monkeypatch.setattr(backends, "_registered", {})
+    monkeypatch.setenv("KILN_CACHE", str(tmp_path / "cache"))
+
+
+def network():
+    return nn.Sequential(
+        nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.Tanh(), nn.Flatten(), nn.Dropout(), nn.Linear(144, 5)
+    )
+
+
+def posed(train):
+    x = torch.randn(2, 3, 8, 8)
+    example = torchkiln.Method((x, torch.tensor([1, 3])) if train else (x,))
+    return problem.pose(network().train(train), example, train, F.cross_entropy if train else None)
+
+
+def verdict(prepare, case, folder, rtol=None):
+    inputs = tuple(tensor.clone() for tensor in case.calls[0])
+    threads = torch.get_num_threads()
+    job = backends.Job(copy.deepcopy(case.model), inputs, threads, folder, case.learning_rate or 0, {"trials": 8})
+    with torch.no_grad():
+        run = prepare(job)
+        return case.judge([[as_numpy(result).copy() for result in run(*call)] for call in case.calls], 0, rtol or 1e-4)[
+            1
+        ]
+
+
+def each_backend():
+    for backend in backends.all_backends():
+        for train in (False, True) if backend.prepare_training else (False,):
+            marks = [pytest.mark.slow] if backend.name in SLOW or backend.name.endswith(":stock") else []
+            yield pytest.param(backend, train, marks=marks, id=f"{backend.name}-{'train' if train else 'infer'}")
+
+
+@pytest.mark.parametrize("backend, train", list(each_backend()))
+def test_each_back_end_matches_eager(backend, train, tmp_path):
+    if reason := backend.why_not():
+        pytest.skip(reason)
+    torch._dynamo.reset()
+    assert verdict(backend.prepare_training if train else backend.prepare, posed(train), tmp_path, backend.rtol) == ""
+
+
+def test_a_constant_answer_and_a_step_that_does_not_learn_are_wrong(tmp_path):
+    def constant(job):
+        results = job.model(*job.inputs)
+        return lambda x: results
+
+    def timid(job):
+        job.learning_rate /= 2
+        return sgd_step(job, job.model)
+
+    assert "result 0 differs" in verdict(constant, posed(False), tmp_path)
+    assert "a step lowers the loss by" in verdict(timid, posed(True), tmp_path)
+
+
+def test_a_wrong_a_crashing_a_hanging_and_a_failing_back_end_are_each_one_row(monkeypatch):
+    def hanging(job):
+        calls = iter(range(5))  # enough to be checked and warmed up
+        return lambda x: job.model(x) if next(calls, None) is not None else time.sleep(1000)
+
+    ask = contest.Contender.ask
+
+    def impatient(contender, request):
+        contender._timeout = 3 if request is True else 300
+        return ask(contender, request)
+
+    monkeypatch.setattr(contest.Contender, "ask", impatient)
+    backends.register_backend("wrong", lambda job: lambda x: (x[:, 0, 0, :5],))
+    backends.register_backend("crashing", lambda job: os.abort())
+    backends.register_backend("hanging", hanging)
+    backends.register_backend("failing", lambda job: 1 / 0)
+    backends.register_backend("absent", lambda job: job.model, needs=["no_such_module"], install="pip install it")
+    names = ["wrong", "crashing", "hanging", "failing", "absent", "kiln"]
+    report = compare(network().eval(), (torch.randn(2, 3, 8, 8),), backends=names, rounds=2, threads=1)
+    assert [report[name].status for name in names] == ["wrong", "crashed", "timed out", "failed", "unavailable", "ok"]
+    assert sorted(report.ranking) == ["eager", "kiln"]
+    assert "Aborted" in report["crashing"].note and "division by zero" in report["failing"].note
+    assert "pip install it" in report["absent"].note
+    row = report["kiln"]
+    assert (
+        row.error < 1e-5 and row.p10_ms <= row.median_ms <= row.p90_ms and row.file_bytes > 2880 and row.peak_bytes > 0
+    )
+    assert report["eager"].speed_up == 1 and "timed out" in str(report)
+
+
+def test_the_command_trains_and_a_models_name_stays_text(tmp_path, capsys):
+    source = tmp_path / "<script>alert(1)<" / "script>.py"
+    source.parent.mkdir()
+    source.write_text("import torch\nclass Net(torch.nn.Linear):\n    def __init__(self): super().__init__(4, 3)\n")
+    name, page, figures = f"{source}:Net", tmp_path / "page.html", tmp_path / "figures.json"
+    flags = [
+        "--shape",
+        "2,4",
+        "--train",
+        "--backends",
+        "kiln",
+        "--rounds",
+        "1",
+        "--html",
+        str(page),
+        "--json",
+        str(figures),
+    ]
+    assert cli.main(["compare", name, *flags]) == 0
+    assert "fastest that is right" in capsys.readouterr().out
+    (report,) = json.loads(figures.read_text())
+    assert report["train"] and [row["status"] for row in report["rows"]] == ["ok", "ok"]
+    tags, texts, parser = [], [], html.parser.HTMLParser()
+    parser.handle_starttag, parser.handle_data = lambda tag, attributes: tags.append(tag), texts.append
+    parser.feed(page.read_text())
+    assert "script" not in tags and "table" in tags and name in texts
+
+
+def test_backends_are_listed_and_retired_names_give_their_successors(capsys):
+    assert cli.main(["backends"]) == 0
+    assert "onnxruntime:stock" in capsys.readouterr().out
+    for name in ("nvfuser", "ipex", "taso", "ansor", "fx2trt", "torch2trt"):
+        assert cli.main(["backends", name]) == 1
+        assert "Its successor is" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "model, settings, complaint",
+    [
+        (nn.Dropout(), {}, "draws random numbers"),
+        (nn.Linear(9, 2), {}, "fails on these inputs in PyTorch"),
+        (nn.Linear(3, 2), {"train": True}, "first result is a loss"),
+        (nn.Linear(3, 2), {"backends": ["kilm"]}, "no back end 'kilm'"),
+        ("model.pt2", {}, "holds no PyTorch model"),
+    ],
+)
+def test_what_cannot_be_compared_is_refused(model, settings, complaint):
+    with pytest.raises(torchkiln.InputError, match=complaint):
+        compare(model, (torch.ones(2, 3),), **settings)
+
+
+def test_the_first_module_that_differs_is_named():
+    class TwoFaced(nn.Module):
+        def forward(self, x):
+            return x + torch.compiler.is_exporting()
+
+    model = nn.Sequential(nn.Linear(3, 3), nn.ReLU(inplace=True), nn.Sequential(TwoFaced(), nn.Tanh()))
+    assert "that of '2.0' (TwoFaced)" in first_difference(model, "forward", ((torch.randn(2, 3),), {}), 1e-4, 1)

@@ -1,0 +1,228 @@
+import copy
+import importlib.metadata
+import logging
+
+import pytest
+import torch
+import torch.nn.functional as F
+import torchkiln
+from helpers import assert_same
+from torch import nn
+from torchkiln import backends, dynamo
+from torchkiln.dynamo import engine, settings
+
+
+@pytest.fixture(autouse=True)
+def programs(tmp_path, monkeypatch, caplog):
+    """Those that the engine compiled or loaded. No warning may go unread."""
+    torch._dynamo.reset()
+    monkeypatch.setenv("KILN_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(settings, "_said", set())
+    monkeypatch.setattr(backends, "_registered", {})
+    made = []
+    monkeypatch.setattr(engine, "Program", lambda core: made.append(torchkiln.Program(core)) or made[-1])
+    yield made
+    assert not [record.getMessage() for record in caplog.get_records("call") if record.name.startswith("torchkiln")]
+
+
+def warnings_of(caplog):
+    said = [r.getMessage() for r in caplog.records if r.name.startswith("torchkiln") and r.levelno >= logging.WARNING]
+    caplog.clear()
+    return said
+
+
+def compiled(model, dynamic=None, **options):
+    return torch.compile(model, backend=dynamo.backend, dynamic=dynamic, options=options)
+
+
+def network():
+    trunk = [nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(8, 8, 3, groups=8), nn.SiLU()]
+    return nn.Sequential(*trunk, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Dropout(0.3), nn.Linear(8, 5))
+
+
+@torch.library.custom_op("kiln_tests::opaque", mutates_args=())
+def opaque(x: torch.Tensor) -> torch.Tensor:
+    return torch.from_numpy(x.detach().numpy() * 3)
+
+
+opaque.register_fake(torch.empty_like)
+opaque.register_autograd(lambda context, gradient: gradient * 3)
+
+
+def test_the_name_is_an_entry_point():
+    found = importlib.metadata.entry_points(group="torch_dynamo_backends", name="kiln")
+    assert [entry.load() for entry in found] == [dynamo.backend]
+
+
+@torch.no_grad()
+def test_weights_are_read_on_every_call_unless_frozen(programs):
+    model, x = network().eval(), torch.randn(2, 3, 12, 12)
+    live, frozen, before = compiled(model), compiled(model, freeze=True), model(x)
+    assert_same(live(x), before)
+    assert_same(frozen(x), before)
+    model[0].weight.data *= 2
+    assert (model(x) - before).abs().max() > 1e-3
+    assert_same(live(x), model(x))
+    assert_same(frozen(x), before)
+    assert len(programs) == 2
+
+
+@torch.no_grad()
+def test_frozen_modules_of_one_class_keep_their_own_weights():
+    class Block(nn.Linear):
+        def forward(self, x):
+            return super().forward(x).relu()
+
+    x, blocks = torch.randn(2, 4), [Block(4, 4) for _ in range(3)]
+    run = compiled(lambda block, x: block(x), freeze=True)
+    for block in blocks * 2:
+        assert_same(run(block, x), block(x))
+
+
+@pytest.mark.parametrize(
+    "make, shape", [(network, (3, 12, 12)), (lambda: nn.TransformerEncoderLayer(8, 2, 16, 0.0), (3, 8))]
+)
+def test_training_follows_eager_as_the_batch_changes(make, shape, programs):
+    theirs = make()
+    ours = copy.deepcopy(theirs)
+    runs = [(compiled(ours, strict=True), ours), (theirs, theirs)]
+    optimizers = [torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9) for _, model in runs]
+    for batch in (4, 3, 5, 2):
+        x, losses = torch.randn(batch, *shape), []
+        for (run, _), optimizer in zip(runs, optimizers, strict=True):
+            torch.manual_seed(batch)
+            optimizer.zero_grad()
+            losses.append(F.softplus(run(x)[:, 0]).mean())
+            losses[-1].backward()
+            optimizer.step()
+        assert_same(*losses, 1e-4)
+    for key, value in theirs.state_dict().items():
+        torch.testing.assert_close(ours.state_dict()[key], value, atol=1e-5, rtol=1e-4)
+    assert 4 <= len(programs) <= 6
+
+
+def test_graph_breaks_and_graphs_that_return_nothing_or_one_value(programs):
+    def function(x, total):
+        total.add_(x.sin())
+        torch._dynamo.graph_break()
+        y = x.cos() if total.sum() > 0 else x.exp()
+        return y * 2, x.shape[0]
+
+    run = compiled(function)
+    for sign in (5.0, -5.0):
+        x, total = torch.randn(3), torch.full((3,), sign)
+        copied = total.clone()
+        ours, theirs = run(x, total), function(x, copied)
+        assert_same((ours[0], total), (theirs[0], copied))
+        assert ours[1] == 3
+    assert len(programs) >= 3
+
+
+def test_results_have_eagers_strides_and_aliases():
+    def function(x, image):
+        y = (x.t() * 2).sin()
+        return y, y[0], x[1:], image.relu()
+
+    x, image = torch.randn(3, 4), torch.randn(2, 3, 4, 5).contiguous(memory_format=torch.channels_last)
+    ours, theirs = compiled(function)(x, image), function(x, image)
+    assert_same(ours, theirs)
+    assert [result.stride() for result in ours] == [result.stride() for result in theirs]
+    assert (ours[1].data_ptr(), ours[2].data_ptr()) == (ours[0].data_ptr(), x[1:].data_ptr())
+
+
+def test_one_program_serves_every_size(programs):
+    def function(x, count):
+        y = F.avg_pool1d(x, 2).flatten()
+        return y[: y.shape[0] // 2] * count + y.shape[0]
+
+    run = compiled(function, dynamic=True, strict=True)
+    for rows, length, count in ((3, 10, 7), (4, 17, 2), (9, 6, 5)):
+        x = torch.randn(rows, length)
+        assert_same(run(x, count), function(x, count))
+    assert len(programs) == 1
+
+
+def test_an_unsupported_operator_stays_in_pytorch_with_one_warning(caplog, programs):
+    def function(x):
+        return opaque(opaque(x.sin()).cos()).exp()
+
+    x = torch.randn(5, requires_grad=True)
+    ours, theirs = compiled(function)(x), function(x)
+    assert_same((ours, *torch.autograd.grad(ours.sum(), x)), (theirs, *torch.autograd.grad(theirs.sum(), x)), 1e-5)
+    assert warnings_of(caplog) == ["Kiln cannot run kiln_tests.opaque, so PyTorch does."]
+    assert len(programs) == 4
+    with pytest.raises(Exception, match=r"Kiln cannot run kiln_tests\.opaque"):
+        compiled(function, strict=True)(x)
+
+
+def test_a_custom_backward_is_honoured():
+    class Reverse(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            return x * 1
+
+        @staticmethod
+        def backward(context, gradient):
+            return -gradient
+
+    x = torch.randn(3, requires_grad=True)
+    compiled(lambda x: Reverse.apply(x.sin()).sum())(x).backward()
+    assert_same(x.grad, -x.cos())
+
+
+def test_graphs_are_cached_on_disk_and_a_damaged_entry_is_replaced(tmp_path, monkeypatch):
+    def check():
+        torch._dynamo.reset()
+        x = torch.randn(4)
+        assert_same(compiled(lambda x: x.tanh() + 1)(x), x.tanh() + 1)
+
+    check()
+    (entry,) = (tmp_path / "cache" / "graphs").iterdir()
+    entry.write_bytes(entry.read_bytes()[:-1])
+    check()
+    monkeypatch.setattr(torchkiln._core, "compile", None)
+    check()
+
+
+@pytest.mark.parametrize(
+    "options, complaint", [({"frieze": True}, "no option 'frieze'"), ({"runtime": "ipex"}, "inductor")]
+)
+def test_bad_options_are_named(options, complaint):
+    with pytest.raises(Exception, match=complaint):
+        compiled(lambda x: x + 1, **options)(torch.ones(1))
+
+
+@pytest.mark.parametrize("runtime", ["onnxruntime", "torchscript"])
+def test_another_runtime_infers_and_trains(runtime, programs):
+    model, x = nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 2)), torch.randn(3, 4)
+    ours, theirs = compiled(model, runtime=runtime)(x), model(x)
+    gradients = [torch.autograd.grad(y.square().sum(), list(model.parameters())) for y in (ours, theirs)]
+    assert_same(*gradients, 1e-5)
+    with torch.no_grad():
+        assert_same(compiled(model, runtime=runtime, freeze=True)(x), theirs, 1e-5)
+    assert not programs
+
+
+@torch.no_grad()
+def test_fastest_is_measured_once_never_wrong_and_falls_back_saying_so(caplog, tmp_path):
+    broken = tmp_path / "broken"
+
+    def remembering(job):
+        if broken.exists():
+            raise RuntimeError("it has broken down")
+        known = {}
+        return lambda x: known.get(x[0, 0].item()) or known.setdefault(x[0, 0].item(), job.model(x))
+
+    backends.register_backend("remembering", remembering)
+    backends.register_backend("wrong", lambda job: lambda x: (x,))
+    model, x = nn.Sequential(*(nn.Linear(256, 256) for _ in range(4))), torch.randn(256, 256)
+
+    def said():
+        torch._dynamo.reset()
+        assert_same(compiled(model, runtime="fastest", freeze=True, backends=["wrong", "remembering"])(x), model(x))
+        return warnings_of(caplog)
+
+    assert "Measuring 2 back ends" in said()[0]
+    assert said() == []
+    broken.touch()
+    assert said() == ["The runtime 'remembering' failed, so 'eager' takes over: it has broken down"]
