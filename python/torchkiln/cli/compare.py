@@ -88,6 +88,7 @@ def execute(options: argparse.Namespace) -> None:
     for path in filter(None, (options.json, options.html)):
         check_destination(path)
     need("torch", "Comparing runtimes")
+    need("cloudpickle", "Comparing runtimes")
     from torchkiln.comparing.contest import choose_backends
 
     choose_backends(options.backends, options.train)

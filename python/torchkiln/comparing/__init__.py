@@ -47,6 +47,7 @@ def compare(
         on_progress: Is shown the report whenever a row changes.
     """
     need("torch", "Comparing runtimes")
+    need("cloudpickle", "Comparing runtimes")
     from torchkiln.comparing import contest, problem
 
     if loss is not None and not train:
