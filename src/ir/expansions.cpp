@@ -17,14 +17,18 @@ Value row_maximum(Value x, int64_t axis) { return x.size(axis) == 0 ? x : detach
 
 }  // namespace
 
-Value attention_weights(std::span<const Value> operands, const Attributes& attributes) {
+Value attention_scores(std::span<const Value> operands, const Attributes& attributes) {
   Value scores = matmul(widened(operands[0]), transpose(widened(operands[1]))) * attributes.real("scale");
   if (operands.size() == 4) scores = scores + widened(operands[3]);
   if (attributes.flag("causal")) {
     Graph& graph = scores.graph();
     scores = where(iota(graph, scores.size(-1)) <= unsqueeze(iota(graph, scores.size(-2)), 1), scores, -kInfinity);
   }
-  return along(Op::Softmax, scores, -1, {{"safe", flag(true)}});
+  return scores;
+}
+
+Value attention_weights(std::span<const Value> operands, const Attributes& attributes) {
+  return along(Op::Softmax, attention_scores(operands, attributes), -1, {{"safe", flag(true)}});
 }
 
 Value attention_score_gradient(std::span<const Value> operands, const Attributes& attributes) {

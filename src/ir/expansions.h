@@ -4,6 +4,8 @@
 
 namespace kiln {
 
+/// The masked scores, before the softmax.
+Value attention_scores(std::span<const Value> operands, const Attributes& attributes);
 /// The attention probabilities of an `attention` node with these operands and attributes.
 Value attention_weights(std::span<const Value> operands, const Attributes& attributes);
 

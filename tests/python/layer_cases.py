@@ -47,6 +47,15 @@ def backward_operators(x, weight, g):
     )
 
 
+def flash_attention(query, key, g):
+    aten, operands = torch.ops.aten, (query, key, key.flip(2))
+    out, logarithm = aten._scaled_dot_product_flash_attention_for_cpu(*operands, 0.0, True)
+    with torch.no_grad():
+        gradients = aten._scaled_dot_product_flash_attention_for_cpu_backward(g, *operands, out, logarithm, 0.0, True)
+        slopes = aten.silu_backward(g, query), aten.gelu_backward(g, query), aten.mish_backward(g, query)
+    return out, logarithm, gradients, slopes
+
+
 LAYER_CASES = {
     "grid_sample": (
         lambda x, grid: [
@@ -130,6 +139,7 @@ LAYER_CASES = {
         MATRIX,
     ),
     "backward_operators": (backward_operators, IMAGE, (4, 3, 3, 3), (2, 4, 2, 3)),
+    "flash_attention": (flash_attention, (2, 4, 3, 8), (2, 2, 5, 8), (2, 4, 3, 8)),
     "decomposed": (
         lambda x: (F.softshrink(x), F.cosine_similarity(x, x.flip(0)), torch.diag_embed(x), torch.kron(x, x[:2, :2])),
         MATRIX,

@@ -145,8 +145,8 @@ def capture_sample(info, sample, index, dynamic):
     return capture
 
 
-def capture_operator(name, dtype, count, seed, dynamic=False):
-    """At most `count` of the operator's samples, chosen by `seed`, and how many it has."""
+def capture_operator(name, dtype, count, seed, dynamic=False, only=None):
+    """At most `count` of the operator's samples, chosen by `seed` or else `only` that one, and how many it has."""
     info = operators()[name]
     if not info.supports_dtype(dtype, "cpu"):
         return [], 0
@@ -155,5 +155,5 @@ def capture_operator(name, dtype, count, seed, dynamic=False):
         info.supports_autograd and dtype.is_floating_point and not dynamic
     )  # parameters would fix the sizes
     samples = list(info.sample_inputs("cpu", dtype, requires_grad=differentiable))
-    order = random.Random(f"{seed} {name}").sample(range(len(samples)), len(samples))
+    order = random.Random(f"{seed} {name}").sample(range(len(samples)), len(samples)) if only is None else [only]
     return [capture_sample(info, samples[index], index, dynamic) for index in sorted(order[:count])], len(samples)

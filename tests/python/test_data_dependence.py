@@ -9,7 +9,6 @@ import torchvision
 from helpers import Function, assert_same, check
 from torch import nn
 from torch.export import Dim
-from torchkiln.capture.recurrent import whole_recurrent_layers
 
 
 def test_selections_of_some_all_and_none():
@@ -101,7 +100,6 @@ class Tagger(nn.Module):
 
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
-@whole_recurrent_layers()
 def test_recurrent_layers_of_any_length(kind):
     model, calls = Tagger(kind), [(torch.randn(2, length, 3),) for length in (5, 2, 11)]
     shapes = ({1: Dim("length", min=2, max=64)},)

@@ -147,6 +147,10 @@ def _answer(call: str, function: Callable[..., Any], shares_storage: bool) -> st
                 else:
                     kwargs[argument["name"]] = fakes.value(argument["arg"])
             module = _traced(function, args, kwargs)
+        if any(
+            str(node.target) == json.loads(call)["target"].removeprefix("torch.ops.") for node in module.graph.nodes
+        ):
+            raise NotImplementedError  # it only calls the operator again
         answer = _graph_and_constants(module)
     guards = [{"as_expr": {"expr_str": serde._print_sympy(guard.expr)}} for guard in fakes.shapes.guards]
     answer |= {"symbols": fakes.symbols, "guards": guards, "shares_storage": shares_storage}

@@ -79,8 +79,13 @@ Results norm_backward(const AtenCall& call, const Shape& shape, Value weight, co
 Results layer_norm_backward(const AtenCall& call) {
   const Value x = call.tensor("input");
   const int64_t first = x.rank() - std::ssize(call.dims("normalized_shape"));
-  return norm_backward(call, x.shape(), call.operand_or("weight", x.dtype(), 1), axis_range(first, x.rank()),
-                       axis_range(0, first));
+  const Value weight = call.operand_or("weight", x.dtype(), 1);
+  return norm_backward(call, x.shape(), weight, axis_range(first, x.rank()), axis_range(0, first));
+}
+
+Results gelu_backward(const AtenCall& call) {
+  require<UnsupportedError>(call.text_or("approximate", "none") == "none", "it is the tanh form");  // which decomposes
+  return call.tensor("grad_output") * unary(Op::GeluSlope, call.tensor("self"));
 }
 
 Results group_norm_backward(const AtenCall& call) {
@@ -100,6 +105,11 @@ constexpr ImportRule kRules[] = {
     {"max_pool2d_with_indices_backward", max_pool_backward<2>},
     {"max_pool3d_with_indices_backward", max_pool_backward<3>},
     {"embedding_dense_backward", embedding_backward},
+    {"gelu_backward", gelu_backward},
+    {"silu_backward",
+     [](const AtenCall& call) -> Results {
+       return call.tensor("grad_output") * unary(Op::SiluSlope, call.tensor("self"));
+     }},
     {"native_layer_norm_backward", layer_norm_backward},
     {"native_group_norm_backward", group_norm_backward},
 };

@@ -75,7 +75,12 @@ Value with_heads_of(Value x, Value query, bool grouped) {
   return x;
 }
 
-Results attention(const AtenCall& call) {
+struct AttentionCall {
+  std::vector<Value> operands;
+  Attributes attributes;
+};
+
+AttentionCall read_attention(const AtenCall& call) {
   const Value query = call.tensor("query");
   const bool grouped = call.flag_or("enable_gqa", call.result_count() > 1);
   std::vector<Value> operands{query, with_heads_of(call.tensor("key"), query, grouped),
@@ -98,11 +103,44 @@ Results attention(const AtenCall& call) {
     operands[0] = operands[0] * (call.has("scale") ? call.operand("scale", query.dtype())
                                                    : rsqrt(scalar(call.graph(), query.dtype(), query.size(-1))));
   }
-  const Attributes attributes{{"scale", scale}, {"causal", flag(call.flag_or("is_causal", false))}};
+  return {operands, {{"scale", scale}, {"causal", flag(call.flag_or("is_causal", false))}}};
+}
+
+Results attention(const AtenCall& call) {
+  const auto [operands, attributes] = read_attention(call);
   const double probability = call.real_or("dropout_p", 0);
   if (probability == 0) return call.graph().add(Op::Attention, operands, attributes);
-  const Value weights = cast(attention_weights(operands, attributes), query.dtype());
+  const Value weights = cast(attention_weights(operands, attributes), operands[0].dtype());
   return matmul(dropout(call, weights, probability, weights.shape()), operands[2]);
+}
+
+// Also gives the logarithm of each row's softmax divisor, which is zero where the whole row is masked.
+Results flash_attention(const AtenCall& call) {
+  const auto [operands, attributes] = read_attention(call);
+  const Value scores = detach(attention_scores(operands, attributes));
+  const Value top = reduce(scores.size(-1) == 0 ? Op::Sum : Op::Max, scores, {-1});
+  const Value logarithm = where(equal(top, -HUGE_VAL), 0, log(sum(exp(scores - top), {-1})) + top);
+  return {attention(call).values[0], as_recorded(call, logarithm, 1)};
+}
+
+Results flash_attention_backward(const AtenCall& call) {
+  call.ignore({"out", "logsumexp"});
+  require<UnsupportedError>(call.real_or("dropout_p", 0) == 0, "it has dropout");
+  require<UnsupportedError>(
+      call.has("scale") ? call.literal("scale").has_value() : call.tensor("query").size(-1).is_constant(),
+      "its scale is dynamic");
+  auto [operands, attributes] = read_attention(call);
+  operands.push_back(call.tensor("grad_out"));
+  std::vector<Value> gradients;
+  for (int64_t of = 0; of < 3; ++of)
+    gradients.push_back(call.graph().add(Op::AttentionGrad, operands, attributes.with("of", of)));
+  for (size_t of = 1; of < 3; ++of) {
+    Shape shape = call.result_type(of).shape;
+    if (shape == gradients[of].shape()) continue;
+    shape.insert(shape.end() - 2, floor_divide(gradients[of].size(-3), call.tensor("key").size(-3)));
+    gradients[of] = squeeze(sum(reshape(gradients[of], shape), {-3}), {-3});  // over the queries that share a head
+  }
+  return gradients;
 }
 
 constexpr ImportRule kRules[] = {
@@ -120,8 +158,8 @@ constexpr ImportRule kRules[] = {
      }},
     {"einsum", [](const AtenCall& call) -> Results { return einsum(call, call.tensors("tensors")); }},
     {"scaled_dot_product_attention", attention},
-    {"_scaled_dot_product_flash_attention_for_cpu",
-     [](const AtenCall& call) -> Results { return {attention(call).values[0], Value()}; }},
+    {"_scaled_dot_product_flash_attention_for_cpu", flash_attention},
+    {"_scaled_dot_product_flash_attention_for_cpu_backward", flash_attention_backward},
 };
 
 }  // namespace

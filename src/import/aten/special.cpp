@@ -82,7 +82,7 @@ Value scaled_bessel_i0(Value x) {
   return squeeze(mean(exp(unsqueeze(abs(x), -1) * (unary(Op::Cos, angles) - 1)), {-1}), {-1});
 }
 
-Value bessel_i0(Value x) { return scaled_bessel_i0(x) * exp(abs(x)); }
+Value bessel_i0(Value x) { return where(abs(x) < HUGE_VAL, maximum(scaled_bessel_i0(x), 1e-300), NAN) * exp(abs(x)); }
 
 Results kaiser_window(const AtenCall& call) {
   const Dim size = call.dim("window_length");
