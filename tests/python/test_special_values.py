@@ -6,10 +6,16 @@ import torch.nn.functional as F
 import torchkiln
 from helpers import Function
 
-UNARY = ["abs", "acos", "acosh", "asin", "asinh", "atan", "atanh", "ceil", "cos", "cosh", "erf", "erfc", "erfinv", "exp", "exp2", "expm1", "floor", "frac", "isfinite", "isinf", "isnan", "lgamma", "digamma", "log", "log10", "log1p", "log2", "logical_not", "nan_to_num", "neg", "reciprocal", "relu", "round", "rsqrt", "sigmoid", "sign", "signbit", "sin", "sinh", "sqrt", "square", "tan", "tanh", "trunc", "elu", "selu", "celu", "hardtanh", "hardsigmoid", "leaky_relu", "logsigmoid", "relu6", "softplus", "softsign", "i0"]
-BINARY = ["add", "sub", "mul", "div", "atan2", "copysign", "eq", "ne", "lt", "ge", "fmax", "fmin", "fmod", "remainder", "floor_divide", "hypot", "logaddexp", "logical_and", "maximum", "minimum", "pow", "xlogy"]
-ALONG = ["sum", "prod", "mean", "amax", "amin", "argmax", "argmin", "any", "all", "cumsum", "cumprod", "cummax", "cummin", "logsumexp", "max", "min", "softmax", "log_softmax", "median", "nansum"]
-INTEGER = ["add", "sub", "mul", "floor_divide", "remainder", "fmod", "bitwise_and", "bitwise_xor", "bitwise_left_shift", "bitwise_right_shift", "maximum", "lt", "div"]
+UNARY = """abs acos acosh asin asinh atan atanh ceil cos cosh erf erfc erfinv exp exp2 expm1 floor frac isfinite
+isinf isnan lgamma digamma log log10 log1p log2 logical_not nan_to_num neg reciprocal relu round rsqrt
+sigmoid sign signbit sin sinh sqrt square tan tanh trunc elu selu celu hardtanh hardsigmoid leaky_relu
+logsigmoid relu6 softplus softsign i0"""
+BINARY = """add sub mul div atan2 copysign eq ne lt ge fmax fmin fmod remainder floor_divide hypot logaddexp
+logical_and maximum minimum pow xlogy"""
+ALONG = """sum prod mean amax amin argmax argmin any all cumsum cumprod cummax cummin logsumexp max min softmax
+log_softmax median nansum"""
+INTEGER = """add sub mul floor_divide remainder fmod bitwise_and bitwise_xor bitwise_left_shift bitwise_right_shift
+maximum lt div"""
 
 FLOATS = [torch.nan, torch.inf, -torch.inf, 0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 3.0, 1e-10, -1e-6, 60.0, -100.0, 1e20]
 
@@ -28,7 +34,7 @@ def assert_each_matches(functions, *args, rtol):
 
 
 def named(names):
-    return {name: getattr(torch, name, None) or getattr(F, name) for name in names}
+    return {name: getattr(torch, name, None) or getattr(F, name) for name in names.split()}
 
 
 def pairs(values):
