@@ -4,6 +4,7 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
 export DO_NOT_TRACK=1 HF_HUB_DISABLE_TELEMETRY=1
 export UV_SYSTEM_CERTS=1 # as pip does, so that a private package mirror works
+unset PYTHONDONTWRITEBYTECODE # without bytecode, every import of PyTorch takes three times as long
 
 if [ ! -x .venv/bin/uv ]; then
   "${PYTHON:-python3}" -m venv .venv

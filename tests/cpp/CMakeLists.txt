@@ -16,7 +16,8 @@ target_compile_options(kiln_simd_generic16 PRIVATE -O1)
 file(GLOB test_sources CONFIGURE_DEPENDS *.cpp)
 add_executable(kiln_tests ${test_sources})
 target_compile_options(kiln_tests PRIVATE -O1)
-target_link_libraries(kiln_tests PRIVATE kiln_api kiln_simd_generic8 kiln_simd_generic16 GTest::gtest_main)
+set_source_files_properties(native_test.cpp PROPERTIES COMPILE_DEFINITIONS KILN_TEST_FILES="${PROJECT_SOURCE_DIR}/tests/files")
+target_link_libraries(kiln_tests PRIVATE kiln_c_api kiln_api kiln_simd_generic8 kiln_simd_generic16 GTest::gtest_main)
 gtest_discover_tests(kiln_tests DISCOVERY_MODE PRE_TEST)
 
 if(NOT KILN_SANITIZE)
@@ -25,6 +26,10 @@ if(NOT KILN_SANITIZE)
              COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} -DNAME=${name} "-DOBJECTS=$<TARGET_OBJECTS:kiln_simd_${name}>"
                      -P ${CMAKE_CURRENT_SOURCE_DIR}/check_symbols.cmake)
   endforeach()
+  add_test(NAME Package.BuildsAndRunsTheExamples
+           COMMAND ${CMAKE_COMMAND} -DSOURCE=${PROJECT_SOURCE_DIR} -DBUILD=${PROJECT_BINARY_DIR} -DGENERATOR=${CMAKE_GENERATOR}
+                   -DLIBDIR=${CMAKE_INSTALL_LIBDIR} -P ${CMAKE_CURRENT_SOURCE_DIR}/check_package.cmake)
+  set_tests_properties(Package.BuildsAndRunsTheExamples PROPERTIES SKIP_REGULAR_EXPRESSION SKIPPED)
 endif()
 
 add_test(NAME Rooms.RefuseAForbiddenInclude

@@ -29,6 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--backends", metavar="A,B", help="names from `kiln backends`, or all (default: those ready and quick)")
     add("--train", action="store_true", help="time a step of SGD; a classifier gets a cross-entropy loss")
     add("--shape", action="append", default=[], type=parse_shape, metavar="[NAME=]SIZES[:DTYPE]", help="set an input")
+    add("--task", metavar="NAME", help="chooses the class of an hf: model, as for kiln run")
     add("--threads", type=int, metavar="N", help="for every back end (default: as for kiln run)")
     add("--atol", type=at_least(0, float), default=0.0, metavar="X", help="absolute tolerance (default: 0)")
     add("--rtol", type=at_least(0, float), metavar="X", help="of the largest expected value (default: 1e-4)")
@@ -63,7 +64,7 @@ def _problem(name: str, options: argparse.Namespace) -> tuple[Any, Any, Any, str
     from torchkiln.cli import examples
     from torchkiln.training.classifiers import scores_of
 
-    named = subject.open_named(name)
+    named = subject.open_named(name, options.task)
     args, kwargs = example_call(examples.example_for(named, "forward", options.shape, {}))
     if not options.train:
         return named.module, args, kwargs, None

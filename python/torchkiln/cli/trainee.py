@@ -82,7 +82,7 @@ def _classes_wanted(options: argparse.Namespace, data: Data | None, present: int
 
 
 def _compile_named(options: argparse.Namespace, data: Data | None) -> Trainer:
-    named = subject.open_named(options.model)
+    named = subject.open_named(options.model, options.task)
     import torch
 
     from torchkiln.capture.diagnosis import explain
@@ -131,6 +131,9 @@ def _compile_named(options: argparse.Namespace, data: Data | None) -> Trainer:
 def compile_trainee(options: argparse.Namespace, data: Data | None = None) -> Trainer:
     if options.method != "forward":
         raise InputError("Only forward() can be trained from the command line.")
+    if options.cache_length is not None:
+        raise InputError("--cache-length is for generating, and does not apply to training.")
+    models.check_task(options.model, options.task)
     if not models.is_file(options.model):
         return _compile_named(options, data)
     for name in ("classes", "trainable", "shape"):
