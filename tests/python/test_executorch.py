@@ -3,8 +3,6 @@
 import copy
 import json
 import runpy
-import subprocess
-import sys
 from pathlib import Path
 
 import executorch.runtime  # before `training`, or XNNPACK misreads the CPU
@@ -14,7 +12,7 @@ import torch.nn.functional as F
 import torchkiln
 import torchvision
 from executorch.extension import training
-from helpers import Function, assert_same
+from helpers import Function, assert_same, run_without_pytorch
 from torch import nn
 from torch.export import Dim
 from torchkiln.cli import main
@@ -70,6 +68,18 @@ def test_dynamic_rows_in_the_callers_memory(examples):
         method.execute((torch.randn(4, 4),))
 
 
+def test_an_empty_batch_runs_where_the_range_allows_it(tmp_path):
+    class Model(nn.Linear):
+        def forward(self, x):
+            tokens = super().forward(F.max_pool2d(F.conv2d(x, self.weight.view(2, 2, 2, 2)), 2).flatten(2))
+            return F.layer_norm(tokens @ tokens.mT, (2,)).softmax(-1).mean(1), tokens.flatten(0, 1)
+
+    model, shapes = Model(4, 4), ({0: Dim("batch", max=4)},)
+    run = torchkiln.export(model, (torch.randn(3, 2, 5, 5),), tmp_path / "m.pte", dynamic_shapes=shapes).load()
+    for x in (torch.randn(batch, 2, 5, 5) for batch in (4, 0, 1)):
+        assert_same(run(x), model(x), 1e-4)
+
+
 def test_another_value_for_a_scalar_argument_is_refused(examples):
     x = torch.ones(2, 2)
     with pytest.raises(RuntimeError):
@@ -98,11 +108,8 @@ def test_unknown_classes_and_keywords_are_refused(tmp_path, capsys):
 def test_writing_needs_neither_executorch_nor_pytorch(tmp_path):
     model, x = nn.Linear(3, 2), torch.randn(4, 3)
     torch.export.save(torch.export.export(model, (x,)), tmp_path / "m.pt2")
-    script = "import sys; sys.modules.update(torch=None, executorch=None)\nimport torchkiln\ntorchkiln.export('m.pt2', 'm.pte')"
-    package = str(Path(torchkiln.__file__).parents[1])
-    subprocess.run(
-        [sys.executable, "-c", f"import sys; sys.path.insert(0, {package!r}); {script}"], cwd=tmp_path, check=True
-    )
+    code = "sys.modules['executorch'] = None; torchkiln.export(*sys.argv[1:])"
+    run_without_pytorch(code, tmp_path / "m.pt2", tmp_path / "m.pte")
     assert_same(load(tmp_path / "m.pte").load_method("forward").execute((x,)), model(x))
 
 

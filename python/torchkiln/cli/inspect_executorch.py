@@ -38,7 +38,7 @@ def _port_text(port: Mapping[str, Any]) -> str:
     if "value" in port:
         return repr(port["value"])
     shape = f" at most {port['shape']}" if port["dynamic"] else str(port["shape"])
-    return port["dtype"] + shape + ("" if port["planned"] else ", outside the memory plan")
+    return f"{port['dtype']}{shape}" + ("" if port["planned"] else ", outside the memory plan")
 
 
 def _counts_text(counts: Mapping[str, int]) -> str:
