@@ -1,6 +1,8 @@
 """Kiln compiles PyTorch models and runs them on its own CPU engine."""
 
 from torchkiln._core import instruction_sets
+from torchkiln.backends import Job, register_backend
+from torchkiln.comparing import Report, compare
 from torchkiln.compiler import compile, load
 from torchkiln.errors import BackendError, CaptureError, Error, FileError, InputError, UnsupportedError
 from torchkiln.example import Method
@@ -23,18 +25,22 @@ __all__ = [
     "ExportedFile",
     "FileError",
     "InputError",
+    "Job",
     "Method",
     "Optimizer",
     "Output",
     "ProfileStep",
     "Program",
+    "Report",
     "TensorSpec",
     "Trainer",
     "UnsupportedError",
+    "compare",
     "compile",
     "compile_training",
     "export",
     "generate",
     "instruction_sets",
     "load",
+    "register_backend",
 ]

@@ -9,6 +9,7 @@ _EXTRAS = {
     **dict.fromkeys(("PIL", "timm", "torchvision", "transformers"), "models"),
     **{name: name for name in ("torch", "executorch", "iree", "onnx", "openvino")},
     "ai_edge_litert": "litert",
+    "cloudpickle": "torch",
     "onnxruntime": "onnx",
 }
 

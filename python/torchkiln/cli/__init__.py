@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from torchkiln import __version__
-from torchkiln.cli import compile, export, inspect, run, terminal, train
+from torchkiln.cli import backends, compare, compile, dispatches, export, inspect, run, terminal, train
 from torchkiln.errors import Error
 
 _INTERRUPTED = 130
@@ -17,7 +17,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"kiln {__version__}")
     parser.add_argument("-v", "--verbose", action="store_true", help="log each stage with its time")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (run, compile, export, train, inspect):
+    for command in (run, compile, export, dispatches, train, compare, inspect, backends):
         summary = (command.__doc__ or "").strip()
         subparser = commands.add_parser(command.__name__.rpartition(".")[2], help=summary, description=summary)
         subparser.add_argument(

@@ -121,6 +121,14 @@ def eager_method(subject: Subject, name: str) -> Callable[..., Any]:
     return function
 
 
+def _first_difference(subject: Subject, method: CompiledMethod, arrays: Sequence[Array], tolerance: float) -> str:
+    from torchkiln.cli.first_difference import first_difference  # needs PyTorch
+
+    assert subject.named is not None
+    call = method.signature.unflatten([_arrays.to_torch(array.copy()) for array in arrays])
+    return first_difference(subject.named.module, method.name, call, tolerance, subject.program.threads)
+
+
 def check(subject: Subject, name: str, first: list[Array]) -> None:
     method = subject.program.clone().method(name)
     if "random" in method.signature.operators:
@@ -140,9 +148,10 @@ def check(subject: Subject, name: str, first: list[Array]) -> None:
                 raise Error(f"With {label}, Kiln gives a result but PyTorch fails: {failure}") from failure
         error = largest_error(got, expected)
         if not error <= tolerance:
+            place = f" {_first_difference(subject, method, arrays, tolerance)}" if in_torch else ""
             raise Error(
                 f"With {label}, the result differs from {judge}: the error is {error:.2g} of the "
-                f"largest value, past {tolerance:g}."
+                f"largest value, past {tolerance:g}.{place}"
             )
         worst = max(worst, error)
         labels.append(label)
