@@ -43,3 +43,13 @@ def test_winograd_can_be_turned_off_to_keep_a_nan_in_its_place():
     model = torch.nn.Conv2d(64, 64, 3, padding=1)
     assert "winograd" in "".join(step.kernel for step in torchkiln.compile(model, (x,)).profile(x))
     check(model, (x,), winograd=False)
+
+
+def test_a_spectrogram_of_any_length_and_complex_results():
+    def spectrum(x):
+        return torch.stft(x, 16, 6, window=torch.hann_window(16), return_complex=True)
+
+    shapes = {"args": ({1: torch.export.Dim.DYNAMIC},)}
+    program = torchkiln.compile(Function(spectrum), (torch.randn(2, 50),), dynamic_shapes=shapes)
+    for x in (torch.randn(2, 37), torch.randn(2, 120)):
+        torch.testing.assert_close(program(x), spectrum(x))

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numbers>
+#include <numeric>
 
 #include "import/aten/complex.h"
 #include "ir/control.h"
@@ -129,6 +130,17 @@ struct Frames {
         pad(broadcast(call.operand_or("window", call.dtype(), 1), {length}), {before}, {size - length - before}, 0);
   }
 
+  // Frames are whole blocks of the signal, which are far cheaper to look up than single samples.
+  Value cut(Value x, const Dim& count) const {
+    const int64_t block = size.is_constant() && hop.is_constant() ? std::gcd(size.constant(), hop.constant()) : 1;
+    const Dim each = floor_divide(size, block);
+    const Dim step = floor_divide(hop, block);
+    const Dim blocks = (count - 1) * step + each;
+    const Value rows = with_last_axes(slice(x, -1, 0, blocks * block), 1, {blocks, block});
+    return with_last_axes(take(rows, unsqueeze(iota(x.graph(), count) * step, 1) + iota(x.graph(), each), -2), 2,
+                          {size});
+  }
+
   Value samples(const Dim& count) const {
     return unsqueeze(iota(window.graph(), count) * hop, 1) + iota(window.graph(), size);
   }
@@ -141,7 +153,7 @@ Results short_time_transform(const AtenCall& call) {
   const Shape shape = call.result_type().shape;
   const int bins = call.self().rank() - 1;
   const Complex windowed = complex_operand(call, "self", call.dtype()).map([&](Value x) {
-    return take(x, frames.samples(shape.at(bins + 1)), -1) * frames.window;
+    return frames.cut(x, shape.at(bins + 1)) * frames.window;
   });
   const Complex z =
       scaled(transform(windowed, shape[bins], -1), frames.size, frames.normalized ? Scaling::ByRoot : Scaling::None)

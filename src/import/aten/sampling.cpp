@@ -40,28 +40,28 @@ Value blend(Value x, Value image, const std::vector<Taps>& axes) {
   struct Corner {
     Value pixel;
     Value weight;
-    Value inside;
   };
-  Graph& graph = x.graph();
-  std::vector<Corner> corners{{image, scalar(graph, x.dtype(), 1.0), scalar(graph, DType::Bool, 1.0)}};
+  // A tap outside the image lands beyond the last pixel, and so reads the one pixel of zeros that is put there.
+  Dim stride = product(std::span(x.shape()).subspan(2));
+  const Dim count = x.size(0) * stride;
+  std::vector<Corner> corners{{image * stride, scalar(x.graph(), x.dtype(), 1.0)}};
   for (size_t axis = 0; axis < axes.size(); ++axis) {
-    const Dim size = x.shape().at(axis + 2);
+    stride = product(std::span(x.shape()).subspan(axis + 3));
     std::vector<Corner> extended;
     for (const Tap& tap : axes[axis]) {
-      const Value inside = (tap.position >= 0) & (tap.position < size);
-      const Value place = cast(where(inside, tap.position, 0), DType::Int64);
-      for (const Corner& corner : corners)
-        extended.push_back({corner.pixel * size + place, corner.weight * tap.weight, corner.inside & inside});
+      const Value inside = (tap.position >= 0) & (tap.position < x.shape().at(axis + 2));
+      const Value offset = where(inside, cast(where(inside, tap.position, 0), DType::Int64) * stride, count);
+      for (const Corner& corner : corners) extended.push_back({corner.pixel + offset, corner.weight * tap.weight});
     }
     corners = std::move(extended);
   }
   Sizes order = axis_range(0, x.rank());
   std::rotate(order.begin() + 1, order.begin() + 2, order.end());
-  const Value pixels = reshape(permute(x, order), {x.size(0) * product(std::span(x.shape()).subspan(2)), x.size(1)});
+  // Padding the flat form also stores each pixel's channels together, whatever the image's own layout.
+  const Value pixels = reshape(pad(flatten(permute(x, order)), {0}, {x.size(1)}, 0), {count + 1, x.size(1)});
   std::optional<Value> total;
   for (const Corner& corner : corners) {
-    const Value part =
-        where(unsqueeze(corner.inside, -1), take(pixels, corner.pixel, 0), 0) * unsqueeze(corner.weight, -1);
+    const Value part = take(pixels, minimum(corner.pixel, count), 0) * unsqueeze(corner.weight, -1);
     total = total ? *total + part : part;
   }
   return *total;
@@ -112,18 +112,16 @@ Results grid_sample(const AtenCall& call) {
   return cast(with_channels_second(blend(x, spread(iota(x.graph(), x.size(0)), 0, x.rank() - 1), axes)), call.dtype());
 }
 
-// Works in [box, row, column, sample's row, sample's column]. Where each box has its own number of samples, all take
-// the most that any needs, and the extra ones weigh nothing.
+// Samples to [box, row and sample, column and sample]. Where each box has its own number of samples, all take the most
+// that any needs, and the extra ones weigh nothing.
 Results roi_align(const AtenCall& call) {
   const Value x = widened(call.self());
   const Value boxes = detach(widened(call.tensor("rois")));
   const bool aligned = call.flag_or("aligned", false);
   const int64_t ratio = call.integer("sampling_ratio");
-  const auto column = [&](int index) { return spread(slice(boxes, 1, index, 1), 0, 5); };
-  const auto counting = [&](const Dim& size, int axis) {
-    return spread(cast(iota(x.graph(), size), x.dtype()), axis, 5);
-  };
+  const auto column = [&](int index) { return spread(slice(boxes, 1, index, 1), 0, 3); };
   std::vector<Taps> axes;
+  Shape split{boxes.size(0)};
   for (int axis = 0; axis < 2; ++axis) {
     const Dim bins = call.dim(axis == 0 ? "pooled_height" : "pooled_width");
     const Dim size = x.size(axis + 2);
@@ -133,14 +131,17 @@ Results roi_align(const AtenCall& call) {
     const Value samples = ratio > 0 ? scalar(x.graph(), x.dtype(), Dim(ratio)) : -floor_of(-bin);
     const Dim most =
         ratio > 0 ? Dim(ratio) : measure(reduce(Op::Max, pad(flatten(samples), {0}, {1}, 1), {0}), {"samples"});
-    const Value sample = counting(most, axis + 3);
-    const Value at = start + counting(bins, axis + 1) * bin + (sample + 0.5) * bin / maximum(samples, 1);
+    const Value steps = spread(iota(x.graph(), bins * most), axis + 1, 3);
+    const Value sample = cast(binary(Op::Rem, steps, max(most, 1)), x.dtype());
+    const Value at = start + cast(steps / max(most, 1), x.dtype()) * bin + (sample + 0.5) * bin / maximum(samples, 1);
+    split.insert(split.end(), {bins, most});
     const Value counts = (sample < samples) & (at >= -1) & (at <= size);
     for (Tap& tap : axes.emplace_back(linear_taps(held_within(at, size))))
       tap = {where(counts, tap.position, -1), tap.weight / maximum(samples, 1)};
   }
   const Value image = check_index(column(0), x.size(0), false, "box's image");
-  return cast(with_channels_second(squeeze(sum(blend(x, image, axes), {3, 4}), {3, 4})), call.dtype());
+  split.push_back(x.size(1));
+  return cast(with_channels_second(squeeze(sum(reshape(blend(x, image, axes), split), {2, 4}), {2, 4})), call.dtype());
 }
 
 // Samples to [image and group of offsets, tap, row, column, channel], and then is a matrix product for each group.
