@@ -68,7 +68,22 @@ void compute(Scope& scope, const Json& node, std::string_view name) {
   scope.define_number(result, found->second(cast(a, dtype), cast(b, dtype)));
 }
 
+// torchvision declares that nms keeps two boxes or more, only because that was once the default for such a size.
+bool asserts_two_boxes(const Scope& scope, const Json& truth) {
+  const Json::json_pointer name("/as_sym_bool/as_name");
+  const Json::json_pointer text("/as_expr/expr_str");
+  if (!truth.contains(name)) return false;
+  const std::string claim = scope.json().at("sym_bool_values").at(truth.at(name).get<std::string>()).value(text, "");
+  const Json& nodes = scope.json().at("nodes");
+  return claim.ends_with("Integer(2))") && std::any_of(nodes.begin(), nodes.end(), [&](const Json& node) {
+           if (node.at("target") != "torch.ops.torchvision.nms.default") return false;
+           const Json& count = scope.metadata_of(content_of(node.at("outputs").at(0))).at("sizes").at(0);
+           return claim == message("GreaterThan({}, Integer(2))", count.value(text, ""));
+         });
+}
+
 void assert_scalar(Scope& scope, const Json& node) {
+  if (asserts_two_boxes(scope, argument_at(node, 0))) return;
   const std::optional<Value> truth = scope.number_from_data(argument_at(node, 0));
   if (!truth) return scope.require_on_call(scope.number(argument_at(node, 0)));
   require_true(*truth, AtenCall(scope, node).text_or("assert_msg", "An assertion fails"));

@@ -12,6 +12,10 @@ Value attention_weights(std::span<const Value> operands, const Attributes& attri
 /// The gradient of the scores before the softmax. The operands are those of `attention_grad`.
 Value attention_score_gradient(std::span<const Value> operands, const Attributes& attributes);
 
+/// Whether PyTorch's nearest resize goes by the ratio of the sizes on `axis` despite a scale. Its kernel for small
+/// images does, where the size stays or doubles.
+Dim nearest_ignores_scale(const Shape& input, const Shape& size, int axis);
+
 /// Keys's cubic kernel at a distance `t` up to one, and from one to two.
 Value cubic_near(Value t, double sharpness);
 Value cubic_far(Value t, double sharpness);

@@ -1,3 +1,5 @@
+#include <cmath>
+
 #include "ir/builder.h"
 #include "ir/expansions.h"
 
@@ -13,7 +15,10 @@ class AxisResizer {
         size_(attributes.dims("size")[axis - 2]),
         scale_(attributes.reals("scales")[axis - 2]),
         aligned_(attributes.flag("align_corners")),
-        precision_(std::max(x.dtype(), DType::Float32)) {}
+        precision_(std::max(x.dtype(), DType::Float32)),
+        by_ratio_(attributes.text("mode") == "nearest" && scale_ != std::floor(scale_)
+                      ? nearest_ignores_scale(x.shape(), attributes.dims("size"), axis)
+                      : 0) {}
 
   Value nearest(double offset) const { return sample((targets() + offset) * spacing()); }
 
@@ -43,7 +48,10 @@ class AxisResizer {
 
   Value spacing() const {
     if (aligned_) return number(x_.size(axis_) - 1) / max(size_ - 1, 1);
-    return scale_ > 0 ? scalar(x_.graph(), precision_, 1 / scale_) : number(x_.size(axis_)) / size_;
+    const Value ratio = number(x_.size(axis_)) / size_;
+    if (scale_ <= 0) return ratio;
+    const Value given = scalar(x_.graph(), precision_, 1 / scale_);
+    return by_ratio_ == 0 ? given : where(number(by_ratio_) > 0, ratio, given);
   }
 
   Value sample(Value positions) const {
@@ -58,9 +66,19 @@ class AxisResizer {
   double scale_;
   bool aligned_;
   DType precision_;
+  Dim by_ratio_;
 };
 
 }  // namespace
+
+Dim nearest_ignores_scale(const Shape& input, const Shape& size, int axis) {
+  constexpr int64_t kLargestSmall = 128;
+  if (size.size() != 2) return 0;
+  const auto is_times = [&](int64_t factor) {
+    return Dim::apply(Dim::Function::Equal, size[axis - 2], input[axis] * factor);
+  };
+  return min(is_less(size[0] + size[1], kLargestSmall + 1), max(is_times(1), is_times(2)));
+}
 
 Value cubic_near(Value t, double sharpness) { return ((sharpness + 2) * t - (sharpness + 3)) * t * t + 1; }
 

@@ -43,7 +43,9 @@ def test_box_suppression():
         corners = torch.rand(30, 2) * 10
         return torch.cat([corners, corners + 2 + torch.rand(30, 2) * 6], 1), torch.rand(30)
 
-    check(lambda boxes, scores: boxes[torchvision.ops.nms(boxes, scores, 0.3)], call(), call())
+    one_survives = torch.tensor([[0.0, 0, 5, 5]]).repeat(30, 1), torch.rand(30)
+    check(lambda boxes, scores: boxes[torchvision.ops.nms(boxes, scores, 0.3)], call(), call(), one_survives)
+    check(lambda boxes, scores: torchvision.ops.nms(boxes, scores, 0.3), (torch.zeros(0, 4), torch.zeros(0)))
 
 
 def test_branches_may_differ_in_shape():

@@ -1,5 +1,6 @@
 import pytest
 import torch
+import torch.nn.functional as F
 import torchkiln
 from helpers import Function, assert_same, check
 from operator_cases import ALL_CASES, arguments
@@ -53,3 +54,37 @@ def test_a_spectrogram_of_any_length_and_complex_results():
     program = torchkiln.compile(Function(spectrum), (torch.randn(2, 50),), dynamic_shapes=shapes)
     for x in (torch.randn(2, 37), torch.randn(2, 120)):
         torch.testing.assert_close(program(x), spectrum(x))
+
+
+def test_windows_and_resized_lengths_are_worked_out_for_each_size():
+    def resized(x):  # 0.7 of 90 is 62 in double precision
+        return F.interpolate(x, scale_factor=0.7, mode="linear"), F.adaptive_avg_pool1d(x, 5)
+
+    shapes = {"args": ({2: torch.export.Dim.DYNAMIC},)}
+    check(resized, *[(torch.randn(1, 2, length),) for length in (20, 90, 3)], dynamic_shapes=shapes)
+
+
+def test_explicit_zero_padding_takes_part_in_a_maximum():
+    check(lambda x: F.max_pool2d(F.pad(x, (1, 0, 1, 2)), 3, 2, 1), (-1 - torch.rand(1, 3, 6, 7),))
+
+
+def test_output_padding_beyond_every_window():
+    layer = torch.nn.ConvTranspose2d(2, 3, 2, stride=1, dilation=3, output_padding=2)
+    check(layer, (torch.randn(1, 2, 4, 5),))
+
+
+def test_an_embedding_with_max_norm_shortens_the_rows_that_it_reads():
+    check(torch.nn.Embedding(6, 4, max_norm=1.5), (torch.tensor([1, 4, 1]),), (torch.tensor([0, 4, 5]),))
+
+
+def test_a_fractional_nearest_scale_that_keeps_or_doubles_the_size():
+    def resized(x):
+        return F.interpolate(x, scale_factor=1.1), F.interpolate(x, scale_factor=2.1)
+
+    calls = [(torch.randn(1, 2, rows, 9),) for rows in (20, 8, 200)]
+    check(resized, calls[1])
+    check(resized, *calls, dynamic_shapes={"args": ({2: torch.export.Dim.DYNAMIC},)})
+
+
+def test_integers_pool_as_in_pytorch():
+    check(lambda x: (F.max_pool2d(x, 2), F.avg_pool2d(x, 3)), (torch.randint(-9, 9, (1, 3, 9, 9)),))

@@ -62,3 +62,10 @@ def test_examples_that_do_not_fit_the_model():
         torchkiln.compile(nn.Linear(3, 3))
     with pytest.raises(torchkiln.InputError, match="but is a builtin_function"):
         torchkiln.compile(torch.relu, (torch.ones(1),))
+
+
+def test_a_last_offset_that_leaves_indices_over():
+    tokens = torch.arange(8)
+    program = torchkiln.compile(nn.EmbeddingBag(8, 2, include_last_offset=True), (tokens, torch.tensor([0, 8])))
+    with pytest.raises(torchkiln.InputError, match="last offset must be the number of indices"):
+        program(tokens, torch.tensor([0, 4]))

@@ -42,6 +42,15 @@ Results embedding(const AtenCall& call) {
   return looked_up(call, table, check_index(call.tensor("indices"), table.size(0), false, "embedding index"));
 }
 
+// Shortens the rows that are about to be looked up, as `max_norm` asks.
+Results renormalize_rows(const AtenCall& call) {
+  const Value indices = check_index(flatten(call.tensor("indices")), call.self().size(0), true, "embedding index");
+  const Value rows = take(call.self(), indices, 0);
+  const Value lengths = absolute_power_sum(rows, call.real("norm_type"), {1});
+  const double most = call.real("max_norm");
+  return put(call.self(), indices, where(lengths > most, rows * (most / (lengths + 1e-7)), rows), 0, false);
+}
+
 Results index_select(const AtenCall& call) {
   const Value x = with_an_axis(call.self());
   return reshape(take(x, checked_indices(call, x), call.integer("dim")), call.result_type().shape);
@@ -182,6 +191,7 @@ Results one_hot(const AtenCall& call) {
 
 constexpr ImportRule kRules[] = {
     {"embedding", embedding},
+    {"embedding_renorm", renormalize_rows},
     {"index_select", index_select},
     {"index_add", index_store<true>},
     {"index_copy", index_store<false>},

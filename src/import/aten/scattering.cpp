@@ -59,7 +59,7 @@ Results put_flat(const AtenCall& call) {
   return reshape(put(x, indices, call.tensor("source"), 0, call.flag_or("accumulate", false)), call.self().shape());
 }
 
-// Padding, and whatever follows the last offset, goes to one spare bag. The other results serve PyTorch's backward
+// Padding goes to one spare bag. The other results serve PyTorch's backward
 // pass.
 template <bool kWrapsPadding>
 Results embedding_bag(const AtenCall& call) {
@@ -68,6 +68,10 @@ Results embedding_bag(const AtenCall& call) {
   const Value table = call.tensor("weight");
   const Value indices = check_index(flatten(call.tensor("indices")), table.size(0), false, "embedding index");
   const Dim bags = call.tensor("offsets").size(0) - flag(call.flag_or("include_last_offset", false));
+  if (call.flag_or("include_last_offset", false)) {  // otherwise PyTorch's answer depends on the kernel that it picks
+    require_true(equal(cast(slice(call.tensor("offsets"), 0, bags, 1), DType::Int64), indices.size(0)),
+                 "With include_last_offset, the last offset must be the number of indices");
+  }
   Value bag = run_numbers(call.tensor("offsets"), indices.size(0)) - 1;
   bag = where(bag < 0, bags, bag);
   if (const int64_t padding = call.integer_or("padding_idx", -1);

@@ -1,7 +1,10 @@
 // Convolution, pooling and resizing.
 #include "ir/windows.h"
 
+#include <cmath>
+
 #include "import/rules.h"
+#include "ir/expansions.h"
 
 namespace kiln::aten {
 namespace {
@@ -75,7 +78,8 @@ Results adaptive_max_pool(const AtenCall& call) {
 template <size_t kRank>
 Results average_pool(const AtenCall& call) {
   const Attributes attributes = average_pool_attributes(call, kRank);
-  return like_input(call, call.graph().add(Op::AvgPool, {batched(call.self(), kRank)}, attributes));
+  const Value x = cast(batched(call.self(), kRank), is_floating(call.dtype()) ? call.dtype() : DType::Float64);
+  return like_input(call, cast(call.graph().add(Op::AvgPool, {x}, attributes), call.dtype()));
 }
 
 template <size_t kRank>
@@ -93,6 +97,11 @@ Results resize(const AtenCall& call, const std::string& mode) {
                              call.real_or("scales_w", call.real_or("scales", 0))};
   scales.erase(scales.begin(), scales.end() - std::min<int64_t>(static_cast<int64_t>(rank), 3));
   if (call.has("scale_factors")) scales = call.reals("scale_factors");
+  for (int axis = 0; mode == "nearest" && axis < std::ssize(scales); ++axis) {  // for targets that resize by themselves
+    const bool is_fraction = scales[axis] != std::floor(scales[axis]);
+    if (is_fraction && nearest_ignores_scale(call.self().shape(), recorded_extents(call, rank), axis + 2) == 1)
+      scales[axis] = 0;
+  }
   return call.graph().add(Op::Resize, {call.self()},
                           {{"mode", mode},
                            {"size", recorded_extents(call, rank)},
