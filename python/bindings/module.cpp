@@ -34,6 +34,7 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
 }  // namespace kiln::python
 
 NB_MODULE(_core, module) {
+  nanobind::set_leak_warnings(false);  // a program that a global still holds at exit is no fault
   nanobind::register_exception_translator(kiln::python::translate);
   kiln::python::bind_program(module);
   kiln::python::bind_compiler(module);

@@ -6,8 +6,8 @@ from typing import Any
 
 from torchkiln import _core, _options, models
 from torchkiln._extras import need
-from torchkiln._stages import Stages
-from torchkiln.errors import InputError
+from torchkiln._stages import Stages, log
+from torchkiln.errors import CaptureError, InputError, UnsupportedError
 from torchkiln.example import Method
 from torchkiln.program import Program
 from torchkiln.training import data_parallel as parallel
@@ -65,7 +65,6 @@ def compile(
             raise InputError(f"'{model}' is already captured, so its shapes and methods cannot be chosen here.")
         return Program(_core.compile_file(os.fspath(model), options))
     need("torch", "Compiling a PyTorch model")
-    from torchkiln import capture
 
     has_example = args is not None or kwargs is not None or bool(methods)
     if is_named or (models.is_transformer(model) and (cache_length is not None or not has_example)):
@@ -73,7 +72,27 @@ def compile(
         model, example = named.module, example if methods else named.example_or(example)
         methods = {**(methods or {}), **named.methods_to_generate(cache_length)}
         options.metadata = {**named.metadata, **options.metadata}
-    exported = capture.capture_methods(model, example, methods)
+    return _compile_module(model, example, methods or {}, options, stages)
+
+
+def _compile_module(
+    model: Any, example: Method, methods: Mapping[str, Any], options: _core.CompileOptions, stages: Stages
+) -> Program:
+    """The methods that Kiln adds for `generate` only make it faster, so the model compiles without them if it must."""
+    from torchkiln import capture
+    from torchkiln.capture.wrappers import OtherModule
+
+    added = {name: given for name, given in methods.items() if isinstance(given, OtherModule)}
+    exported = capture.capture_methods(model, example, {name: methods[name] for name in methods if name not in added})
+    if added:
+        try:
+            both = exported + capture.capture_methods(model, Method(None), added)
+            stages.finished("capture")
+            return Program(_core.compile(both, options))
+        except (CaptureError, UnsupportedError) as error:
+            program = Program(_core.compile(exported, options))
+            log.warning("The KV cache is left out, so generate() will read every token at each step. %s", error)
+            return program
     stages.finished("capture")
     return Program(_core.compile(exported, options))
 

@@ -100,7 +100,8 @@ def test_only_the_tokens_that_the_cache_lacks_are_read(llama, program, monkeypat
 def test_a_token_touches_only_its_own_part_of_the_cache(program):
     steps = program.decode.profile(tokens(1, 1), torch.tensor(0))
     assert {step.kernel for step in steps if 72 in step.shape and np.prod(step.shape) > 72} == {"scatter"}
-    assert "reference" not in {step.kernel for step in steps}
+    kernels = {step.kernel for step in steps}
+    assert "cached_attention" in kernels and "reference" not in kernels
 
 
 def test_a_full_cache_names_its_limit(program):
@@ -168,6 +169,14 @@ def test_a_model_with_no_cache_reads_everything_again():
     assert torch.equal(torchkiln.generate(program, prompt, 20), continued(model, prompt, 20))
     with pytest.raises(InputError, match="at most 20"):
         torchkiln.generate(program, prompt, 21)
+
+
+def test_a_model_that_a_fixed_cache_would_mislead_gets_none(caplog):
+    window = {"attention_types": [[["local"], 1]], "window_size": 4, "num_layers": 1, "num_heads": 4}
+    sizes = {"vocab_size": VOCABULARY, "hidden_size": 32, "max_position_embeddings": 32, "initializer_range": 0.3}
+    model, prompt = seeded(transformers.GPTNeoForCausalLM, **window, **sizes), tokens(1, 7)
+    assert torch.equal(torchkiln.generate(torchkiln.compile(model), prompt, 12), continued(model, prompt, 12))
+    assert "will read every token" in caplog.text
 
 
 def test_the_librarys_own_static_cache_generates(llama):

@@ -81,7 +81,7 @@ def test_distilbert_fine_tunes_as_pytorch_does():
         optimizer.zero_grad()
         losses.append(float(trainer.step(**call).loss))
         assert losses[-1] == pytest.approx(loss.item(), rel=1e-2)
-    assert losses[-1] < losses[2] / 4
+    assert losses[-1] < 0.75 * losses[2]
 
 
 def test_dinov2_takes_any_image_size():

@@ -12,7 +12,7 @@ from torchkiln.capture.wrappers import WRAPPED, OtherModule
 from torchkiln.errors import InputError
 from torchkiln.example import Method
 from torchkiln.generation.settings import Settings
-from torchkiln.models.hub_inputs import position_limit
+from torchkiln.models.hub_inputs import made_up_tokens, position_limit
 
 _USUAL_CACHE_LENGTH = 2048
 _LEAST_CACHE_LENGTH = 4
@@ -51,6 +51,10 @@ class _Store(torch.nn.Module):
             for name, like in (("keys", layer.keys), ("values", layer.values)):
                 tensor = like.new_zeros(1, like.shape[1], length, like.shape[3])
                 self.register_buffer(f"{name}_{index}", tensor, persistent=False)
+
+    def clear(self) -> None:
+        for tensor in self.buffers():
+            tensor.fill_(-1 if tensor is self.tokens else 0)
 
     def open_at(self, position: Any, tokens: Any) -> Any:
         """Forgets all from `position` on, and gives a cache that the model will write `tokens` to."""
@@ -137,9 +141,37 @@ def _cache_length(model: Any, wanted: int | None) -> int:
     return wanted
 
 
+def _agrees_with_model(decode: _Decode, source: Any, encoded: list[Any]) -> bool:
+    """Some models take a cache's length for the number of tokens in it, and would be wrong with a fixed one."""
+    model = getattr(decode, WRAPPED)
+    tokens = made_up_tokens(model.config, _LEAST_CACHE_LENGTH, decoder=True)[:1]
+    arguments = {model.main_input_name: source, "decoder_input_ids": tokens} if encoded else {"input_ids": tokens}
+    rest = (encoded,) if encoded else ()
+    with torch.no_grad():
+        expected = model(**arguments, use_cache=False).logits[:, -1].float()
+        try:
+            decode(tokens[:, :-1], torch.tensor(0), *rest)
+            got = decode(tokens[:, -1:], torch.tensor(tokens.shape[1] - 1), *rest).float()
+        except Exception:  # whatever the model raises
+            return False
+        decode.cache.clear()
+    tolerance = max(1e-3, 8 * torch.finfo(model.dtype).eps)
+    return bool((got - expected).abs().max() <= tolerance * expected.abs().max())
+
+
+def _without_cache(model: Any) -> dict[str, Method]:
+    log.warning(
+        "%s cannot use a plain KV cache, so generate() will read every token at each step.", type(model).__name__
+    )
+    return {}
+
+
 def generation_methods(model: Any, source: Any, source_sizes: Any, cache_length: int | None) -> dict[str, Method]:
     """`source` is an example of the model's main input. Gives nothing if the model's cache is not keys and values."""
     length = _cache_length(model, cache_length)
+    if model.training:  # running it here would draw random numbers, and no two runs would agree
+        log.warning("The model is in training mode, so it gets no KV cache. Call .eval() first.")
+        return {}
     has_encoder = model.config.is_encoder_decoder
     source, encode = source[:1], _Encode(model)
     with torch.no_grad():
@@ -147,22 +179,23 @@ def generation_methods(model: Any, source: Any, source_sizes: Any, cache_length:
     cache = results.get(_cache_parameter(model))
     layers = getattr(getattr(cache, "self_attention_cache", cache), "layers", None)
     if not layers or not all(type(layer) in _PLAIN_LAYERS and layer.is_initialized for layer in layers):
-        log.warning(
-            "%s keeps no plain KV cache, so generate() will read every token at each step.", type(model).__name__
-        )
-        return {}
-    store = _Store(layers, length)
+        return _without_cache(model)
+    store, encoded = _Store(layers, length), []
+    if has_encoder:
+        encoded = [results.encoder_last_hidden_state]
+        encoded += [part for layer in cache.cross_attention_cache.layers for part in (layer.keys, layer.values)]
+    decode = (_DecodeEncoded if has_encoder else _Decode)(model, store)
+    if not _agrees_with_model(decode, source, encoded):
+        return _without_cache(model)
     call = (torch.zeros(1, 3, dtype=torch.int64), torch.tensor(0))
     shapes = ({1: suggested_dim("length", length)}, None)
     methods: dict[str, Method] = {"cached_tokens": OtherModule((), module=_CachedTokens(store))}
     if not has_encoder:
-        return methods | {"decode": OtherModule(call, None, shapes, _Decode(model, store))}
-    encoded = [results.encoder_last_hidden_state]
-    encoded += [part for layer in cache.cross_attention_cache.layers for part in (layer.keys, layer.values)]
+        return methods | {"decode": OtherModule(call, None, shapes, decode)}
     frames = suggested_dim("source_length")
     shapes_of_encoded = [{part.dim() - 2: frames} for part in encoded]
     sizes = {axis: size for axis, size in source_sizes.items() if axis > 0}
     return methods | {
         "encode": OtherModule((source,), None, (sizes,), encode),
-        "decode": OtherModule((*call, encoded), None, (*shapes, shapes_of_encoded), _DecodeEncoded(model, store)),
+        "decode": OtherModule((*call, encoded), None, (*shapes, shapes_of_encoded), decode),
     }

@@ -60,7 +60,7 @@ def position_limit(config: Any, decoder: bool = False) -> int | None:
     return next((limit for name in names if isinstance(limit := getattr(text, name, None), int) and limit > 2), None)
 
 
-def _made_up_tokens(config: Any, length: int, decoder: bool = False) -> torch.Tensor:
+def made_up_tokens(config: Any, length: int, decoder: bool = False) -> torch.Tensor:
     vocabulary = config.get_text_config(decoder=decoder or None).vocab_size
     length = min(length, (position_limit(config, decoder) or length + 1) - 1)
     return torch.randint(vocabulary // 2, vocabulary, (2, length), generator=torch.Generator().manual_seed(0))
@@ -78,7 +78,7 @@ def _add_text(inputs: Inputs, module: Any, repository: str | None, batch: Any) -
     ):
         inputs.tokenizer = tokenizer
     else:
-        tokens = _made_up_tokens(module.config, _TEXT_LENGTH)
+        tokens = made_up_tokens(module.config, _TEXT_LENGTH)
         encoded = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
         if getattr(module.config, "type_vocab_size", 0) > 1:
             encoded["token_type_ids"] = torch.zeros_like(tokens)
@@ -144,7 +144,7 @@ def inputs_of(module: Any, repository: str | None) -> Inputs:
         _add_sound(inputs, module, repository, batch)
     if has_decoder and inputs.tensors:
         length = suggested_dim("decoder_length", position_limit(module.config, decoder=True))
-        inputs.add("decoder_input_ids", _made_up_tokens(module.config, _DECODER_LENGTH, True), {0: batch, 1: length})
+        inputs.add("decoder_input_ids", made_up_tokens(module.config, _DECODER_LENGTH, True), {0: batch, 1: length})
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         for name in inputs.tensors.keys() - parameters.keys():
             del inputs.tensors[name], inputs.sizes[name]
