@@ -7,6 +7,7 @@ flags for both. The two files then take turns in the same runtime.
 import argparse
 import contextlib
 import functools
+import gc
 import json
 import os
 import tempfile
@@ -39,6 +40,7 @@ RUNTIMES = {"onnxruntime": inference.onnxruntime, "openvino": inference.openvino
 
 
 def cpu_seconds(work: Callable[[], Any]) -> float:
+    gc.collect()
     before = os.times()
     start = time.process_time()
     work()
@@ -70,8 +72,8 @@ def write_files(name: str, folder: Path) -> dict[str, float]:
     def stock_mlir() -> None:
         from iree.turbine import aot
 
-        # It cannot take the in-place operators that torch.export leaves.
-        aot.export(program().run_decompositions({})).save_mlir(folder / "stock.mlirbc")
+        # It applies its decompositions only to a module, and compiles nothing without them.
+        aot.export(program().run_decompositions(aot.current_aot_decompositions())).save_mlir(folder / "stock.mlirbc")
 
     def compiled(source: str, *flags: str) -> None:
         options = CompilerOptions(compile_timeout=_COMPILE_SECONDS, compiler_flags=flags)

@@ -160,7 +160,7 @@ def test_litert_transposes_only_the_image(tmp_path):
     file = litert_schema.ModelT.InitFromPackedBuf((tmp_path / "m.tflite").read_bytes())
     names = {number: name for name, number in vars(litert_schema.BuiltinOperator).items() if name.isupper()}
     steps = [names[file.operatorCodes[step.opcodeIndex].builtinCode] for step in file.subgraphs[0].operators]
-    assert " ".join(steps) == "TRANSPOSE PAD CONV_2D DEPTHWISE_CONV_2D AVERAGE_POOL_2D RESHAPE FULLY_CONNECTED"
+    assert " ".join(steps) == "PAD TRANSPOSE CONV_2D DEPTHWISE_CONV_2D AVERAGE_POOL_2D RESHAPE FULLY_CONNECTED"
 
 
 @EVERY_FORMAT

@@ -53,6 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     where.add_argument("-o", "--output", type=Path, metavar="FILE", help="write one file, in its suffix's format")
     add("--modules", type=_names, metavar="A,B", help="write DIR/<Class>.pte for these classes of FILE.py")
     add("--shape", action="append", default=[], type=parse_shape, metavar="[NAME=]SIZES[:DTYPE]", help="set an input")
+    add("--task", metavar="NAME", help="for hf:, the task to load the model for")
     add("--check", action="store_true", help="run each file in its own runtime against PyTorch")
     add("--dump", action="store_true", help="also write the graph, and the target's own stages")
     add = parser.add_argument_group("training").add_argument
@@ -118,7 +119,7 @@ def _source(name: str, options: argparse.Namespace) -> Source:
         if options.shape:
             raise InputError(f"'{name}' is already captured, so --shape cannot change it.")
         return Source(name, Method(None), None, training)
-    named = subject.open_named(name)
+    named = subject.open_named(name, options.task)
     from torchkiln.cli import examples  # needs PyTorch, which a file does not
 
     example = examples.example_for(named, "forward", options.shape, {})

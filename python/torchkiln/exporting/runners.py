@@ -38,9 +38,8 @@ def updated_state(state: Mapping[str, Array], values: Mapping[str, Array]) -> di
         if name not in state:
             raise InputError(f"This file has no state called '{name}'.")
         if (value.dtype, value.shape) != (state[name].dtype, state[name].shape):
-            raise InputError(
-                f"'{name}' is {value.dtype}{list(value.shape)}, but must be {state[name].dtype}{list(state[name].shape)}."
-            )
+            wanted = f"{state[name].dtype}{list(state[name].shape)}"
+            raise InputError(f"'{name}' is {value.dtype}{list(value.shape)}, but must be {wanted}.")
     return {name: values[name].copy() if name in values else value for name, value in state.items()}
 
 

@@ -99,7 +99,7 @@ class Translator : Emitter {
     };
     for (size_t i = 0; i < graph.outputs.size(); ++i) give(results.outputs[i], graph.outputs[i]);
     for (const auto& [position, slot] : results.changed_inputs) give(slot, graph.input_writes.at(position));
-    for (const auto& [name, slot] : results.state) assign(name, slot);
+    for (const auto& [name, slot] : results.state) assign(name, after_checks(slot));
   }
 
  private:
@@ -109,6 +109,8 @@ class Translator : Emitter {
     std::vector<Type> types;
     std::map<uint32_t, Slot> constants;
     std::map<std::string, Slot> variables;
+    /// Zero, once every check so far has passed.
+    std::optional<Slot> checked;
   };
 
   int start_body(const std::string& name) {
@@ -210,6 +212,16 @@ class Translator : Emitter {
   }
 
   void assign(const std::string& name, Slot value) { add(Kernel::Assign, {variable(name), value}, {}, {}); }
+
+  // A delegate reorders the steps, and a refused call must not get as far as changing the state.
+  Slot after_checks(Slot value) {
+    if (!place_.checked) return value;
+    const Slot passed = step(Kernel::Equal, {*place_.checked, integer(0)}, {DType::Bool, {}});
+    const Type type = place_.types[value];
+    const Type row{type.dtype, {product(type.shape)}};
+    const Slot flat = reshaped(value, row);
+    return reshaped(step(Kernel::Select, {passed, flat, flat}, row), type);
+  }
 
   // Its subgraphs cannot see out, so the loop carries every operand and every symbol.
   std::vector<Slot> emit_loop(Value x) override {
@@ -404,7 +416,9 @@ class Translator : Emitter {
 
   // LiteRT has no assertion, but it has an error for an index that is out of range.
   Slot assertion(Value x) {
-    const Slot result = gathered(integers({0}), slot(x.operand(0)), 0, {DType::Int32, {}});
+    const Slot index = slot(x.operand(0));
+    const Slot zero = place_.checked ? reshaped(*place_.checked, {DType::Int32, {1}}) : integers({0});
+    const Slot result = place_.checked.emplace(gathered(zero, index, 0, {DType::Int32, {}}));
     tensor(result).name = x.attributes().text("what");
     return result;
   }

@@ -6,6 +6,7 @@
 #include "export/common/channels_last.h"
 #include "export/common/loops.h"
 #include "export/stablehlo/dynamic.h"
+#include "export/stablehlo/fusion.h"
 #include "export/stablehlo/stablehlo.h"
 #include "formats/json.h"
 #include "ir/windows.h"
@@ -84,8 +85,6 @@ std::string pairs_text(const Sizes& before, const Sizes& after) {
   return to_text(pairs);
 }
 
-bool is_softmax(Value x) { return x.op() == Op::Div && x.operand(0).op() == Op::Exp && x.operand(1).op() == Op::Sum; }
-
 struct Port {
   std::string name;
   Slot slot;
@@ -100,6 +99,9 @@ class Translator : Emitter {
 
   void add_method(const Method& method) {
     const Graph& graph = method.graph;
+    saves_for_backward_ = method.gradient_count > 0 || std::ranges::any_of(graph.state_writes, [&](const auto& write) {
+                            return state_.at(write.first).requires_grad;
+                          });
     std::vector<Port> arguments;
     std::vector<Port> outputs;
     const std::string body = function_.region([&] {
@@ -307,12 +309,7 @@ class Translator : Emitter {
   }
   Slot unfused(Value x) { return unfused(slot(x), x.shape()); }
 
-  // IREE fails to compile a gather, a reversal or a product that reads straight from a slice.
-  Slot unsliced(Value x) {
-    Value source = x;
-    while (source.op() == Op::Reshape || source.op() == Op::Permute) source = source.operand(0);
-    return source.op() == Op::Slice && !is_constant_view(source) ? barrier(slot(x), x.shape()) : slot(x);
-  }
+  Slot unsliced(Value x) { return is_view_of_slice(x) ? barrier(slot(x), x.shape()) : slot(x); }
 
   SizeSource size_source() {
     return [this](const Dim& each) { return size(each); };
@@ -484,7 +481,7 @@ class Translator : Emitter {
 
   Slot emit_tensor(Value x) {
     const Attributes& settings = x.attributes();
-    // IREE fails to compile a softmax together with a reduction of it.
+
     if (is_softmax(x)) return barrier(pointwise(x), x.shape());
     if (info(x.op()).kind == OpKind::Pointwise) return pointwise(x);
     if (x.op() >= Op::Sum && x.op() <= Op::Min) return reduction(x);
@@ -503,7 +500,8 @@ class Translator : Emitter {
       case Op::Flip: return moved(x, {unsliced(x.operand(0))});
       case Op::Take: return unfused(moved(x, {unsliced(x.operand(0)), slot(x.operand(1))}), x.shape());
       case Op::Put: return put_rows(x);
-      case Op::MatMul: return product_of(x);
+      case Op::MatMul:
+        return saves_for_backward_ || has_forked_epilogue(x) ? unfused(product_of(x), x.shape()) : product_of(x);
       default: return moved(x, operand_slots(x));
     }
   }
@@ -513,6 +511,8 @@ class Translator : Emitter {
   std::map<std::string, std::string> variables_;
   Function function_;
   bool writes_scalars_ = false;
+  // Then most epilogues fork, in more ways than the graph shows.
+  bool saves_for_backward_ = false;
 };
 
 }  // namespace

@@ -1,0 +1,52 @@
+#include "export/stablehlo/fusion.h"
+
+#include <algorithm>
+#include <set>
+
+#include "export/common/lowering.h"
+
+namespace kiln::stablehlo {
+namespace {
+
+bool is_stored(Value x) {
+  while (info(x.op()).kind == OpKind::View) x = x.operand(0);
+  return info(x.op()).kind == OpKind::Source;
+}
+
+}  // namespace
+
+bool is_softmax(Value x) { return x.op() == Op::Div && x.operand(0).op() == Op::Exp && x.operand(1).op() == Op::Sum; }
+
+bool is_view_of_slice(Value x) {
+  while (x.op() == Op::Reshape || x.op() == Op::Permute) x = x.operand(0);
+  return x.op() == Op::Slice && !exporting::is_constant_view(x);
+}
+
+bool has_forked_epilogue(Value product) {
+  Graph& graph = product.graph();
+  std::set<NodeId> epilogue{product.id()};
+  std::set<NodeId> kept;
+  const auto keep = [&](const std::vector<NodeId>& ids) {
+    for (const NodeId id : ids) {
+      if (!epilogue.contains(id)) continue;
+      Value x(graph, id);
+      while (info(x.op()).kind == OpKind::View) x = x.operand(0);
+      kept.insert(x.id());
+    }
+  };
+  for (NodeId id = product.id() + 1; id < graph.size(); ++id) {
+    const Node& node = graph[id];
+    if (std::ranges::none_of(node.operands, [&](NodeId operand) { return epilogue.contains(operand); })) continue;
+    const bool fuses = info(node.op).kind == OpKind::Pointwise || node.op == Op::Reshape || node.op == Op::Permute;
+    const auto is_at_hand = [&](NodeId operand) { return epilogue.contains(operand) || is_stored({graph, operand}); };
+    if (fuses && std::ranges::all_of(node.operands, is_at_hand)) {
+      epilogue.insert(id);
+    } else {
+      keep(node.operands);
+    }
+  }
+  keep(graph.roots());
+  return kept.size() > 1;
+}
+
+}  // namespace kiln::stablehlo
