@@ -5,7 +5,7 @@ import subprocess
 import pytest
 import torch
 import torchkiln
-from helpers import assert_same
+from helpers import Function, assert_same
 from torch import nn
 from torchkiln.cli import main
 from torchkiln.exporting import iree_compiler, iree_runner
@@ -60,6 +60,14 @@ def test_a_crash_is_tried_again(program, stand_in, tmp_path):
 def test_bad_options_are_refused(program, tmp_path, options):
     with pytest.raises(torchkiln.InputError, match=next(iter(options))):
         torchkiln.export(program, tmp_path / "m.vmfb", **options)
+
+
+def test_a_reduction_of_a_reduction_over_other_axes(tmp_path):
+    def spread(x):
+        shares = x.sigmoid() / x.sigmoid().sum(1, keepdim=True)
+        return (shares - x).square().mean(), shares
+
+    torchkiln.export(Function(spread), (torch.randn(2, 5, 5, 5),), tmp_path / "m.vmfb", check=True)
 
 
 def test_other_systems(program, tmp_path):

@@ -18,6 +18,7 @@ from torchkiln._stages import log
 from torchkiln.errors import BackendError, InputError
 
 _TRIES = 3
+_STACK_BYTES = 2**16  # for one dispatch: half of what IREE gives a worker thread
 _SHOWN_LINES = 12
 _SHOWN_COLUMNS = 300
 _SIGNAL_STATUS = 128  # a shell reports a signal as this plus its number
@@ -61,6 +62,7 @@ class CompilerOptions:
                 "--iree-llvmcpu-target-cpu": self.cpu or ("generic" if self.triple else "host"),
                 "--iree-opt-data-tiling": "true" if self.optimize else "false",
                 "--iree-llvmcpu-fail-on-large-vector": "false",
+                "--iree-llvmcpu-stack-allocation-limit": str(_STACK_BYTES),
             }
         if self.triple:
             chosen["--iree-llvmcpu-target-triple"] = self.triple

@@ -56,7 +56,7 @@ class LiteRtRunner:
         results = _distinct([*(port.name for port in spec.outputs), *(f"new.{names[i]}" for i in spec.changed_inputs)])
         with failures_of("LiteRT"):
             given = self._invoke(method, dict(zip(_distinct(names), inputs, strict=True)))
-        return split_results(spec, inputs, [given[name] for name in results])[0]
+        return split_results(spec, inputs, [np.asarray(given[name]) for name in results])[0]
 
     def _invoke(self, method: str, inputs: dict[str, Array]) -> dict[str, Array]:
         signature = self._signatures[method]

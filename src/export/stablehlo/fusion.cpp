@@ -13,6 +13,30 @@ bool is_stored(Value x) {
   return info(x.op()).kind == OpKind::Source;
 }
 
+struct EarlierReduction {
+  Value result;
+  bool is_permuted;
+};
+
+// Those that reach `x` through pointwise steps and views alone.
+std::vector<EarlierReduction> reductions_before(Value x) {
+  std::vector<EarlierReduction> found;
+  std::set<std::pair<NodeId, bool>> seen;
+  std::vector<std::pair<NodeId, bool>> waiting{{x.id(), false}};
+  while (!waiting.empty()) {
+    const auto [id, permuted] = waiting.back();
+    waiting.pop_back();
+    const Value value(x.graph(), id);
+    if (!seen.emplace(id, permuted).second || is_softmax(value)) continue;
+    const OpKind kind = info(value.op()).kind;
+    if (value.op() >= Op::Sum && value.op() <= Op::Min) found.push_back({value, permuted});
+    if (kind != OpKind::Pointwise && kind != OpKind::View) continue;
+    for (const NodeId operand : value.node().operands)
+      waiting.emplace_back(operand, permuted || value.op() == Op::Permute);
+  }
+  return found;
+}
+
 }  // namespace
 
 bool is_softmax(Value x) { return x.op() == Op::Div && x.operand(0).op() == Op::Exp && x.operand(1).op() == Op::Sum; }
@@ -20,6 +44,15 @@ bool is_softmax(Value x) { return x.op() == Op::Div && x.operand(0).op() == Op::
 bool is_view_of_slice(Value x) {
   while (x.op() == Op::Reshape || x.op() == Op::Permute) x = x.operand(0);
   return x.op() == Op::Slice && !exporting::is_constant_view(x);
+}
+
+bool follows_reduction(Value x) { return !reductions_before(x).empty(); }
+
+bool follows_other_reduction(Value reduction) {
+  return std::ranges::any_of(reductions_before(reduction.operand(0)), [&](const EarlierReduction& earlier) {
+    return earlier.is_permuted || earlier.result.shape() != reduction.shape() ||
+           earlier.result.operand(0).shape() != reduction.operand(0).shape();
+  });
 }
 
 bool has_forked_epilogue(Value product) {

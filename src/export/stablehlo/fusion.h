@@ -2,7 +2,8 @@
 
 #include "ir/graph.h"
 
-// Patterns that IREE fuses and then fails to compile. A barrier keeps their parts in separate dispatches.
+// Patterns that IREE fuses and then fails to compile, or compiles wrongly. A barrier keeps their parts in separate
+// dispatches.
 namespace kiln::stablehlo {
 
 /// The last step of a softmax, which must not fuse with a reduction after it.
@@ -10,6 +11,12 @@ bool is_softmax(Value x);
 
 /// A view of a computed slice, which a gather, a reversal or a product must not read directly.
 bool is_view_of_slice(Value x);
+
+/// The end of a norm or the like, whose rows overflow the stack if they are packed for a product in the same dispatch.
+bool follows_reduction(Value x);
+
+/// Whether a reduction reads the result of one over other axes. Fused, the two give a wrong answer.
+bool follows_other_reduction(Value reduction);
 
 /// Whether more than one result is kept of the pointwise steps that follow a product, which overflows IREE's stack.
 bool has_forked_epilogue(Value product);

@@ -287,7 +287,9 @@ class Translator : Emitter {
   Slot reduction(Value x) {
     const Sizes& axes = x.attributes().integers("axes");
     const Value squeezed = squeeze(x, axes);
-    const std::vector<Slot> operands{slot(x.operand(0)), slot(neutral_element(x.graph(), x.op(), x.dtype()))};
+    const Slot terms =
+        follows_other_reduction(x) ? barrier(slot(x.operand(0)), x.operand(0).shape()) : slot(x.operand(0));
+    const std::vector<Slot> operands{terms, slot(neutral_element(x.graph(), x.op(), x.dtype()))};
     const std::string type = tensor_text(squeezed.type());
     const Slot result =
         function_.add(type, message("stablehlo.reduce({} init: {}) applies {} across dimensions = {} : ({}) -> {}",
@@ -356,11 +358,8 @@ class Translator : Emitter {
     std::vector<Slot> factors;
     for (const Value factor : {x.operand(0), is_swapped ? b.operand(0) : b}) {
       // IREE fails to compile the packing of a dynamic factor together with what computes it.
-      if (!is_static(factor.shape())) {
-        factors.push_back(unfused(factor));
-      } else {
-        factors.push_back(is_softmax(factor) && absorbs(factor, Op::Div) ? pointwise(factor) : unsliced(factor));
-      }
+      const bool stays_apart = !is_static(factor.shape()) || follows_reduction(factor);
+      factors.push_back(stays_apart ? barrier(slot(factor), factor.shape()) : unsliced(factor));
     }
     return function_.apply("stablehlo.dot_general", factors,
                            message(", batching_dims = {} x {}, contracting_dims = [{}] x [{}]", batch, batch, rank - 1,
