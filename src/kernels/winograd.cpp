@@ -222,6 +222,9 @@ constexpr double kTransformCycles = 5;
 constexpr double kWeightTransformCycles = 0.45;
 constexpr double kMemoryFloatsPerCycle = 1.5;
 
+// Eight points round four times as badly as six, and save little where the transforms are most of the work.
+constexpr int64_t kMinInputsForLargeTiles = 64;
+
 double product_cycles(double rows, double weights, double lanes) {
   const double arithmetic = rows * weights / (2 * lanes);
   const double traffic = weights / kMemoryFloatsPerCycle;
@@ -246,7 +249,7 @@ const WinogradKernels* choose_winograd(const ConvShape& shape, const LayerOption
       product_cycles(static_cast<double>(shape.batch * shape.height().output * shape.width().output), stored, lanes);
   const WinogradKernels* best = nullptr;
   for (const WinogradKernels& variant : machine.micro->winograd) {
-    if (variant.taps != taps) continue;
+    if (variant.taps != taps || (variant.points > 6 && shape.inputs < kMinInputsForLargeTiles)) continue;
 
     const WinogradTiles tiles(shape, variant);
     const auto count = static_cast<double>(tiles.count());

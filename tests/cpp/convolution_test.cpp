@@ -46,7 +46,7 @@ Convolution winograd_candidate(Case& test) {
   const int64_t taps = test.pick({3, 3, 3, 5});
   const int64_t pad = test.pick(0, taps / 2 + 1);
   const int64_t side = test.pick({5, 7, 13, 23, 37});
-  const int64_t inputs = side > 13 ? test.pick({29, 48}) : test.pick({37, 64, 83});
+  const int64_t inputs = side > 13 ? test.pick({29, 64, 67}) : test.pick({37, 64, 83});
   return {{test.pick(1, 2), inputs, side, side + test.pick(0, 3)},
           {test.pick({31, 48, 70}), inputs, taps, taps},
           attributes_of({{1, 1}, {1, 1}, {pad, pad}, {pad, pad}}).with("groups", int64_t{1})};

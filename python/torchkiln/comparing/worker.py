@@ -1,7 +1,6 @@
 """The process that one back end runs in. It is started as `python -m torchkiln.comparing.worker DESCRIPTOR`."""
 
 import contextlib
-import ctypes
 import gc
 import pickle
 import sys
@@ -15,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from torchkiln import _heap
 from torchkiln.backends.backend import Job, Runner
 from torchkiln.cli.check import as_numpy
 
@@ -33,8 +33,8 @@ def _memory(field: str) -> int | None:
 def _forget_peak_memory() -> None:
     """From here on the peak is that of running, not of compiling."""
     gc.collect()
-    with contextlib.suppress(OSError, AttributeError):
-        ctypes.CDLL(None).malloc_trim(0)
+    _heap.release_freed()
+    with contextlib.suppress(OSError):
         Path("/proc/self/clear_refs").write_text("5")
 
 

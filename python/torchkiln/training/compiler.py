@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from torchkiln import _core, _options, models
+from torchkiln import _core, _heap, _options, models
 from torchkiln._extras import need
 from torchkiln._stages import Stages, log
 from torchkiln.errors import InputError
@@ -133,5 +133,6 @@ def compile_training(
             methods, training.same_in_both_modes = [serialize("step", model)], True
         stages.finished("capture")
         core = _core.compile_training(methods, training, options)
+    _heap.release_freed()
     parallel.join(core, data_parallel)
     return Trainer(core, followed)

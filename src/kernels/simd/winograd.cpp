@@ -1,19 +1,24 @@
-// Toom-Cook transforms at the points 0, 1, -1, 2, -2, 1/2, -1/2 and infinity; a smaller tile stops earlier in that
-// list. Points come in opposite pairs, which share their even and odd sums.
+// Toom-Cook transforms at zero, infinity and pairs of opposite points, which share their even and odd sums.
 #include "kernels/simd/functions.h"
 
 namespace kiln::kernels::KILN_ISA {
 namespace {
 
-constexpr float power_of_pair(int pair, int exponent) {
-  const auto whole = static_cast<float>(1 << exponent);
-  return pair == 0 ? 1 : (pair == 1 ? whole : 1 / whole);
+// With six points, these two pairs give half the rounding error of the usual 1 and 2.
+constexpr float kNear = 0.75F;
+constexpr float kFar = 1.5F;
+
+constexpr float power_of_pair(int points, int pair, int exponent) {
+  const float base = points == 6 ? (pair == 0 ? kNear : kFar) : (pair == 0 ? 1 : (pair == 1 ? 2 : 0.5F));
+  float power = 1;
+  for (int i = 0; i < exponent; ++i) power *= base;
+  return power;
 }
 
 // The Lagrange denominators, which are left with the weights so that the input's transform has short constants.
 constexpr float denominator(int points, int point) {
   constexpr float kFour[] = {1, 0.5F, 0.5F, 1};
-  constexpr float kSix[] = {0.25F, -1.0F / 6, -1.0F / 6, 1.0F / 24, 1.0F / 24, 1};
+  constexpr float kSix[] = {64.0F / 81, -128.0F / 243, -128.0F / 243, 32.0F / 243, 32.0F / 243, 1};
   constexpr float kEight[] = {1, -2.0F / 9, -2.0F / 9, 1.0F / 90, 1.0F / 90, 32.0F / 45, 32.0F / 45, 1};
   return points == 4 ? kFour[point] : (points == 6 ? kSix[point] : kEight[point]);
 }
@@ -33,10 +38,12 @@ struct InputTransform {
       pair(1, d[2], d[1]);
       t[3] = d[3] - d[1];
     } else if constexpr (kPoints == 6) {
-      t[0] = 4 * d[0] + (d[4] - 5 * d[2]);
-      pair(1, d[4] - 4 * d[2], d[3] - 4 * d[1]);
-      pair(3, d[4] - d[2], 2 * (d[3] - d[1]));
-      t[5] = 4 * d[1] + (d[5] - 5 * d[3]);
+      constexpr float kA = kNear * kNear;
+      constexpr float kB = kFar * kFar;
+      t[0] = kA * kB * d[0] + (d[4] - (kA + kB) * d[2]);
+      pair(1, d[4] - kB * d[2], kNear * (d[3] - kB * d[1]));
+      pair(3, d[4] - kA * d[2], kFar * (d[3] - kA * d[1]));
+      t[5] = kA * kB * d[1] + (d[5] - (kA + kB) * d[3]);
     } else {
       t[0] = d[0] - d[6] + 5.25F * (d[4] - d[2]);
       pair(1, d[2] + d[6] - 4.25F * d[4], d[1] + d[5] - 4.25F * d[3]);
@@ -59,9 +66,9 @@ struct Evaluation {
     KILN_UNROLL
     for (int pair = 0; pair < kPoints / 2 - 1; ++pair) {
       const float scale = kDivides ? denominator(kPoints, 2 * pair + 1) : 1;
-      Vec sums[2] = {terms[0] * scale, terms[1] * (scale * power_of_pair(pair, 1))};
+      Vec sums[2] = {terms[0] * scale, terms[1] * (scale * power_of_pair(kPoints, pair, 1))};
       KILN_UNROLL
-      for (int i = 2; i < kTerms; ++i) sums[i % 2] += terms[i] * (scale * power_of_pair(pair, i));
+      for (int i = 2; i < kTerms; ++i) sums[i % 2] += terms[i] * (scale * power_of_pair(kPoints, pair, i));
       values[2 * pair + 1] = sums[0] + sums[1];
       values[2 * pair + 2] = sums[0] - sums[1];
     }
@@ -81,7 +88,7 @@ struct Collection {
       const Vec sums[2] = {values[2 * pair + 1] + values[2 * pair + 2], values[2 * pair + 1] - values[2 * pair + 2]};
       KILN_UNROLL
       for (int i = 0; i < kTerms; ++i) {
-        const Vec share = sums[i % 2] * (scale * power_of_pair(pair, i));
+        const Vec share = sums[i % 2] * (scale * power_of_pair(kPoints, pair, i));
         terms[i] = pair == 0 ? share : terms[i] + share;
       }
     }
