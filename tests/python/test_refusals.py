@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torchkiln
-from helpers import Function
+from helpers import Function, check, run_without_pytorch
 from torch import nn
 
 
@@ -35,12 +35,14 @@ def test_every_unsupported_operator_is_listed_with_its_place():
     )
 
 
-def test_an_argument_that_a_rule_lacks_is_refused_not_dropped():
+def test_an_argument_that_a_rule_lacks_is_decomposed_or_refused_but_not_dropped(tmp_path):
     def aligned(x):
         return torch.stft(x, 8, 2, 4, center=False, return_complex=True, align_to_window=True).abs()
 
-    with pytest.raises(torchkiln.UnsupportedError, match="align_to_window"):
-        torchkiln.compile(Function(aligned), (torch.ones(32),))
+    check(aligned, (torch.randn(32),))
+    torch.export.save(torch.export.export(Function(aligned), (torch.ones(32),)), tmp_path / "m.pt2")
+    code = "try: torchkiln.compile(sys.argv[1])\nexcept torchkiln.UnsupportedError as error: print(error)"
+    assert "align_to_window" in run_without_pytorch(code, tmp_path / "m.pt2")
 
 
 def test_a_capture_failure_has_its_cause_line_and_fix(capfd):
