@@ -68,16 +68,17 @@ def test_dynamic_rows_in_the_callers_memory(examples):
         method.execute((torch.randn(4, 4),))
 
 
-def test_an_empty_batch_runs_where_the_range_allows_it(tmp_path):
-    class Model(nn.Linear):
-        def forward(self, x):
-            tokens = super().forward(F.max_pool2d(F.conv2d(x, self.weight.view(2, 2, 2, 2)), 2).flatten(2))
-            return F.layer_norm(tokens @ tokens.mT, (2,)).softmax(-1).mean(1), tokens.flatten(0, 1)
-
-    model, shapes = Model(4, 4), ({0: Dim("batch", max=4)},)
-    run = torchkiln.export(model, (torch.randn(3, 2, 5, 5),), tmp_path / "m.pte", dynamic_shapes=shapes).load()
-    for x in (torch.randn(batch, 2, 5, 5) for batch in (4, 0, 1)):
-        assert_same(run(x), model(x), 1e-4)
+@pytest.mark.parametrize(
+    ("function", "delegate"), [(lambda x: (x @ x).softmax(1), "xnnpack"), (lambda x: x.amax(1), None)]
+)
+def test_an_empty_batch_never_reaches_a_kernel_that_cannot_take_it(function, delegate, tmp_path):
+    x, shapes = torch.randn(3, 2, 2), (({0: Dim("batch", max=4)},),)
+    run = torchkiln.export(
+        Function(function), (x,), tmp_path / "m.pte", dynamic_shapes=shapes, delegate=delegate
+    ).load()
+    with pytest.raises(torchkiln.BackendError, match="index_select"):
+        run(x[:0])
+    assert_same(run(x), function(x))
 
 
 def test_another_value_for_a_scalar_argument_is_refused(examples):

@@ -71,6 +71,14 @@ EdgeMethod Translator::translate(const Method& method, const Options& options) {
   return std::move(edge_);
 }
 
+// On an empty tensor, the portable selections abort the process, and XNNPACK fails in every file that is loaded.
+void Translator::refuse_if_empty(const Shape& shape) {
+  for (const Dim& extent : shape) {
+    if (extent.bounds().min > 0 || !checked_sizes_.insert(to_text(extent)).second) continue;
+    require_zero(size_as_tensor(number("eq.Scalar", {whole(extent), integer(0)}, DType::Bool)));
+  }
+}
+
 // A result is copied if its memory is of the wrong kind, or is about to change.
 Slot Translator::as_output(Slot slot, const Options& options, const std::set<Slot>& changed) {
   const Slot owner = edge_.owner_of(slot);
@@ -91,9 +99,11 @@ Slot Translator::emit(Value x) {
     ~Nested() { --depth; }
   } const nested(depth_);
   if (x.op() == Op::State) return state_slot(x.attributes().text("name"));
-  const bool only_reshapes = x.op() == Op::Permute && !exporting::channels_last_layer(x) && exporting::is_only_reshape(x);
+  const bool only_reshapes =
+      x.op() == Op::Permute && !exporting::channels_last_layer(x) && exporting::is_only_reshape(x);
   if (x.op() == Op::Reshape || only_reshapes) return view(slot(x.operand(0)), x.type());
   const std::optional<Slot> result = lowering_.delegates ? delegated(x) : std::nullopt;
+  if (result || (x.op() >= Op::Prod && x.op() <= Op::ArgMin)) refuse_if_empty(x.operand(0).shape());
   return result ? *result : portable(x);
 }
 
@@ -121,7 +131,8 @@ Slot Translator::integers(const Shape& shape) {
 }
 
 Slot Translator::tensor(const Type& type) {
-  pte::TensorValue value{.dtype = type.dtype, .is_dynamic = !is_static(type.shape), .order = axis_range(0, type.rank())};
+  pte::TensorValue value{
+      .dtype = type.dtype, .is_dynamic = !is_static(type.shape), .order = axis_range(0, type.rank())};
   for (const Dim& size : type.shape) value.sizes.push_back(largest(size));
   return add(value);
 }
@@ -157,7 +168,8 @@ Step& Translator::add_step(Step step) {
 Slot Translator::call(std::string_view kernel, std::vector<Slot> arguments, const Type& result) {
   const Slot out = tensor(result);
   arguments.insert(arguments.end(), {out, out});
-  add_step({.kind = Step::Kind::Kernel, .kernel = message("aten::{}", kernel), .arguments = arguments, .results = {out}});
+  add_step(
+      {.kind = Step::Kind::Kernel, .kernel = message("aten::{}", kernel), .arguments = arguments, .results = {out}});
   return out;
 }
 

@@ -42,6 +42,7 @@ class Translator final : public exporting::Emitter {
   void overwrite_all(std::vector<std::pair<Slot, Slot>> stores);
   Slot state_slot(const std::string& name);
   void fill_shared_state();
+  void refuse_if_empty(const Shape& shape);
   Slot as_output(Slot slot, const Options& options, const std::set<Slot>& changed);
 
   // numbers.cpp: sizes as the runtime's own numbers, checks, and loops.
@@ -93,6 +94,7 @@ class Translator final : public exporting::Emitter {
   std::map<std::string, Slot> constants_;
   std::map<std::string, Slot> state_slots_;
   std::map<std::pair<Slot, std::string>, Slot> views_;
+  std::set<std::string> checked_sizes_;
   int labels_ = 0;
   int depth_ = 0;
   int64_t position_ = 0;
