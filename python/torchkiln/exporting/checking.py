@@ -72,12 +72,14 @@ class _InPyTorch:
         model, training = source.original, source.training
         if isinstance(model, torch.export.ExportedProgram):
             model = model.module()
-        model, self._training = copy.deepcopy((model, training))
-        self._model = source.step_of(model, self._training.loss) if training and training.loss else model
+        model, training = copy.deepcopy((model, training))
+        self._training = training
+        self._model = source.step_of(model, training.loss) if training and training.loss else model
         self._parameters = dict(model.named_parameters(remove_duplicate=False)) if training else {}
-        if training and isinstance(self._training.loss, torch.nn.Module):
-            self._parameters |= self._training.loss.named_parameters("kiln_loss")
-        self._optimizer = self._training.optimizer if training else None
+        loss: Any = training and training.loss
+        if isinstance(loss, torch.nn.Module):
+            self._parameters |= loss.named_parameters("kiln_loss")
+        self._optimizer: Any = training.optimizer if training else None
         if isinstance(plain := self._optimizer, Optimizer):
             kind = {"sgd": functools.partial(torch.optim.SGD, momentum=plain.momentum), "adam": torch.optim.Adam}
             create = kind.get(plain.kind, torch.optim.AdamW)
