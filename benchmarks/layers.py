@@ -15,7 +15,7 @@ from rounds import cpu_name
 from torch import nn
 
 
-class Function(nn.Module):  # type: ignore[misc]
+class Function(nn.Module):
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__()
         self.function = function
@@ -71,7 +71,7 @@ def main() -> None:
     torch.set_grad_enabled(False)
     print(f"{cpu_name()}, {options.threads} thread(s)\n{'':26}{'Kiln ms':>9}{'speed-up':>10}{'in reference':>14}")
     for name, (layer, *args) in layers().items():
-        model = layer.eval() if isinstance(layer, nn.Module) else Function(layer)
+        model: Any = layer.eval() if isinstance(layer, nn.Module) else Function(layer)
         program = torchkiln.compile(model, tuple(args), threads=options.threads)
         ours, eager = functools.partial(program, *args), functools.partial(model, *args)
         torch.testing.assert_close(ours(), eager(), rtol=1e-3, atol=1e-3)

@@ -74,7 +74,7 @@ void define_results(Scope& scope, const Json& node, const std::vector<Value>& va
 }
 
 // A region's arguments follow its graph, whose nodes simply join those around it.
-void import_region(Scope& outer, const Json& node, size_t position, Mode mode, MissingOperators& missing) {
+void import_region(Scope& outer, const Json& node, size_t position, const Mode& mode, MissingOperators& missing) {
   Scope inner(outer.context(), outer.symbols(), graph_at(node, position), mode);
   for (const Json& parameter : items_of(inner.json().at("inputs"))) {
     const Json& argument = argument_at(node, ++position);

@@ -34,7 +34,7 @@ TensorRef& Scope::tensor(const Json& argument, Part part) {
   require<UnsupportedError>(!withheld_.contains(name_of(argument)),
                             "The model uses '{}', a result that serves only PyTorch's own backward pass",
                             name_of(argument));
-  throw AlreadyRefused();  // NOLINT(hicpp-exception-baseclass)
+  throw AlreadyRefused();  // NOLINT(bugprone-std-exception-baseclass)
 }
 
 void Scope::withhold(const Json& argument) { withheld_.insert(name_of(argument)); }
