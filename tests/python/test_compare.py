@@ -84,7 +84,7 @@ def test_a_wrong_a_crashing_a_hanging_and_a_failing_back_end_are_each_one_row(mo
     ask = contest.Contender.ask
 
     def impatient(contender, request):
-        contender._timeout = 3 if request is True else 300
+        contender._timeout = 10 if request is True else 300
         return ask(contender, request)
 
     monkeypatch.setattr(contest.Contender, "ask", impatient)

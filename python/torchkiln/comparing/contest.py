@@ -3,6 +3,7 @@
 import contextlib
 import shutil
 import statistics
+import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -68,6 +69,26 @@ def _is_short_of_memory() -> bool:
         return False
 
 
+def _save_problem(problem: Problem, path: Path) -> None:
+    """Classes that another process could not import, such as those of `file.py:Class`, go by value."""
+    names = {type(module).__module__ for module in problem.model.modules()} & sys.modules.keys()
+    homeless = [
+        sys.modules[name]
+        for name in names - cloudpickle.list_registry_pickle_by_value()
+        if not any(finder.find_spec(name.partition(".")[0], None) for finder in sys.meta_path)
+    ]
+    try:
+        for module in homeless:
+            cloudpickle.register_pickle_by_value(module)
+        with path.open("wb") as file:
+            cloudpickle.dump((problem.model, problem.calls, problem.learning_rate), file)
+    except Exception as error:  # whatever the model holds
+        raise InputError(f"The model cannot be sent to the back ends' processes: {error}") from error
+    finally:
+        for module in homeless:
+            cloudpickle.unregister_pickle_by_value(module)
+
+
 class _Contest:
     def __init__(
         self, report: Report, problem: Problem, rules: Rules, folder: Path, show: Callable[[Report], None]
@@ -79,11 +100,7 @@ class _Contest:
         self._show = show
         self._entries: list[_Entry] = []
         self._speed_ups: dict[str, list[float]] = {}
-        try:
-            with (folder / "problem").open("wb") as file:
-                cloudpickle.dump((problem.model, problem.calls, problem.learning_rate), file)
-        except Exception as error:  # whatever the model holds
-            raise InputError(f"The model cannot be sent to the back ends' processes: {error}") from error
+        _save_problem(problem, folder / "problem")
 
     def close(self, kept: int = 0) -> None:
         for entry in self._entries[kept:]:
