@@ -12,6 +12,8 @@ from torch import nn
 from torch.export import Dim
 
 DELEGATES = ("xnnpack", None)
+# Kiln writes loops, but does not read them.
+LOOPS = {"control_flow"}
 
 
 def check_calls(program, calls, path, tolerance=1e-5, reads_back=True):
@@ -30,7 +32,7 @@ def gradients_in_runtime(written, *args):
 @pytest.mark.parametrize("name", cases.STATIC)
 def test_results(name, tmp_path):
     program, args, expected = cases.captured(name)
-    check_calls(program, [(args, expected)], tmp_path / "m.pte", cases.TOLERANCES.get(name, 1e-5))
+    check_calls(program, [(args, expected)], tmp_path / "m.pte", cases.TOLERANCES.get(name, 1e-5), name not in LOOPS)
 
 
 @pytest.mark.parametrize("name", cases.DYNAMIC)
@@ -40,7 +42,7 @@ def test_bounded_dynamic_shapes(name, tmp_path):
     calls = [make(*sizes) for sizes in ((3, 6), (4, 9), (7, 3))]
     program = torch.export.export(Function(function), calls[0], dynamic_shapes=(bounded,))
     calls = [(args, function(*args)) for args in calls]
-    check_calls(program, calls, tmp_path / "m.pte", reads_back=name != "control_flow")
+    check_calls(program, calls, tmp_path / "m.pte", reads_back=name not in LOOPS)
 
 
 @pytest.mark.parametrize("name", [name for name in cases.CASES if name != "rounding"])

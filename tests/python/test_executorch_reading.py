@@ -91,7 +91,7 @@ def test_a_joint_graph_gives_what_the_stock_runtime_does(tmp_path):
 
 @pytest.mark.slow
 @BOTH
-@pytest.mark.parametrize("name", cases.STATIC)
+@pytest.mark.parametrize("name", [name for name in cases.STATIC if name != "control_flow"])
 def test_each_operator(name, delegates, tmp_path):
     program, args, expected = cases.captured(name)
     try:
