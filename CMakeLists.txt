@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.21)
 project(kiln VERSION 0.1.0 LANGUAGES CXX)
 
-option(KILN_PYTHON "Build the Python extension" ${SKBUILD})
+option(KILN_PYTHON "Build the Python extension" OFF)
 option(KILN_TESTS "Build the C++ tests" OFF)
 option(KILN_WERROR "Treat warnings as errors" OFF)
 set(KILN_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")

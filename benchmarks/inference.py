@@ -58,7 +58,7 @@ def write_files(name: str, batch: int, stem: Path) -> None:
 
 def measure(name: str, stem: Path, options: argparse.Namespace) -> float:
     write_files(name, options.batch, stem)
-    contenders = {
+    contenders: dict[str, Callable[..., Work]] = {
         "kiln": kiln,
         "onnxruntime": onnxruntime,
         "openvino": openvino,
@@ -66,7 +66,7 @@ def measure(name: str, stem: Path, options: argparse.Namespace) -> float:
     }
     found = rounds.compete(
         {key: functools.partial(setup, stem, options.threads) for key, setup in contenders.items()}, options.rounds
-    )  # type: ignore[arg-type]
+    )
     from_pt2 = rounds.compete({"pt2": functools.partial(kiln, stem, options.threads, ".pt2")}, 0)["pt2"]
     expected = np.load(stem.with_suffix(".npz"))["expected"]
     errors = {key: np.abs(m.first_result - expected).max() / np.abs(expected).max() for key, m in found.items()}

@@ -101,7 +101,6 @@ def geometric_mean(ratios: list[float]) -> float:
 
 
 def cpu_name() -> str:
-    facts = dict(
-        map(str.strip, line.split(":", 1)) for line in Path("/proc/cpuinfo").read_text().splitlines() if ":" in line
-    )
+    lines = (line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines())
+    facts = {key.strip(): value.strip() for key, _, value in lines}
     return f"{facts.get('model name', 'unknown CPU')} (family {facts.get('cpu family', '?')})"

@@ -269,6 +269,7 @@ Plan Lowering::run() {
 }
 
 bool runs_whole(const Node& node) {
+  if (node.op == Op::ScatterReduce) return true;  // its expansion is quadratic
   return node.type.dtype == DType::Float32 && node.op != Op::Normalize && node.op != Op::Resize;
 }
 

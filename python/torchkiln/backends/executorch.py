@@ -27,13 +27,16 @@ def _stock(job: Job) -> Runner:
 
 
 def _stock_training(job: Job) -> Runner:
+    # The training extension must come second, or XNNPACK misreads the CPU.
+    import executorch.runtime  # noqa: F401
     import torch
     from executorch.extension import training
     from torch.export.experimental import _export_forward_backward
 
     with torch.enable_grad():
         content = _stock_file(job, _export_forward_backward(exported_program(job)))
-    module, optimizers = training._load_for_executorch_for_training_from_buffer(content), []
+    module = training._load_for_executorch_for_training_from_buffer(content)
+    optimizers: list[Any] = []
 
     def step(*tensors: Any, borrowed: bytes = content) -> Any:
         results = module.forward_backward("forward", tensors)

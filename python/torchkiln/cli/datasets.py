@@ -86,7 +86,7 @@ def _is_hidden(path: Path) -> bool:
 
 def _read_folder(folder: Path) -> Data:
     found: dict[str, list[Path]] = {}
-    strays = []
+    strays: list[Path] = []
     for child in sorted(folder.iterdir()):
         paths = sorted(child.rglob("*")) if child.is_dir() else [child]
         for path in (path for path in paths if not path.is_dir() and not _is_hidden(path.relative_to(folder))):

@@ -51,7 +51,7 @@ def given_arguments(options: argparse.Namespace) -> list[str]:
 
 
 def _settings(options: argparse.Namespace) -> dict[str, Any]:
-    kind = options.optimizer or "adamw"
+    kind: Any = options.optimizer or "adamw"
     if options.momentum is not None and kind != "sgd":
         raise InputError("--momentum applies only with --optimizer sgd.")
     chosen = {key: value for key in ("lr", "momentum", "weight_decay") if (value := getattr(options, key)) is not None}

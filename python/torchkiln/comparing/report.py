@@ -104,7 +104,7 @@ class Report:
         return f"{work} on {', '.join(self.inputs)}; {self.threads} thread{'s' * (self.threads > 1)}; {self.cpu}"
 
     def to_dict(self) -> dict[str, Any]:
-        facts = dataclasses.asdict(self) | {"fastest": self.fastest}
+        facts: dict[str, Any] = dataclasses.asdict(self) | {"fastest": self.fastest}
         for row in facts["rows"]:  # JSON has no infinity
             row["error"] = row["error"] if row["error"] is not None and math.isfinite(row["error"]) else None
         return facts

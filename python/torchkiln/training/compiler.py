@@ -109,7 +109,7 @@ def compile_training(
         core = _core.compile_training_file(os.fspath(model), training, options)
     else:
         torch = need("torch", "Compiling a PyTorch model")
-        from torchkiln.capture import serialize
+        from torchkiln.capture.serialize import serialize
         from torchkiln.capture.training import capture_training, parameter_names
         from torchkiln.training import classifiers
 

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from torchkiln import _arrays, _core
-from torchkiln._arrays import Array
 from torchkiln._extras import need
 from torchkiln.errors import BackendError, InputError
 
@@ -23,7 +22,7 @@ def _process_group() -> Any:
     return distributed if distributed and distributed.is_available() and distributed.is_initialized() else None
 
 
-def _average(arrays: list[Array]) -> None:
+def _average(arrays: Any) -> None:
     torch, distributed = sys.modules["torch"], _process_group()
     if distributed is None:
         raise BackendError("The process group that this trainer joined has been destroyed.")
