@@ -30,7 +30,7 @@ def main() -> int:
     wanted = [str(Path(name).resolve()) for name in sys.argv[2:]] or [entry["file"] for entry in entries]
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(os.cpu_count()) as pool:
         (Path(folder) / "compile_commands.json").write_text(json.dumps(entries))
-        command = ["clang-tidy", "--quiet", "-p", folder, "--extra-arg=-Wno-unknown-warning-option"]
+        command = ["clang-tidy", "--quiet", "-p", folder, "--extra-arg=-Wno-error"]
         runs = pool.map(lambda name: subprocess.run([*command, name], capture_output=True, text=True), wanted)
         failures = [run for run in runs if run.returncode != 0]
     for run in failures:

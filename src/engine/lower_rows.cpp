@@ -91,7 +91,7 @@ kernels::AttentionShape attention_shape(const Node& node, const Site& site, bool
 View mask_of(Lowering& lowering, const Node& node, NodeId mask) {
   Shape scores = lowering.graph()[node.operands[0]].type.shape;
   scores.back() = *(lowering.graph()[node.operands[1]].type.shape.end() - 2);
-  const View view = broadcasted(lowering.view(mask), scores);
+  View view = broadcasted(lowering.view(mask), scores);
   if (is_contiguous_along(view, scores.size() - 1)) return view;
   View copy = lowering.allocate({DType::Float32, scores}, axis_range(0, std::ssize(scores)));
   lowering.emit_copy(view, copy, mask);

@@ -59,7 +59,7 @@ class MethodImporter {
   Symbol symbol_for(const std::string& name) const {
     const Json range = program_.at("range_constraints").value(name, Json::object());
     Symbol symbol{source_.symbol_names.contains(name) ? source_.symbol_names.at(name) : name};
-    while (std::ranges::count(context_.graph.symbols, symbol.name, &Symbol::name) > 0) symbol.name += "_";
+    while (std::ranges::count(context_.graph.symbols, symbol.name, &Symbol::name) > 0) symbol.name += '_';
     if (range.value("min_val", Json()).is_number())
       symbol.min = std::max<int64_t>(range.at("min_val").get<int64_t>(), 0);
     if (range.value("max_val", Json()).is_number()) symbol.max = range.at("max_val");

@@ -27,7 +27,7 @@ std::string WeightTable::add(const std::string& name, const ExportedWeight& weig
   if (is_new) {
     // Programs exported one by one each hold a copy; one name with the same contents is still one weight.
     entry.value = value_of(weight);
-    while (state_.contains(chosen) && !same_contents(state_.at(chosen).value, entry.value)) chosen += "'";
+    while (state_.contains(chosen) && !same_contents(state_.at(chosen).value, entry.value)) chosen += '\'';
     state_.try_emplace(chosen, entry);
   }
   StateEntry& stored = state_.at(chosen);

@@ -117,7 +117,7 @@ bool depends_on_data(const Graph& graph, const Dim& size) {
 }
 
 Dim declare_data_symbol(Graph& graph, Symbol symbol) {
-  while (std::ranges::count(graph.symbols, symbol.name, &Symbol::name) > 0) symbol.name += "_";
+  while (std::ranges::count(graph.symbols, symbol.name, &Symbol::name) > 0) symbol.name += '_';
   symbol.from_data = true;
   graph.symbols.push_back(symbol);
   return Dim::symbol(static_cast<int>(graph.symbols.size()) - 1, symbol);

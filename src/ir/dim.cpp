@@ -378,7 +378,7 @@ std::string to_text(const Dim& dim) {
   for (const Dim::Term& term : dim.all_terms()) {
     const bool negative = term.coefficient < 0;
     if (!text.empty()) text += negative ? " - " : " + ";
-    if (text.empty() && negative) text += "-";
+    if (text.empty() && negative) text += '-';
     std::vector<std::string> parts;
     const std::string magnitude = std::to_string(term.coefficient).substr(negative ? 1 : 0);
     if (magnitude != "1" || term.factors.empty()) parts.push_back(magnitude);

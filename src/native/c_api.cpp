@@ -82,7 +82,7 @@ template <class Handle, class Make>
 kiln_status create(Handle** handle, Make make) noexcept {
   return guarded([&] {
     *given(handle, "for the result") = nullptr;
-    *handle = new Handle(make());
+    *handle = new Handle(make());  // NOLINT(bugprone-unhandled-exception-at-new): guarded has it
   });
 }
 

@@ -50,7 +50,7 @@ bool swaps_last_axes(Value x) {
 
 // [in, out of a group, rows, columns] as [out, rows, columns, in of a group].
 Value deconvolution_weights(Value weights, int64_t groups) {
-  const Shape shape = weights.shape();
+  const Shape& shape = weights.shape();
   const Dim inputs = floor_divide(shape[0], groups);
   const Value grouped = reshape(weights, {groups, inputs, shape[1], shape[2], shape[3]});
   return reshape(permute(grouped, {0, 2, 3, 4, 1}), {shape[1] * groups, shape[2], shape[3], inputs});

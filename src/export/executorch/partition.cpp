@@ -161,7 +161,8 @@ class Partitioner {
     for (auto first = edge_.steps.begin();; ++first) {
       const auto fence = std::ranges::find_if(first, edge_.steps.end(), &Step::is_fence);
       for (const Run& run : Schedule(edge_, {first, fence}).runs()) add_run(run);
-      if ((first = fence) == edge_.steps.end()) break;
+      if (fence == edge_.steps.end()) break;
+      first = fence;
       add_step(*fence);
       shown_.clear();
     }

@@ -84,7 +84,7 @@ class PayloadReader {
     require<FileError>(root_->data() != nullptr && tensor.data() < root_->data()->size(), "there is no constant {}",
                        tensor.data());
     const wire::Data& data = *root_->data()->Get(tensor.data());
-    const bool is_named = data.key() != nullptr && data.key()->size() > 0;
+    const bool is_named = data.key() != nullptr && !data.key()->empty();
     value.constant = tensor_in(is_named ? named_(data.key()->str()) : part_of(data_, data.offset(), data.size()),
                                value.dtype, value.sizes);
     return value;
@@ -136,8 +136,10 @@ class PayloadReader {
     require<FileError>(stored.operation() != nullptr && stored.operation_type() != wire::Operation::NONE,
                        "an XNNPACK node is empty");
     // The verifier has not looked into a table that the schema lacks.
-    require<UnsupportedError>(!to_text(node.kind).empty(), "XNNPACK's node of the kind {}", static_cast<int>(node.kind));
-    if (const wire::Bounds* bounds = stored.bounds()) std::tie(node.min, node.max) = std::pair(bounds->min(), bounds->max());
+    require<UnsupportedError>(!to_text(node.kind).empty(), "XNNPACK's node of the kind {}",
+                              static_cast<int>(node.kind));
+    if (const wire::Bounds* bounds = stored.bounds())
+      std::tie(node.min, node.max) = std::pair(bounds->min(), bounds->max());
     switch (table_of(node.kind)) {
       case Unary: with_one_input<wire::Unary>(stored, node); break;
       case Scaled: node.factor = with_one_input<wire::Scaled>(stored, node).factor(); break;

@@ -38,7 +38,7 @@ Dim computed_number(const KernelCall& call) {
     require<UnsupportedError>(!is_floating(x.dtype()), "The program makes a Python float of a tensor.");
     return measure(x, {"number", -(int64_t{1} << 62)});
   }
-  const Dim a = call.number("a");
+  Dim a = call.number("a");
   if (call.has("b")) return combined(name, a, call.number("b"), call.kernel.target.ends_with(".int"));
   if (name == "neg") return combined("mul", a, -1, false);
   if (name == "sym_not") return 1 - a;

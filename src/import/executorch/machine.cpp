@@ -58,7 +58,9 @@ kiln::Value Machine::stored_at(const TensorValue& tensor, const Shape& shape) {
   };
   const auto covering = [&, arena = arena](int64_t offset) -> const std::pair<const Place, Region>* {
     auto found = memory_.upper_bound({arena, offset});
-    if (found == memory_.begin() || (--found)->first.arena != arena) return nullptr;
+    if (found == memory_.begin()) return nullptr;
+    --found;
+    if (found->first.arena != arena) return nullptr;
     return offset < found->first.offset + found->second.bytes ? &*found : nullptr;
   };
   if (covering(start) == nullptr && std::ranges::none_of(frame_->written, overlaps)) hold_state(tensor);
