@@ -8,7 +8,8 @@ namespace kiln {
 struct ExecuTorchOptions {
   /// Hands all that it can to XNNPACK. Otherwise the file needs only the portable kernels.
   bool xnnpack = true;
-  /// Whether the inputs, and the outputs, have places in the file's memory plan. Otherwise their memory is the caller's.
+  /// Whether the inputs, and the outputs, have places in the file's memory plan. Otherwise their memory is the
+  /// caller's.
   bool plan_inputs = true;
   bool plan_outputs = true;
   /// As in `CompileOptions`.

@@ -6,9 +6,9 @@
 namespace kiln {
 
 void write_executorch(const Model& model, const std::string& path, const ExecuTorchOptions& options) {
-  pte::write_program(
-      executorch::translate(model.module(), {options.xnnpack, options.plan_inputs, options.plan_outputs, options.on_stage}),
-      path);
+  pte::write_program(executorch::translate(model.module(), {options.xnnpack, options.plan_inputs, options.plan_outputs,
+                                                            options.on_stage}),
+                     path);
 }
 
 bool is_executorch_file(const std::string& path) { return pte::is_program(path); }

@@ -67,7 +67,8 @@ Binding::Binding(const Plan& plan, SymbolValues symbols, const Settings& setting
     }
     // Judged by the buffer, since a sum over nothing is seen through an empty view and must still write its zeros.
     const auto is_empty = [&](const View& view) {
-      return std::ranges::any_of(plan.buffers[view.buffer].type.shape, [&](const Dim& size) { return size.evaluate(symbols) == 0; });
+      return std::ranges::any_of(plan.buffers[view.buffer].type.shape,
+                                 [&](const Dim& size) { return size.evaluate(symbols) == 0; });
     };
     if (std::ranges::all_of(step.writes, is_empty)) continue;
     const std::span own(arrays.data(), count);

@@ -108,7 +108,8 @@ StateValues Engine::adopt(State state) const {
 void Engine::restore(const State& state, const StateValues& values) const {
   for (const auto& [name, slot] : slots_) {
     const Tensor& from = state.at(name).value;
-    kernels::Copy(size_of(from.dtype()), from.shape(), row_major_strides(from.shape()), strides_in(slot), settings().machine)
+    kernels::Copy(size_of(from.dtype()), from.shape(), row_major_strides(from.shape()), strides_in(slot),
+                  settings().machine)
         .run(from.bytes(), values[slot.index].bytes());
   }
 }

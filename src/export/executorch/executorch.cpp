@@ -35,8 +35,9 @@ StateLayout lay_out_state(const Module& module) {
 }
 
 bool trains(const Method& method, const State& state) {
-  return method.gradient_count > 0 ||
-         std::ranges::any_of(method.graph.state_writes, [&](const auto& write) { return state.at(write.first).is_parameter; });
+  return method.gradient_count > 0 || std::ranges::any_of(method.graph.state_writes, [&](const auto& write) {
+           return state.at(write.first).is_parameter;
+         });
 }
 
 pte::Method returning(std::string name, std::vector<pte::Value> values) {

@@ -25,7 +25,8 @@ std::optional<std::string> pointwise_kernel(Op op) {
     case Op::Where: return "where.self_out";
     default: break;
   }
-  const bool has_same_name = (op >= Op::Neg && op <= Op::Sigmoid) || op == Op::Mul || (op >= Op::Atan2 && op <= Op::Minimum);
+  const bool has_same_name =
+      (op >= Op::Neg && op <= Op::Sigmoid) || op == Op::Mul || (op >= Op::Atan2 && op <= Op::Minimum);
   return has_same_name ? std::optional(message("{}.out", op)) : std::nullopt;
 }
 
@@ -84,7 +85,8 @@ Slot Translator::portable_pad(Value x) {
     amounts.insert(amounts.end(), {x.attributes().dims("before")[axis], x.attributes().dims("after")[axis]});
   }
   const Tensor fill = exporting::constant_contents(x.operand(1)).value();
-  const Slot value = is_floating(x.dtype()) ? add(elements_of<double>(fill)[0]) : integer(elements_of<int64_t>(fill)[0]);
+  const Slot value =
+      is_floating(x.dtype()) ? add(elements_of<double>(fill)[0]) : integer(elements_of<int64_t>(fill)[0]);
   return call("constant_pad_nd.out", {slot(x.operand(0)), integers(amounts), value}, x.type());
 }
 
@@ -122,8 +124,9 @@ Slot Translator::portable(Value x) {
     return result(kernel, arguments);
   };
   const auto bound = [&](std::string_view name) {
-    return std::isinf(attributes.real(name)) && (attributes.real(name) > 0) == (name == "max") ? none()
-                                                                                               : add(attributes.real(name));
+    return std::isinf(attributes.real(name)) && (attributes.real(name) > 0) == (name == "max")
+               ? none()
+               : add(attributes.real(name));
   };
   if (const std::optional<std::string> kernel = pointwise_kernel(op)) return pointwise(*kernel);
   switch (op) {

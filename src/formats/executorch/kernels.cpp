@@ -27,7 +27,8 @@ constexpr Family kAten[] = {
      "bitwise_and.* bitwise_or.* bitwise_xor.* eq.* ne.* ge.* gt.* le.* lt.* fmod.* remainder.* "
      "bitwise_left_shift.Tensor_out>Tensor bitwise_left_shift.Tensor_Scalar_out>Tensor_Scalar "
      "bitwise_right_shift.Tensor_out>Tensor bitwise_right_shift.Tensor_Scalar_out>Tensor_Scalar"},
-    {"self other alpha", "add.out>Tensor add.Scalar_out>Scalar sub.out>Tensor sub.Scalar_out>Scalar rsub.Scalar_out>Scalar"},
+    {"self other alpha",
+     "add.out>Tensor add.Scalar_out>Scalar sub.out>Tensor sub.Scalar_out>Scalar rsub.Scalar_out>Scalar"},
     {"self other rounding_mode", "div.out_mode>Tensor_mode div.Scalar_mode_out>Scalar_mode"},
     {"self exponent", "pow.Scalar_out>Scalar pow.Tensor_Scalar_out>Tensor_Scalar pow.Tensor_Tensor_out>Tensor_Tensor"},
     {"self min max", "clamp.out clamp.Tensor_out>Tensor"},
@@ -72,7 +73,8 @@ constexpr Family kAten[] = {
     {"self size stride storage_offset", "as_strided_copy.out"},
     {"self dims", "permute_copy.out flip.out"},
     {"self dim0 dim1", "transpose_copy.int_out>int"},
-    {"self dim", "glu.out squeeze_copy.dim_out>dim squeeze_copy.dims_out>dims unsqueeze_copy.out unbind_copy.int_out>int"},
+    {"self dim",
+     "glu.out squeeze_copy.dim_out>dim squeeze_copy.dims_out>dims unsqueeze_copy.out unbind_copy.int_out>int"},
     {"self dim index", "index_select.out select_copy.int_out>int"},
     {"self dim start end step", "slice_copy.Tensor_out>Tensor"},
     {"self dim start length", "narrow_copy.out"},

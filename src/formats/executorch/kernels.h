@@ -24,5 +24,4 @@ struct Kernel {
 /// `name` is like "aten::add.out".
 std::optional<Kernel> kernel_named(std::string_view name);
 
-
 }  // namespace kiln::pte

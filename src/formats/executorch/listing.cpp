@@ -83,7 +83,8 @@ Json summary_of(const Method& method) {
     std::map<std::string, int64_t> nodes;
     for (const xnn::Node& node : delegate.graph.nodes) ++nodes[to_text(node.kind)];
     for (const xnn::Value& value : delegate.graph.values) constant_bytes += value.constant.byte_size();
-    delegates.push_back({{"backend", delegate.backend}, {"operators", delegate.obstacle.empty() ? Json(nodes) : Json()}});
+    delegates.push_back(
+        {{"backend", delegate.backend}, {"operators", delegate.obstacle.empty() ? Json(nodes) : Json()}});
   }
   return {{"inputs", ports_of(method, method.inputs)},
           {"outputs", ports_of(method, method.outputs)},
@@ -120,7 +121,8 @@ std::string describe(const std::vector<Value>& values, const std::vector<int>& i
 }
 
 std::string to_text(const Method& method) {
-  std::string text = message("{}({})\n  arenas: {}\n", method.name, describe(method.values, method.inputs), method.arena_bytes);
+  std::string text =
+      message("{}({})\n  arenas: {}\n", method.name, describe(method.values, method.inputs), method.arena_bytes);
   int index = 0;
   for (const auto& [action, target, arguments] : method.instructions) {
     std::string name = action == Action::Move ? "move" : "release";

@@ -38,7 +38,8 @@ class ProgramReader {
       named_[text_of(named->key())] = segment(named->segment());
     }
     Program program;
-    for (uint32_t i = 0; i < count_of(root_->methods()); ++i) program.methods.push_back(method(*root_->methods()->Get(i)));
+    for (uint32_t i = 0; i < count_of(root_->methods()); ++i)
+      program.methods.push_back(method(*root_->methods()->Get(i)));
     expect(!program.methods.empty(), "there is no method");
     return program;
   }
@@ -47,7 +48,9 @@ class ProgramReader {
   // Any number of tables may point at one list, so a small file could otherwise unpack without end.
   static constexpr int64_t kExpansion = 16;
 
-  void spend(int64_t bytes) { expect((budget_ -= bytes) >= 0, "it unpacks to more than {} times its size", kExpansion); }
+  void spend(int64_t bytes) {
+    expect((budget_ -= bytes) >= 0, "it unpacks to more than {} times its size", kExpansion);
+  }
 
   std::string text_of(const flatbuffers::String* text) {
     spend(count_of(text));
@@ -198,7 +201,8 @@ class ProgramReader {
     }
     if (const auto* move = stored.action_as_Move()) return {Action::Move, 0, {id(move->source()), id(move->target())}};
     if (const auto* jump = stored.action_as_JumpUnless()) {
-      return {Action::JumpUnless, checked(jump->destination(), instruction_count + 1, "instruction"),
+      return {Action::JumpUnless,
+              checked(jump->destination(), instruction_count + 1, "instruction"),
               {id(jump->condition())}};
     }
     expect(stored.action_type() == Release, "an instruction is of an unknown kind");
@@ -232,13 +236,15 @@ class ProgramReader {
   Method method(const wire::Method& stored) {
     Method method{.name = text_of(stored.name()), .arena_bytes = numbers_of(stored.arena_bytes())};
     if (!method.arena_bytes.empty()) method.arena_bytes.erase(method.arena_bytes.begin());
-    for (int64_t bytes : method.arena_bytes) expect(bytes >= 0 && bytes <= kMaxElements, "an arena has {} bytes", bytes);
+    for (int64_t bytes : method.arena_bytes)
+      expect(bytes >= 0 && bytes <= kMaxElements, "an arena has {} bytes", bytes);
     if (const wire::Nesting* nesting = stored.nesting()) {
       method.argument_nesting = text_of(nesting->arguments());
       method.result_nesting = text_of(nesting->results());
     }
     const uint32_t count = count_of(stored.values());
-    for (uint32_t i = 0; i < count; ++i) method.values.push_back(value(*stored.values()->Get(i), count, method.arena_bytes));
+    for (uint32_t i = 0; i < count; ++i)
+      method.values.push_back(value(*stored.values()->Get(i), count, method.arena_bytes));
     for (const Value& value : method.values) check_list(method, value);
     method.inputs = ids(stored.inputs(), count);
     method.outputs = ids(stored.outputs(), count);

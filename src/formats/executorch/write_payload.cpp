@@ -21,7 +21,9 @@ namespace wire = xnn::wire;
 
 Offset<void> add_operation(FlatBufferBuilder& out, const xnn::Node& node) {
   using enum xnn::Table;
-  const auto input = [&](size_t index) -> uint32_t { return index < node.inputs.size() ? node.inputs[index] : kNoValue; };
+  const auto input = [&](size_t index) -> uint32_t {
+    return index < node.inputs.size() ? node.inputs[index] : kNoValue;
+  };
   const uint32_t x = input(0);
   const uint32_t y = node.outputs[0];
   const uint32_t flags = node.flags;
@@ -36,7 +38,8 @@ Offset<void> add_operation(FlatBufferBuilder& out, const xnn::Node& node) {
     case Resizing: return wire::CreateResizing(out, sizes[0], sizes[1], x, y, flags).Union();
     case Padding: return wire::CreatePaddingDirect(out, &first, &sizes, node.factor, x, y, flags).Union();
     case Slicing: return wire::CreateSlicingDirect(out, first.size(), &first, &sizes, x, y, flags).Union();
-    case Joining: return wire::CreateJoining(out, first[0], x, input(1), input(2), input(3), y, flags, input(4)).Union();
+    case Joining:
+      return wire::CreateJoining(out, first[0], x, input(1), input(2), input(3), y, flags, input(4)).Union();
     case Rearranging: {
       const std::vector<uint32_t>& axes = node.kind == xnn::Kind::Transpose ? first : sizes;
       return wire::CreateRearrangingDirect(out, axes.size(), &axes, x, y, flags).Union();
@@ -92,8 +95,8 @@ std::vector<uint8_t> encode_payload(const xnn::Graph& graph, const ConstantNamer
   for (const xnn::Value& value : graph.values) {
     const uint32_t id = values.size();
     if (value.constant.defined()) {
-      data.push_back(wire::CreateDataDirect(out, UINT64_MAX, value.constant.byte_size(),
-                                            name(value.constant, uses[id]).c_str()));
+      data.push_back(
+          wire::CreateDataDirect(out, UINT64_MAX, value.constant.byte_size(), name(value.constant, uses[id]).c_str()));
     }
     if (value.argument) (value.is_output ? outputs : inputs).push_back(id);
     const auto sizes = narrowed<uint32_t>(value.sizes);
@@ -110,8 +113,8 @@ std::vector<uint8_t> encode_payload(const xnn::Graph& graph, const ConstantNamer
     if (node.min != -INFINITY || node.max != INFINITY) bounds = wire::CreateBounds(out, node.min, node.max);
     nodes.push_back(wire::CreateNode(out, static_cast<wire::Operation>(node.kind), operation, nodes.size(), bounds));
   }
-  wire::FinishGraphBuffer(
-      out, wire::CreateGraphDirect(out, "0", &nodes, &values, inputs.size() + outputs.size(), &inputs, &outputs, &data));
+  wire::FinishGraphBuffer(out, wire::CreateGraphDirect(out, "0", &nodes, &values, inputs.size() + outputs.size(),
+                                                       &inputs, &outputs, &data));
   return with_header(out);
 }
 

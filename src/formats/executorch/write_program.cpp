@@ -21,7 +21,8 @@ class ProgramWriter {
       segments.push_back(wire::CreateSegment(out_, starts[i], segments_.all()[i].bytes));
     }
     std::vector<Offset<wire::NamedSegment>> named;
-    for (const auto& [key, segment] : named_) named.push_back(wire::CreateNamedSegmentDirect(out_, key.c_str(), segment));
+    for (const auto& [key, segment] : named_)
+      named.push_back(wire::CreateNamedSegmentDirect(out_, key.c_str(), segment));
     const std::vector<Offset<wire::Bytes>> none;
     const Offset<wire::DataTable> constants = add_table(constants_);
     const std::vector initial{add_table(initial_data_)};
@@ -144,7 +145,8 @@ class ProgramWriter {
     const std::vector sequences{wire::CreateSequenceDirect(out_, &method.inputs, &method.outputs, &instructions)};
     Sizes arenas = method.arena_bytes;
     arenas.insert(arenas.begin(), 0);
-    const auto nesting = wire::CreateNestingDirect(out_, method.argument_nesting.c_str(), method.result_nesting.c_str());
+    const auto nesting =
+        wire::CreateNestingDirect(out_, method.argument_nesting.c_str(), method.result_nesting.c_str());
     return wire::CreateMethodDirect(out_, method.name.c_str(), nesting, &values, &method.inputs, &method.outputs,
                                     &sequences, &kernels, &delegates, &arenas);
   }
