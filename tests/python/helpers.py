@@ -2,6 +2,7 @@ import copy
 import subprocess
 import sys
 
+import pytest
 import timm
 import torch
 import torchkiln
@@ -19,6 +20,10 @@ MODELS = [
     "vit_tiny_patch16_224",
     "mobilevit_s",
 ]
+
+
+def each_model(slow):
+    return [pytest.param(name, marks=pytest.mark.slow) if name in slow else name for name in MODELS]
 
 
 def zoo_model(name):

@@ -3,11 +3,11 @@ import timm
 import torch
 import torchkiln
 import transformers
-from helpers import MODELS, assert_same, check, zoo_model
+from helpers import assert_same, check, each_model, zoo_model
 from torch.export import Dim
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", each_model(slow=("vgg16", "vit_b_16")))
 def test_matches_eager_on_every_instruction_set_and_thread_count(name, tmp_path, monkeypatch):
     model, images = zoo_model(name), torch.randn(3, 3, 224, 224)
     with torch.no_grad():

@@ -4,11 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torchkiln
-from helpers import MODELS, smooth, zoo_model
-
-# These take most of a minute each.
-SLOW = ("vgg16", "vit_b_16")
-EACH_MODEL = [pytest.param(name, marks=pytest.mark.slow) if name in SLOW else name for name in MODELS]
+from helpers import MODELS, each_model, smooth, zoo_model
 
 
 def problem():
@@ -25,7 +21,7 @@ def norm(tensors):
     return torch.stack([tensor.norm() for tensor in tensors]).norm()
 
 
-@pytest.mark.parametrize("name", EACH_MODEL)
+@pytest.mark.parametrize("name", each_model(slow=("vgg16", "vit_b_16", "efficientnet_b0", "mobilevit_s")))
 def test_smooth_twin_has_each_gradient_and_tracks_five_steps(name):
     model, (x, labels) = smooth(zoo_model(name)).train(), problem()
     expected = exact_gradients(model, x, labels)
@@ -47,9 +43,7 @@ def test_smooth_twin_has_each_gradient_and_tracks_five_steps(name):
     assert losses[-1] < 0.98 * losses[0]
 
 
-@pytest.mark.parametrize(
-    "name", [name if name == "resnet18" else pytest.param(name, marks=pytest.mark.slow) for name in MODELS]
-)
+@pytest.mark.parametrize("name", each_model(slow=set(MODELS) - {"resnet18"}))
 def test_real_model_has_the_whole_gradient(name):
     model, (x, labels) = zoo_model(name).train(), problem()
     for module in model.modules():
