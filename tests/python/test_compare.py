@@ -59,6 +59,8 @@ def each_backend():
 def test_each_back_end_matches_eager(backend, train, tmp_path):
     if reason := backend.why_not():
         pytest.skip(reason)
+    if train and backend.name == "executorch:stock":
+        pytest.skip("the stock exporter cannot train BatchNorm")
     torch._dynamo.reset()
     assert verdict(backend.prepare_training if train else backend.prepare, posed(train), tmp_path, backend.rtol) == ""
 
