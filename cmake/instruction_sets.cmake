@@ -7,6 +7,9 @@ function(kiln_instruction_set name lanes)
   target_compile_definitions(kiln_simd_${name} PRIVATE KILN_ISA=${name} KILN_LANES=${lanes})
   # A register tile needs -O3 in every build type: at -O2 it runs at under half the speed.
   target_compile_options(kiln_simd_${name} PRIVATE -O3 -g0 -ffp-contract=fast -fno-math-errno -Wno-psabi ${ARGN})
+  if(KILN_SANITIZE)
+    target_compile_options(kiln_simd_${name} PRIVATE -O0) # instrumenting the unrolled tiles takes minutes a file
+  endif()
 endfunction()
 
 kiln_instruction_set(generic 4)

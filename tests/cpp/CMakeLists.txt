@@ -10,8 +10,10 @@ include(GoogleTest)
 # The AVX2 and AVX-512 tiles on the generic vector type, so that every CPU tests them.
 kiln_instruction_set(generic8 8)
 kiln_instruction_set(generic16 16)
-target_compile_options(kiln_simd_generic8 PRIVATE -O1)
-target_compile_options(kiln_simd_generic16 PRIVATE -O1)
+if(NOT KILN_SANITIZE)
+  target_compile_options(kiln_simd_generic8 PRIVATE -O1)
+  target_compile_options(kiln_simd_generic16 PRIVATE -O1)
+endif()
 
 file(GLOB test_sources CONFIGURE_DEPENDS *.cpp)
 add_executable(kiln_tests ${test_sources})
