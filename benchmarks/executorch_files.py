@@ -4,49 +4,22 @@ import argparse
 import logging
 import statistics
 import tempfile
-import time
 import warnings
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import executorch.extension.pybindings.portable_lib as portable_lib  # before `training`, or XNNPACK misreads the CPU
-import rounds
+import paired
 import torch
 import torchkiln
 import zoo
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.exir import to_edge_transform_and_lower
 from executorch.extension import training
+from torchkiln._cache import cpu_name
 
 _LEARNING_RATE = 1e-4
 _LOSS = torch.nn.functional.cross_entropy
-_TURN_SECONDS = 0.1
-# Long enough for the last contender's threads to stop spinning.
-_REST_SECONDS = 0.03
-
-# Kiln's seconds and the peer's, in each round.
-Times = list[tuple[float, float]]
-
-
-def _seconds(work: Callable[[], Any]) -> float:
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
-
-
-def _turn(work: Callable[[], Any]) -> float:
-    time.sleep(_REST_SECONDS)
-    times: list[float] = []
-    while sum(times) < _TURN_SECONDS:
-        times.append(_seconds(work))
-    return statistics.median(times[1:] or times)
-
-
-def _in_turns(ours: Callable[[], Any], theirs: Callable[[], Any], count: int) -> Times:
-    ours()
-    theirs()
-    return [(_turn(ours), _turn(theirs)) for _ in range(count)]
 
 
 def _write_stock(program: Any, path: Path) -> None:
@@ -54,18 +27,18 @@ def _write_stock(program: Any, path: Path) -> None:
         to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()]).to_executorch().write_to_file(file)
 
 
-def _export_both(model: Any, x: Any, stem: Path) -> Times:
+def _export_both(model: Any, x: Any, stem: Path) -> paired.Times:
     program = torch.export.export(model, (x,))
-    ours = _seconds(lambda: torchkiln.export(program, stem.with_suffix(".kiln.pte")))
-    return [(ours, _seconds(lambda: _write_stock(program, stem.with_suffix(".stock.pte"))))]
+    ours = paired.seconds(lambda: torchkiln.export(program, stem.with_suffix(".kiln.pte")))
+    return [(ours, paired.seconds(lambda: _write_stock(program, stem.with_suffix(".stock.pte"))))]
 
 
-def export(name: str, folder: Path, count: int) -> Times:
+def export(name: str, folder: Path, count: int) -> paired.Times:
     """From the same ExportedProgram to a closed file."""
     return _export_both(zoo.build(name), zoo.images(1), folder / name)
 
 
-def inference(name: str, folder: Path, count: int) -> Times:
+def inference(name: str, folder: Path, count: int) -> paired.Times:
     paths = [folder / f"{name}.{writer}.pte" for writer in ("kiln", "stock")]
     if not all(path.exists() for path in paths):
         export(name, folder, 1)
@@ -73,10 +46,10 @@ def inference(name: str, folder: Path, count: int) -> Times:
     x = (zoo.images(1),)
     expected = theirs.forward(x)[0]
     torch.testing.assert_close(ours.forward(x)[0], expected, rtol=0, atol=1e-4 * float(expected.abs().max()))
-    return _in_turns(lambda: ours.forward(x), lambda: theirs.forward(x), count)
+    return paired.in_turns(lambda: ours.forward(x), lambda: theirs.forward(x), count)
 
 
-def train(name: str, folder: Path, count: int) -> Times:
+def train(name: str, folder: Path, count: int) -> paired.Times:
     """A whole step with SGD: ExecuTorch's TrainingModule and optimiser, against eager."""
     model, batch = zoo.build(name).train(), (zoo.images(1), torch.tensor([3]))
     path = torchkiln.export(model, batch, folder / f"{name}.train.pte", train=True, loss=_LOSS).path
@@ -94,7 +67,7 @@ def train(name: str, folder: Path, count: int) -> Times:
         _LOSS(model(batch[0]), batch[1]).backward()
         theirs.step()
 
-    return _in_turns(our_step, their_step, count)
+    return paired.in_turns(our_step, their_step, count)
 
 
 _STAGES = {"export": (export, "Stock"), "inference": (inference, "Stock"), "training": (train, "Eager")}
@@ -107,16 +80,15 @@ def _report(stage: str, options: argparse.Namespace, folder: Path) -> None:
     print(f"\n| {stage.capitalize()} | Kiln, ms | {peer}, ms | Speed-up |\n|---|--:|--:|--:|")
     ratios = []
     for name in options.models:
-        times = measure(name, folder, options.rounds)
-        ratios.append(statistics.median(theirs / ours for ours, theirs in times))
-        ours, theirs = (1e3 * statistics.median(column) for column in zip(*times, strict=True))
-        print(f"| {name} | {ours:.1f} | {theirs:.1f} | {ratios[-1]:.2f} |", flush=True)
-    print(f"| Geometric mean | | | {rounds.geometric_mean(ratios):.2f} |")
+        ours, theirs, ratio = paired.summary(measure(name, folder, options.rounds))
+        ratios.append(ratio)
+        print(f"| {name} | {1e3 * ours:.1f} | {1e3 * theirs:.1f} | {ratio:.2f} |", flush=True)
+    print(f"| Geometric mean | | | {statistics.geometric_mean(ratios):.2f} |")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=rounds.MODELS)
+    parser.add_argument("models", nargs="*", default=paired.MODELS)
     parser.add_argument("--only", choices=_STAGES)
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=7)
@@ -126,7 +98,7 @@ def main() -> None:
     logging.disable(logging.WARNING)
     torch.set_num_threads(options.threads)
     portable_lib._unsafe_reset_threadpool(options.threads)
-    print(f"{rounds.cpu_name()}, batch 1, {options.threads} threads")
+    print(f"{cpu_name()}, batch 1, {options.threads} threads")
     with tempfile.TemporaryDirectory() as temporary:
         folder = options.keep or Path(temporary)
         folder.mkdir(parents=True, exist_ok=True)

@@ -1,36 +1,21 @@
 """ONNX. A file runs in ONNX Runtime or OpenVINO."""
 
 import argparse
-import ctypes
-import json
-import math
 import os
-import sys
 import zipfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from torchkiln import _core
-from torchkiln._arrays import Array
-from torchkiln._extras import need
 from torchkiln._files import replacing
 from torchkiln.errors import InputError
-from torchkiln.exporting.runners import check_inputs, failures_of, split_results, updated_state
+from torchkiln.exporting.onnx_runner import CPU_PROVIDERS, OnnxRunner, state_path
 
 TAKES_OPTIMIZER = True
 DRAWS_AS_KILN = True
-
-_BFLOAT16 = 16  # ONNX's number for it
-
-# From every input, state included, to every output.
-Session = Callable[[Sequence[Array]], list[Array]]
-
-
-def _state_path(path: Path) -> Path:
-    return path.with_suffix(".state.npz")
 
 
 def write(
@@ -47,7 +32,7 @@ def write(
     _core.write_onnx(model, os.fspath(path), _core.OnnxOptions(opset, bool(external_data), bool(state_defaults)))
     if not state_defaults and (state := model.state()):
         # np.savez would take a tensor named "file" for its own argument.
-        with replacing(_state_path(path)) as file, zipfile.ZipFile(file, "w") as archive:
+        with replacing(state_path(path)) as file, zipfile.ZipFile(file, "w") as archive:
             for name, value in state.items():
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                     np.save(member, value)
@@ -64,109 +49,6 @@ def add_arguments(group: argparse._ArgumentGroup) -> None:
     )
 
 
-def _onnxruntime_session(path: Path, threads: int | None, optimize: bool, providers: Sequence[Any]) -> Session:
-    runtime = need("onnxruntime", "Running an ONNX file")
-    runtime.disable_telemetry_events()
-    settings = runtime.SessionOptions()
-    settings.intra_op_num_threads = threads or 0
-    settings.log_severity_level = 4  # its errors are raised too
-    if not optimize:
-        settings.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    session = runtime.InferenceSession(os.fspath(path), settings, providers=list(providers), enable_fallback=False)
-    ports = [*session.get_inputs(), *session.get_overridable_initializers()]
-    names, results = [port.name for port in ports], [port.name for port in session.get_outputs()]
-    if all(port.type != "tensor(bfloat16)" for port in (*ports, *session.get_outputs())):
-        return lambda inputs: session.run(results, dict(zip(names, inputs, strict=True))) if results else []
-
-    def value_of(array: Array) -> Any:
-        if array.dtype == np.uint16:
-            return runtime.OrtValue.ortvalue_from_numpy_with_onnx_type(array, _BFLOAT16)
-        return runtime.OrtValue.ortvalue_from_numpy(array)
-
-    def array_of(value: Any) -> Any:
-        if value.element_type() != _BFLOAT16:
-            return value.numpy().copy()
-        contents = ctypes.string_at(value.data_ptr(), 2 * math.prod(value.shape()))
-        return np.frombuffer(contents, np.uint16).reshape(value.shape()).copy()
-
-    return lambda inputs: [
-        array_of(value)
-        for value in session.run_with_ort_values(results, dict(zip(names, map(value_of, inputs), strict=True)))
-    ]
-
-
-def _openvino_session(model: Path | bytes, threads: int | None) -> Session:
-    sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]  # it reports at import if it can
-    core = need("openvino", "Running an ONNX file in OpenVINO").Core()
-    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads or 0}
-    request = core.compile_model(core.read_model(model), "CPU", settings).create_infer_request()
-    return lambda inputs: list(request.infer(list(inputs), share_inputs=True).values())
-
-
-class OnnxRunner:
-    """Keeps the state, which the files take and give as plain tensors."""
-
-    def __init__(
-        self,
-        path: Path,
-        methods: Sequence[_core.MethodSpec],
-        threads: int | None,
-        runtime: str,
-        optimize: bool,
-        providers: Sequence[Any],
-    ) -> None:
-        self._runtime = "OpenVINO" if runtime == "openvino" else "ONNX Runtime"
-        self._specs = {spec.name: spec for spec in methods}
-        self._state: dict[str, Array] = {}
-        self._sessions: dict[str, tuple[Session, list[str]]] = {}
-        onnx = need("onnx", "Running an ONNX file")
-        files = {methods[0].name: path.name}
-        for spec in methods:
-            file = path.with_name(files[spec.name])
-            with failures_of(self._runtime):
-                model = onnx.load(file, load_external_data=False)
-                notes = {entry.key: json.loads(entry.value) for entry in model.metadata_props if "kiln:" in entry.key}
-                files |= notes.get("kiln:files", {})
-                state = notes.get("kiln:state", [])
-                self._take_defaults(onnx, model, state, path)
-                if runtime == "openvino" and state:
-                    onnx.load_external_data_for_model(model, os.fspath(path.parent))
-                    session = _openvino_session(model.SerializeToString(), threads)
-                elif runtime == "openvino":
-                    session = _openvino_session(file, threads)
-                else:
-                    session = _onnxruntime_session(file, threads, optimize, providers)
-            self._sessions[spec.name] = session, state
-
-    def _take_defaults(self, onnx: Any, model: Any, state: list[str], path: Path) -> None:
-        """Out of `model`, since OpenVINO takes an input with a default for a constant."""
-        ports = model.graph.input[len(model.graph.input) - len(state) :]
-        names = {port.name: name for port, name in zip(ports, state, strict=True)}
-        for index, tensor in reversed(list(enumerate(model.graph.initializer))):
-            if tensor.name in names:
-                value = onnx.numpy_helper.to_array(tensor, os.fspath(path.parent)).copy()  # OpenVINO needs it writable
-                self._state[names[tensor.name]] = value.view(np.uint16) if tensor.data_type == _BFLOAT16 else value
-                del model.graph.initializer[index]
-        if not set(state) <= set(self._state):
-            with np.load(_state_path(path)) as saved:
-                self._state |= saved
-
-    def run(self, method: str, inputs: Sequence[Array]) -> list[Array]:
-        spec, (session, state) = self._specs[method], self._sessions[method]
-        check_inputs(spec, inputs)
-        with failures_of(self._runtime):
-            results = session([*inputs, *(self._state[name] for name in state)])
-        outputs, written = split_results(spec, inputs, results)
-        self._state.update(zip(state, written, strict=False))
-        return outputs
-
-    def state(self) -> dict[str, Array]:
-        return {name: value.copy() for name, value in self._state.items()}
-
-    def set_state(self, values: Mapping[str, Array]) -> None:
-        self._state = updated_state(self._state, values)
-
-
 def open_runner(
     path: Path,
     methods: Sequence[_core.MethodSpec],
@@ -174,7 +56,7 @@ def open_runner(
     *,
     runtime: str = "onnxruntime",
     optimize: bool = True,
-    providers: Sequence[Any] = ("CPUExecutionProvider",),
+    providers: Sequence[Any] = CPU_PROVIDERS,
 ) -> OnnxRunner:
     """`optimize` and `providers` are ONNX Runtime's."""
     if runtime not in ("onnxruntime", "openvino"):
