@@ -128,7 +128,7 @@ def test_the_command_trains_and_a_models_name_stays_text(tmp_path, capsys):
     ]
     assert cli.main(["compare", name, *flags]) == 0
     assert "fastest that is right" in capsys.readouterr().out
-    (report,) = json.loads(figures.read_text())
+    (report,) = json.loads(figures.read_text())["reports"]
     assert report["train"] and [row["status"] for row in report["rows"]] == ["ok", "ok"]
     tags, texts, parser = [], [], html.parser.HTMLParser()
     parser.handle_starttag, parser.handle_data = lambda tag, attributes: tags.append(tag), texts.append

@@ -1,10 +1,13 @@
 """What a back end is, and what it is given."""
 
 import importlib.util
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+from torchkiln.backends.keeping import Store, Write
 
 
 @dataclass
@@ -21,11 +24,24 @@ class Job:
     learning_rate: float = 0.0
     options: Mapping[str, Any] = field(default_factory=dict)
     shipped: list[Path] = field(default_factory=list)
+    store: Store | None = None
 
     def file(self, name: str) -> Path:
         """The path for a file that a user would ship, and that so counts towards the reported size."""
         self.shipped.append(self.folder / name)
         return self.shipped[-1]
+
+    def kept_files(self, tool: str, packages: Sequence[str], write: Write) -> Path:
+        """A folder of files to ship, which `write` fills unless an earlier comparison with `keep=` has.
+
+        They are told apart by the model, the inputs, the CPU, `tool`, and the versions of the installed `packages`.
+        """
+        if self.store:
+            folder = self.store.files(tool, packages, write)
+        else:
+            write(folder := Path(tempfile.mkdtemp(dir=self.folder)))
+        self.shipped[:] = folder.iterdir()
+        return folder
 
 
 # Its results are tensors or NumPy arrays.

@@ -3,7 +3,6 @@
 import functools
 import shutil
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from torchkiln.training.optimizers import Optimizer
 
 HALF_RTOL = 1e-2
 BFLOAT16_RTOL = 5e-2
+INT8_RTOL = 0.25
 
 
 def extra(name: str) -> str:
@@ -39,13 +39,6 @@ def listed(results: Any) -> list[Any]:
 
 def exported_program(job: Job) -> Any:
     return torch.export.export(job.model, job.inputs)
-
-
-def stock_onnx(job: Job) -> Path:
-    path = job.file("model.onnx")
-    job.file("model.onnx.data")
-    torch.onnx.export(job.model, job.inputs, path, dynamo=True, verbose=False)
-    return path
 
 
 def _through_file(job: Job, suffix: str, train: bool, writing: Mapping[str, Any], loading: Mapping[str, Any]) -> Runner:

@@ -1,28 +1,32 @@
 """ExecuTorch with XNNPACK."""
 
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from torchkiln.backends.backend import Backend, Job, Runner
 from torchkiln.backends.common import exported_program, extra, through_file
 
 
-def _stock_file(job: Job, program: Any) -> bytes:
-    from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
-    from executorch.exir import to_edge_transform_and_lower
+def _stock_file(job: Job, capture: Callable[[], Any]) -> Path:
     from executorch.extension.pybindings import portable_lib
+
+    def write(folder: Path) -> None:
+        from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+        from executorch.exir import to_edge_transform_and_lower
+
+        lowered = to_edge_transform_and_lower(capture(), partitioner=[XnnpackPartitioner()])
+        (folder / "model.pte").write_bytes(lowered.to_executorch().buffer)
 
     if portable_lib._threadpool_get_thread_count() != job.threads:
         portable_lib._unsafe_reset_threadpool(job.threads)
-    content: bytes = to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()]).to_executorch().buffer
-    job.file("model.pte").write_bytes(content)
-    return content
+    return job.kept_files("executorch", ["executorch"], write) / "model.pte"
 
 
 def _stock(job: Job) -> Runner:
     from executorch.runtime import Runtime
 
-    _stock_file(job, exported_program(job))
-    method = Runtime.get().load_program(job.shipped[0]).load_method("forward")
+    method = Runtime.get().load_program(_stock_file(job, lambda: exported_program(job))).load_method("forward")
     return lambda *tensors: method.execute([tensor.contiguous() for tensor in tensors])
 
 
@@ -34,7 +38,7 @@ def _stock_training(job: Job) -> Runner:
     from torch.export.experimental import _export_forward_backward
 
     with torch.enable_grad():
-        content = _stock_file(job, _export_forward_backward(exported_program(job)))
+        content = _stock_file(job, lambda: _export_forward_backward(exported_program(job))).read_bytes()
     module = training._load_for_executorch_for_training_from_buffer(content)
     optimizers: list[Any] = []
 

@@ -1,6 +1,7 @@
 """PyTorch's own back ends for `torch.compile`, and AOTInductor."""
 
 import os
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -41,9 +42,15 @@ def _in_bfloat16(run: Runner) -> Runner:
 def _ahead_of_time(job: Job) -> Runner:
     from torch import _inductor
 
-    path = os.fspath(job.file("model.pt2"))
-    _inductor.aoti_compile_and_package(exported_program(job), package_path=path, inductor_configs={"freezing": True})
-    loaded: Runner = _inductor.aoti_load_package(path)
+    def write(folder: Path) -> None:
+        path = os.fspath(folder / "model.pt2")
+        _inductor.aoti_compile_and_package(
+            exported_program(job), package_path=path, inductor_configs={"freezing": True}
+        )
+
+    # The number of threads is compiled in.
+    folder = job.kept_files(f"aot_inductor-{job.threads}", [], write)
+    loaded: Runner = _inductor.aoti_load_package(os.fspath(folder / "model.pt2"))
     return loaded
 
 

@@ -1,6 +1,7 @@
 """IREE."""
 
 import os
+from pathlib import Path
 
 from torchkiln.backends.backend import Backend, Job, Runner
 from torchkiln.backends.common import arrays, extra, listed, no_gpu, through_file
@@ -8,15 +9,19 @@ from torchkiln.backends.common import arrays, extra, listed, no_gpu, through_fil
 
 def _stock(job: Job) -> Runner:
     import iree.runtime as runtime
-    from iree.compiler import compile_file
-    from iree.turbine import aot
 
     from torchkiln.exporting.iree_runner import driver_for
 
-    source, path = job.folder / "model.mlirbc", os.fspath(job.file("model.vmfb"))
-    aot.export(job.model, args=job.inputs).save_mlir(source)
-    flags = ["--iree-llvmcpu-target-cpu=host", "--iree-opt-level=O3", "--iree-opt-data-tiling"]
-    compile_file(os.fspath(source), output_file=path, target_backends=["llvm-cpu"], extra_args=flags)
+    def write(folder: Path) -> None:
+        from iree.compiler import compile_file
+        from iree.turbine import aot
+
+        source, path = os.fspath(job.folder / "model.mlirbc"), os.fspath(folder / "model.vmfb")
+        aot.export(job.model, args=job.inputs).save_mlir(source)
+        flags = ["--iree-llvmcpu-target-cpu=host", "--iree-opt-level=O3", "--iree-opt-data-tiling"]
+        compile_file(source, output_file=path, target_backends=["llvm-cpu"], extra_args=flags)
+
+    path = os.fspath(job.kept_files("iree", ["iree-base-compiler", "iree-turbine"], write) / "model.vmfb")
     module = runtime.load_vm_flatbuffer_file(path, driver=driver_for("cpu", job.threads))
     return lambda *tensors: [result.to_host() for result in listed(module.main(*arrays(tensors)))]
 

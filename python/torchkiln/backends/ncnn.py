@@ -1,7 +1,11 @@
 """ncnn, through its converter pnnx."""
 
+import functools
+import json
 import os
+import shutil
 import subprocess
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,8 +16,7 @@ from torchkiln.backends.common import arrays
 from torchkiln.errors import BackendError
 
 
-def _convert(job: Job) -> list[Any]:
-    """Gives the results' shapes, which ncnn forgets."""
+def _convert(job: Job, folder: Path) -> None:
     import pnnx
 
     if any(tensor.dtype is not torch.float32 for tensor in job.inputs):
@@ -25,18 +28,22 @@ def _convert(job: Job) -> list[Any]:
     done = subprocess.run(command, cwd=job.folder, capture_output=True, text=True, errors="replace")
     if done.returncode != 0:
         raise BackendError(f"pnnx failed: {done.stderr.strip()[-300:]}")
-    return [result.shape for result in traced(*job.inputs)]
+    for name in ("model.ncnn.param", "model.ncnn.bin"):
+        shutil.move(job.folder / name, folder)
+    # ncnn forgets the results' shapes.
+    (folder / "shapes.json").write_text(json.dumps([result.shape for result in traced(*job.inputs)]))
 
 
 def _prepare(job: Job) -> Runner:
     import ncnn
 
-    shapes = _convert(job)
+    folder = job.kept_files("ncnn", ["pnnx"], functools.partial(_convert, job))
+    shapes = json.loads((folder / "shapes.json").read_text())
     net = ncnn.Net()
     net.opt.num_threads = job.threads
     for switch in ("fp16_packed", "fp16_storage", "fp16_arithmetic", "bf16_storage"):
         setattr(net.opt, f"use_{switch}", False)
-    if net.load_param(os.fspath(job.file("model.ncnn.param"))) or net.load_model(os.fspath(job.file("model.ncnn.bin"))):
+    if net.load_param(os.fspath(folder / "model.ncnn.param")) or net.load_model(os.fspath(folder / "model.ncnn.bin")):
         raise BackendError("ncnn cannot load what pnnx wrote.")
 
     def run_one(samples: Any) -> list[Any]:

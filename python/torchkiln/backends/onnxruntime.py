@@ -2,11 +2,14 @@
 
 import functools
 import os
+import types
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from torchkiln.backends.backend import Backend, Job, Runner
-from torchkiln.backends.common import HALF_RTOL, arrays, extra, no_gpu, stock_onnx, through_file
+from torchkiln.backends.common import HALF_RTOL, INT8_RTOL, arrays, extra, no_gpu, through_file
 from torchkiln.errors import BackendError
 from torchkiln.exporting import export
 
@@ -25,8 +28,44 @@ def _session(path: Path, job: Job, providers: list[Any]) -> Any:
     return session
 
 
-def _stock(job: Job) -> Runner:
-    session = _session(stock_onnx(job), job, [("CPUExecutionProvider", {})])
+def _stock_file(job: Job) -> Path:
+    def write(folder: Path) -> None:
+        torch.onnx.export(job.model, job.inputs, folder / "model.onnx", dynamo=True, verbose=False)
+
+    return job.kept_files("onnx", ["onnx", "onnxscript"], write) / "model.onnx"
+
+
+def _int8_file(job: Job) -> Path:
+    def write(folder: Path) -> None:
+        import onnx
+        import onnxruntime
+        from onnxruntime import quantization
+
+        onnxruntime.disable_telemetry_events()
+        model = onnx.load(_stock_file(job))
+        feeds = iter([{port.name: array for port, array in zip(model.graph.input, arrays(job.inputs), strict=True)}])
+        quantization.quantize_static(
+            model,
+            folder / "model.onnx",
+            types.SimpleNamespace(get_next=lambda: next(feeds, None)),
+            quantization.QuantFormat.QDQ,
+            per_channel=True,
+            # The pairing that x86's dot products take.
+            activation_type=quantization.QuantType.QUInt8,
+            weight_type=quantization.QuantType.QInt8,
+            # Quantising the rest, such as a mask's huge negative values, ruins a transformer.
+            op_types_to_quantize=None if _only_convolves(model) else ["Conv", "Gemm", "MatMul"],
+        )
+
+    return job.kept_files("onnx-int8", ["onnx", "onnxscript", "onnxruntime"], write) / "model.onnx"
+
+
+def _only_convolves(model: Any) -> bool:
+    return not any(node.op_type in ("Softmax", "LayerNormalization", "Attention") for node in model.graph.node)
+
+
+def _on_cpu(path: Path, job: Job) -> Runner:
+    session = _session(path, job, [("CPUExecutionProvider", {})])
     names = [port.name for port in session.get_inputs()]
     return lambda *tensors: session.run(None, dict(zip(names, arrays(tensors), strict=True)))
 
@@ -73,6 +112,7 @@ def _gpu_backend(name: str, summary: str, providers: list[Any], rtol: float | No
     )
 
 
+_STOCK_NEEDS = ("onnxruntime", "onnxscript"), f"{extra('onnx')} onnxscript"
 _TENSORRT = "TensorrtExecutionProvider"
 BACKENDS = [
     Backend(
@@ -86,9 +126,17 @@ BACKENDS = [
     Backend(
         "onnxruntime:stock",
         "ONNX Runtime through torch.onnx",
-        _stock,
-        needs=("onnxruntime", "onnxscript"),
-        install=f"{extra('onnx')} onnxscript",
+        lambda job: _on_cpu(_stock_file(job), job),
+        None,
+        *_STOCK_NEEDS,
+    ),
+    Backend(
+        "onnxruntime_int8",
+        "ONNX Runtime's static int8, calibrated on the inputs",
+        lambda job: _on_cpu(_int8_file(job), job),
+        None,
+        *_STOCK_NEEDS,
+        rtol=INT8_RTOL,
     ),
     _gpu_backend("onnxruntime_cuda", "ONNX Runtime on a GPU", [_CUDA]),
     # TensorRT multiplies float32 as TF32, which has float16's precision.

@@ -1,6 +1,7 @@
 """OpenVINO."""
 
 import sys
+from pathlib import Path
 
 from torchkiln.backends.backend import Backend, Job, Runner
 from torchkiln.backends.common import arrays, exported_program, extra, through_file
@@ -10,11 +11,13 @@ def _stock(job: Job) -> Runner:
     sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]  # it reports at import if it can
     import openvino
 
-    model = openvino.convert_model(exported_program(job), input=[list(tensor.shape) for tensor in job.inputs])
-    openvino.save_model(model, job.file("model.xml"), compress_to_fp16=False)
-    job.file("model.bin")
+    def write(folder: Path) -> None:
+        model = openvino.convert_model(exported_program(job), input=[list(tensor.shape) for tensor in job.inputs])
+        openvino.save_model(model, folder / "model.xml", compress_to_fp16=False)
+
+    path = job.kept_files("openvino", ["openvino"], write) / "model.xml"
     settings = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": job.threads}
-    request = openvino.Core().compile_model(job.shipped[0], "CPU", settings).create_infer_request()
+    request = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
     return lambda *tensors: list(request.infer(arrays(tensors), share_inputs=True).values())
 
 

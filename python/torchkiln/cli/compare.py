@@ -10,17 +10,15 @@ from typing import Any
 from rich.console import Console
 from rich.live import Live
 
-from torchkiln import models
 from torchkiln._extras import need
-from torchkiln.cli import subject, terminal
+from torchkiln.cli import terminal
 from torchkiln.cli.compile import check_destination
 from torchkiln.cli.shapes import parse_shape
 from torchkiln.cli.trainee import at_least
-from torchkiln.comparing import compare
+from torchkiln.comparing import summary
 from torchkiln.comparing.page import save_html
-from torchkiln.comparing.report import COLUMNS, Report, save_json
+from torchkiln.comparing.report import COLUMNS, Report
 from torchkiln.errors import Error
-from torchkiln.training.compiler import CLASSIFY
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,6 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--backends", metavar="A,B", help="names from `kiln backends`, or all (default: those ready and quick)")
     add("--train", action="store_true", help="time a step of SGD; a classifier gets a cross-entropy loss")
     add("--shape", action="append", default=[], type=parse_shape, metavar="[NAME=]SIZES[:DTYPE]", help="set an input")
+    add("--batch-size", type=at_least(1), metavar="N", help="the first size of every input (default: the example's)")
+    add("--seeded", action="store_true", help="give torchvision: and timm: models seeded weights, with no download")
     add("--task", metavar="NAME", help="chooses the class of an hf: model, as for kiln run")
     add("--threads", type=int, metavar="N", help="for every back end (default: as for kiln run)")
     add("--atol", type=at_least(0, float), default=0.0, metavar="X", help="absolute tolerance (default: 0)")
@@ -36,12 +36,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--rounds", type=at_least(1), default=7, metavar="N", help="turns for each back end (default: 7)")
     add("--timeout", type=at_least(1, float), default=600.0, metavar="S", help="for each back end (default: 600)")
     add("--trials", type=at_least(1), metavar="N", help="the budget of tvm_tuned (default: 256)")
+    add("--keep", type=Path, metavar="DIR", help="keep other runtimes' exported files here, and reuse them")
     add("--json", type=Path, metavar="FILE", help="write the figures as JSON")
     add("--html", type=Path, metavar="FILE", help="write a page with charts")
 
 
 def _table_of(report: Report) -> tuple[Any, ...]:
-    return (*COLUMNS, "note"), [[*row.cells(), row.note] for row in report.in_order()], COLUMNS[2:]
+    return (*COLUMNS, "note"), [[*row.cells(), row.remarks] for row in report.in_order()], COLUMNS[2:]
 
 
 @contextlib.contextmanager
@@ -54,35 +55,10 @@ def _live_table() -> Iterator[Callable[[Report], None]]:
         yield lambda report: live.update(terminal.table_of(*_table_of(report)), refresh=True)
 
 
-def _problem(name: str, options: argparse.Namespace) -> tuple[Any, Any, Any, str | None]:
-    """The model, its arguments and keyword arguments, and its loss."""
-    if models.is_file(name):
-        return name, None, None, None
-    import torch
-
-    from torchkiln.capture.tracing import example_call
-    from torchkiln.cli import examples
-    from torchkiln.training.classifiers import scores_of
-
-    named = subject.open_named(name, options.task)
-    args, kwargs = example_call(examples.example_for(named, "forward", options.shape, {}))
-    if not options.train:
-        return named.module, args, kwargs, None
-    with torch.no_grad():
-        scores = scores_of(named.module(*args, **kwargs))
-    if not (isinstance(scores, torch.Tensor) and scores.dim() == 2):
-        return named.module.train(), args, kwargs, None
-    return named.module.train(), (*args, torch.arange(len(scores)) % scores.shape[1]), kwargs, CLASSIFY
-
-
-def _compare(name: str, options: argparse.Namespace) -> Report:
-    model, args, kwargs, loss = _problem(name, options)
-    settings = {
-        key: getattr(options, key) for key in ("backends", "train", "threads", "atol", "rtol", "rounds", "timeout")
-    }
-    settings["options"] = {"trials": options.trials} if options.trials else {}
-    with _live_table() as show:
-        return compare(model, args, kwargs, loss=loss, name=name, on_progress=show, **settings)
+def _show(report: Report) -> None:
+    terminal.say(f"{report.model}: {report.setting}")
+    terminal.show_table(*_table_of(report))
+    terminal.say(f"fastest that is right: {report.fastest}\n")
 
 
 def execute(options: argparse.Namespace) -> None:
@@ -90,25 +66,32 @@ def execute(options: argparse.Namespace) -> None:
         check_destination(path)
     need("torch", "Comparing runtimes")
     need("cloudpickle", "Comparing runtimes")
-    from torchkiln.comparing.contest import choose_backends
+    from torchkiln.cli.problems import problem_for
+    from torchkiln.comparing import contest, process
 
-    choose_backends(options.backends, options.train)
+    chosen = contest.choose_backends(options.backends, options.train)
+    threads, extras = contest.thread_count(options.threads), {"trials": options.trials} if options.trials else {}
+    rules = contest.Rules(threads, options.atol, options.rtol, options.rounds, options.timeout, extras, options.keep)
     reports, failures = [], []
-    for name in options.models:
-        try:
-            reports.append(_compare(name, options))
-        except Error as error:
-            if len(options.models) == 1:
-                raise
-            terminal.complain(f"{name}: {error}")
-            failures.append(name)
-            continue
-        terminal.say(f"{name}: {reports[-1].setting}")
-        terminal.show_table(*_table_of(reports[-1]))
-        terminal.say(f"fastest that is right: {reports[-1].fastest}\n")
-        # After each model, so that an interrupted run keeps what it has.
-        for path, save in ((options.json, save_json), (options.html, save_html)):
-            if path:
-                save(reports, path)
+    with contextlib.closing(process.Launcher(threads)) as launcher:
+        for name in options.models:
+            try:
+                problem = problem_for(name, options)
+                with _live_table() as show:
+                    reports.append(contest.hold(name, problem, chosen, rules, launcher, show))
+            except Error as error:
+                if len(options.models) == 1:
+                    raise
+                terminal.complain(f"{name}: {error}")
+                failures.append(name)
+                continue
+            _show(reports[-1])
+            # After each model, so that an interrupted run keeps what it has.
+            for path, save in ((options.json, summary.save_json), (options.html, save_html)):
+                if path:
+                    save(reports, path)
+    for found in summary.summarize(reports):
+        terminal.say(f"{found.title}:")
+        terminal.show_table(summary.COLUMNS, found.table(), ("speed-up", "ms", "its ms"))
     if failures:
         raise Error(f"Could not compare {', '.join(failures)}.")

@@ -67,10 +67,10 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def open_named(name: str, task: str | None = None) -> NamedModel:
+def open_named(name: str, task: str | None = None, pretrained: bool = True) -> NamedModel:
     stages = Stages()
     with terminal.working(f"Loading {name}"):
-        named = models.open_model(name, task)
+        named = models.open_model(name, task, pretrained)
     stages.finished("load model")
     if named.summary:
         terminal.say(named.summary)

@@ -1,7 +1,9 @@
 """Which runtime is fastest, and right, for a model."""
 
+import contextlib
 import os
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from torchkiln._extras import need
@@ -26,6 +28,7 @@ def compare(
     rounds: int = 7,
     timeout: float = 600.0,
     options: Mapping[str, Any] | None = None,
+    keep: str | os.PathLike[str] | None = None,
     name: str | None = None,
     on_progress: Callable[[Report], None] | None = None,
 ) -> Report:
@@ -43,19 +46,20 @@ def compare(
         rounds: How many turns each back end gets.
         timeout: The seconds that a back end may take to prepare, or over one turn.
         options: For the back ends, such as `trials` for `tvm_tuned`.
+        keep: A folder where other runtimes' exported files are kept, and reused by a later comparison.
         name: What the report calls the model.
         on_progress: Is shown the report whenever a row changes.
     """
     need("torch", "Comparing runtimes")
     need("cloudpickle", "Comparing runtimes")
-    from torchkiln.comparing import contest, problem
+    from torchkiln.comparing import contest, problem, process
 
     if loss is not None and not train:
         raise InputError("loss= needs train=True.")
-    if not (isinstance(rounds, int) and rounds >= 1 and timeout > 0 and atol >= 0 and (rtol is None or rtol >= 0)):
-        raise InputError("rounds and timeout must be above zero, and atol and rtol must not be below it.")
     chosen = contest.choose_backends(backends, train)
+    threads, folder = contest.thread_count(threads), None if keep is None else Path(keep)
+    rules = contest.Rules(threads, atol, rtol, rounds, timeout, dict(options or {}), folder)
     posed = problem.pose(model, Method(args, kwargs), train, loss)
-    label = name or (os.fspath(model) if isinstance(model, str) else type(model).__name__)
-    rules = contest.Rules(contest.thread_count(threads), atol, rtol, rounds, timeout, dict(options or {}))
-    return contest.hold(label, posed, chosen, rules, on_progress or (lambda report: None))
+    label = name or (model if isinstance(model, str) else type(model).__name__)
+    with contextlib.closing(process.Launcher(threads)) as launcher:
+        return contest.hold(label, posed, chosen, rules, launcher, on_progress or (lambda report: None))

@@ -1,6 +1,7 @@
 """Prepares the back ends one at a time, and then times them in turns."""
 
 import contextlib
+import math
 import shutil
 import statistics
 import sys
@@ -15,15 +16,23 @@ import numpy as np
 
 from torchkiln import _cache, _core, _options
 from torchkiln.backends import Backend, all_backends, backend_named
+from torchkiln.backends.keeping import Store
 from torchkiln.comparing.problem import Problem
-from torchkiln.comparing.process import Contender, DroppedOut
+from torchkiln.comparing.process import Contender, DroppedOut, Launcher
 from torchkiln.comparing.report import Report, Row
-from torchkiln.errors import BackendError, InputError
+from torchkiln.errors import BackendError, FileError, InputError
 
 _BASELINE = "eager"
 _RTOL = 1e-4
 # With less of the memory free, those that are prepared are timed and closed before any more start.
 _LEAST_FREE_SHARE = 0.4
+# One turn is enough for a back end whose call takes this long, and this many times as long as eager's.
+_STRAGGLER_SECONDS = 1.0
+_STRAGGLER_FACTOR = 4.0
+# They are slow to import, and safe to fork after.
+_MODEL_LIBRARIES = ("timm", "torchvision", "transformers")
+
+Show = Callable[[Report], None]
 
 
 @dataclass(frozen=True)
@@ -34,6 +43,18 @@ class Rules:
     rounds: int
     timeout: float
     options: Mapping[str, Any]
+    keep: Path | None
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.rounds, int) and self.rounds >= 1 and 0 < self.timeout < math.inf):
+            raise InputError("rounds must be a whole number above zero, and timeout a finite one.")
+        if not (self.atol >= 0 and (self.rtol is None or self.rtol >= 0)):
+            raise InputError("atol and rtol must not be below zero.")
+        try:
+            if self.keep:
+                self.keep.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise FileError(f"Cannot keep files in '{self.keep}': {error.strerror}.") from None
 
 
 @dataclass
@@ -41,8 +62,17 @@ class _Entry:
     row: Row
     contender: Contender
     folder: Path
-    # The calls of each turn.
+    # The calls of each turn of the present heat.
     turns: list[list[float]] = field(default_factory=list)
+
+    @property
+    def medians(self) -> list[float]:
+        return [statistics.median(turn) for turn in self.turns]
+
+    @property
+    def stays(self) -> bool:
+        """Those that the others are measured against run in every heat."""
+        return self.row.backend == _BASELINE or self.row.is_kiln
 
 
 def thread_count(threads: int | None) -> int:
@@ -89,21 +119,30 @@ def _save_problem(problem: Problem, path: Path) -> None:
             cloudpickle.unregister_pickle_by_value(module)
 
 
+def _ratios(slow: Sequence[float], fast: Sequence[float]) -> list[float]:
+    return [a / b for a, b in zip(slow, fast, strict=False)]
+
+
 class _Contest:
     def __init__(
-        self, report: Report, problem: Problem, rules: Rules, folder: Path, show: Callable[[Report], None]
+        self, report: Report, problem: Problem, rules: Rules, launcher: Launcher, folder: Path, show: Show
     ) -> None:
         self._report = report
         self._problem = problem
         self._rules = rules
+        self._launcher = launcher
         self._folder = folder
         self._show = show
         self._entries: list[_Entry] = []
-        self._speed_ups: dict[str, list[float]] = {}
+        # For each back end, the median call of each turn, of all that ran in its last heat.
+        self._heats: dict[str, dict[str, list[float]]] = {}
+        self._store = Store(rules.keep.absolute(), problem.fingerprint()) if rules.keep else None
+        homes = {type(module).__module__ for module in problem.model.modules()}
+        self._modules = ["torch._dynamo", *sorted(name for name in homes if name.partition(".")[0] in _MODEL_LIBRARIES)]
         _save_problem(problem, folder / "problem")
 
-    def close(self, kept: int = 0) -> None:
-        for entry in self._entries[kept:]:
+    def close(self) -> None:
+        for entry in list(self._entries):
             self._dismiss(entry)
 
     def _dismiss(self, entry: _Entry) -> None:
@@ -125,54 +164,72 @@ class _Contest:
         self._show(self._report)
 
     def enter(self, backend: Backend) -> None:
-        if len(self._entries) > 1 and _is_short_of_memory():
+        if not all(entry.stays for entry in self._entries) and _is_short_of_memory():
             self.race()
         rules, row = self._rules, self._report[backend.name]
         row.status = "preparing"
         self._show(self._report)
         folder = Path(tempfile.mkdtemp(dir=self._folder))
-        entry = _Entry(row, Contender(folder, rules.threads, rules.timeout), folder)
+        entry = _Entry(row, Contender(self._launcher, self._modules, folder, rules.timeout), folder)
         self._entries.append(entry)
         prepare = backend.prepare_training if self._report.train else backend.prepare
-        order = {"prepare": prepare, "problem": self._folder / "problem", "folder": folder}
+        order = {"prepare": prepare, "problem": self._folder / "problem", "folder": folder, "store": self._store}
         with self._watching(entry):
             facts = entry.contender.ask(order | {"threads": rules.threads, "options": rules.options})
-            row.compile_seconds, row.file_bytes = facts["compile_seconds"], facts["file_bytes"]
+            row.compile_seconds, row.reused = facts["compile_seconds"], facts["reused"]
+            row.file_bytes = facts["file_bytes"]
             rtol = rules.rtol if rules.rtol is not None else backend.rtol or _RTOL
             row.error, row.note = self._problem.judge(facts["answers"], rules.atol, rtol)
             row.status = "wrong" if row.note else "ok"
 
     def race(self) -> None:
-        """Only the baseline stays, to tie this heat's figures to the next one's."""
-        self._entries[0].turns = []
+        """One heat: the timed turns of all that are prepared."""
+        heat: dict[str, list[float]] = {}
+        for entry in self._entries:
+            entry.turns = []
         for _ in range(self._rules.rounds):
             for entry in list(self._entries):
                 with self._watching(entry):
-                    facts = entry.contender.ask(True)
-                    entry.turns.append(facts["times"])
-                    entry.row.peak_bytes = facts["peak_bytes"]
-                    self._summarize(entry)
-        self.close(kept=1)
+                    self._take_turn(entry, heat)
+        for entry in [entry for entry in self._entries if not entry.stays]:
+            self._dismiss(entry)
 
-    def _summarize(self, entry: _Entry) -> None:
-        row, times = entry.row, np.concatenate(entry.turns)
+    def _take_turn(self, entry: _Entry, heat: dict[str, list[float]]) -> None:
+        facts, row = entry.contender.ask(True), entry.row
+        entry.turns.append(facts["times"])
+        heat[row.backend], self._heats[row.backend] = entry.medians, heat
+        times = np.concatenate(entry.turns)
         row.p10_ms, row.median_ms, row.p90_ms = (1e3 * float(q) for q in np.percentile(times, (10, 50, 90)))
-        row.total_seconds, row.calls = float(times.sum()), len(times)
-        pairs = zip(self._entries[0].turns, entry.turns, strict=True)
-        self._speed_ups[row.backend] = [statistics.median(base) / statistics.median(own) for base, own in pairs]
-        row.speed_up = statistics.median(self._speed_ups[row.backend])
+        row.total_seconds, row.calls, row.peak_bytes = float(times.sum()), len(times), facts["peak_bytes"]
+        row.speed_up = statistics.median(self._speed_ups(row.backend))
+        if not entry.stays and times.min() > max(_STRAGGLER_SECONDS, _STRAGGLER_FACTOR * max(heat[_BASELINE])):
+            self._dismiss(entry)
+
+    def _speed_ups(self, name: str) -> list[float]:
+        """Over eager, in each round."""
+        return _ratios(self._heats[name][_BASELINE], self._heats[name][name])
 
     def note_close_calls(self) -> None:
         """Of those that beat the fastest in a quarter of the rounds or more."""
-        ranking = self._report.ranking
-        for name in ranking[1:]:
-            wins = [own >= best for own, best in zip(self._speed_ups[name], self._speed_ups[ranking[0]], strict=True)]
+        fastest, *others = self._report.ranking or [_BASELINE]
+        for name in others:
+            wins = [ratio >= 1 for ratio in _ratios(self._speed_ups(name), self._speed_ups(fastest))]
             if 4 * sum(wins) >= len(wins):
-                self._report[name].note = f"the noise is larger than its difference from {ranking[0]}"
+                self._report[name].note = f"the noise is larger than its difference from {fastest}"
+
+    def find_peers(self, backends: Sequence[Backend]) -> None:
+        rtols = {backend.name: backend.rtol or _RTOL for backend in backends}
+        right = [self._report[name] for name in self._report.ranking]
+        for row in (row for row in right if row.is_kiln):
+            peers = [peer.backend for peer in right if not peer.is_kiln and rtols[peer.backend] <= rtols[row.backend]]
+            ratios = {p: statistics.median(_ratios(self._heats[p][p], self._heats[p][row.backend])) for p in peers}
+            if ratios:
+                row.peer = min(ratios, key=ratios.__getitem__)
+                row.speed_up_over_peer = ratios[row.peer]
 
 
 def hold(
-    name: str, problem: Problem, backends: Sequence[Backend], rules: Rules, show: Callable[[Report], None]
+    name: str, problem: Problem, backends: Sequence[Backend], rules: Rules, launcher: Launcher, show: Show
 ) -> Report:
     inputs = [f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}" for tensor in problem.calls[0]]
     report = Report(name, problem.learning_rate is not None, inputs, rules.threads, _cache.cpu_name())
@@ -181,11 +238,13 @@ def hold(
         report.rows.append(Row(backend.name, "unavailable", reason) if reason else Row(backend.name))
     with (
         tempfile.TemporaryDirectory(prefix="kiln-") as folder,
-        contextlib.closing(_Contest(report, problem, rules, Path(folder), show)) as contest,
+        contextlib.closing(_Contest(report, problem, rules, launcher, Path(folder), show)) as contest,
     ):
-        for backend in backends:
+        # Those that run in every heat come first.
+        for backend in sorted(backends, key=lambda b: (b.name != _BASELINE, not report[b.name].is_kiln)):
             if report[backend.name].status == "waiting":
                 contest.enter(backend)
         contest.race()
         contest.note_close_calls()
+        contest.find_peers(backends)
     return report

@@ -5,6 +5,7 @@ from html import escape
 from pathlib import Path
 
 from torchkiln._files import replacing
+from torchkiln.comparing import summary
 from torchkiln.comparing.report import COLUMNS, Report, Row
 
 _HEAD = """<!doctype html>
@@ -38,7 +39,7 @@ def _chart(title: str, report: Report, column: str, measure: Callable[[Row], flo
     most = max((value for _, value in rows), default=0) or 1
     bars = (
         f'<span>{escape(row.backend)}</span><span><span class="bar{" best" * (row.backend == report.fastest)}" '
-        f'style="width: {75 * value / most:.1f}%"></span>{row.cells()[COLUMNS.index(column)]}</span>'
+        f'style="width: {75 * value / most:.1f}%"></span>{row.cell(column)}</span>'
         for row, value in rows
     )
     return f'<div class="chart"><h3>{title}</h3>{"".join(bars)}</div>'
@@ -56,7 +57,7 @@ def _section(report: Report) -> str:
         _chart("Seconds to the first result", report, "compile s", lambda row: row.compile_seconds),
         _chart("Peak memory, MB", report, "MB", lambda row: row.peak_bytes),
     )
-    rows = (_table_row("td", [*r.cells(), r.note], r.status not in ("ok", "unavailable")) for r in report.in_order())
+    rows = (_table_row("td", [*r.cells(), r.remarks], r.status not in ("ok", "unavailable")) for r in report.in_order())
     return (
         f"<h2>{escape(report.model)}</h2>\n<p>{escape(report.setting)}</p>\n"
         f'<div class="charts">{"".join(charts)}</div>\n'
@@ -64,6 +65,18 @@ def _section(report: Report) -> str:
     )
 
 
+def _overview(found: summary.Summary) -> str:
+    rows = "".join(_table_row("td", cells) for cells in found.table())
+    return f"<h2>{escape(found.title)}</h2>\n<table>{_table_row('th', summary.COLUMNS)}{rows}</table>\n"
+
+
 def save_html(reports: Sequence[Report], path: Path) -> None:
     with replacing(path) as file:
-        file.write((_HEAD + "".join(map(_section, reports)) + "</html>\n").encode(errors="replace"))
+        file.write(
+            (
+                _HEAD
+                + "".join(map(_overview, summary.summarize(reports)))
+                + "".join(map(_section, reports))
+                + "</html>\n"
+            ).encode(errors="replace")
+        )

@@ -1,8 +1,12 @@
 """A model in the one form that every back end takes, with PyTorch's answers to judge them by."""
 
+import contextlib
 import copy
-from collections.abc import Sequence
+import hashlib
+import inspect
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,7 +17,7 @@ from torchkiln import models
 from torchkiln._arrays import Array
 from torchkiln.capture.tracing import copied_call
 from torchkiln.cli.check import as_numpy, relative_error
-from torchkiln.errors import InputError
+from torchkiln.errors import Error, InputError
 from torchkiln.example import Method
 from torchkiln.training import classifiers
 from torchkiln.training.compiler import CLASSIFY
@@ -33,6 +37,9 @@ class Flat(torch.nn.Module):
         self._fixed = {place: leaf for place, leaf in enumerate(leaves) if not isinstance(leaf, torch.Tensor)}
         self._is_flat = not call[1] and all(isinstance(argument, torch.Tensor) for argument in call[0])
 
+    def extra_repr(self) -> str:
+        return f"{self._nesting}, {self._fixed}"
+
     def forward(self, *tensors: Any) -> tuple[Any, ...]:
         args, kwargs = tensors, {}
         if not self._is_flat:
@@ -50,6 +57,27 @@ class Problem:
     calls: list[tuple[Any, ...]]
     expected: list[list[Array]]
     learning_rate: float | None
+
+    def fingerprint(self) -> str:
+        """Of the model's layers, their source files, its weights and its inputs."""
+        digest = hashlib.sha256(repr((self.model, self.learning_rate is None)).encode())
+        sources = set()
+        for module in self.model.modules():
+            plain = {key: value for key, value in vars(module).items() if isinstance(value, bool | int | float | str)}
+            digest.update(repr(sorted(plain.items())).encode())
+            with contextlib.suppress(TypeError, OSError):  # it has no file
+                sources |= (
+                    {inspect.getfile(type(module))}
+                    if type(module).__module__.partition(".")[0] != "torchkiln"
+                    else set()
+                )
+        for source in sorted(sources):
+            with contextlib.suppress(OSError):
+                digest.update(Path(source).read_bytes())
+        for tensor in (*self.model.parameters(), *self.model.buffers(), *self.calls[0]):
+            digest.update(repr((tensor.dtype, tensor.shape, tensor.requires_grad)).encode())
+            digest.update(tensor.detach().contiguous().reshape(-1).view(torch.uint8).numpy())
+        return digest.hexdigest()
 
     def judge(self, got: Sequence[Sequence[Array]], atol: float, rtol: float) -> tuple[float, str]:
         """The largest error, and what is wrong if anything is."""
@@ -71,27 +99,42 @@ class Problem:
         return worst, complaint
 
 
-def _answers(model: Flat, calls: Sequence[tuple[Any, ...]], learning_rate: float | None) -> list[list[Array]]:
-    model, answers = copy.deepcopy(model), []
-    for call in calls:
-        with torch.set_grad_enabled(learning_rate is not None):
-            results = model(*(tensor.clone() for tensor in call))
-        answers.append([as_numpy(result).copy() for result in results])
-        if learning_rate is not None and len(answers) == 1:
-            results[0].backward()
-            torch.optim.SGD(model.parameters(), lr=learning_rate).step()
-    return answers
+@contextlib.contextmanager
+def failing_in_pytorch() -> Iterator[None]:
+    try:
+        yield
+    except Error:
+        raise
+    except (RuntimeError, ValueError, TypeError, IndexError, AssertionError) as error:
+        raise InputError(f"The model fails on these inputs in PyTorch itself: {error}") from error
 
 
-def _learning_rate(model: Flat, inputs: tuple[Any, ...]) -> float:
-    model = copy.deepcopy(model)
-    with torch.enable_grad():
-        loss = model(*(tensor.clone() for tensor in inputs))[0]
+def _answer(results: Sequence[Any]) -> list[Array]:
+    return [as_numpy(result).copy() for result in results]
+
+
+def _step(model: Flat, loss: Any) -> float:
+    """Chooses the learning rate, makes a step with it, and gives it."""
     if loss.numel() != 1 or not loss.requires_grad:
         raise InputError("To compare training, give loss=, or a model whose first result is a loss with a gradient.")
     loss.backward()
-    squared = sum(float(p.grad.double().square().sum()) for p in model.parameters() if p.grad is not None)
-    return _FIRST_DROP * abs(loss.item()) / squared if squared else 0.0
+    squared = sum(float(p.grad.norm(dtype=torch.float64)) ** 2 for p in model.parameters() if p.grad is not None)
+    rate: float = _FIRST_DROP * abs(loss.item()) / squared if squared else 0.0
+    torch.optim.SGD(model.parameters(), lr=rate).step()
+    return rate
+
+
+def _solve(model: Flat, calls: list[tuple[Any, ...]], train: bool) -> Problem:
+    own = copy.deepcopy(model)
+    first, second = ([tensor.clone() for tensor in call] for call in calls)
+    with torch.set_grad_enabled(train):
+        results = own(*first)
+    if not results:
+        raise InputError("The model gives no tensor, so there is nothing to check the runtimes by.")
+    answer = _answer(results)
+    rate = _step(own, results[0]) if train else None
+    with torch.no_grad():
+        return Problem(model, calls, [answer, _answer(own(*second))], rate)
 
 
 def _without_dropout(model: Any) -> Any:
@@ -148,13 +191,10 @@ def pose(model: Any, example: Method, train: bool, loss: Any) -> Problem:
     calls = [inputs, inputs if train else others]
     with torch.random.fork_rng(devices=[]):
         before = torch.get_rng_state()
-        try:
-            rate = _learning_rate(flat, inputs) if train else None
-            expected = _answers(flat, calls, rate)
-        except (RuntimeError, ValueError, TypeError, IndexError, AssertionError) as error:
-            raise InputError(f"The model fails on these inputs in PyTorch itself: {error}") from error
+        with failing_in_pytorch():
+            problem = _solve(flat, calls, train)
         if not torch.equal(before, torch.get_rng_state()):
             raise InputError(
                 "The model draws random numbers, so runtimes cannot be checked against it. Turn dropout off."
             )
-    return Problem(flat, calls, expected, rate)
+    return problem

@@ -1,18 +1,22 @@
-"""The parent's side of a back end's process."""
+"""The parent's side of the back ends' processes."""
 
 import contextlib
+import math
 import os
 import signal
 import socket
 import subprocess
 import sys
+from collections.abc import Sequence
 from multiprocessing.connection import Connection
+from multiprocessing.reduction import send_handle
 from pathlib import Path
 from typing import Any
 
 import cloudpickle
 
 from torchkiln.comparing.report import Status
+from torchkiln.errors import BackendError
 
 _MAX_NOTE = 300
 
@@ -24,41 +28,76 @@ class DroppedOut(Exception):
         self.note = " ".join(note.split())[:_MAX_NOTE]
 
 
-class Contender:
-    """It is stopped between its turns, so that its threads cannot spin through another's."""
+class Launcher:
+    """Starts and ends the processes, for any number of comparisons."""
 
-    def __init__(self, folder: Path, threads: int, timeout: float) -> None:
-        self._timeout = timeout
-        self._log = folder / "log.txt"
+    def __init__(self, threads: int) -> None:
         environment = os.environ | {
             "OMP_NUM_THREADS": str(threads),
             "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
+            "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # the usual check starts CUDA, which a fork would break
         }
         ours, theirs = socket.socketpair()
-        with theirs, self._log.open("wb") as log:
+        with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-m", "torchkiln.comparing.worker", str(theirs.fileno())],
+                [sys.executable, "-m", "torchkiln.comparing.launcher", str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
+                stdout=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 env=environment,
-                preexec_fn=os.setpgrp,  # so that a signal also reaches the compilers that it starts
+                start_new_session=True,  # it outlives a Ctrl-C, to end the others
             )
         self._connection = Connection(ours.detach())
-        self._connection.send([os.fspath(Path(entry).resolve()) for entry in sys.path])
+
+    def _ask(self, request: tuple[Any, ...], descriptor: int | None = None) -> int:
+        try:
+            self._connection.send(request)
+            if descriptor is not None:
+                send_handle(self._connection, descriptor, self._process.pid)
+            return int(self._connection.recv())
+        except (EOFError, OSError):
+            raise BackendError("The process that starts the back ends has ended.") from None
+
+    def start(self, modules: Sequence[str], log: Path) -> tuple[int, Connection]:
+        """`modules` are imported before the fork, so that the next process finds them there."""
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            search_path = [os.fspath(Path(entry).resolve()) for entry in sys.path]
+            return self._ask(("start", search_path, modules, log), theirs.fileno()), Connection(ours.detach())
+
+    def end(self, pid: int) -> int:
+        """Gives the process's exit code."""
+        return self._ask(("end", pid))
+
+    def close(self) -> None:
+        self._connection.close()
+        self._process.wait()
+
+
+class Contender:
+    """It is stopped between its turns, so that its threads cannot spin through another's."""
+
+    def __init__(self, launcher: Launcher, modules: Sequence[str], folder: Path, timeout: float) -> None:
+        self._launcher = launcher
+        self._timeout = timeout
+        self._log = folder / "log.txt"
+        self._pid, self._connection = launcher.start(modules, self._log)
+        self._exit_code: int | None = None
 
     def _signal(self, number: int) -> None:
         with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._process.pid, number)
+            os.killpg(self._pid, number)
 
     def _crash(self) -> DroppedOut:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(5)
-        code = self._process.returncode
-        cause = f"it ended with status {code}" if code is None or code >= 0 else f"{signal.strsignal(-code)}"
+        code = self.close()
+        cause = f"it ended with status {code}" if code >= 0 else f"{signal.strsignal(-code)}"
         last_line = self._log.read_text(errors="replace").strip().rpartition("\n")[2]
         return DroppedOut("crashed", f"{cause}: {last_line}" if last_line else cause)
+
+    def _answers_in_time(self) -> bool:
+        """It waits a second at a time, so that a suspended command or machine does not use up the limit."""
+        waits = math.ceil(self._timeout)
+        return any(self._connection.poll(self._timeout / waits) for _ in range(waits))
 
     def ask(self, request: Any) -> dict[str, Any]:
         try:
@@ -68,7 +107,7 @@ class Contender:
         self._signal(signal.SIGCONT)
         try:
             self._connection.send_bytes(message)
-            if not self._connection.poll(self._timeout):
+            if not self._answers_in_time():
                 raise DroppedOut("timed out", f"no answer in {self._timeout:g} s")
             answer: dict[str, Any] | str = self._connection.recv()
         except (EOFError, OSError):
@@ -78,8 +117,9 @@ class Contender:
         self._signal(signal.SIGSTOP)
         return answer
 
-    def close(self) -> None:
-        if not self._connection.closed:
-            self._signal(signal.SIGKILL)
-            self._process.wait()
+    def close(self) -> int:
+        """Gives the process's exit code."""
+        if self._exit_code is None:
+            self._exit_code = self._launcher.end(self._pid)
             self._connection.close()
+        return self._exit_code

@@ -1,15 +1,12 @@
 """What a comparison found."""
 
 import dataclasses
-import json
 import math
 import os
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from torchkiln._files import replacing
 from torchkiln.errors import InputError
 
 Status = Literal["waiting", "preparing", "ok", "wrong", "failed", "crashed", "timed out", "unavailable"]
@@ -39,6 +36,8 @@ class Row:
     error: float | None = None
     # From the model to its first result.
     compile_seconds: float | None = None
+    # Whether that includes the time that kept files took in the run that wrote them.
+    reused: bool = False
     median_ms: float | None = None
     p10_ms: float | None = None
     p90_ms: float | None = None
@@ -47,9 +46,23 @@ class Row:
     calls: int = 0
     # Over eager: the median, across rounds, of its time over this one's.
     speed_up: float | None = None
+    # For Kiln's engine: the fastest other runtime that is right at no lower precision, and the same ratio over it.
+    peer: str | None = None
+    speed_up_over_peer: float | None = None
     # While running, above a process that has only imported PyTorch.
     peak_bytes: int | None = None
     file_bytes: int | None = None
+
+    @property
+    def is_kiln(self) -> bool:
+        return self.backend.partition("_")[0] == "kiln"
+
+    @property
+    def remarks(self) -> str:
+        return "; ".join(filter(None, [self.note, "reused: the compile time is an earlier run's" * self.reused]))
+
+    def cell(self, column: str) -> str:
+        return self.cells()[COLUMNS.index(column)]
 
     def cells(self) -> list[str]:
         """For `COLUMNS`."""
@@ -110,6 +123,8 @@ class Report:
         return facts
 
     def save_json(self, path: str | os.PathLike[str]) -> None:
+        from torchkiln.comparing.summary import save_json
+
         save_json([self], Path(path))
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
@@ -118,12 +133,7 @@ class Report:
         save_html([self], Path(path))
 
     def __str__(self) -> str:
-        table = [[*COLUMNS, "note"], *([*row.cells(), row.note] for row in self.in_order())]
+        table = [[*COLUMNS, "note"], *([*row.cells(), row.remarks] for row in self.in_order())]
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         lines = ("  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table)
         return "\n".join([f"{self.model}: {self.setting}", *lines])
-
-
-def save_json(reports: Sequence[Report], path: Path) -> None:
-    with replacing(path) as file:
-        file.write(json.dumps([report.to_dict() for report in reports], indent=2).encode() + b"\n")

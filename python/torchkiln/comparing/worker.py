@@ -1,12 +1,10 @@
-"""The process that one back end runs in. It is started as `python -m torchkiln.comparing.worker DESCRIPTOR`."""
+"""The process that one back end runs in."""
 
 import contextlib
 import gc
 import pickle
-import sys
 import time
 import traceback
-import warnings
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -21,6 +19,8 @@ from torchkiln.cli.check import as_numpy
 _TURN_SECONDS = 0.2
 _WARM_UP_CALLS = 3
 _WARM_UP_SECONDS = 2.0
+# After a call this long, another would warm nothing up.
+_LONG_CALL_SECONDS = 5.0
 
 
 def _memory(field: str) -> int | None:
@@ -38,19 +38,35 @@ def _forget_peak_memory() -> None:
         Path("/proc/self/clear_refs").write_text("5")
 
 
+def _answer(run: Runner, call: tuple[Any, ...]) -> tuple[list[Any], float]:
+    """The results, and the seconds that they took."""
+    start = time.perf_counter()
+    results = [np.array(as_numpy(result)) for result in run(*(tensor.clone() for tensor in call))]
+    return results, time.perf_counter() - start
+
+
 def _prepare(order: dict[str, Any]) -> tuple[Runner, tuple[Any, ...], dict[str, Any]]:
     with order["problem"].open("rb") as file:  # written a moment ago by the parent, in a folder of its own
         model, calls, rate = pickle.load(file)
-    job = Job(
-        model, tuple(t.clone() for t in calls[0]), order["threads"], order["folder"], rate or 0.0, order["options"]
-    )
+    inputs, store = tuple(tensor.clone() for tensor in calls[0]), order["store"]
+    job = Job(model, inputs, order["threads"], order["folder"], rate or 0.0, order["options"], store=store)
     start = time.perf_counter()
     run = order["prepare"](job)
-    answers = [[np.array(as_numpy(result)) for result in run(*(tensor.clone() for tensor in calls[0]))]]
-    seconds = time.perf_counter() - start
-    answers += [[np.array(as_numpy(result)) for result in run(*(t.clone() for t in call))] for call in calls[1:]]
+    preparing = time.perf_counter() - start
+    answers, seconds = zip(*(_answer(run, call) for call in calls), strict=True)
+    reused = store and store.reused_seconds
     sizes = [path.stat().st_size for path in job.shipped if path.is_file()]
-    return run, calls[0], {"answers": answers, "compile_seconds": seconds, "file_bytes": sum(sizes) if sizes else None}
+    return (
+        run,
+        calls[0],
+        {
+            "answers": answers,
+            "call_seconds": seconds[-1],
+            "compile_seconds": preparing + seconds[0] + (reused or 0),
+            "reused": reused is not None,
+            "file_bytes": sum(sizes) if sizes else None,
+        },
+    )
 
 
 def _times(run: Runner, inputs: tuple[Any, ...], seconds: float, most: int = 100_000) -> list[float]:
@@ -63,15 +79,15 @@ def _times(run: Runner, inputs: tuple[Any, ...], seconds: float, most: int = 100
     return times
 
 
-def _serve(connection: Connection) -> None:
+def _take_orders(connection: Connection) -> None:
     baseline = _memory("VmRSS")
-    sys.path[:] = connection.recv()
     order = connection.recv()
     torch.set_num_threads(order["threads"])
     torch.set_grad_enabled(False)
     run, inputs, facts = _prepare(order)
     _forget_peak_memory()
-    _times(run, inputs, _WARM_UP_SECONDS, _WARM_UP_CALLS)
+    if facts["call_seconds"] < _LONG_CALL_SECONDS:
+        _times(run, inputs, _WARM_UP_SECONDS, _WARM_UP_CALLS)
     connection.send(facts)
     while connection.recv():
         times = _times(run, inputs, _TURN_SECONDS)
@@ -80,17 +96,11 @@ def _serve(connection: Connection) -> None:
         connection.send({"times": times[1:] or times, "peak_bytes": peak and baseline and max(peak - baseline, 0)})
 
 
-def main() -> None:
-    warnings.simplefilter("ignore")
-    connection = Connection(int(sys.argv[1]))
+def serve(connection: Connection) -> None:
     try:
-        _serve(connection)
+        _take_orders(connection)
     except EOFError:
         pass
-    except Exception as error:  # whatever the back end raises is its row
+    except (Exception, SystemExit) as error:  # whatever the back end raises is its row
         traceback.print_exc()
         connection.send(f"{type(error).__name__}: {error}")
-
-
-if __name__ == "__main__":
-    main()

@@ -31,8 +31,11 @@ def check_task(model: Any, task: str | None) -> None:
         raise InputError("A task chooses the class of a model named hf:OWNER/NAME, and applies to no other.")
 
 
-def open_model(name: str, task: str | None = None) -> NamedModel:
-    """The model in evaluation mode, with pretrained weights where they can be fetched."""
+def open_model(name: str, task: str | None = None, pretrained: bool = True) -> NamedModel:
+    """The model in evaluation mode, with pretrained weights where they can be fetched.
+
+    Without `pretrained`, a torchvision or timm model gets seeded weights at once.
+    """
     need("torch", f"Loading '{name}'")
     from torchkiln.models import hub, source_file, zoos
 
@@ -41,7 +44,7 @@ def open_model(name: str, task: str | None = None) -> NamedModel:
     if prefix == "hf":
         return hub.open_hub_model(rest, task)
     openers = {"torchvision": zoos.open_torchvision, "timm": zoos.open_timm}
-    return openers[prefix](rest) if prefix in openers else source_file.open_class(name)
+    return openers[prefix](rest, pretrained) if prefix in openers else source_file.open_class(name)
 
 
 def describe(model: Any, task: str | None = None) -> NamedModel:

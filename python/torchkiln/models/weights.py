@@ -44,10 +44,7 @@ def enliven(module: torch.nn.Module, sample: torch.Tensor) -> torch.nn.Module:
     return module
 
 
-def pretrained_or_seeded(
-    name: str, create: Callable[[bool], Any], image_shape: Callable[[Any], tuple[int, ...]]
-) -> Any:
-    """`create(pretrained)` builds the model."""
+def _fetched(name: str, create: Callable[[bool], Any]) -> Any:
     timeout = socket.getdefaulttimeout()
     socket.setdefaulttimeout(timeout or _FETCH_TIMEOUT_SECONDS)
     try:
@@ -60,6 +57,15 @@ def pretrained_or_seeded(
         )
     finally:
         socket.setdefaulttimeout(timeout)
+    return None
+
+
+def pretrained_or_seeded(
+    name: str, create: Callable[[bool], Any], image_shape: Callable[[Any], tuple[int, ...]], pretrained: bool = True
+) -> Any:
+    """`create(pretrained)` builds the model."""
+    if pretrained and (module := _fetched(name, create)) is not None:
+        return module
     with seeded():
         module = create(False)
         return enliven(module, example_image(image_shape(module), batch=4))

@@ -17,7 +17,7 @@ def _require_known(zoo: str, name: str, known: Sequence[str]) -> None:
         raise InputError(f"{zoo} has no model '{name}'." + (f" Did you mean {' or '.join(close)}?" if close else ""))
 
 
-def open_torchvision(name: str) -> NamedModel:
+def open_torchvision(name: str, pretrained: bool = True) -> NamedModel:
     zoo = need("torchvision.models", f"Loading 'torchvision:{name}'")
     _require_known("torchvision", name, zoo.list_models())
     weights = zoo.get_model_weights(name).DEFAULT
@@ -25,13 +25,13 @@ def open_torchvision(name: str) -> NamedModel:
     side = getattr(preprocess, "crop_size", [224])[0]
     shape = (3, side, side)
 
-    def create(pretrained: bool) -> Any:
-        if pretrained:
+    def create(fetches: bool) -> Any:
+        if fetches:
             return zoo.get_model(name, weights=weights)
         has_backbone = name in zoo.list_models(zoo.segmentation) + zoo.list_models(zoo.detection)
         return zoo.get_model(name, **({"weights_backbone": None} if has_backbone else {}))
 
-    module = pretrained_or_seeded(f"torchvision:{name}", create, lambda _: shape)
+    module = pretrained_or_seeded(f"torchvision:{name}", create, lambda _: shape, pretrained)
     return NamedModel(
         f"torchvision:{name}", module, Method((example_image(shape),)), preprocess, weights.meta.get("categories")
     )
@@ -51,10 +51,10 @@ def describe_timm_model(name: str, module: Any) -> NamedModel:
     return NamedModel(name, module.eval(), Method((example_image(_timm_shape(module)),)), preprocess, classes)
 
 
-def open_timm(name: str) -> NamedModel:
+def open_timm(name: str, pretrained: bool = True) -> NamedModel:
     timm = need("timm", f"Loading 'timm:{name}'")
     _require_known("timm", name, timm.list_pretrained() if "." in name else timm.list_models())
     module = pretrained_or_seeded(
-        f"timm:{name}", lambda pretrained: timm.create_model(name, pretrained=pretrained), _timm_shape
+        f"timm:{name}", lambda fetches: timm.create_model(name, pretrained=fetches), _timm_shape, pretrained
     )
     return describe_timm_model(f"timm:{name}", module)
