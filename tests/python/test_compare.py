@@ -16,7 +16,7 @@ from torchkiln.cli.first_difference import first_difference
 from torchkiln.comparing import compare, contest, problem
 
 # Each of these takes from ten seconds to minutes.
-SLOW = ("inductor", "inductor_bf16", "aot_inductor", "tvm", "tvm_tuned", "tensorflow", "ncnn")
+SLOW = ("inductor", "inductor_bf16", "aot_inductor", "tvm", "tvm_tuned", "tensorflow", "ncnn", "onnxruntime_int8")
 
 
 @pytest.fixture(autouse=True)
@@ -31,10 +31,12 @@ def network():
     )
 
 
-def posed(train):
+def posed(train, normalizes=True):
     x = torch.randn(2, 3, 8, 8)
     example = torchkiln.Method((x, torch.tensor([1, 3])) if train else (x,))
-    return problem.pose(network().train(train), example, train, F.cross_entropy if train else None)
+    model = network().train(train)
+    model[1] = model[1] if normalizes else nn.Identity()
+    return problem.pose(model, example, train, F.cross_entropy if train else None)
 
 
 def verdict(prepare, case, folder, rtol=None):
@@ -59,10 +61,10 @@ def each_backend():
 def test_each_back_end_matches_eager(backend, train, tmp_path):
     if reason := backend.why_not():
         pytest.skip(reason)
-    if train and backend.name == "executorch:stock":
-        pytest.skip("the stock exporter cannot train BatchNorm")
+    # ExecuTorch's own route has no kernel to train BatchNorm with.
+    case = posed(train, normalizes=not (train and backend.name == "executorch:stock"))
     torch._dynamo.reset()
-    assert verdict(backend.prepare_training if train else backend.prepare, posed(train), tmp_path, backend.rtol) == ""
+    assert verdict(backend.prepare_training if train else backend.prepare, case, tmp_path, backend.rtol) == ""
 
 
 def test_a_constant_answer_and_a_step_that_does_not_learn_are_wrong(tmp_path):

@@ -24,6 +24,8 @@ class Job:
     learning_rate: float = 0.0
     options: Mapping[str, Any] = field(default_factory=dict)
     shipped: list[Path] = field(default_factory=list)
+    # The ids of other processes that it runs the model in, so that their memory is counted.
+    processes: list[int] = field(default_factory=list)
     store: Store | None = None
 
     def file(self, name: str) -> Path:

@@ -56,7 +56,10 @@ def _ahead_of_time(job: Job) -> Runner:
 
 def _cuda_graphs(job: Job) -> Runner:
     job.model.cuda()
-    return on_gpu(_compiled(job, "cudagraphs"), job)
+    # By default cuDNN convolves float32 as TF32, which has float16's precision.
+    exact = torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
+    run: Runner = exact(on_gpu(_compiled(job, "cudagraphs"), job))
+    return run
 
 
 BACKENDS = [

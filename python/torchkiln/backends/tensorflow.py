@@ -1,46 +1,34 @@
-"""Kiln's ONNX in TensorFlow, through onnx2tf. That pins its own versions, so it may live in another environment."""
+"""Kiln's ONNX in TensorFlow, through onnx2tf."""
 
 import io
-import os
 import subprocess
-import sys
 import weakref
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from torchkiln.backends.backend import Backend, Job, Runner
 from torchkiln.backends.common import arrays
-from torchkiln.errors import BackendError
+from torchkiln.backends.other_python import OtherPython
 from torchkiln.exporting import export
 
-_SERVER = Path(__file__).with_name("scripts") / "tensorflow_server.py"
-
-
-def _python() -> str:
-    return os.environ.get("KILN_TENSORFLOW_PYTHON") or sys.executable
+_SERVER = OtherPython("KILN_TENSORFLOW_PYTHON", ("onnx2tf", "tensorflow", "tf-keras"), "'onnx2tf[tensorflow]>=2.6'")
 
 
 def _obstacle() -> str | None:
-    probe = "import importlib.util, sys; sys.exit(not all(map(importlib.util.find_spec, ['onnx2tf', 'tensorflow'])))"
-    try:
-        if subprocess.run([_python(), "-I", "-c", probe], capture_output=True).returncode == 0:
-            return None
-    except OSError as error:
-        return f"KILN_TENSORFLOW_PYTHON cannot be run: {error.strerror}"
-    return (
-        "onnx2tf not installed: python -m venv tf && tf/bin/pip install onnx2tf tensorflow tf-keras && "
-        "export KILN_TENSORFLOW_PYTHON=$PWD/tf/bin/python"
-    )
+    if reason := _SERVER.obstacle():
+        return reason
+    # Older ones download sample images, and take other arguments.
+    is_old = [int(part) for part in _SERVER.versions()[0].split(".")[:2]] < [2, 6]
+    return f"this onnx2tf is too old (a new one needs Python 3.12): {_SERVER.install}" if is_old else None
 
 
 def _prepare(job: Job) -> Runner:
     written, log = export(job.model, job.inputs, job.folder / "model.onnx"), job.folder / "tensorflow.txt"
-    job.file("saved/saved_model.pb")
     with log.open("wb") as errors:
-        command = [_python(), "-I", os.fspath(_SERVER), str(job.threads)]
+        command = _SERVER.command("tensorflow_server.py", job.threads)
         server = subprocess.Popen(command, cwd=job.folder, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=errors)
+    job.processes.append(server.pid)
     assert server.stdin and server.stdout
     requests, replies = server.stdin, server.stdout
 
@@ -53,7 +41,7 @@ def _prepare(job: Job) -> Runner:
             parts = [replies.read(int.from_bytes(replies.read(8), "little")) for _ in written.methods[0].outputs]
             return [np.load(io.BytesIO(part)) for part in parts]
         except (OSError, EOFError):
-            raise BackendError(f"onnx2tf or TensorFlow failed: {log.read_text(errors='replace')[-250:]}") from None
+            raise _SERVER.failure(log.read_text(errors="replace")) from None
 
     weakref.finalize(call, server.kill)
     return call

@@ -1,5 +1,7 @@
 """TensorRT through its own PyTorch front end."""
 
+import torch
+
 from torchkiln.backends.backend import Backend, Job, Runner
 from torchkiln.backends.common import no_gpu, on_gpu
 
@@ -7,8 +9,10 @@ from torchkiln.backends.common import no_gpu, on_gpu
 def _prepare(job: Job) -> Runner:
     import torch_tensorrt
 
-    inputs = [tensor.cuda() for tensor in job.inputs]
-    return on_gpu(torch_tensorrt.compile(job.model.cuda(), ir="dynamo", inputs=inputs, disable_tf32=True), job)
+    inputs = tuple(tensor.cuda() for tensor in job.inputs)
+    # Its own tracing goes by the names of `forward`'s parameters, and this model's have none.
+    program = torch.export.export(job.model.cuda(), inputs)
+    return on_gpu(torch_tensorrt.compile(program, ir="dynamo", arg_inputs=inputs, disable_tf32=True), job)
 
 
 BACKENDS = [

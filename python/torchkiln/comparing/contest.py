@@ -19,10 +19,9 @@ from torchkiln.backends import Backend, all_backends, backend_named
 from torchkiln.backends.keeping import Store
 from torchkiln.comparing.problem import Problem
 from torchkiln.comparing.process import Contender, DroppedOut, Launcher
-from torchkiln.comparing.report import Report, Row
+from torchkiln.comparing.report import BASELINE, Report, Row
 from torchkiln.errors import BackendError, FileError, InputError
 
-_BASELINE = "eager"
 _RTOL = 1e-4
 # With less of the memory free, those that are prepared are timed and closed before any more start.
 _LEAST_FREE_SHARE = 0.4
@@ -62,17 +61,13 @@ class _Entry:
     row: Row
     contender: Contender
     folder: Path
-    # The calls of each turn of the present heat.
-    turns: list[list[float]] = field(default_factory=list)
-
-    @property
-    def medians(self) -> list[float]:
-        return [statistics.median(turn) for turn in self.turns]
+    # Of its calls in the present heat.
+    times: list[float] = field(default_factory=list)
 
     @property
     def stays(self) -> bool:
         """Those that the others are measured against run in every heat."""
-        return self.row.backend == _BASELINE or self.row.is_kiln
+        return self.row.backend == BASELINE or self.row.is_kiln
 
 
 def thread_count(threads: int | None) -> int:
@@ -88,7 +83,7 @@ def choose_backends(names: Sequence[str] | str | None, train: bool) -> list[Back
         chosen = all_backends()
     else:
         chosen = [backend_named(name.strip()) for name in (names.split(",") if isinstance(names, str) else names)]
-    return list({backend.name: backend for backend in (backend_named(_BASELINE), *chosen)}.values())
+    return list({backend.name: backend for backend in (backend_named(BASELINE), *chosen)}.values())
 
 
 def _is_short_of_memory() -> bool:
@@ -119,10 +114,6 @@ def _save_problem(problem: Problem, path: Path) -> None:
             cloudpickle.unregister_pickle_by_value(module)
 
 
-def _ratios(slow: Sequence[float], fast: Sequence[float]) -> list[float]:
-    return [a / b for a, b in zip(slow, fast, strict=False)]
-
-
 class _Contest:
     def __init__(
         self, report: Report, problem: Problem, rules: Rules, launcher: Launcher, folder: Path, show: Show
@@ -134,8 +125,6 @@ class _Contest:
         self._folder = folder
         self._show = show
         self._entries: list[_Entry] = []
-        # For each back end, the median call of each turn, of all that ran in its last heat.
-        self._heats: dict[str, dict[str, list[float]]] = {}
         self._store = Store(rules.keep.absolute(), problem.fingerprint()) if rules.keep else None
         homes = {type(module).__module__ for module in problem.model.modules()}
         self._modules = ["torch._dynamo", *sorted(name for name in homes if name.partition(".")[0] in _MODEL_LIBRARIES)]
@@ -155,7 +144,7 @@ class _Contest:
         try:
             yield
         except DroppedOut as failure:
-            if entry.row.backend == _BASELINE:
+            if entry.row.backend == BASELINE:
                 raise BackendError(
                     f"There is nothing to compare with, as eager itself {failure.status}: {failure.note}"
                 ) from None
@@ -184,48 +173,44 @@ class _Contest:
 
     def race(self) -> None:
         """One heat: the timed turns of all that are prepared."""
-        heat: dict[str, list[float]] = {}
+        self._report.heats.append({})
         for entry in self._entries:
-            entry.turns = []
+            entry.times = []
         for _ in range(self._rules.rounds):
             for entry in list(self._entries):
                 with self._watching(entry):
-                    self._take_turn(entry, heat)
+                    self._take_turn(entry)
         for entry in [entry for entry in self._entries if not entry.stays]:
             self._dismiss(entry)
 
-    def _take_turn(self, entry: _Entry, heat: dict[str, list[float]]) -> None:
-        facts, row = entry.contender.ask(True), entry.row
-        entry.turns.append(facts["times"])
-        heat[row.backend], self._heats[row.backend] = entry.medians, heat
-        times = np.concatenate(entry.turns)
+    def _take_turn(self, entry: _Entry) -> None:
+        facts, row, heat = entry.contender.ask(True), entry.row, self._report.heats[-1]
+        entry.times += facts["times"]
+        heat.setdefault(row.backend, []).append(1e3 * statistics.median(facts["times"]))
+        times = np.array(entry.times)
         row.p10_ms, row.median_ms, row.p90_ms = (1e3 * float(q) for q in np.percentile(times, (10, 50, 90)))
         row.total_seconds, row.calls, row.peak_bytes = float(times.sum()), len(times), facts["peak_bytes"]
-        row.speed_up = statistics.median(self._speed_ups(row.backend))
-        if not entry.stays and times.min() > max(_STRAGGLER_SECONDS, _STRAGGLER_FACTOR * max(heat[_BASELINE])):
+        row.speed_up = self._report.speed_up(row.backend)
+        if not entry.stays and times.min() > _STRAGGLER_SECONDS and row.speed_up < 1 / _STRAGGLER_FACTOR:
             self._dismiss(entry)
 
-    def _speed_ups(self, name: str) -> list[float]:
-        """Over eager, in each round."""
-        return _ratios(self._heats[name][_BASELINE], self._heats[name][name])
 
-    def note_close_calls(self) -> None:
-        """Of those that beat the fastest in a quarter of the rounds or more."""
-        fastest, *others = self._report.ranking or [_BASELINE]
-        for name in others:
-            wins = [ratio >= 1 for ratio in _ratios(self._speed_ups(name), self._speed_ups(fastest))]
-            if 4 * sum(wins) >= len(wins):
-                self._report[name].note = f"the noise is larger than its difference from {fastest}"
+def _note_close_calls(report: Report) -> None:
+    """Of those that beat the fastest in a quarter of the rounds or more."""
+    fastest, *others = report.ranking or [BASELINE]
+    for name in others:
+        wins = [ratio >= 1 for ratio in report.speed_ups(name, over=fastest)]
+        if 4 * sum(wins) >= len(wins):
+            report[name].note = f"the noise is larger than its difference from {fastest}"
 
-    def find_peers(self, backends: Sequence[Backend]) -> None:
-        rtols = {backend.name: backend.rtol or _RTOL for backend in backends}
-        right = [self._report[name] for name in self._report.ranking]
-        for row in (row for row in right if row.is_kiln):
-            peers = [peer.backend for peer in right if not peer.is_kiln and rtols[peer.backend] <= rtols[row.backend]]
-            ratios = {p: statistics.median(_ratios(self._heats[p][p], self._heats[p][row.backend])) for p in peers}
-            if ratios:
-                row.peer = min(ratios, key=ratios.__getitem__)
-                row.speed_up_over_peer = ratios[row.peer]
+
+def _find_peers(report: Report, backends: Sequence[Backend]) -> None:
+    rtols = {backend.name: backend.rtol or _RTOL for backend in backends}
+    right = [report[name] for name in report.ranking]
+    for row in (row for row in right if row.is_kiln):
+        peers = (peer.backend for peer in right if not peer.is_kiln and rtols[peer.backend] <= rtols[row.backend])
+        if ratios := [(report.speed_up(row.backend, over=peer), peer) for peer in peers]:
+            row.speed_up_over_peer, row.peer = min(ratios)
 
 
 def hold(
@@ -241,10 +226,10 @@ def hold(
         contextlib.closing(_Contest(report, problem, rules, launcher, Path(folder), show)) as contest,
     ):
         # Those that run in every heat come first.
-        for backend in sorted(backends, key=lambda b: (b.name != _BASELINE, not report[b.name].is_kiln)):
+        for backend in sorted(backends, key=lambda b: (b.name != BASELINE, not report[b.name].is_kiln)):
             if report[backend.name].status == "waiting":
                 contest.enter(backend)
         contest.race()
-        contest.note_close_calls()
-        contest.find_peers(backends)
+    _note_close_calls(report)
+    _find_peers(report, backends)
     return report

@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 from collections.abc import Sequence
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import send_handle
@@ -28,6 +29,10 @@ class DroppedOut(Exception):
         self.note = " ".join(note.split())[:_MAX_NOTE]
 
 
+def _last_words(log: bytes) -> str:
+    return log.decode(errors="replace").strip().rpartition("\n")[2]
+
+
 class Launcher:
     """Starts and ends the processes, for any number of comparisons."""
 
@@ -37,12 +42,14 @@ class Launcher:
             "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
             "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # the usual check starts CUDA, which a fork would break
         }
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
         ours, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-m", "torchkiln.comparing.launcher", str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
+                stdout=self._log,
+                stderr=self._log,
                 pass_fds=[theirs.fileno()],
                 env=environment,
                 start_new_session=True,  # it outlives a Ctrl-C, to end the others
@@ -56,7 +63,8 @@ class Launcher:
                 send_handle(self._connection, descriptor, self._process.pid)
             return int(self._connection.recv())
         except (EOFError, OSError):
-            raise BackendError("The process that starts the back ends has ended.") from None
+            self._log.seek(0)
+            raise BackendError(f"The back ends cannot be started: {_last_words(self._log.read())}") from None
 
     def start(self, modules: Sequence[str], log: Path) -> tuple[int, Connection]:
         """`modules` are imported before the fork, so that the next process finds them there."""
@@ -72,6 +80,7 @@ class Launcher:
     def close(self) -> None:
         self._connection.close()
         self._process.wait()
+        self._log.close()
 
 
 class Contender:
@@ -91,7 +100,7 @@ class Contender:
     def _crash(self) -> DroppedOut:
         code = self.close()
         cause = f"it ended with status {code}" if code >= 0 else f"{signal.strsignal(-code)}"
-        last_line = self._log.read_text(errors="replace").strip().rpartition("\n")[2]
+        last_line = _last_words(self._log.read_bytes())
         return DroppedOut("crashed", f"{cause}: {last_line}" if last_line else cause)
 
     def _answers_in_time(self) -> bool:

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import os
+import statistics
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -11,6 +12,7 @@ from torchkiln.errors import InputError
 
 Status = Literal["waiting", "preparing", "ok", "wrong", "failed", "crashed", "timed out", "unavailable"]
 
+BASELINE = "eager"
 COLUMNS = (
     "back end",
     "status",
@@ -89,12 +91,27 @@ class Report:
     threads: int
     cpu: str
     rows: list[Row] = field(default_factory=list)
+    # For each heat, and each back end that ran in it, the milliseconds of each round's median call.
+    heats: list[dict[str, list[float]]] = field(default_factory=list)
 
     def __getitem__(self, backend: str) -> Row:
         for row in self.rows:
             if row.backend == backend:
                 return row
         raise InputError(f"This report has no row '{backend}'. It has: {', '.join(row.backend for row in self.rows)}.")
+
+    def speed_ups(self, backend: str, over: str = BASELINE) -> list[float]:
+        """In each round. Two that ran in different heats are related through eager."""
+        for heat in reversed(self.heats):
+            if backend in heat and over in heat:
+                return [theirs / ours for theirs, ours in zip(heat[over], heat[backend], strict=False)]
+        if BASELINE in (backend, over):
+            raise InputError(f"'{over if backend == BASELINE else backend}' was not timed.")
+        return [ours / theirs for ours, theirs in zip(self.speed_ups(backend), self.speed_ups(over), strict=False)]
+
+    def speed_up(self, backend: str, over: str = BASELINE) -> float:
+        """The median, across rounds, of the other's time over this one's."""
+        return statistics.median(self.speed_ups(backend, over))
 
     def in_order(self) -> list[Row]:
         """The right ones from the fastest down, and then the rest."""

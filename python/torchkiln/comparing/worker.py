@@ -2,9 +2,11 @@
 
 import contextlib
 import gc
+import os
 import pickle
 import time
 import traceback
+from collections.abc import Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -23,19 +25,22 @@ _WARM_UP_SECONDS = 2.0
 _LONG_CALL_SECONDS = 5.0
 
 
-def _memory(field: str) -> int | None:
+def _memory(field: str, processes: Sequence[int]) -> int:
+    """Zero if the system does not say."""
     try:
-        return 1024 * int(Path("/proc/self/status").read_text().partition(f"{field}:")[2].split()[0])
+        statuses = [Path(f"/proc/{pid}/status").read_text() for pid in processes]
+        return sum(1024 * int(status.partition(f"{field}:")[2].split()[0]) for status in statuses)
     except (OSError, IndexError):
-        return None
+        return 0
 
 
-def _forget_peak_memory() -> None:
+def _forget_peak_memory(processes: Sequence[int]) -> None:
     """From here on the peak is that of running, not of compiling."""
     gc.collect()
     _heap.release_freed()
     with contextlib.suppress(OSError):
-        Path("/proc/self/clear_refs").write_text("5")
+        for pid in processes:
+            Path(f"/proc/{pid}/clear_refs").write_text("5")
 
 
 def _answer(run: Runner, call: tuple[Any, ...]) -> tuple[list[Any], float]:
@@ -61,6 +66,7 @@ def _prepare(order: dict[str, Any]) -> tuple[Runner, tuple[Any, ...], dict[str, 
         calls[0],
         {
             "answers": answers,
+            "processes": [os.getpid(), *job.processes],
             "call_seconds": seconds[-1],
             "compile_seconds": preparing + seconds[0] + (reused or 0),
             "reused": reused is not None,
@@ -80,20 +86,20 @@ def _times(run: Runner, inputs: tuple[Any, ...], seconds: float, most: int = 100
 
 
 def _take_orders(connection: Connection) -> None:
-    baseline = _memory("VmRSS")
+    baseline = _memory("VmRSS", [os.getpid()])
     order = connection.recv()
     torch.set_num_threads(order["threads"])
     torch.set_grad_enabled(False)
     run, inputs, facts = _prepare(order)
-    _forget_peak_memory()
+    _forget_peak_memory(facts["processes"])
     if facts["call_seconds"] < _LONG_CALL_SECONDS:
         _times(run, inputs, _WARM_UP_SECONDS, _WARM_UP_CALLS)
     connection.send(facts)
     while connection.recv():
         times = _times(run, inputs, _TURN_SECONDS)
-        peak = _memory("VmHWM")
+        peak = _memory("VmHWM", facts["processes"])
         # The first call refills the caches, and counts only if it is the only one.
-        connection.send({"times": times[1:] or times, "peak_bytes": peak and baseline and max(peak - baseline, 0)})
+        connection.send({"times": times[1:] or times, "peak_bytes": max(peak - baseline, 0) if peak else None})
 
 
 def serve(connection: Connection) -> None:

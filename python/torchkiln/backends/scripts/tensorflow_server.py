@@ -19,15 +19,13 @@ def main() -> None:
 
     tf.config.threading.set_intra_op_parallelism_threads(int(sys.argv[1]))
     tf.config.threading.set_inter_op_parallelism_threads(1)
-    # The converter would otherwise download sample images to check its own work with.
-    samples = np.random.default_rng(0).random((20, 128, 128, 3), np.float32)
-    np.save("calibration_image_sample_data_20x128x128x3_float32.npy", samples)
     graph = onnx.load("model.onnx", load_external_data=False).graph
     model = onnx2tf.convert(
         "model.onnx",
         output_folder_path="saved",
         keep_shape_absolutely_input_names=[port.name for port in graph.input],
-        output_signaturedefs=True,
+        tflite_backend="tf_converter",
+        disable_model_save=True,
         not_use_onnxsim=True,
         non_verbose=True,
     )
