@@ -1,6 +1,8 @@
 import copy
+import gc
 import importlib.metadata
 import logging
+import weakref
 
 import pytest
 import torch
@@ -226,3 +228,62 @@ def test_fastest_is_measured_once_never_wrong_and_falls_back_saying_so(caplog, t
     assert said() == []
     broken.touch()
     assert said() == ["The runtime 'remembering' failed, so 'eager' takes over: it has broken down"]
+
+
+class Scaled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = nn.Linear(4, 4)
+        self.factor, self.axes = 2.0, (0, 1)
+
+    def forward(self, x):
+        return self.inner(x).flip(self.axes[0]) * self.factor
+
+
+class Negated(Scaled):
+    def forward(self, x):
+        return -super().forward(x)
+
+
+CHANGES = {
+    "a constant": lambda model: setattr(model[0], "factor", 3.0),
+    "a tuple": lambda model: setattr(model[0], "axes", (1, 0)),
+    "the mode": lambda model: model[1].train(),
+    "a class": lambda model: setattr(model[0], "__class__", Negated),
+    "a forward": lambda model: setattr(model[0], "forward", torch.sin),
+    "a layer": lambda model: model.__setitem__(2, nn.Sigmoid()),
+    "one more layer": lambda model: model.append(nn.Sigmoid()),
+    "a weight": lambda model: setattr(model[0].inner, "weight", nn.Parameter(torch.randn(4, 4))),
+    "a weight's shape": lambda model: setattr(model[0].inner, "bias", nn.Parameter(torch.randn(1))),
+    "a missing weight": lambda model: setattr(model[0].inner, "bias", None),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@torch.no_grad()
+def test_a_frozen_model_that_is_rearranged_is_noticed(change):
+    model, x = nn.Sequential(Scaled(), nn.BatchNorm1d(4), nn.Tanh()).eval(), torch.randn(3, 4)
+    run = compiled(model, freeze=True)
+    before = run(x), run(x)
+    CHANGES[change](model)
+    assert (model(x) - before[1]).abs().max() > 1e-2
+    assert_same(run(x), model(x), 1e-5)
+
+
+@torch.no_grad()
+def test_a_frozen_models_guards_are_merged_and_do_not_recompile_or_keep_it_alive():
+    def call(model, x):
+        return model(x)
+
+    run, x = compiled(call, freeze=True), torch.randn(3, 4)
+    for _ in range(3):
+        model = nn.Sequential(Scaled(), nn.BatchNorm1d(4)).eval()
+        assert_same(run(model, x), model(x), 1e-5)
+        model.train().eval()[0].unrelated = 1
+        assert_same(run(model, x), model(x), 1e-5)
+    (entry,) = torch._dynamo.eval_frame._debug_get_cache_entry_list(call.__code__)
+    assert "as it was traced" in str(entry.guard_manager) and "running_mean" not in str(entry.guard_manager)
+    weight = weakref.ref(model[0].inner.weight)
+    del model
+    gc.collect()
+    assert weight() is None

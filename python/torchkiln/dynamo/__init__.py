@@ -11,6 +11,7 @@ import torch
 from functorch.compile import make_boxed_func
 from torch._dynamo.backends.common import aot_autograd
 
+from torchkiln.dynamo.guards import merge_module_guards
 from torchkiln.dynamo.settings import Settings
 from torchkiln.dynamo.splitting import split
 
@@ -40,6 +41,8 @@ def backend(
 
     def for_inference(graph: Any, inputs: Sequence[Any]) -> Any:
         unchanged = set(_facts().static_input_indices) - set(_facts().mutated_inp_runtime_indices)
+        if settings.freeze and not _facts().mutated_inp_runtime_indices:
+            merge_module_guards()
         return make_boxed_func(split(graph, settings, frozen=unchanged if settings.freeze else set()))
 
     def for_forward(graph: Any, inputs: Sequence[Any]) -> Any:

@@ -121,10 +121,10 @@ class _Splitter:
         self._open = {}
         if not results:
             return
-        name = f"segment_{len(self._copies)}"
         kind = EngineSegment if self._settings.runtime == "kiln" else ForeignSegment
-        self._module.add_module(name, kind(segment, self._settings))
-        call = self._graph.call_module(name, tuple(map(self._copy, segment.inputs)))
+        # A plain function, since a module's call costs more.
+        run = kind(segment, self._settings).run
+        call = self._graph.call_function(lambda *args: run(*args), tuple(map(self._copy, segment.inputs)))
         for index, node in enumerate(results):
             self._copies[node] = self._graph.call_function(operator.getitem, (call, index))
 
