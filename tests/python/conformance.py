@@ -2,6 +2,7 @@
 
 Each sample is exported, and also decomposed to Core ATen. Both files run forward and for their gradients.
 The exit status is 1 if any is wrong or crashes, or if under 95% of the Core ATen samples pass.
+With --to, each is instead written in that format, undecomposed, and runs in the format's own runtime.
 """
 
 import argparse
@@ -39,7 +40,7 @@ def quietly():
 
 def cache_folder(options):
     key = f"{torch.__version__}-{options.dtype}-{options.samples}-{options.seed}{'-dynamic' * options.dynamic}"
-    return options.cache / key
+    return options.cache / (f"{key}-whole" if options.to else key)
 
 
 def captures_of(name, options):
@@ -48,7 +49,8 @@ def captures_of(name, options):
         with torch.serialization.safe_globals([Capture, bytes]):
             return torch.load(path)
     with quietly():
-        captures = capture_operator(name, getattr(torch, options.dtype), options.samples, options.seed, options.dynamic)
+        dtype = getattr(torch, options.dtype)
+        captures = capture_operator(name, dtype, options.samples, options.seed, options.dynamic, None, not options.to)
     if path:
         path.parent.mkdir(parents=True, exist_ok=True)
         torch.save(captures, path.with_suffix(".part"))
@@ -59,7 +61,8 @@ def captures_of(name, options):
 def run_operator(name, options):
     captures, available = captures_of(name, options)
     counts = {"available": available, "chosen": len(captures), "exported": sum(bool(c.archives) for c in captures)}
-    return [verdict for capture in captures for verdict in judge(name, capture)], collections.Counter(counts)
+    verdicts = [verdict for capture in captures for verdict in judge(name, capture, options.to)]
+    return verdicts, collections.Counter(counts)
 
 
 def run_apart(names, options):
@@ -102,7 +105,8 @@ def report(verdicts, counts):
         for label, row in {**rows, "all four": members}.items():
             print(f"{group + ': ' + label:44}" + "".join(f"{worst_by_sample(row)[o]:9}" for o in OUTCOMES))
     core = worst_by_sample(verdict for verdict in verdicts if verdict.is_core)
-    print(f"{core['passed'] / max(core.total(), 1):.1%} of the Core ATen samples pass in every way.")
+    if core:
+        print(f"{core['passed'] / core.total():.1%} of the Core ATen samples pass in every way.")
     return core["passed"] >= TARGET * core.total() and all(v.outcome in OUTCOMES[:2] for v in verdicts)
 
 
@@ -113,6 +117,7 @@ def parse_arguments():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--dtype", default="float32")
     parser.add_argument("--dynamic", action="store_true", help="export with symbolic sizes, and no gradients")
+    parser.add_argument("--to", choices=("onnx", "tflite", "vmfb", "pte"), help="run files of this format")
     parser.add_argument("--cache", type=Path, help="a folder that keeps the exported samples for the next run")
     parser.add_argument("--cached-only", action="store_true", help="run just what the cache holds")
     parser.add_argument("--json", type=Path, help="write every verdict here")

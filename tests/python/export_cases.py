@@ -2,10 +2,12 @@
 
 import functools
 
+import pytest
 import torch
 import torch.nn.functional as F
 from helpers import Function
-from operator_cases import CASES, arguments
+from layer_cases import LAYER_CASES
+from operator_cases import ALL_CASES, arguments
 from torch._higher_order_ops import scan
 from torch.export import Dim
 from torch.utils._pytree import tree_leaves
@@ -104,7 +106,7 @@ def whole(dtype, first):
 EXTREMES = [0.0, -0.0, 1e-9, -3e-5, 0.4, -0.9, 1.0, -1.0, 1.5, 2.5, -3.7, 25.0, -88.9, 1e20, INF, -INF, NAN]
 
 # Each name maps to a function and what makes its arguments.
-STATIC = {name: (case[0], functools.partial(arguments, name)) for name, case in CASES.items()} | {
+STATIC = {name: (case[0], functools.partial(arguments, name)) for name, case in ALL_CASES.items()} | {
     "nan_and_infinity": (selections, odd_values),
     "extreme_functions": (extreme_functions, lambda: (torch.tensor(EXTREMES),)),
     "int64": (integers, whole(torch.int64, 2**55 + 3)),
@@ -140,7 +142,17 @@ STATIC = {name: (case[0], functools.partial(arguments, name)) for name, case in 
     "passed_through": (lambda x, y: (x, y, x, torch.ones(2)), randn(3, ())),
 }
 
+DIFFERENTIABLE = [name for name in ALL_CASES if name not in {"rounding", "backward_operators", "flash_attention"}]
+
 TOLERANCES = {"float16": 4e-3, "bfloat16": 3e-2, "float64": 1e-12, "float64_angles": 1e-12}
+
+
+def marks_of(name):
+    return [pytest.mark.slow] * (name in LAYER_CASES)
+
+
+def each(names):
+    return pytest.mark.parametrize("name", [pytest.param(name, marks=marks_of(name)) for name in names])
 
 
 def resized_image(x, w):
@@ -202,7 +214,7 @@ class Differentiated(torch.nn.Module):
 
     def __init__(self, name):
         super().__init__()
-        self.function = CASES[name][0]
+        self.function = ALL_CASES[name][0]
         self.arguments = torch.nn.ParameterList(arguments(name))
 
     def forward(self, scale):

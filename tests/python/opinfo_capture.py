@@ -129,7 +129,7 @@ def run_eagerly(call, capture):
         capture.gradients = {name: parameter.grad for name, parameter in call.named_parameters()}
 
 
-def capture_sample(info, sample, index, dynamic):
+def capture_sample(info, sample, index, dynamic, decomposes):
     capture = Capture(index, sample.summary(), values_are_defined=not info.name.startswith(UNINITIALISED))
     try:
         call = Call(info, sample)
@@ -137,15 +137,16 @@ def capture_sample(info, sample, index, dynamic):
         shapes = {"tensors": tuple([torch.export.Dim.AUTO] * x.dim() for x in call.inputs())} if dynamic else None
         program = torch.export.export(call, tuple(call.inputs()), dynamic_shapes=shapes, strict=False)
         capture.archives["as exported"] = archive(program)
-        decomposed = decompose(program)
-        capture.archives["decomposed"] = archive(decomposed)
-        capture.is_core = is_core(decomposed)
+        if decomposes:
+            decomposed = decompose(program)
+            capture.archives["decomposed"] = archive(decomposed)
+            capture.is_core = is_core(decomposed)
     except Exception:  # PyTorch itself cannot, and the archives say how far it got
         pass
     return capture
 
 
-def capture_operator(name, dtype, count, seed, dynamic=False, only=None):
+def capture_operator(name, dtype, count, seed, dynamic=False, only=None, decomposes=True):
     """At most `count` of the operator's samples, chosen by `seed` or else `only` that one, and how many it has."""
     info = operators()[name]
     if not info.supports_dtype(dtype, "cpu"):
@@ -156,4 +157,5 @@ def capture_operator(name, dtype, count, seed, dynamic=False, only=None):
     )  # parameters would fix the sizes
     samples = list(info.sample_inputs("cpu", dtype, requires_grad=differentiable))
     order = random.Random(f"{seed} {name}").sample(range(len(samples)), len(samples)) if only is None else [only]
-    return [capture_sample(info, samples[index], index, dynamic) for index in sorted(order[:count])], len(samples)
+    captures = [capture_sample(info, samples[index], index, dynamic, decomposes) for index in sorted(order[:count])]
+    return captures, len(samples)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import tempfile
 
@@ -45,11 +46,22 @@ def assert_matches(got, expected, values_are_defined=True):
         torch.testing.assert_close(got, expected, rtol=relative, atol=absolute * largest, equal_nan=True)
 
 
-def check_forward(path, capture):
+def assert_results(program, capture):
     inputs = [tensor.clone() for tensor in capture.inputs]
-    results = torchkiln.compile(path, threads=1)(*inputs)[capture.has_loss :]
+    results = program(*inputs)[capture.has_loss :]
     for got, expected in zip([*results, *inputs], [*capture.results, *capture.inputs_after], strict=True):
         assert_matches(got, expected, capture.values_are_defined)
+
+
+def assert_gradients(gradients, capture):
+    for name, expected in capture.gradients.items():
+        if name in gradients or expected is not None:
+            got = torch.as_tensor(gradients[name]) if name in gradients else torch.zeros_like(expected)
+            assert_matches(got, torch.zeros_like(got) if expected is None else expected, capture.values_are_defined)
+
+
+def check_forward(path, capture):
+    assert_results(torchkiln.compile(path, threads=1), capture)
 
 
 def check_gradients(path, capture):
@@ -58,11 +70,27 @@ def check_gradients(path, capture):
         trainer = torchkiln.compile_training(path, threads=1)
     finally:
         logging.disable(logging.NOTSET)
-    gradients = trainer.gradients(*(tensor.clone() for tensor in capture.inputs))
-    for name, expected in capture.gradients.items():
-        if name in gradients or expected is not None:
-            got = torch.as_tensor(gradients[name]) if name in gradients else torch.zeros_like(expected)
-            assert_matches(got, torch.zeros_like(got) if expected is None else expected, capture.values_are_defined)
+    assert_gradients(trainer.gradients(*(tensor.clone() for tensor in capture.inputs)), capture)
+
+
+def check_exported(suffix, train, path, capture):
+    """With the runtime's optimiser on and off, where it has one."""
+    with tempfile.TemporaryDirectory() as folder:
+        written = torchkiln.export(path, f"{folder}/model.{suffix}", train=train)
+        for options in ({"optimize": True}, {"optimize": False}) if suffix in ("onnx", "tflite") else ({},):
+            file = written.load(1, **options)
+            if not train:
+                assert_results(file, capture)
+                continue
+            results = file.runner.run("forward", [tensor.numpy().copy() for tensor in capture.inputs])
+            assert_gradients(dict(zip((port.name for port in file.methods[0].outputs), results, strict=True)), capture)
+
+
+def checks_for(suffix):
+    if suffix is None:
+        return {"forward": check_forward, "gradient": check_gradients}
+    directions = ("forward",) if suffix == "tflite" else ("forward", "gradient")
+    return {way: functools.partial(check_exported, suffix, way == "gradient") for way in directions}
 
 
 def rerun_by_pytorch(path, capture, widen):
@@ -103,10 +131,11 @@ def outcome_on_appeal(check, path, capture, form):
     return outcome
 
 
-def judge(operator, capture):
-    checks = {"forward": check_forward}
-    if capture.gradients and operator not in FAILS_GRADCHECK_IN_PYTORCH:
-        checks["gradient"] = check_gradients
+def judge(operator, capture, suffix=None):
+    """On Kiln's engine, or as a file of that format in its own runtime."""
+    checks = checks_for(suffix)
+    if not capture.gradients or operator in FAILS_GRADCHECK_IN_PYTORCH:
+        checks.pop("gradient", None)
     for form, archive in capture.archives.items():
         with tempfile.NamedTemporaryFile(suffix=".pt2") as file:
             file.write(archive)

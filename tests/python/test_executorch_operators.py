@@ -29,7 +29,7 @@ def gradients_in_runtime(written, *args):
     return {spec.name: torch.from_numpy(value) for spec, value in zip(written.methods[0].outputs, outputs, strict=True)}
 
 
-@pytest.mark.parametrize("name", cases.STATIC)
+@cases.each(cases.STATIC)
 def test_results(name, tmp_path):
     program, args, expected = cases.captured(name)
     check_calls(program, [(args, expected)], tmp_path / "m.pte", cases.TOLERANCES.get(name, 1e-5), name not in LOOPS)
@@ -45,7 +45,7 @@ def test_bounded_dynamic_shapes(name, tmp_path):
     check_calls(program, calls, tmp_path / "m.pte", reads_back=name not in LOOPS)
 
 
-@pytest.mark.parametrize("name", [name for name in cases.CASES if name != "rounding"])
+@cases.each(cases.DIFFERENTIABLE)
 def test_gradients(name, tmp_path):
     program, expected = cases.captured_loss(name)
     for delegate in DELEGATES:

@@ -6,7 +6,6 @@ import pytest
 import torch
 import torchkiln
 from helpers import assert_same
-from operator_cases import CASES
 
 SUFFIXES = ("onnx", "tflite", "mlir")
 # What a format cannot express, and a word of its refusal.
@@ -23,14 +22,11 @@ QUICK_IN_IREE = {"indexing"}
 
 
 def across_formats(names, suffixes=SUFFIXES):
-    return pytest.mark.parametrize(
-        ("name", "suffix"),
-        [
-            pytest.param(name, suffix, marks=[pytest.mark.slow] * (suffix == "mlir" and name not in QUICK_IN_IREE))
-            for name in names
-            for suffix in suffixes
-        ],
-    )
+    def case(name, suffix):
+        is_slow = suffix == "mlir" and name not in QUICK_IN_IREE
+        return pytest.param(name, suffix, marks=[pytest.mark.slow] if is_slow else export_cases.marks_of(name))
+
+    return pytest.mark.parametrize(("name", "suffix"), [case(name, suffix) for name in names for suffix in suffixes])
 
 
 def loaded(program, name, suffix, folder, **options):
@@ -62,7 +58,7 @@ def test_dynamic_sizes(name, suffix, tmp_path):
             assert_same(file(*args), expected)
 
 
-@across_formats([name for name in CASES if name != "rounding"], ("onnx", "mlir"))
+@across_formats(export_cases.DIFFERENTIABLE, ("onnx", "mlir"))
 def test_gradients(name, suffix, tmp_path):
     program, expected = export_cases.captured_loss(name)
     for file in loaded(program, name, suffix, tmp_path, train=True):
