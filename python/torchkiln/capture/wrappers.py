@@ -41,17 +41,24 @@ class MethodOf(torch.nn.Module):
 class WithLoss(torch.nn.Module):
     """Takes the model's arguments and then a target. Gives the loss, and the model's results or a summary of them."""
 
-    def __init__(self, model: torch.nn.Module, loss: Any, positional_count: int, summarize: Any = None) -> None:
+    def __init__(self, model: torch.nn.Module, loss: Any, positional_count: int | None, summarize: Any = None) -> None:
+        """With no `positional_count` the inputs have no names, but the module can be copied and pickled."""
         super().__init__()
         self.add_module(WRAPPED, model)
         self.kiln_loss = loss  # the C++ side knows this name
+        self._summarize = summarize
+        if positional_count is None:
+            return
 
         def forward(*args: Any, **kwargs: Any) -> Any:
-            results = model(*args[:-1], **kwargs)
-            return loss(results, args[-1]), summarize(results) if summarize else results
+            return WithLoss.forward(self, *args, **kwargs)
 
         forward.__signature__ = _with_target(inspect.signature(model.forward), positional_count)  # type: ignore[attr-defined]
-        self.forward = forward
+        self.forward = forward  # type: ignore[method-assign]
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        results = getattr(self, WRAPPED)(*args[:-1], **kwargs)
+        return self.kiln_loss(results, args[-1]), self._summarize(results) if self._summarize else results
 
 
 def _with_target(signature: inspect.Signature, positional_count: int) -> inspect.Signature:
