@@ -3,18 +3,10 @@
 import statistics
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
-MODELS = [
-    "vgg16",
-    "alexnet",
-    "mobilenet_v2",
-    "efficientnet_b0",
-    "resnet18",
-    "vit_b_16",
-    "vit_tiny_patch16_224",
-    "mobilevit_s",
-]
+MODELS = [line.partition(":")[2] for line in Path(__file__).with_name("eight_models.txt").read_text().split()]
 
 _TURN_SECONDS = 0.1
 # Long enough for the last contender's threads to stop spinning.
