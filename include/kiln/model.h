@@ -13,7 +13,10 @@ class Model {
   explicit Model(std::shared_ptr<const Module> module) : module_(std::move(module)) {}
   explicit Model(const Program& program);
 
-  static Model from_methods(const std::vector<ExportedMethod>& methods, const CompileOptions& options = {});
+  /// With an `owner` that keeps the weights' memory alive, they are read where they lie and not copied. They must then
+  /// not change while this model, or anything made from it, is in use.
+  static Model from_methods(const std::vector<ExportedMethod>& methods, const CompileOptions& options = {},
+                            const std::shared_ptr<void>& owner = {});
   /// Any file that `compile_file` takes. A checkpoint gives its "step" if `for_training`, else its "predict";
   /// either is then called "forward".
   static Model from_file(const std::string& path, bool for_training, const CompileOptions& options = {});

@@ -6,11 +6,25 @@
 #include "arrays.h"
 
 namespace kiln::python {
+namespace {
+
+// Each method keeps alive the arrays that its weights lie in.
+Model over_methods(const nb::sequence& methods, const CompileOptions& options) {
+  const auto exported = nb::cast<std::vector<ExportedMethod>>(methods);
+  const std::shared_ptr<void> owner(new nb::tuple(methods), [](nb::tuple* held) {
+    const nb::gil_scoped_acquire acquired;
+    delete held;
+  });
+  const nb::gil_scoped_release released;
+  return Model::from_methods(exported, options, owner);
+}
+
+}  // namespace
 
 void bind_model(nb::module_& module) {
   nb::class_<Model>(module, "Model")
       .def(nb::init<const Program&>())
-      .def_static("from_methods", &Model::from_methods, ReleasesGil())
+      .def_static("from_methods", over_methods)
       .def_static("from_file", &Model::from_file, ReleasesGil())
       .def("with_loss", &Model::with_loss, ReleasesGil())
       .def("for_inference", &Model::for_inference, ReleasesGil())

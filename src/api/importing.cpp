@@ -24,10 +24,13 @@ Module import_sources(const std::vector<ExportedSource>& sources, const CompileO
   return module;
 }
 
-ExportedWeight checked(const std::string& name, const BorrowedWeight& weight) {
+ExportedWeight checked(const std::string& name, const BorrowedWeight& weight, const std::shared_ptr<void>& owner) {
   require<InputError>(weight.strides.size() == weight.shape.size(), "The weight '{}' needs one stride for each axis.",
                       name);
-  return {weight.dtype, weight.shape, weight.strides, static_cast<const std::byte*>(weight.data), nullptr};
+  auto* data = static_cast<std::byte*>(const_cast<void*>(weight.data));  // a Module's tensors are only read
+  const bool is_kept = owner && reinterpret_cast<uintptr_t>(data) % size_of(weight.dtype) == 0;
+  return {weight.dtype, weight.shape, weight.strides, data,
+          is_kept ? std::shared_ptr<std::byte>(owner, data) : nullptr};
 }
 
 Module import_pt2(const std::string& path, const CompileOptions& options) {
@@ -59,11 +62,12 @@ StageObserver observer_for(const CompileOptions& options) {
   };
 }
 
-Module import_methods(const std::vector<ExportedMethod>& methods, const CompileOptions& options) {
+Module import_methods(const std::vector<ExportedMethod>& methods, const CompileOptions& options,
+                      const std::shared_ptr<void>& owner) {
   std::vector<ExportedSource> sources;
   for (const ExportedMethod& method : methods) {
     sources.push_back({method.name, method.json, {}, method.symbol_names, method.positional_parameters});
-    for (const auto& [name, weight] : method.weights) sources.back().weights[name] = checked(name, weight);
+    for (const auto& [name, weight] : method.weights) sources.back().weights[name] = checked(name, weight, owner);
   }
   return import_sources(sources, options);
 }

@@ -68,8 +68,9 @@ void fix_settings(Method& step, const Optimizer& optimizer, State& state) {
 
 Model::Model(const Program& program) : Model(model_of(detail::module_of(program))) {}
 
-Model Model::from_methods(const std::vector<ExportedMethod>& methods, const CompileOptions& options) {
-  return model_of(detail::import_methods(methods, options));
+Model Model::from_methods(const std::vector<ExportedMethod>& methods, const CompileOptions& options,
+                          const std::shared_ptr<void>& owner) {
+  return model_of(detail::import_methods(methods, options, owner));
 }
 
 Model Model::from_file(const std::string& path, bool for_training, const CompileOptions& options) {

@@ -18,8 +18,13 @@ class Refusals {
   void throw_if_any() const;
 
  private:
+  struct Refusal {
+    std::string place_and_reason;
+    std::vector<std::string> operators;
+  };
+
   std::string target_;
-  std::vector<std::string> lines_;
+  std::vector<Refusal> refusals_;
 };
 
 }  // namespace kiln

@@ -17,7 +17,7 @@ struct ExportedWeight {
   Sizes shape;
   Sizes strides;
   const std::byte* data;
-  /// Set when the memory is Kiln's own, so that it can be kept instead of copied.
+  /// Keeps the memory alive, if it may be kept instead of copied.
   std::shared_ptr<std::byte> owner;
 };
 

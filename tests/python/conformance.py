@@ -103,7 +103,8 @@ def report(verdicts, counts):
             for direction in ("forward", "gradient")
         }
         for label, row in {**rows, "all four": members}.items():
-            print(f"{group + ': ' + label:44}" + "".join(f"{worst_by_sample(row)[o]:9}" for o in OUTCOMES))
+            if row:
+                print(f"{group + ': ' + label:44}" + "".join(f"{worst_by_sample(row)[o]:9}" for o in OUTCOMES))
     core = worst_by_sample(verdict for verdict in verdicts if verdict.is_core)
     if core:
         print(f"{core['passed'] / core.total():.1%} of the Core ATen samples pass in every way.")

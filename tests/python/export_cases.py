@@ -27,6 +27,10 @@ def selections(x):
     return (
         *F.max_pool2d(x, 3, 2, 1, return_indices=True),
         F.max_pool2d(x.relu(), 2),
+        F.max_pool2d(x, 2),
+        F.max_pool2d(torch.cat([F.max_pool2d(x.relu(), 3, 1, 1), x.clamp(0, 6)], 1), 2),
+        F.max_pool2d(F.max_pool2d(x, 2, 1) + x[..., 1:, 1:].relu(), 2),
+        *(x[..., :2].scatter_reduce(3, torch.arange(8).expand(1, 3, 6, 8) // 5, x, way) for way in ("amax", "amin")),
         F.adaptive_avg_pool2d(x, (4, 3)),
         x.amax(3),
         x.amin(2),
@@ -84,6 +88,53 @@ def many_axes(x):
     )
 
 
+def reshaped_and_kept(x, counts):
+    """Each sum is read again after an operator that might write over a reshape of it."""
+    names = (
+        "abs",
+        "neg",
+        "relu",
+        "sigmoid",
+        "tanh",
+        "sqrt",
+        "floor",
+        "sin",
+        "square",
+        "reciprocal",
+        "gelu",
+        "hardswish",
+    )
+    operators = [getattr(torch, name, None) or getattr(F, name) for name in names]
+    operators += [lambda y: y + 2, lambda y: 2 - y, lambda y: y * 2, lambda y: y.clamp(max=3), lambda y: y.softmax(0)]
+    operators += [lambda y: y.log_softmax(0), lambda y: y.index_put((counts[0, :1],), x[0, 0]), lambda y: y.flip(0)]
+    sums = [x.abs() + number for number in range(1, len(operators) + 1)]
+    total = -counts + 7
+    return [(operator(y.flatten()), y) for operator, y in zip(operators, sums, strict=True)], total.flatten() * 3, total
+
+
+def written_and_kept(x, counts):
+    """Values that a write by index, a slice, a sort or a loop starts from, and that are read apart from it too."""
+    rows = counts[:, 0] % 3
+    normed = [F.layer_norm(x + number, (4,)) * number for number in range(1, 5)]
+    order = counts - counts.sum(1, keepdim=True)
+    _, looped = torch.while_loop(
+        lambda i, y: i < 2, lambda i, y: (i + 1, y.index_add(0, rows, y.cos())), (torch.tensor(0), normed[3])
+    )
+    return (
+        normed[0].index_add(0, rows, normed[0]),
+        normed[1] @ x.T + normed[1].index_add(0, rows, x).sum(),
+        normed[2] @ x.T + normed[2].slice_scatter(x[:1], 0, 1, 2).sum(),
+        normed[3] @ looped.T,
+        order.sum(0) + order.argsort(dim=1, stable=True),
+    )
+
+
+def scattered_extremes(x, counts):
+    places = counts % 3
+    ways = ("amax", "amin", "prod")
+    return [y.scatter_reduce(0, places, y, way) for y in (x.half(), counts, counts.to(torch.int8)) for way in ways]
+
+
 def control_flow(x):
     count, doubled = torch.while_loop(
         lambda i, y: y.abs().sum() < 100, lambda i, y: (i + 1, y * 2), (torch.tensor(0), x)
@@ -92,8 +143,20 @@ def control_flow(x):
     return count, doubled, total, partial, torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), x[x[:, 0] > 0] * 2
 
 
+def loops_over_computed_values(x):
+    def step(i, y, z, row, corner):
+        return i + 1, z * 0.5 + row, y.sin() + corner, y[0] + 1, (y * 2)[-1, -1].clone()
+
+    first = torch.tensor(0), x.cos(), x * 3, x.sum(0), x.tanh()[-1, -1].clone()
+    return *torch.while_loop(lambda i, *_: i < 3, step, first), first[1] + first[2]
+
+
 def randn(*shapes, dtype=torch.float32):
     return lambda: tuple(torch.randn(shape).to(dtype) for shape in shapes)
+
+
+def reals_and_counts():
+    return torch.randn(3, 4), torch.randint(5, (3, 4))
 
 
 def whole(dtype, first):
@@ -138,13 +201,17 @@ STATIC = {name: (case[0], functools.partial(arguments, name)) for name, case in 
     "cropped_transposed_convolution": (transposed, randn((1, 4, 5, 4), (4, 2, 3, 2))),
     "whole_resize": (doubled, randn((1, 2, 3, 5))),
     "many_axes": (many_axes, randn(288)),
+    "reshaped_and_kept": (reshaped_and_kept, reals_and_counts),
+    "written_and_kept": (written_and_kept, reals_and_counts),
+    "scattered_extremes": (scattered_extremes, reals_and_counts),
+    "narrowed_result": (lambda x: x.bfloat16(), randn(3)),
     "control_flow": (control_flow, randn((5, 3))),
     "passed_through": (lambda x, y: (x, y, x, torch.ones(2)), randn(3, ())),
 }
 
 DIFFERENTIABLE = [name for name in ALL_CASES if name not in {"rounding", "backward_operators", "flash_attention"}]
 
-TOLERANCES = {"float16": 4e-3, "bfloat16": 3e-2, "float64": 1e-12, "float64_angles": 1e-12}
+TOLERANCES = {"float16": 4e-3, "scattered_extremes": 4e-3, "bfloat16": 3e-2, "float64": 1e-12, "float64_angles": 1e-12}
 
 
 def marks_of(name):
@@ -201,6 +268,11 @@ DYNAMIC = {
         ({0: Dim.DYNAMIC, 1: Dim.DYNAMIC},) * 2,
     ),
     "control_flow": (control_flow, lambda a, b: (torch.randn(a, b),), ({0: Dim.DYNAMIC, 1: Dim.DYNAMIC},)),
+    "computed_loop": (
+        loops_over_computed_values,
+        lambda a, b: (torch.randn(a, b),),
+        ({0: Dim.DYNAMIC, 1: Dim.DYNAMIC},),
+    ),
     "fractional_resize": (
         lambda x: F.interpolate(x, scale_factor=0.7, mode="linear"),
         lambda a, b: (torch.randn(1, 2, 10 * b),),

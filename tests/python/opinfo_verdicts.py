@@ -64,15 +64,23 @@ def check_forward(path, capture):
     assert_results(torchkiln.compile(path, threads=1), capture)
 
 
-def check_gradients(path, capture):
-    logging.disable(logging.WARNING)  # that a file trains in the mode that it was exported in
+@contextlib.contextmanager
+def without_warnings():
+    """Such as that a file trains in the mode that it was exported in."""
+    logging.disable(logging.WARNING)
     try:
-        trainer = torchkiln.compile_training(path, threads=1)
+        yield
     finally:
         logging.disable(logging.NOTSET)
+
+
+@without_warnings()
+def check_gradients(path, capture):
+    trainer = torchkiln.compile_training(path, threads=1)
     assert_gradients(trainer.gradients(*(tensor.clone() for tensor in capture.inputs)), capture)
 
 
+@without_warnings()
 def check_exported(suffix, train, path, capture):
     """With the runtime's optimiser on and off, where it has one."""
     with tempfile.TemporaryDirectory() as folder:

@@ -13,7 +13,9 @@ from torch.export import Dim
 
 DELEGATES = ("xnnpack", None)
 # Kiln writes loops, but does not read them.
-LOOPS = {"control_flow"}
+LOOPS = {"computed_loop", "control_flow", "written_and_kept"}
+# roi_align with no sampling_ratio has a size that the data decides and nothing bounds.
+UNBOUNDED = {"regions"}
 
 
 def check_calls(program, calls, path, tolerance=1e-5, reads_back=True):
@@ -29,10 +31,16 @@ def gradients_in_runtime(written, *args):
     return {spec.name: torch.from_numpy(value) for spec, value in zip(written.methods[0].outputs, outputs, strict=True)}
 
 
-@cases.each(cases.STATIC)
+@cases.each(name for name in cases.STATIC if name not in UNBOUNDED)
 def test_results(name, tmp_path):
     program, args, expected = cases.captured(name)
     check_calls(program, [(args, expected)], tmp_path / "m.pte", cases.TOLERANCES.get(name, 1e-5), name not in LOOPS)
+
+
+@cases.each(UNBOUNDED)
+def test_an_unbounded_size_is_refused(name, tmp_path):
+    with pytest.raises(torchkiln.UnsupportedError, match="has no upper bound"):
+        torchkiln.export(cases.captured(name)[0], tmp_path / "m.pte")
 
 
 @pytest.mark.parametrize("name", cases.DYNAMIC)
@@ -45,7 +53,7 @@ def test_bounded_dynamic_shapes(name, tmp_path):
     check_calls(program, calls, tmp_path / "m.pte", reads_back=name not in LOOPS)
 
 
-@cases.each(cases.DIFFERENTIABLE)
+@cases.each(name for name in cases.DIFFERENTIABLE if name not in UNBOUNDED)
 def test_gradients(name, tmp_path):
     program, expected = cases.captured_loss(name)
     for delegate in DELEGATES:

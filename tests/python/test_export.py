@@ -1,5 +1,8 @@
 """What `torchkiln.export` and `kiln export` do for every format."""
 
+import copy
+import gc
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,7 +10,9 @@ import torchkiln
 from helpers import assert_same
 from torch import nn
 from torchkiln.cli import main
-from torchkiln.exporting import native
+from torchkiln.example import Method
+from torchkiln.exporting import checking, native
+from torchkiln.exporting.source import Source
 
 SOURCE = """
 import torch
@@ -64,6 +69,45 @@ def test_the_check_catches_a_wrong_file(tmp_path, monkeypatch):
     monkeypatch.setattr(native.EngineRunner, "run", lambda *args: [result * 1.001 for result in right(*args)])
     with pytest.raises(torchkiln.BackendError, match="differs from PyTorch"):
         torchkiln.export(small_model(), (torch.randn(2, 4),), tmp_path / "m.kiln", check=True)
+
+
+def test_the_check_misses_no_gradient_but_allows_tied_weights(tmp_path, monkeypatch):
+    model, args = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), (torch.randn(6, 4), torch.randn(6, 4))
+    model[1].weight = model[0].weight
+    options = {"train": True, "loss": F.mse_loss, "check": True}
+    torchkiln.export(model, args, tmp_path / "m.onnx", **options)
+    right = checking._InRuntime.__call__
+
+    def without_a_gradient(*call):
+        outcome = right(*call)
+        del outcome.changes["1.bias"]
+        return outcome
+
+    monkeypatch.setattr(checking._InRuntime, "__call__", without_a_gradient)
+    with pytest.raises(torchkiln.BackendError, match="the gradient"):
+        torchkiln.export(model, args, tmp_path / "m.onnx", **options)
+
+
+def test_an_export_reads_the_weights_in_place_and_changes_none(tmp_path):
+    model, x = nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3), nn.Dropout()), torch.randn(6, 4)
+    before = copy.deepcopy(model.state_dict())
+    torchkiln.export(model, (x,), tmp_path / "m.onnx", check=True)  # which runs the engine, for the dropout
+    assert_same(model.state_dict(), before, 0)
+    model = nn.Linear(64, 64, bias=False)
+    program, weight = torchkiln.compile(model, (torch.ones(1, 64),)), model.weight.detach().numpy()
+    borrowed, expected = Source(model, Method((torch.ones(1, 64),))).model, model(torch.ones(1, 64))
+    weight[...] = 1
+    del model, weight
+    gc.collect()
+    assert_same(program(torch.ones(1, 64)), expected)
+    native.write(borrowed, tmp_path / "m.kiln", None)
+    assert_same(torchkiln.load(tmp_path / "m.kiln")(torch.ones(1, 64)), torch.full((1, 64), 64.0))
+
+
+def test_an_option_of_another_format_is_refused(tmp_path, capsys):
+    with pytest.raises(SystemExit):
+        main(["export", "m.pt2", "-o", str(tmp_path / "m.tflite"), "--opset", "18"])
+    assert "'opset' is for .onnx files" in capsys.readouterr().err
 
 
 def test_one_failure_does_not_stop_the_other_models(tmp_path, capsys):

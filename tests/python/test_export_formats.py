@@ -49,7 +49,9 @@ class Stateful(nn.Module):
 def test_state_changed_inputs_and_odd_names_survive(tmp_path, suffix, optimize):
     model, args = Stateful(), (torch.randn(3, 5), torch.tensor([1]))
     shapes = ({0: torch.export.Dim("rows", min=2, max=8)}, None)
-    file = opened(model, args, tmp_path / f"m.{suffix}", optimize, dynamic_shapes=shapes, metadata={ODD: ODD})
+    file = opened(
+        model, args, tmp_path / f"m.{suffix}", optimize, dynamic_shapes=shapes, metadata={ODD: ODD, "by kiln:": "{"}
+    )
     for rows, slot in ((3, 0), (8, 1), (2, -2)):
         ours, slot = torch.randn(rows, 5), torch.tensor([slot])
         theirs = ours.clone()
@@ -80,6 +82,19 @@ def test_methods_share_state_and_may_return_nothing(tmp_path, suffix):
     file = opened(model, (x,), tmp_path / f"m.{suffix}", methods={ODD: (x,)})
     assert file.call(ODD, x) is None
     assert_same(file(x), x * (1 + x))
+
+
+@EVERY_FORMAT
+def test_a_method_with_no_tensors_at_all(tmp_path, suffix):
+    assert opened(Function(lambda count: count + 1), (2,), tmp_path / f"m.{suffix}")(2) == 3
+
+
+@pytest.mark.parametrize("suffix", ["onnx", "vmfb"])
+def test_long_scatters_take_little_memory(tmp_path, suffix):
+    size = 2**19  # every pair of a value and a place would be a terabyte
+    model = Function(lambda x, places: (x.scatter_reduce(0, places, x.flip(0), "amax"), x.index_add(0, places, x)))
+    args = torch.randn(size), torch.randint(size, (size,))
+    assert_same(opened(model, args, tmp_path / f"m.{suffix}")(*args), model(*args))
 
 
 def classifier():

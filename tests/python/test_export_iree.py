@@ -85,10 +85,12 @@ def test_cuda(program, tmp_path):
 
 @pytest.mark.parametrize("external_data", [False, True])
 def test_weights_stay_out_of_the_functions(program, tmp_path, external_data):
+    (tmp_path / "m.safetensors").write_text("a checkpoint")
     text = torchkiln.export(program, tmp_path / "m.mlir", external_data=external_data, check=True).path.read_text()
     functions, _, resources = text.partition("{-#")
     assert "stablehlo.dot_general" in functions and max(map(len, functions.splitlines())) < 300
-    assert bool(resources) != external_data == (tmp_path / "m.safetensors").exists()
+    assert bool(resources) != external_data == (tmp_path / "m.mlir.safetensors").exists()
+    assert (tmp_path / "m.safetensors").read_text() == "a checkpoint"
 
 
 def test_dumped_dispatches_compile_as_they_stand_and_are_ranked(program, tmp_path, capsys):

@@ -4,8 +4,9 @@ import export_cases
 import onnx
 import pytest
 import torch
+import torch.nn.functional as F
 import torchkiln
-from helpers import assert_same
+from helpers import Function, assert_same
 
 SUFFIXES = ("onnx", "tflite", "mlir")
 # What a format cannot express, and a word of its refusal.
@@ -13,12 +14,16 @@ REFUSED = {
     ("float64", "tflite"): "float64",
     ("float64_angles", "tflite"): "float64",
     ("fractional_resize", "tflite"): "float64",
+    ("matrices", "tflite"): "float64",
+    ("ranking", "tflite"): "float64",
+    ("special", "tflite"): "float64",
     ("float64_angles", "mlir"): "float64 sine",
+    ("special", "mlir"): "float64 sine",
 }
 # LiteRT's own kernels, unlike XNNPACK's, give the largest float in place of an infinity.
 NEEDS_XNNPACK = {"extreme_functions", "logic", "nan_and_infinity"}
 # iree-compile takes seconds for each case, so only these run by default.
-QUICK_IN_IREE = {"indexing"}
+QUICK_IN_IREE = {"computed_loop", "indexing", "scattered_extremes"}
 
 
 def across_formats(names, suffixes=SUFFIXES):
@@ -74,3 +79,14 @@ def test_other_opsets(name, opset, tmp_path):
     for file in loaded(program, name, "onnx", tmp_path, opset=opset):
         assert_same(file(*args), expected)
     assert onnx.load(tmp_path / "model.onnx").opset_import[0].version == opset
+
+
+@pytest.mark.parametrize("suffix", ["onnx", "tflite"])
+def test_keeping_nan_changes_no_bit_of_a_maximum(suffix, tmp_path):
+    def pools(x):
+        return F.max_pool2d(x, 3, 2, 1), F.max_pool2d(x.relu(), 3, 2, 1)
+
+    x = torch.randn(1, 16, 12, 12) * 10.0 ** torch.arange(-32, 32, 4).view(16, 1, 1)
+    x[0, 0, :4], x[0, 1, :4], x[0, 2, :4], x[0, 3, 5, 5] = torch.finfo().max, torch.finfo().min, 1, torch.nan
+    for file in loaded(torch.export.export(Function(pools), (x,)), "pools", suffix, tmp_path):
+        assert_same(file(x), pools(x), 0)

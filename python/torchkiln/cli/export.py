@@ -2,7 +2,6 @@
 
 import argparse
 import copy
-import importlib
 import re
 import time
 from collections.abc import Iterator
@@ -204,6 +203,11 @@ def _check_usage(options: argparse.Namespace) -> None:
         options.usage_error("--outdir needs --to")
     if (options.optimizer or options.loss) and not options.train:
         options.usage_error("--optimizer and --loss need --train")
+    suffixes = options.to or [options.output.suffix if options.output else ".pte"]
+    applied = {name for suffix in suffixes for name in _options_for(suffix, options)}
+    for suffix in targets.SUFFIXES:
+        for name in _options_for(suffix, options).keys() - applied:
+            options.usage_error(f"the option '{name}' is for {suffix} files, and none is being written")
 
 
 def execute(options: argparse.Namespace) -> None:
@@ -216,7 +220,9 @@ def execute(options: argparse.Namespace) -> None:
     except OSError as error:
         raise FileError(f"Cannot make the folder '{options.outdir}': {error.strerror}.") from None
     if options.modules is not None:
-        importlib.import_module("torchkiln.exporting.executorch").export_modules(
+        from torchkiln.exporting import executorch_modules  # needs PyTorch, which a file does not
+
+        executorch_modules.export_all(
             Path(options.models[0]), options.modules, options.outdir, options.check, _options_for(".pte", options)
         )
         return None

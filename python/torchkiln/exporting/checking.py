@@ -112,11 +112,12 @@ class _InPyTorch:
 
 def _change_error(got: Mapping[str, Array], expected: Mapping[str, Array]) -> float:
     """Over all parameters at once, since a gradient that is zero in theory is only noise. Of the expected norm."""
-    shared = [name for name in expected if name in got]
-    if expected and not shared:
-        return np.inf
-    difference = sum(float(np.square(got[name] - expected[name], dtype=np.float64).sum()) for name in shared)
-    norm = sum(float(np.square(expected[name], dtype=np.float64).sum()) for name in shared)
+    difference = norm = 0.0
+    for name, wanted in expected.items():
+        # A tied parameter is in the file under only one of its names.
+        if name in got or not any(np.array_equal(wanted, expected[other]) for other in got if other in expected):
+            difference += float(np.square(got.get(name, 0) - wanted, dtype=np.float64).sum())
+            norm += float(np.square(wanted, dtype=np.float64).sum())
     return float(np.sqrt(difference / (norm or 1)))
 
 

@@ -59,12 +59,6 @@ def add_arguments(group: argparse._ArgumentGroup) -> None:
     add("--no-plan-outputs", dest="plan_outputs", action="store_false", help="leave the outputs out of it")
 
 
-def export_modules(path: Path, names: Sequence[str], folder: Path, check: bool, options: dict[str, Any]) -> None:
-    from torchkiln.exporting import executorch_modules  # needs PyTorch, which writing does not
-
-    executorch_modules.export_all(path, names, folder, check, options)
-
-
 def _leaves(tree: structure.Tree) -> Iterator[structure.Tree]:
     if "items" not in tree:
         yield tree

@@ -112,7 +112,7 @@ def _names_parameters(source: Path) -> bool:
 def compile_mlir(source: Path, target: Path, options: CompilerOptions, extra_flags: Sequence[str] = ()) -> None:
     """Weights in a .safetensors file beside the source become part of the result."""
     flags = [*options.flags(), *extra_flags]
-    if (weights := source.with_suffix(".safetensors")).exists() and _names_parameters(source):
+    if (weights := source.with_name(f"{source.name}.safetensors")).exists() and _names_parameters(source):
         flags += [f"--iree-parameter-import=model={weights}", f"--iree-parameter-import-maximum-size={2**62}"]
     run_compiler(source, target, flags, options.compile_timeout)
 

@@ -40,6 +40,8 @@ class LiteRtRunner:
     def __init__(self, path: Path, methods: Sequence[_core.MethodSpec], threads: int | None, optimize: bool) -> None:
         runtime = need("ai_edge_litert.interpreter", "Running a LiteRT file")
         kinds = runtime.OpResolverType
+        # LiteRT depends on this package, but reads a bfloat16 result only once it is imported.
+        self._bfloat16 = importlib.import_module("ml_dtypes").bfloat16
         self._specs = {spec.name: spec for spec in methods}
         with failures_of("LiteRT"):
             self._interpreter = runtime.Interpreter(
@@ -60,9 +62,7 @@ class LiteRtRunner:
 
     def _invoke(self, method: str, inputs: dict[str, Array]) -> dict[str, Array]:
         signature = self._signatures[method]
-        if any(array.dtype == np.uint16 for array in inputs.values()):
-            bfloat16 = importlib.import_module("ml_dtypes").bfloat16  # LiteRT depends on it
-            inputs = {name: a.view(bfloat16) if a.dtype == np.uint16 else a for name, a in inputs.items()}
+        inputs = {name: a.view(self._bfloat16) if a.dtype == np.uint16 else a for name, a in inputs.items()}
         try:
             results = signature(**inputs)
         except ValueError as error:

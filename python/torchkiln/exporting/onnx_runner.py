@@ -42,7 +42,7 @@ def onnxruntime_session(
     ports = [*session.get_inputs(), *session.get_overridable_initializers()]
     names, results = [port.name for port in ports], [port.name for port in session.get_outputs()]
     if all(port.type != "tensor(bfloat16)" for port in (*ports, *session.get_outputs())):
-        return lambda inputs: session.run(results, dict(zip(names, inputs, strict=True))) if results else []
+        return lambda inputs: session.run(results, dict(zip(names, inputs, strict=True)))
 
     def value_of(array: Array) -> Any:
         if array.dtype == np.uint16:
@@ -67,6 +67,11 @@ def openvino_session(model: Path | bytes, threads: int | None) -> Session:
     settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads or 0}
     request = core.compile_model(core.read_model(model), "CPU", settings).create_infer_request()
     return lambda inputs: list(request.infer(list(inputs), share_inputs=True).values())
+
+
+def _no_session(inputs: Sequence[Array]) -> list[Array]:
+    """For a graph with no outputs, which ONNX Runtime cannot run."""
+    return []
 
 
 class OnnxRunner:
@@ -95,7 +100,9 @@ class OnnxRunner:
                 files |= json.loads(notes.get("kiln:files", "{}"))
                 state = json.loads(notes.get("kiln:state", "[]"))
                 self._take_defaults(onnx, model, state, path)
-                if runtime == "openvino" and state:
+                if not model.graph.output:
+                    session: Session = _no_session
+                elif runtime == "openvino" and state:
                     onnx.load_external_data_for_model(model, os.fspath(path.parent))
                     session = openvino_session(model.SerializeToString(), threads)
                 elif runtime == "openvino":

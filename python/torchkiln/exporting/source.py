@@ -61,7 +61,7 @@ class Source:
 
     @functools.cached_property
     def model(self) -> _core.Model:
-        """Optimised, and with its backward pass if it is for training."""
+        """Optimised, and with its backward pass if it is for training. It reads a module's weights where they lie."""
         imported = self._imported()
         if not self.training:
             return imported.for_inference(self._options)

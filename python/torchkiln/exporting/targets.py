@@ -1,7 +1,7 @@
 """The formats that Kiln writes. Each has a module, imported on first use, which is a `Target`."""
 
 import argparse
-import importlib.util
+import importlib
 import inspect
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -19,7 +19,7 @@ _MODULES = {
     ".tflite": "torchkiln.exporting.litert",
     ".kiln": "torchkiln.exporting.native",
 }
-SUFFIXES = tuple(suffix for suffix, name in _MODULES.items() if importlib.util.find_spec(name))
+SUFFIXES = tuple(_MODULES)
 
 
 class Runner(Protocol):
@@ -59,7 +59,7 @@ def target_for(suffix: str) -> Target:
 
 
 def all_targets() -> list[Target]:
-    return list(dict.fromkeys(map(target_for, SUFFIXES)))
+    return [target_for(suffix) for suffix in SUFFIXES]
 
 
 def option_names(target: Target) -> list[str]:

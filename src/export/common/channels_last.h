@@ -19,5 +19,7 @@ inline Value channels_last_data(Value layer) { return layer.operand(0).operand(0
 bool is_only_reshape(Value permutation);
 
 Sizes channels_last_order(int rank);
+inline Value channels_last(Value x) { return permute(x, channels_last_order(x.rank())); }
+inline Value channels_first(Value x) { return permute(x, inverse_order(channels_last_order(x.rank()))); }
 
 }  // namespace kiln::exporting

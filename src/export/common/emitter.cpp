@@ -168,55 +168,13 @@ bool Emitter::absorbs(Value x, Op op) const {
 std::optional<Value> Emitter::absorbed_mean(Value x) const {
   if (x.op() != Op::Div || !is_floating(x.dtype()) || !absorbs(x.operand(0), Op::Sum)) return std::nullopt;
   const Value total = x.operand(0);
-  Dim count = 1;
-  for (const int64_t axis : total.attributes().integers("axes")) count = count * total.operand(0).size(axis);
+  const Dim count = term_count(total);
   const Value divisor = x.operand(1);
   const bool is_count = count.is_constant()
                             ? uniform_value(divisor) == count.evaluate_real({})
                             : divisor.op() == Op::Cast && divisor.operand(0).op() == Op::Size &&
                                   divisor.operand(0).attributes().dim("value") == count && count.bounds().min > 0;
   return is_count && total.shape() == x.shape() ? std::optional(total) : std::nullopt;
-}
-
-std::string Names::distinct(const std::string& wanted) {
-  std::string name = wanted.empty() ? "unnamed" : wanted;
-  for (int number = 1; !taken_.insert(name).second; ++number) name = message("{}_{}", wanted, number);
-  return name;
-}
-
-std::string constant_key(const Tensor& value) {
-  constexpr int64_t kMaxComparedBytes = 1024;
-  const std::string type = to_text(value.dtype()) + to_text(value.shape());
-  if (value.byte_size() > kMaxComparedBytes) return message("{}@{}", type, reinterpret_cast<uintptr_t>(value.bytes()));
-  return type + "=" + std::string(value.data<char>(), value.byte_size());
-}
-
-std::vector<std::string> result_names(const Method& method) {
-  std::vector<std::string> names = method.output_names;
-  for (auto name = names.end() - method.gradient_count; name != names.end(); ++name) *name = "grad." + *name;
-  for (const auto& [index, id] : method.graph.input_writes) names.push_back("new." + method.input_names[index]);
-  return names;
-}
-
-Shape with_inferred_size(Shape shape) {
-  if (std::ranges::count(shape, false, &Dim::is_constant) == 1 && std::ranges::count(shape, Dim(0)) == 0) {
-    *std::ranges::find(shape, false, &Dim::is_constant) = -1;
-  }
-  return shape;
-}
-
-std::optional<Value> as_bias(Value addend, Value x, int axis) {
-  const int own_axis = axis - (x.rank() - addend.rank());
-  const Dim& size = x.size(axis);
-  if (addend.rank() > x.rank() || own_axis < 0 || addend.size(own_axis) != size || product(addend.shape()) != size) {
-    return std::nullopt;
-  }
-  // With one axis that is not of size one, no view can reorder the elements.
-  while (addend.op() == Op::Permute ||
-         (addend.op() == Op::Reshape && std::ranges::count(addend.operand(0).shape(), size) > 0)) {
-    addend = addend.operand(0);
-  }
-  return flatten(addend);
 }
 
 }  // namespace kiln::exporting

@@ -1,9 +1,8 @@
 #pragma once
 
-#include <set>
-
 #include "export/common/lowering.h"
-#include "ir/module.h"
+#include "export/common/names.h"
+#include "export/common/patterns.h"
 
 namespace kiln::exporting {
 
@@ -77,26 +76,5 @@ class Emitter {
   std::map<int, Slot> symbols_;
   const Node* node_ = nullptr;
 };
-
-/// Hands out names, each once.
-class Names {
- public:
-  std::string distinct(const std::string& wanted);
-
- private:
-  std::set<std::string> taken_;
-};
-
-/// Equal for constants that a file can share: small ones by content, large ones by address.
-std::string constant_key(const Tensor& value);
-
-/// The name of each output, and then of each input that the method changes.
-std::vector<std::string> result_names(const Method& method);
-
-/// A lone dynamic size becomes -1, for a runtime that can then work shapes out before the first call.
-Shape with_inferred_size(Shape shape);
-
-/// If `addend` is one number for each place on `axis` of `x`, those numbers as a row.
-std::optional<Value> as_bias(Value addend, Value x, int axis);
 
 }  // namespace kiln::exporting

@@ -110,9 +110,18 @@ DType working_dtype(const Rewriting& at) {
   return at.operands[at.node.op == Op::Where ? 1 : 0].dtype();
 }
 
+DType widened_dtype(const Rewriting& at) {
+  const Op op = at.node.op;
+  const DType dtype = working_dtype(at);
+  const bool copies = only_moves(op) || op == Op::Broadcast || op == Op::Where;
+  if (op <= Op::Random || op == Op::Cast || op >= Op::Suppress || copies) return dtype;
+  if (dtype == DType::Bool && is_logic(op)) return dtype;
+  return std::max(dtype, is_floating(dtype) ? DType::Float32 : DType::Int32);
+}
+
 Value computed_in(const Rewriting& at, DType dtype) {
   const Op op = at.node.op;
-  const bool is_indexed = op >= Op::Take && op <= Op::Scatter;
+  const bool is_indexed = (op >= Op::Take && op <= Op::Scatter) || op == Op::ScatterReduce;
   std::vector<Value> operands(at.operands.begin(), at.operands.end());
   for (size_t i = 0; i < operands.size(); ++i) {
     if (!(op == Op::Where && i == 0) && !(is_indexed && i == 1)) operands[i] = cast(operands[i], dtype);

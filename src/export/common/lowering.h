@@ -21,10 +21,14 @@ inline bool is_as_is(const Node& node) { return node.attributes.flag("as_is"); }
 
 /// The dtype that a node works on, which for a comparison or a selection of indices is not its result's.
 DType working_dtype(const Rewriting& at);
+/// The working dtype for a target that computes in nothing narrower than float32 and int32, bar logic on bool.
+DType widened_dtype(const Rewriting& at);
 /// The same operator, with the operands of its working dtype cast to `dtype` and the result cast back.
 Value computed_in(const Rewriting& at, DType dtype);
 /// Whether the operator only moves elements about, with no arithmetic and no filling.
 bool only_moves(Op op);
+/// Whether the operator takes bool as it is.
+inline bool is_logic(Op op) { return op == Op::Not || (op >= Op::And && op <= Op::NotEqual); }
 
 /// With axes of size one in front.
 Value with_rank(Value x, size_t rank);

@@ -1,29 +1,10 @@
 #include "export/common/plain.h"
 
+#include <algorithm>
 #include <bit>
-#include <cmath>
-
-#include "core/elements.h"
-#include "ir/windows.h"
 
 namespace kiln::exporting {
 namespace {
-
-// The least that any element can be is known for the usual input of a pool.
-bool is_rectified(Value x) { return x.op() == Op::Clamp && x.attributes().real("min") >= 0; }
-
-// The sum of a window is NaN just where its maximum should be, and a negated sum rectifies to zero elsewhere. Runtimes
-// fuse this into one cheap pass in the layout that they keep for convolutions.
-Value rectified_pool_keeping_nan(const Rewriting& at) {
-  const Value x = at.operands[0];
-  Shape shape = at.node.attributes.dims("kernel");
-  shape.insert(shape.begin(), {x.size(1), 1});
-  const Value weights =
-      constant(at.graph, tensor_of(x.dtype(), evaluate(shape, {}), std::vector<double>(product(shape).constant(), -1)));
-  const Attributes window = attributes_of(window_of(at.node.attributes, x.rank() - 2));
-  const Value sums = at.graph.add(Op::Conv, {x, weights}, window.with("groups", x.size(1).constant()));
-  return as_is(at) + clamp(sums, 0, HUGE_VAL);
-}
 
 // The first place that holds the extreme. For floats, the target's max and min must keep NaN.
 Value place_of_extreme(const Rewriting& at) {
@@ -64,41 +45,12 @@ Value in_plainer_operators(const Rewriting& at) {
   return *result;
 }
 
-Value keeping_nan(const Rewriting& at) {
-  const Op op = at.node.op;
-  const Value x = at.operands[0];
-  const auto same_way = [&](Op other, Value marks) { return as_is(other, std::vector{marks}, at.node.attributes); };
-  if (op == Op::ArgMax || op == Op::ArgMin) {
-    const Value marks = cast(is_nan(x), DType::Float32);
-    return where(sum(marks, {at.node.attributes.integer("axis")}) > 0, same_way(Op::ArgMax, marks), as_is(at));
-  }
-  if (op == Op::MaxPool && is_rectified(x) && x.size(1).is_constant()) return rectified_pool_keeping_nan(at);
-  const double start = op == Op::Min ? HUGE_VAL : -HUGE_VAL;
-  const Value marks = cast(not_equal(x, start), DType::Float32) + cast(is_nan(x), DType::Float32);
-  const Value top = same_way(op == Op::Min ? Op::Max : op, marks);
-  return where(top > 1.5, NAN, where(top > 0.5, as_is(at), start));
-}
-
-Value sort_in_two_passes(const Rewriting& at) {
-  const Value x = at.operands[0];
-  const int64_t axis = at.node.attributes.integer("axis");
-  const auto order_of = [&](Value keys) { return as_is(Op::ArgSort, std::vector{keys}, at.node.attributes); };
-  const Value by_value = order_of(where(is_nan(x), 0, x));
-  return gather(by_value, order_of(gather(cast(is_nan(x), DType::Float32), by_value, axis)), axis);
-}
-
-Value unsafe_softmax(const Rewriting& at) {
-  const Value x = at.operands[0];
-  const Value result = at.graph.add(Op::Softmax, {x}, at.node.attributes.without("safe"));
-  // Only a mask puts -inf in a whole row of attention's scores. It is smaller than they, and some runtimes' sums
-  // turn an infinity into the largest number.
-  const auto are_scores = [](Value y) {
-    return y.op() == Op::Mul && y.operand(0).op() == Op::MatMul && uniform_value(y.operand(1));
-  };
-  if (are_scores(x)) return result;
-  const Value mask = x.op() == Op::Add && are_scores(x.operand(0)) ? with_rank(x.operand(1), x.rank()) : x;
-  const Value open = sum(cast(not_equal(mask, -HUGE_VAL), DType::Float32), {at.node.attributes.integer("axis")});
-  return where(open > 0, result, 0);
+bool is_seldom_built_in(Op op) {
+  constexpr Op kOperators[] = {Op::Random,  Op::Trunc,          Op::Expm1,        Op::Log1p,       Op::Tan,
+                               Op::Asin,    Op::Acos,           Op::Atan,         Op::Sinh,        Op::Cosh,
+                               Op::Asinh,   Op::Acosh,          Op::Atanh,        Op::CumProd,     Op::Gather,
+                               Op::Scatter, Op::ConvWeightGrad, Op::MaxPoolIndex, Op::MaxPoolGrad, Op::AvgPoolGrad};
+  return std::ranges::count(kOperators, op) > 0;
 }
 
 bool resizes_by_ratio(const Rewriting& at) {

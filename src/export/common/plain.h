@@ -7,6 +7,11 @@ namespace kiln::exporting {
 
 /// A composite's expansion, or one of the forms below. Throws UnsupportedError where there is none.
 Value in_plainer_operators(const Rewriting& at);
+inline std::optional<Value> plainer_if(bool needed, const Rewriting& at) {
+  return needed ? std::optional(in_plainer_operators(at)) : std::nullopt;
+}
+/// Whether a runtime with few operators, such as IREE or LiteRT, needs this one in plainer ones.
+bool is_seldom_built_in(Op op);
 
 inline Value is_nan(Value x) { return not_equal(x, x); }
 
@@ -21,7 +26,7 @@ Value plain_random(const Rewriting& at);
 Value plain_scan(const Rewriting& at);
 /// As a concatenation or, with a step, a put.
 Value plain_update_slice(const Rewriting& at);
-/// A gather as a take, or a scatter as a put, on the flattened data.
+/// On the flattened data: a gather as a take, a scatter as a put, and a scatter_reduce as itself.
 Value flat_indexing(const Rewriting& at);
 /// The operator on `axis`, which is moved to the place `wanted` in every operand of full rank, and back.
 Value on_other_axis(const Rewriting& at, int wanted);
@@ -35,14 +40,14 @@ bool resizes_by_ratio(const Rewriting& at);
 
 /// A convolution or its weights' gradient, as channels-last patches and a matrix product.
 Value convolution_as_product(const Rewriting& at);
-/// A convolution, transposed or not, over one axis, as one over an image of height one.
+/// A convolution, either of its gradients or a regular pool over one axis, as one over an image of height one.
 Value as_image_layer(const Rewriting& at);
 /// A transposed convolution, as a convolution of data with zeros between its elements.
 Value transposed_as_convolution(const Rewriting& at);
 /// The weights' gradient, as a convolution that sums over the batch.
 Value weight_gradient_as_convolution(const Rewriting& at);
 
-/// For a target whose max, min, argmax, argmin or max_pool drops NaN, or cannot give an infinity.
+/// For a target whose max, min, argmax, argmin, max_pool or scatter_reduce drops NaN, or cannot give an infinity.
 Value keeping_nan(const Rewriting& at);
 /// For a target whose sort is stable but has no place for NaN.
 Value sort_in_two_passes(const Rewriting& at);

@@ -12,9 +12,6 @@ Shape joined(Shape first, const Shape& second) {
   return first;
 }
 
-Value channels_last(Value x) { return permute(x, channels_last_order(x.rank())); }
-Value channels_first(Value x) { return permute(x, inverse_order(channels_last_order(x.rank()))); }
-
 // The flat offsets of a grid of `counts` points that lie `steps` apart on each axis of `extents`.
 Value grid_offsets(Graph& graph, const Shape& counts, const Sizes& steps, const Shape& extents) {
   Value offsets = scalar(graph, DType::Int64, 0.0);
@@ -108,12 +105,17 @@ Value convolution_as_product(const Rewriting& at) {
 }
 
 Value as_image_layer(const Rewriting& at) {
+  Attributes attributes = at.node.attributes;
+  Window window = window_of(attributes, 1);
+  for (Sizes* part : {&window.stride, &window.dilation}) part->insert(part->begin(), 1);
+  for (Sizes* part : {&window.pad_before, &window.pad_after}) part->insert(part->begin(), 0);
+  const Attributes wider = attributes_of(window);
+  for (const auto& [name, value] : wider.entries()) attributes = attributes.with(name, value);
+  for (const char* name : {"kernel", "size"}) {
+    if (attributes.has(name)) attributes = attributes.with(name, Shape{1, attributes.dims(name)[0]});
+  }
   std::vector<Value> operands;
   for (const Value x : at.operands) operands.push_back(unsqueeze(x, 2));
-  Window window = window_of(at.node.attributes, 1);
-  window = {{1, window.stride[0]}, {1, window.dilation[0]}, {0, window.pad_before[0]}, {0, window.pad_after[0]}};
-  Attributes attributes = attributes_of(window).with("groups", at.node.attributes.integer("groups"));
-  if (at.node.op == Op::ConvTranspose) attributes = attributes.with("size", Shape{1, at.node.type.shape[2]});
   return squeeze(at.graph.add(at.node.op, operands, attributes), {2});
 }
 

@@ -44,6 +44,10 @@ Value flat_indexing(const Rewriting& at) {
     offsets = offsets + spread(iota(at.graph, indices.size(axis)) * stride(axis), axis, x.rank());
   }
   if (at.node.op == Op::Gather) return take(flatten(x), offsets, 0);
+  if (at.node.op == Op::ScatterReduce) {
+    const std::vector operands{flatten(x), flatten(offsets), flatten(at.operands[2])};
+    return reshape(at.graph.add(Op::ScatterReduce, operands, at.node.attributes.with("axis", int64_t{0})), x.shape());
+  }
   return reshape(put(flatten(x), offsets, at.operands[2], 0, at.node.attributes.flag("accumulate")), x.shape());
 }
 

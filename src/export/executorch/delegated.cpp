@@ -41,25 +41,12 @@ std::optional<Kind> pointwise_kind(Value x) {
   }
 }
 
-bool swaps_last_axes(Value x) {
-  if (x.op() != Op::Permute || exporting::is_as_is(x.node())) return false;
-  Sizes order = axis_range(0, x.rank());
-  std::swap(order[x.rank() - 1], order[x.rank() - 2]);
-  return x.attributes().integers("order") == order;
-}
-
 // [in, out of a group, rows, columns] as [out, rows, columns, in of a group].
 Value deconvolution_weights(Value weights, int64_t groups) {
   const Shape& shape = weights.shape();
   const Dim inputs = floor_divide(shape[0], groups);
   const Value grouped = reshape(weights, {groups, inputs, shape[1], shape[2], shape[3]});
   return reshape(permute(grouped, {0, 2, 3, 4, 1}), {shape[1] * groups, shape[2], shape[3], inputs});
-}
-
-Dim count_of(Value total) {
-  Dim count = 1;
-  for (const int64_t axis : total.attributes().integers("axes")) count = count * total.operand(0).size(axis);
-  return count;
 }
 
 }  // namespace
@@ -118,7 +105,7 @@ Slot Translator::delegated_layer(Value layer, const Type& result) {
 
 Slot Translator::delegated_product(Value x) {
   const Value b = x.operand(1);
-  const bool is_swapped = swaps_last_axes(b);
+  const bool is_swapped = exporting::swaps_last_axes(b);
   const std::vector inputs{slot(x.operand(0)), slot(is_swapped ? b.operand(0) : b)};
   const bool is_layer = b.rank() == 2 && is_static(b.shape());
   return add_node({.kind = is_layer ? Kind::FullyConnected : Kind::BatchMatMul,
@@ -188,7 +175,7 @@ Slot Translator::delegated_mean(Value total) {
 std::optional<Slot> Translator::delegated_sum(Value x) {
   constexpr int64_t kMaxDepth = 4096;
   const Value terms = x.operand(0);
-  const Dim count = count_of(x);
+  const Dim count = exporting::term_count(x);
   if (!count.is_constant()) return std::nullopt;
   if (x.attributes().integers("axes") == Sizes{x.rank() - 1} && count.constant() <= kMaxDepth) {
     return add_node({Kind::FullyConnected}, {slot(terms), filled(x.dtype(), {1, count.constant()}, 1)}, x.type());

@@ -1,7 +1,5 @@
 #include "export/executorch/executorch.h"
 
-#include <algorithm>
-
 #include "core/integers.h"
 #include "export/executorch/calling.h"
 #include "export/executorch/translator.h"
@@ -34,12 +32,6 @@ StateLayout lay_out_state(const Module& module) {
   return layout;
 }
 
-bool trains(const Method& method, const State& state) {
-  return method.gradient_count > 0 || std::ranges::any_of(method.graph.state_writes, [&](const auto& write) {
-           return state.at(write.first).is_parameter;
-         });
-}
-
 pte::Method returning(std::string name, std::vector<pte::Value> values) {
   pte::Method method{.name = std::move(name), .values = std::move(values)};
   for (int id = 0; id < std::ssize(method.values); ++id) method.outputs.push_back(id);
@@ -61,7 +53,7 @@ pte::Method translate_method(Method method, const State& state, const StateLayou
   const auto finished = [&](const std::string& stage, const std::function<std::string()>& describe) {
     if (options.on_stage) options.on_stage(method.name + "_" + stage, describe);
   };
-  const Lowering lowering{options.delegates, trains(method, state)};
+  const Lowering lowering{options.delegates, exporting::trains(method, state)};
   Refusals refusals("ExecuTorch");
   method.graph = lower_method(std::move(method.graph), lowering, refusals);
   finished("lowered", [&] { return to_text(method); });

@@ -7,10 +7,10 @@
 #include "core/elements.h"
 #include "export/common/channels_last.h"
 #include "export/common/loops.h"
+#include "export/common/patterns.h"
 #include "export/common/plain.h"
 #include "formats/executorch/xnnpack.h"
 #include "ir/windows.h"
-#include "passes/passes.h"
 
 namespace kiln::executorch {
 namespace {
@@ -33,27 +33,11 @@ DType kernel_dtype(const Rewriting& at, bool is_delegated) {
   const bool computes = op > Op::Random && op != Op::Cast && op != Op::Broadcast && op != Op::Pad && op != Op::Where &&
                         op < Op::ScatterReduce && !only_moves(op);
   if (!computes) return dtype;
-  if (dtype == DType::Bool) return op == Op::Not || (op >= Op::And && op <= Op::NotEqual) ? dtype : DType::Int32;
+  if (dtype == DType::Bool) return is_logic(op) ? dtype : DType::Int32;
   const bool is_layer = op == Op::Conv || op == Op::ConvTranspose || op == Op::MatMul;
   const bool has_half = (op >= Op::Add && op <= Op::Div) || (op >= Op::Equal && op <= Op::LessEqual) ||
                         (dtype == DType::Float16 && (op == Op::Clamp || (is_layer && is_delegated)));
   return is_floating(dtype) && !has_half ? std::max(dtype, DType::Float32) : dtype;
-}
-
-// A layer along one axis, as one over images with a single row.
-Value with_one_row(const Rewriting& at) {
-  Attributes attributes = at.node.attributes;
-  Window window = window_of(attributes, 1);
-  for (Sizes* part : {&window.stride, &window.dilation}) part->insert(part->begin(), 1);
-  for (Sizes* part : {&window.pad_before, &window.pad_after}) part->insert(part->begin(), 0);
-  const Attributes wider = attributes_of(window);
-  for (const auto& [name, value] : wider.entries()) attributes = attributes.with(name, value);
-  for (const char* name : {"kernel", "size"}) {
-    if (attributes.has(name)) attributes = attributes.with(name, Shape{1, attributes.dims(name)[0]});
-  }
-  std::vector<Value> operands;
-  for (const Value x : at.operands) operands.push_back(unsqueeze(x, 2));
-  return squeeze(at.graph.add(at.node.op, operands, attributes), {2});
 }
 
 bool is_deconvolution(const Rewriting& at) {
@@ -72,7 +56,7 @@ bool is_deconvolution(const Rewriting& at) {
 std::optional<Value> lower_convolution(const Rewriting& at, Lowering lowering) {
   const Op op = at.node.op;
   const bool has_fixed_weights = op != Op::ConvWeightGrad && is_constant_view(at.operands[1]);
-  if (at.node.type.rank() == 3) return with_one_row(at);
+  if (at.node.type.rank() == 3) return as_image_layer(at);
   if (at.node.type.rank() != 4) return in_plainer_operators(at);
   if (!lowering.delegates) {
     const Window window = window_of(at.node.attributes, 2);
@@ -103,8 +87,7 @@ Value window_sums(Value x, const Window& window, const Sizes& kernel, double fac
 
 // XNNPACK's maximum drops NaN. The window's negated sum has it, and otherwise rectifies to zero.
 Value max_pool_keeping_nan(Value x, const Attributes& attributes, const Sizes& kernel) {
-  const bool is_rectified = x.op() == Op::Clamp && x.attributes().real("min") >= 0;
-  const Value sums = window_sums(is_rectified ? x : clamp(x, 0, 1), window_of(attributes, 2), kernel, -1);
+  const Value sums = window_sums(is_rectified(x) ? x : clamp(x, 0, 1), window_of(attributes, 2), kernel, -1);
   return as_is(Op::MaxPool, std::vector{x}, attributes) + clamp(sums, 0, HUGE_VAL);
 }
 
@@ -114,13 +97,12 @@ std::optional<Value> lower_pool(const Rewriting& at, bool is_delegated) {
   const std::optional<Attributes> regular = is_delegated ? regular_pool(at) : std::nullopt;
   if (!regular || x.rank() > 4 || !x.size(1).is_constant()) return plain_pooling(at);
   if (x.rank() == 3)
-    return with_one_row({at.graph, at.id, at.graph.add(at.node.op, {x}, *regular).node(), at.operands});
+    return as_image_layer({at.graph, at.id, at.graph.add(at.node.op, {x}, *regular).node(), at.operands});
   const Window window = window_of(*regular, 2);
   const Sizes kernel = evaluate(regular->dims("kernel"), {});
   if (kernel == Sizes{1, 1} && window.stride == kernel) return x;
   if (at.node.op == Op::AvgPool) {
-    const bool is_padded = window.pad_before != Sizes{0, 0} || window.pad_after != Sizes{0, 0};
-    if (is_padded && !regular->flag("count_padding")) return plain_pooling(at);
+    if (is_padded(*regular) && !regular->flag("count_padding")) return plain_pooling(at);
     return window_sums(x, window, kernel, 1 / static_cast<double>(element_count(kernel)));
   }
   for (int axis = 0; axis < 2; ++axis) {
@@ -213,7 +195,6 @@ std::optional<Value> lower_node(const Rewriting& at, Lowering lowering) {
   const Op op = at.node.op;
   const DType dtype = working_dtype(at);
   const bool is_delegated = lowering.delegates && fits(at);
-  const auto plain_if = [&](bool needed) { return needed ? std::optional(in_plainer_operators(at)) : std::nullopt; };
   if (kernel_dtype(at, is_delegated) != dtype) return computed_in(at, kernel_dtype(at, is_delegated));
   switch (op) {
     case Op::Random:
@@ -235,20 +216,20 @@ std::optional<Value> lower_node(const Rewriting& at, Lowering lowering) {
     case Op::Pow: return lower_power(at);
     case Op::Pad: return uniform_value(at.operands[1]) ? std::nullopt : std::optional(pad_with_tensor(at));
     case Op::Rem:
-    case Op::Clamp: return plain_if(!is_floating(dtype));
+    case Op::Clamp: return plainer_if(!is_floating(dtype), at);
     case Op::Gelu:
     case Op::GeluTanh:
-    case Op::LogSoftmax: return plain_if(dtype != DType::Float32);
-    case Op::HardSwish: return plain_if(!is_delegated);
-    case Op::Resize: return plain_if(!is_delegated || !is_bilinear(at));
+    case Op::LogSoftmax: return plainer_if(dtype != DType::Float32, at);
+    case Op::HardSwish: return plainer_if(!is_delegated, at);
+    case Op::Resize: return plainer_if(!is_delegated || !is_bilinear(at), at);
     case Op::GeluSlope: return is_delegated ? gelu_slope(at.operands[0]) : in_plainer_operators(at);
     case Op::Softmax: {
       const int last = at.node.type.rank() - 1;
       if (at.node.attributes.flag("safe")) return unsafe_softmax(at);
       if (is_delegated && at.node.attributes.integer("axis") != last) return on_other_axis(at, last);
-      return plain_if(dtype != DType::Float32);
+      return plainer_if(dtype != DType::Float32, at);
     }
-    default: return plain_if(info(op).expand != nullptr);
+    default: return plainer_if(info(op).expand != nullptr, at);
   }
 }
 
@@ -318,7 +299,7 @@ Graph lower_method(Graph graph, Lowering lowering, Refusals& refusals) {
   if (lowering.delegates && lowering.trains) graph = choose_by_multiplying(graph);
   graph = lower(without_stacking(graph), lowering_rule(lowering), refusals);
   refusals.throw_if_any();
-  graph = remove_dead_nodes(merge_duplicates(fold_constants(graph)));
+  graph = with_constants_folded(graph);
   return lowering.delegates ? sink_permutations(graph) : graph;
 }
 

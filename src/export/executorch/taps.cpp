@@ -1,6 +1,7 @@
 #include <cfloat>
 #include <cmath>
 
+#include "export/common/channels_last.h"
 #include "export/executorch/lowering.h"
 #include "ir/windows.h"
 
@@ -8,6 +9,9 @@
 // channels-last here. A stride splits an axis into phases, within which every tap is a plain slice.
 namespace kiln::executorch {
 namespace {
+
+using exporting::channels_first;
+using exporting::channels_last;
 
 struct Axis {
   int index;
@@ -37,8 +41,6 @@ Axes axes_of(const Attributes& attributes, const Shape& wide, const Shape& narro
   return axes;
 }
 
-Value channels_last(Value x) { return permute(x, {0, 2, 3, 1}); }
-Value channels_first(Value x) { return permute(x, {0, 3, 1, 2}); }
 Value as_rows(Value x) { return reshape(x, {x.size(0) * x.size(1) * x.size(2), x.size(3)}); }
 
 Shape with_size(Shape shape, int axis, const Dim& size) {

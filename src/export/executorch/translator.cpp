@@ -147,13 +147,10 @@ Slot Translator::view(Slot source, const Type& type) {
   if (const auto found = views_.find(key); found != views_.end()) return found->second;
   // Both the runtime and XNNPACK work out one size that is left open.
   const auto open = std::ranges::count(type.shape, false, &Dim::is_constant);
-  Shape shape = type.shape;
   Sizes delegated;
-  for (Dim& size : shape) {
-    delegated.push_back(size.is_constant() ? size.constant() : 0);
-    if (open == 1 && !size.is_constant() && std::ranges::count(type.shape, Dim(0)) == 0) size = -1;
-  }
-  const View description{source, integers(shape), open <= 1 ? std::optional(delegated) : std::nullopt};
+  for (const Dim& size : type.shape) delegated.push_back(size.is_constant() ? size.constant() : 0);
+  const View description{source, integers(exporting::with_inferred_size(type.shape)),
+                         open <= 1 ? std::optional(delegated) : std::nullopt};
   const Slot result = views_[key] = tensor(type);
   edge_.views.emplace(result, description);
   return result;

@@ -42,13 +42,6 @@ uint32_t Document::buffer_for(const Tensor& value) {
   return entry->second;
 }
 
-void Document::add_step(Body& body, Kernel kernel, const std::vector<Slot>& inputs, const std::vector<Slot>& outputs,
-                        const Options& options) {
-  if (std::ranges::count(kernels_, kernel) == 0) kernels_.push_back(kernel);
-  const auto index = static_cast<uint32_t>(std::ranges::find(kernels_, kernel) - kernels_.begin());
-  body.steps.push_back(wire::CreateStepDirect(builder_, index, &inputs, &outputs, options.kind, options.table));
-}
-
 Offset<wire::Body> Document::encode(const Body& body) {
   std::vector<Offset<wire::TensorInfo>> tensors;
   for (const TensorEntry& tensor : body.tensors) {
@@ -57,7 +50,13 @@ Offset<wire::Body> Document::encode(const Body& body) {
     tensors.push_back(wire::CreateTensorInfoDirect(builder_, &shape, tensor.element, tensor.buffer, tensor.name.c_str(),
                                                    dynamic == shape ? nullptr : &dynamic, true));
   }
-  return wire::CreateBodyDirect(builder_, &tensors, &body.inputs, &body.outputs, &body.steps, body.name.c_str());
+  std::vector<Offset<wire::Step>> steps;
+  for (const auto& [kernel, inputs, outputs, options] : body.steps) {
+    if (std::ranges::count(kernels_, kernel) == 0) kernels_.push_back(kernel);
+    const auto index = static_cast<uint32_t>(std::ranges::find(kernels_, kernel) - kernels_.begin());
+    steps.push_back(wire::CreateStepDirect(builder_, index, &inputs, &outputs, options.kind, options.table));
+  }
+  return wire::CreateBodyDirect(builder_, &tensors, &body.inputs, &body.outputs, &steps, body.name.c_str());
 }
 
 Offset<wire::Entry> Document::encode_signature(uint32_t index) {
@@ -80,14 +79,15 @@ void Document::save(const std::string& path, const std::map<std::string, std::st
     const Tensor value = Tensor::gather(DType::UInt8, {std::ssize(text)}, {1}, text.data());
     notes.push_back(wire::CreateNoteDirect(builder_, key.c_str(), buffer_for(value)));
   }
-  std::vector<Offset<wire::KernelUse>> kernels;
-  for (const Kernel kernel : kernels_) kernels.push_back(encode_kernel(builder_, kernel));
   std::vector<Offset<wire::Body>> bodies;
   std::vector<Offset<wire::Entry>> entries;
-  for (const Body& body : bodies_) {
+  for (Body& body : bodies_) {
+    guard_shared_memory(body);
     if (body.has_signature) entries.push_back(encode_signature(static_cast<uint32_t>(bodies.size())));
     bodies.push_back(encode(body));
   }
+  std::vector<Offset<wire::KernelUse>> kernels;
+  for (const Kernel kernel : kernels_) kernels.push_back(encode_kernel(builder_, kernel));
 
   // Upper bounds on the FlatBuffer's size, without the large buffers and with them.
   int64_t offset = aligned(builder_.GetSize() + 8 * std::ssize(kernels) + 8 * std::ssize(bodies_) + (1 << 16));

@@ -34,6 +34,13 @@ struct TensorEntry {
   uint32_t buffer = 0;
 };
 
+struct Step {
+  Kernel kernel;
+  std::vector<Slot> inputs;
+  std::vector<Slot> outputs;
+  Options options;
+};
+
 struct Body {
   std::string name;
   /// Whether it is a method, whose inputs and outputs go by their tensors' names.
@@ -41,8 +48,11 @@ struct Body {
   std::vector<TensorEntry> tensors;
   std::vector<Slot> inputs;
   std::vector<Slot> outputs;
-  std::vector<flatbuffers::Offset<wire::Step>> steps;
+  std::vector<Step> steps;
 };
+
+/// Copies each operand that LiteRT would overwrite while another step still needs its memory.
+void guard_shared_memory(Body& body);
 
 /// A .tflite file in the making.
 class Document {
@@ -52,8 +62,6 @@ class Document {
 
   /// Equal constants share one.
   uint32_t buffer_for(const Tensor& value);
-  void add_step(Body& body, Kernel kernel, const std::vector<Slot>& inputs, const std::vector<Slot>& outputs,
-                const Options& options);
   void save(const std::string& path, const std::map<std::string, std::string>& metadata);
 
  private:

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "export/common/patterns.h"
 #include "export/common/plain.h"
 #include "export/litert/litert.h"
 #include "ir/windows.h"
@@ -9,15 +10,6 @@ namespace kiln::litert {
 namespace {
 
 using namespace exporting;
-
-DType kernel_dtype(const Rewriting& at) {
-  const Op op = at.node.op;
-  const DType dtype = working_dtype(at);
-  const bool copies = only_moves(op) || op == Op::Broadcast || op == Op::Where;
-  if (op <= Op::Random || op == Op::Cast || op >= Op::Suppress || copies) return dtype;
-  const bool is_logic = op == Op::Not || (op >= Op::And && op <= Op::NotEqual);
-  return dtype == DType::Bool && !is_logic ? DType::Int32 : held(dtype);
-}
 
 // LiteRT's remainder has the divisor's sign, so it is given two operands of one sign: negative, which cannot overflow.
 Value remainder(Value a, Value b) {
@@ -102,11 +94,6 @@ Value after_padding(Value layer, double filler) {
   return layer.graph().add(layer.op(), operands, attributes);
 }
 
-bool is_padded(const Attributes& attributes) {
-  const Window window = window_of(attributes, 2);
-  return window.pad_before != Sizes{0, 0} || window.pad_after != Sizes{0, 0};
-}
-
 std::optional<Value> lower_convolution(const Rewriting& at) {
   const int rank = at.node.type.rank();
   if (rank != 4) return rank == 3 ? as_image_layer(at) : in_plainer_operators(at);
@@ -189,37 +176,17 @@ bool is_padded_same(Value layer) {
 std::optional<Value> lower_node(const Rewriting& at) {
   const Op op = at.node.op;
   const DType dtype = working_dtype(at);
-  const auto plain_if = [&](bool needed) { return needed ? std::optional(in_plainer_operators(at)) : std::nullopt; };
   require<UnsupportedError>(at.node.type.dtype != DType::Float64 || at.operands.empty(), "it has no float64 operators");
-  if (kernel_dtype(at) != dtype) return computed_in(at, kernel_dtype(at));
+  if (widened_dtype(at) != dtype) return computed_in(at, widened_dtype(at));
   const bool is_real = is_floating(dtype);
   const bool meets_nan = is_real && !is_as_is(at.node);
+  if (is_seldom_built_in(op)) return in_plainer_operators(at);
   switch (op) {
-    case Op::Random:
-    case Op::Trunc:
-    case Op::Expm1:
-    case Op::Log1p:
-    case Op::Tan:
-    case Op::Asin:
-    case Op::Acos:
-    case Op::Atan:
-    case Op::Sinh:
-    case Op::Cosh:
-    case Op::Asinh:
-    case Op::Acosh:
-    case Op::Atanh:
     case Op::Erf:
-    case Op::CumProd:
-    case Op::UpdateSlice:
-    case Op::Gather:
-    case Op::Scatter:
-    case Op::ConvWeightGrad:
-    case Op::MaxPoolIndex:
-    case Op::MaxPoolGrad:
-    case Op::AvgPoolGrad: return in_plainer_operators(at);
+    case Op::UpdateSlice: return in_plainer_operators(at);
     case Op::Abs:
-    case Op::Pow: return plain_if(!is_real);
-    case Op::Not: return plain_if(dtype != DType::Bool);
+    case Op::Pow: return plainer_if(!is_real, at);
+    case Op::Not: return plainer_if(dtype != DType::Bool, at);
     case Op::Div:
       return dtype == DType::Int64 ? std::optional(long_quotient(at.operands[0], at.operands[1])) : std::nullopt;
     case Op::Rem:
@@ -250,7 +217,7 @@ std::optional<Value> lower_node(const Rewriting& at) {
     case Op::Softmax:
       if (at.node.attributes.flag("safe")) return unsafe_softmax(at);
       [[fallthrough]];
-    default: return plain_if(info(op).expand != nullptr && !has_composite(at));
+    default: return plainer_if(info(op).expand != nullptr && !has_composite(at), at);
   }
 }
 

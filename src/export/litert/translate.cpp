@@ -57,13 +57,6 @@ Graph arranged(const Graph& lowered) {
 Type held_type(const Type& type) { return {held(type.dtype), type.shape}; }
 Type type_of(const Tensor& value) { return {value.dtype(), to_shape(value.shape())}; }
 
-bool swaps_last_axes(Value x) {
-  if (x.op() != Op::Permute || is_as_is(x.node())) return false;
-  Sizes order = x.attributes().integers("order");
-  std::swap(order[order.size() - 1], order[order.size() - 2]);
-  return std::ranges::is_sorted(order);
-}
-
 class Translator : Emitter {
  public:
   Translator(Document& document, const Module& module, Refusals& refusals)
@@ -143,7 +136,7 @@ class Translator : Emitter {
   }
 
   void add(Kernel kernel, const std::vector<Slot>& inputs, const std::vector<Slot>& outputs, const Options& options) {
-    document_.add_step(*place_.body, kernel, inputs, outputs, options);
+    place_.body->steps.push_back({kernel, inputs, outputs, options});
   }
 
   Slot step(Kernel kernel, const std::vector<Slot>& inputs, const Type& type, const Options& options = {}) {

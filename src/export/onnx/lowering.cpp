@@ -14,12 +14,11 @@ using namespace exporting;
 DType kernel_dtype(const Rewriting& at) {
   const Op op = at.node.op;
   const DType dtype = working_dtype(at);
-  if (op <= Op::Random || op == Op::Cast || op >= Op::ScatterReduce || only_moves(op)) return dtype;
-  const bool is_logic = op == Op::Not || op == Op::Broadcast || (op >= Op::And && op <= Op::NotEqual);
-  if (dtype == DType::Bool && is_logic) return dtype;
+  if (op <= Op::Random || op == Op::Cast || op >= Op::Suppress || only_moves(op)) return dtype;
+  if (dtype == DType::Bool && (is_logic(op) || op == Op::Broadcast)) return dtype;
   if (dtype < DType::Int32) return DType::Int32;
-  const bool lacks_half = op == Op::Put || op == Op::Scatter || op == Op::CumSum || op == Op::CumProd ||
-                          op == Op::Log1p || op == Op::Expm1 || op == Op::Atan2;
+  const bool lacks_half = op == Op::Put || op == Op::Scatter || op == Op::ScatterReduce || op == Op::CumSum ||
+                          op == Op::CumProd || op == Op::Log1p || op == Op::Expm1 || op == Op::Atan2;
   return dtype == DType::BFloat16 || (dtype == DType::Float16 && lacks_half) ? DType::Float32 : dtype;
 }
 
@@ -71,7 +70,6 @@ bool has_composite(const Rewriting& at, int opset) {
 std::optional<Value> lower_node(const Rewriting& at, int opset) {
   const Op op = at.node.op;
   const DType dtype = working_dtype(at);
-  const auto plain_if = [&](bool needed) { return needed ? std::optional(in_plainer_operators(at)) : std::nullopt; };
   const auto require_opset = [&](int needed) {
     require<UnsupportedError>(opset >= needed, "it needs opset {}, and this file's is {}", needed, opset);
   };
@@ -92,13 +90,16 @@ std::optional<Value> lower_node(const Rewriting& at, int opset) {
     case Op::MaxPoolGrad:
     case Op::AvgPoolGrad: return in_plainer_operators(at);
     case Op::Rem:
-    case Op::Pow: return plain_if(!is_floating(dtype));  // ONNX Runtime takes these through float64
-    case Op::Not: return plain_if(dtype != DType::Bool);
+    case Op::Pow: return plainer_if(!is_floating(dtype), at);  // ONNX Runtime takes these through float64
+    case Op::Not: return plainer_if(dtype != DType::Bool, at);
     case Op::And:
     case Op::Or:
     case Op::Xor: require_opset(dtype == DType::Bool ? kMinOpset : 18); return std::nullopt;
     case Op::Put:
     case Op::Scatter: require_opset(at.node.attributes.flag("accumulate") ? 16 : kMinOpset); return std::nullopt;
+    case Op::ScatterReduce:
+      if (opset < 18) return in_plainer_operators(at);
+      [[fallthrough]];
     case Op::Max:
     case Op::Min:
     case Op::ArgMax:
@@ -108,7 +109,7 @@ std::optional<Value> lower_node(const Rewriting& at, int opset) {
     case Op::AvgPool: return lower_pool(at);
     case Op::ConvWeightGrad: return weight_gradient_as_convolution(at);
     case Op::Softmax: return at.node.attributes.flag("safe") ? std::optional(unsafe_softmax(at)) : std::nullopt;
-    default: return plain_if(info(op).expand != nullptr && !has_composite(at, opset));
+    default: return plainer_if(info(op).expand != nullptr && !has_composite(at, opset), at);
   }
 }
 

@@ -265,6 +265,10 @@ class Translator : Emitter {
     if (x.op() == Op::Put) indices = broadcast(spread(indices, static_cast<int>(axis), x.rank()), x.operand(2).shape());
     std::vector<Setting> settings{{"axis", axis}};
     if (x.attributes().flag("accumulate")) settings.emplace_back("reduction", "add");
+    if (x.op() == Op::ScatterReduce) {
+      const std::string& reduction = x.attributes().text("reduction");
+      settings.emplace_back("reduction", reduction == "prod" ? "mul" : reduction);
+    }
     return step("ScatterElements", {slot(x.operand(0)), slot(indices), slot(x.operand(2))}, settings);
   }
 
@@ -337,7 +341,8 @@ class Translator : Emitter {
       case Op::Take: return step("Gather", operand_slots(x), {axis()});
       case Op::Gather: return step("GatherElements", operand_slots(x), {axis()});
       case Op::Put:
-      case Op::Scatter: return scattered(x);
+      case Op::Scatter:
+      case Op::ScatterReduce: return scattered(x);
       case Op::Conv:
       case Op::ConvTranspose: return convolution(x, std::nullopt);
       case Op::MaxPool:

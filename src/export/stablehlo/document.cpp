@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstring>
-#include <filesystem>
 
 #include "core/files.h"
 
@@ -115,7 +114,7 @@ void Document::save(const std::string& path, const std::map<std::string, std::st
   file.write(functions_);
   file.write("}\n");
   if (external_data_) {
-    AtomicFile data(std::filesystem::path(path).replace_extension(".safetensors"));
+    AtomicFile data(path + ".safetensors");
     write_safetensors(weights_, data);
     data.commit();
   } else if (!weights_.empty()) {

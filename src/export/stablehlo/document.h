@@ -19,7 +19,7 @@ class Document {
   std::string add_variable(const std::string& name, const Tensor& value);
   void add_function(std::string_view text) { functions_ += text; }
 
-  /// External weights go to "<stem>.safetensors".
+  /// External weights go to "<path>.safetensors": "<stem>.safetensors" may well be the model's own checkpoint.
   void save(const std::string& path, const std::map<std::string, std::string>& metadata) const;
 
  private:

@@ -8,11 +8,6 @@
 namespace kiln::stablehlo {
 namespace {
 
-bool is_stored(Value x) {
-  while (info(x.op()).kind == OpKind::View) x = x.operand(0);
-  return info(x.op()).kind == OpKind::Source;
-}
-
 struct EarlierReduction {
   Value result;
   bool is_permuted;
@@ -38,6 +33,11 @@ std::vector<EarlierReduction> reductions_before(Value x) {
 }
 
 }  // namespace
+
+bool is_stored(Value x) {
+  while (info(x.op()).kind == OpKind::View) x = x.operand(0);
+  return info(x.op()).kind == OpKind::Source;
+}
 
 bool is_softmax(Value x) { return x.op() == Op::Div && x.operand(0).op() == Op::Exp && x.operand(1).op() == Op::Sum; }
 
@@ -80,6 +80,13 @@ bool has_forked_epilogue(Value product) {
   }
   keep(graph.roots());
   return kept.size() > 1;
+}
+
+bool is_shared(Value x) {
+  const std::vector<int> uses = x.graph().use_counts();
+  bool shared = false;
+  for (; info(x.op()).kind == OpKind::View; x = x.operand(0)) shared = shared || uses[x.id()] > 1;
+  return x.op() != Op::Constant && (shared || uses[x.id()] > 1);
 }
 
 }  // namespace kiln::stablehlo

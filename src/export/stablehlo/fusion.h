@@ -6,6 +6,9 @@
 // dispatches.
 namespace kiln::stablehlo {
 
+/// An input, a weight or the like, or a view of one.
+bool is_stored(Value x);
+
 /// The last step of a softmax, which must not fuse with a reduction after it.
 bool is_softmax(Value x);
 
@@ -20,5 +23,9 @@ bool follows_other_reduction(Value reduction);
 
 /// Whether more than one result is kept of the pointwise steps that follow a product, which overflows IREE's stack.
 bool has_forked_epilogue(Value product);
+
+/// Whether something else reads the computed memory that `x` lies in. If it reads through a barrier, IREE loses sight
+/// of it, and lets an operator that works in place overwrite that memory.
+bool is_shared(Value x);
 
 }  // namespace kiln::stablehlo

@@ -1,24 +1,14 @@
 #include <algorithm>
 #include <cmath>
 
+#include "export/common/patterns.h"
 #include "export/common/plain.h"
 #include "export/stablehlo/stablehlo.h"
-#include "ir/windows.h"
 
 namespace kiln::stablehlo {
 namespace {
 
 using namespace exporting;
-
-// Half precision is rounded once for each operator, as PyTorch does it.
-DType kernel_dtype(const Rewriting& at) {
-  const Op op = at.node.op;
-  const DType dtype = working_dtype(at);
-  const bool copies = only_moves(op) || op == Op::Broadcast || op == Op::Where || op == Op::Pad;
-  if (op <= Op::Random || op == Op::Cast || op >= Op::ScatterReduce || copies) return dtype;
-  if (dtype == DType::Bool && (op == Op::Not || (op >= Op::And && op <= Op::NotEqual))) return dtype;
-  return std::max(dtype, is_floating(dtype) ? DType::Float32 : DType::Int32);
-}
 
 bool has_fixed_sizes(const Rewriting& at) {
   return symbols_of(at.node).empty() && std::ranges::all_of(at.operands, is_static, &Value::shape);
@@ -47,9 +37,7 @@ std::optional<Value> lower_pool(const Rewriting& at) {
   if (is_as_is(at.node)) return std::nullopt;
   const std::optional<Attributes> regular = has_fixed_sizes(at) ? regular_pool(at) : std::nullopt;
   if (!regular || at.node.type.rank() != 4 || !is_floating(at.node.type.dtype)) return plain_pooling(at);
-  const Window window = window_of(*regular, 2);
-  const bool is_padded = window.pad_before != Sizes{0, 0} || window.pad_after != Sizes{0, 0};
-  if (at.node.op == Op::AvgPool && is_padded && !regular->flag("count_padding")) return plain_pooling(at);
+  if (at.node.op == Op::AvgPool && is_padded(*regular) && !regular->flag("count_padding")) return plain_pooling(at);
   return as_is(at.node.op, at.operands, *regular);
 }
 
@@ -58,7 +46,7 @@ std::optional<Value> lower_put(const Rewriting& at) {
   if (at.node.attributes.integer("axis") != 0) return on_other_axis(at, 0);
   // IREE trusts a scatter's indices, and the device may get here before the host has seen their check fail.
   const Value safe = maximum(minimum(at.operands[1], at.operands[0].size(0) - 1), 0);
-  return as_is(Op::Put, std::vector{at.operands[0], safe, at.operands[2]}, at.node.attributes);
+  return as_is(at.node.op, std::vector{at.operands[0], safe, at.operands[2]}, at.node.attributes);
 }
 
 // A product takes no broadcast, and is fastest with one batch axis or none.
@@ -94,52 +82,34 @@ std::optional<Value> lower_power(const Rewriting& at) {
 std::optional<Value> lower_node(const Rewriting& at) {
   const Op op = at.node.op;
   const DType dtype = working_dtype(at);
-  const auto plain_if = [&](bool needed) { return needed ? std::optional(in_plainer_operators(at)) : std::nullopt; };
-  if (kernel_dtype(at) != dtype) return computed_in(at, kernel_dtype(at));
+  // Half precision is rounded once for each operator, as PyTorch does it.
+  if (op != Op::Pad && widened_dtype(at) != dtype) return computed_in(at, widened_dtype(at));
+  if (is_seldom_built_in(op)) return in_plainer_operators(at);
   switch (op) {
-    case Op::Random:
-    case Op::Trunc:
-    case Op::Expm1:
-    case Op::Log1p:
-    case Op::Tan:
-    case Op::Asin:
-    case Op::Acos:
-    case Op::Atan:
-    case Op::Sinh:
-    case Op::Cosh:
-    case Op::Asinh:
-    case Op::Acosh:
-    case Op::Atanh:
     case Op::ArgMax:
     case Op::ArgMin:
     case Op::CumSum:
-    case Op::CumProd:
-    case Op::Gather:
-    case Op::Scatter:
-    case Op::ConvTranspose:
-    case Op::ConvWeightGrad:
-    case Op::MaxPoolIndex:
-    case Op::MaxPoolGrad:
-    case Op::AvgPoolGrad: return in_plainer_operators(at);
-    case Op::Flip: return plain_if(!has_fixed_sizes(at));
-    case Op::UpdateSlice: return plain_if(!has_fixed_sizes(at) || at.node.attributes.integer("step") > 1);
+    case Op::ConvTranspose: return in_plainer_operators(at);
+    case Op::Flip: return plainer_if(!has_fixed_sizes(at), at);
+    case Op::UpdateSlice: return plainer_if(!has_fixed_sizes(at) || at.node.attributes.integer("step") > 1, at);
     case Op::Rem:
     case Op::Sin:
     case Op::Cos:
       require<UnsupportedError>(dtype != DType::Float64, "IREE has no float64 sine, cosine or remainder");
       return std::nullopt;
-    case Op::Tanh: return plain_if(dtype == DType::Float64);
-    case Op::Atan2: return plain_if(uniform_value(at.operands[1]) != 1);  // IREE's is NaN at zeros and infinities
+    case Op::Tanh: return plainer_if(dtype == DType::Float64, at);
+    case Op::Atan2: return plainer_if(uniform_value(at.operands[1]) != 1, at);  // IREE's is NaN at zeros and infinities
     case Op::Pow: return lower_power(at);
     case Op::ArgSort:
       return is_floating(dtype) && !is_as_is(at.node) ? std::optional(sort_in_two_passes(at)) : std::nullopt;
     case Op::Put: return lower_put(at);
+    case Op::ScatterReduce: return at.node.type.rank() > 1 ? flat_indexing(at) : lower_put(at);
     case Op::MatMul: return lower_product(at);
     case Op::Conv: return lower_convolution(at);
     case Op::MaxPool:
     case Op::AvgPool: return lower_pool(at);
     case Op::Softmax: return at.node.attributes.flag("safe") ? unsafe_softmax(at) : in_plainer_operators(at);
-    default: return plain_if(info(op).expand != nullptr);
+    default: return plainer_if(info(op).expand != nullptr, at);
   }
 }
 

@@ -72,6 +72,15 @@ Value neutral_element(Graph& graph, Op op, DType dtype) {
   return scalar(graph, dtype, Dim(op == Op::Max ? -most - 1 : most));
 }
 
+// What a write by index makes of the old element and the new, unless it just keeps the new.
+std::optional<Op> combination_of(Value write) {
+  if (write.op() == Op::ScatterReduce) return op_named(write.attributes().text("reduction"));
+  return write.attributes().flag("accumulate") ? std::optional(Op::Add) : std::nullopt;
+}
+
+// The only reshape that is marked "as is".
+Value to_be_isolated(Value x) { return as_is(Op::Reshape, std::vector{x}, {{"shape", x.shape()}}); }
+
 // One entry for each axis of channels-last data.
 Sizes around(Sizes spatial, int64_t other) {
   spatial.insert(spatial.begin(), other);
@@ -99,9 +108,7 @@ class Translator : Emitter {
 
   void add_method(const Method& method) {
     const Graph& graph = method.graph;
-    saves_for_backward_ = method.gradient_count > 0 || std::ranges::any_of(graph.state_writes, [&](const auto& write) {
-                            return state_.at(write.first).requires_grad;
-                          });
+    saves_for_backward_ = trains(method, state_);
     std::vector<Port> arguments;
     std::vector<Port> outputs;
     const std::string body = function_.region([&] {
@@ -178,10 +185,10 @@ class Translator : Emitter {
   Slot cast_to(Slot x, const Type& type) {
     x = converted(x, held(type));
     if (type.dtype != DType::UInt8) return x;
+    const Tensor bits = tensor_of<int64_t>(DType::Int32, {}, {UINT8_MAX});
     Graph graph;
-    const Value mask = broadcast(scalar(graph, DType::Int32, 255.0), type.shape);
-    const Slot number = emit_constant(mask.op() == Op::Constant ? mask.attributes().tensor("value")
-                                                                : mask.operand(0).attributes().tensor("value"));
+    const Value mask = broadcast(constant(graph, bits), type.shape);
+    const Slot number = emit_constant(bits);
     return function_.apply("stablehlo.and", {x, type.rank() == 0 ? number : moved(mask, {number})}, "", held(type));
   }
 
@@ -244,15 +251,20 @@ class Translator : Emitter {
   }
 
   std::vector<Slot> emit_loop(Value x) override {
-    const std::vector<Slot> first = operand_slots(x);
+    std::vector<Slot> first = operand_slots(x);
     const int64_t carried = x.attributes().integer("carried");
+    const bool isolates = !x.graph().symbols.empty();
+    for (int64_t i = 0; i < carried; ++i) first[i] = isolates ? isolated(x.operand(i)) : overwritable(x.operand(i));
     const std::span initial = std::span(first).first(carried);
-    const auto block = [&](const char* name) {
-      const Graph& graph = *x.attributes().subgraph(name);
+    const auto block = [&](std::string_view name) {
+      Graph graph = sink_permutations(*x.attributes().subgraph(name));
+      for (NodeId& id : graph.outputs) {
+        if (isolates && name == "body") id = to_be_isolated({graph, id}).id();
+      }
       std::vector<Slot> inputs = first;
       for (int64_t i = 0; i < carried; ++i) inputs[i] = function_.declare(function_.type(first[i]));
       const std::string body = function_.region(
-          [&] { function_.finish_block("stablehlo.return", emit_subgraph(sink_permutations(graph), inputs)); });
+          [&] { function_.finish_block("stablehlo.return", emit_subgraph(std::move(graph), inputs)); });
       return message("{{ ^bb0({}):{}}}", function_.arguments(std::span(inputs).first(carried)), body);
     };
     const std::string test = block("test");
@@ -287,8 +299,7 @@ class Translator : Emitter {
   Slot reduction(Value x) {
     const Sizes& axes = x.attributes().integers("axes");
     const Value squeezed = squeeze(x, axes);
-    const Slot terms =
-        follows_other_reduction(x) ? barrier(slot(x.operand(0)), x.operand(0).shape()) : slot(x.operand(0));
+    const Slot terms = follows_other_reduction(x) ? apart(x.operand(0)) : slot(x.operand(0));
     const std::vector<Slot> operands{terms, slot(neutral_element(x.graph(), x.op(), x.dtype()))};
     const std::string type = tensor_text(squeezed.type());
     const Slot result =
@@ -309,9 +320,27 @@ class Translator : Emitter {
   Slot unfused(Slot x, const Shape& shape) {
     return is_static(shape) && product(shape).constant() <= kMaxFusedElements ? x : barrier(x, shape);
   }
-  Slot unfused(Value x) { return unfused(slot(x), x.shape()); }
 
-  Slot unsliced(Value x) { return is_view_of_slice(x) ? barrier(slot(x), x.shape()) : slot(x); }
+  Slot apart(Value x) { return barrier(slot(x), x.shape()); }
+  Slot unsliced(Value x) { return is_view_of_slice(x) ? apart(x) : slot(x); }
+
+  // IREE cannot see through this choice, so it makes a real copy.
+  Slot copy_of(Value x) {
+    const Value truth = scalar(x.graph(), DType::Bool, 1.0);
+    const Slot hidden = barrier(slot(truth));
+    const Slot mask = x.rank() == 0 ? hidden : moved(broadcast(truth, x.shape()), {hidden});
+    return function_.apply(name_of(Op::Where), {mask, slot(x), slot(full_like(x, 0))}, "", held(x.type()));
+  }
+
+  // For an operator that works in place.
+  Slot overwritable(Value x) { return is_shared(x) ? copy_of(x) : slot(x); }
+
+  // IREE packs values into buffers, those of a fixed size first. It loses the place of one that a loop carries if that
+  // place depends on a dynamic size.
+  Slot isolated(Value x) {
+    if (is_static(x.shape())) return info(x.op()).kind == OpKind::View ? copy_of(x) : overwritable(x);
+    return barrier(is_stored(x) ? copy_of(x) : overwritable(x), x.shape());
+  }
 
   SizeSource size_source() {
     return [this](const Dim& each) { return size(each); };
@@ -321,7 +350,7 @@ class Translator : Emitter {
   Slot sorted_places(Value x) {
     const auto axis = static_cast<int>(x.attributes().integer("axis"));
     const Value places = broadcast(spread(iota(x.graph(), x.size(axis)), axis, x.rank()), x.shape());
-    const std::vector<Slot> operands{slot(x.operand(0)), slot(places)};
+    const std::vector<Slot> operands{overwritable(x.operand(0)), slot(places)};
     std::vector<Slot> sides;
     for (const DType dtype : {x.operand(0).dtype(), x.operand(0).dtype(), DType::Int64, DType::Int64}) {
       sides.push_back(function_.declare(tensor_text({dtype, {}})));
@@ -350,16 +379,14 @@ class Translator : Emitter {
 
   Slot product_of(Value x) {
     const int rank = x.rank();
-    Sizes swapped = axis_range(0, rank);
-    std::swap(swapped[rank - 1], swapped[rank - 2]);
     const Value b = x.operand(1);
-    const bool is_swapped = b.op() == Op::Permute && b.attributes().integers("order") == swapped;
+    const bool is_swapped = swaps_last_axes(b);
     const Sizes batch = axis_range(0, rank - 2);
     std::vector<Slot> factors;
     for (const Value factor : {x.operand(0), is_swapped ? b.operand(0) : b}) {
       // IREE fails to compile the packing of a dynamic factor together with what computes it.
       const bool stays_apart = !is_static(factor.shape()) || follows_reduction(factor);
-      factors.push_back(stays_apart ? barrier(slot(factor), factor.shape()) : unsliced(factor));
+      factors.push_back(stays_apart ? apart(factor) : unsliced(factor));
     }
     return function_.apply("stablehlo.dot_general", factors,
                            message(", batching_dims = {} x {}, contracting_dims = [{}] x [{}]", batch, batch, rank - 1,
@@ -399,23 +426,26 @@ class Translator : Emitter {
 
   Slot updated(Value x, Value values, int64_t axis, Value start) {
     std::vector<Slot> operands(x.rank() + 2, slot(scalar(x.graph(), DType::Int64, 0.0)));
-    operands[0] = slot(x);
+    operands[0] = overwritable(x);
     operands[1] = slot(values);
     operands[axis + 2] = slot(start);
     return function_.apply("stablehlo.dynamic_update_slice", operands, "", held(x.type()));
   }
 
   Slot put_rows(Value x) {
-    const bool accumulates = x.attributes().flag("accumulate");
-    if (!accumulates && x.operand(1).size(0) == 1 && is_static(x.shape())) {
+    const std::optional<Op> combination = combination_of(x);
+    if (!combination && x.operand(1).size(0) == 1 && is_static(x.shape())) {
       return updated(x.operand(0), x.operand(2), 0, reshape(x.operand(1), {}));
     }
+    // IREE would narrow the indices itself, on the stack. It crashes as it fuses a reshape with a scatter.
+    require<UnsupportedError>(x.size(0).bounds().min <= INT32_MAX, "IREE cannot write by index among 2^31 places");
+    const Value places = cast(unsqueeze(x.operand(1), 1), DType::Int32);
     return function_.apply_generic(
-        "stablehlo.scatter", {slot(x.operand(0)), unfused(unsqueeze(x.operand(1), 1)), unfused(x.operand(2))},
+        "stablehlo.scatter", {overwritable(x.operand(0)), apart(places), apart(x.operand(2))},
         message(
             "<{{scatter_dimension_numbers = #stablehlo.scatter<update_window_dims = {}, inserted_window_dims = [0], "
             "scatter_dims_to_operand_dims = [0], index_vector_dim = 1>}}> {}",
-            axis_range(1, x.rank()), combiner(accumulates ? std::optional(Op::Add) : std::nullopt, x.dtype())),
+            axis_range(1, x.rank()), combiner(combination, x.dtype())),
         x.type());
   }
 
@@ -481,6 +511,7 @@ class Translator : Emitter {
   Slot emit_tensor(Value x) {
     const Attributes& settings = x.attributes();
 
+    if (x.op() == Op::Reshape && is_as_is(x.node())) return isolated(x.operand(0));
     if (is_softmax(x)) return barrier(pointwise(x), x.shape());
     if (info(x.op()).kind == OpKind::Pointwise) return pointwise(x);
     if (x.op() >= Op::Sum && x.op() <= Op::Min) return reduction(x);
@@ -498,7 +529,8 @@ class Translator : Emitter {
         return slot(x.operand(0));
       case Op::Flip: return moved(x, {unsliced(x.operand(0))});
       case Op::Take: return unfused(moved(x, {unsliced(x.operand(0)), slot(x.operand(1))}), x.shape());
-      case Op::Put: return put_rows(x);
+      case Op::Put:
+      case Op::ScatterReduce: return put_rows(x);
       case Op::MatMul:
         return saves_for_backward_ || has_forked_epilogue(x) ? unfused(product_of(x), x.shape()) : product_of(x);
       default: return moved(x, operand_slots(x));
