@@ -23,8 +23,6 @@ from torchkiln.exporting import onnx_runner
 from torchkiln.exporting.iree_compiler import CompilerOptions, compile_mlir
 
 _COMPILE_SECONDS = 1800
-# An export is repeated up to this often, until the two routes have had this long.
-_EXPORT_ROUNDS, _EXPORT_SECONDS = 3, 4.0
 
 
 def _routes(program: Any, folder: Path) -> dict[str, tuple[paired.Work, paired.Work]]:
@@ -71,7 +69,7 @@ def export(folder: Path, options: argparse.Namespace) -> list[str]:
     cells = []
     for kind, (ours, theirs) in _routes(torch.export.export(model, (x,)), folder).items():
         times: paired.Times = []
-        while len(times) < _EXPORT_ROUNDS and sum(map(sum, times)) < _EXPORT_SECONDS:
+        while len(times) < options.rounds and sum(map(sum, times)) < options.export_seconds:
             for old in folder.glob(f"*.{kind}*"):
                 old.unlink()
             gc.collect()
@@ -131,6 +129,7 @@ def main() -> None:
     parser.add_argument("--runtimes", nargs="*", choices=_RUNTIMES, default=list(_RUNTIMES))
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--export-seconds", type=float, default=4, help="no round of exports starts after this long")
     parser.add_argument("--keep", type=Path, metavar="DIR", help="keep the files here for the next stage")
     options = parser.parse_args()
     warnings.simplefilter("ignore")

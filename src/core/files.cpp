@@ -56,8 +56,8 @@ std::string InputFile::read_text(int64_t offset, int64_t length) const {
 
 AtomicFile::AtomicFile(std::string path) : path_(std::move(path)), target_(path_) {
   struct stat status = {};
-  const bool exists = stat(path_.c_str(), &status) == 0;
-  if (exists) {
+  replaces_ = stat(path_.c_str(), &status) == 0;
+  if (replaces_) {
     require<FileError>(S_ISREG(status.st_mode), "Cannot write '{}': it is not a regular file.", path_);
     std::error_code ignored;
     const auto resolved = std::filesystem::canonical(path_, ignored);  // write through a link, not over it
@@ -66,7 +66,7 @@ AtomicFile::AtomicFile(std::string path) : path_(std::move(path)), target_(path_
   temporary_ = std::filesystem::path(target_).replace_filename(message(".kiln-{:08x}.tmp", std::random_device()()));
   descriptor_ = open(temporary_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
   if (descriptor_ < 0) refuse();
-  if (exists) fchmod(descriptor_, status.st_mode & 0777);
+  if (replaces_) fchmod(descriptor_, status.st_mode & 0777);
 }
 
 AtomicFile::~AtomicFile() {
@@ -86,8 +86,14 @@ void AtomicFile::write(std::span<const std::byte> bytes) {
   }
 }
 
-void AtomicFile::commit() {
-  if (fsync(descriptor_) != 0 || rename(temporary_.c_str(), target_.c_str()) != 0) refuse();
+void AtomicFile::commit() { put_in_place(true); }
+
+void AtomicFile::commit_reproducible() { put_in_place(replaces_); }
+
+void AtomicFile::put_in_place(bool flushes) {
+  // Short of a flush, closing is where a network file system reports a failed write.
+  const int status = flushes ? fsync(descriptor_) : close(dup(descriptor_));
+  if (status != 0 || rename(temporary_.c_str(), target_.c_str()) != 0) refuse();
   close(descriptor_);
   descriptor_ = -1;
 }

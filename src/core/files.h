@@ -51,13 +51,17 @@ class AtomicFile {
   void write(std::span<const std::byte> bytes);
   void write(std::string_view text) { write(std::as_bytes(std::span(text))); }
   void commit();
+  /// For a file that can be made again. It waits for the disk only if a power cut could otherwise lose an old file.
+  void commit_reproducible();
 
  private:
+  void put_in_place(bool flushes);
   [[noreturn]] void refuse() const;
 
   std::string path_;
   std::string target_;
   std::string temporary_;
+  bool replaces_ = false;
   int descriptor_ = -1;
 };
 

@@ -121,7 +121,7 @@ void Document::save(const std::string& path, const std::map<std::string, std::st
     written = start + value.byte_size();
   }
   if (overflows) file.write(std::string(kAlignment, '\0'));  // XNNPACK reads a little past a tensor's end
-  file.commit();
+  file.commit_reproducible();
 }
 
 }  // namespace kiln::litert

@@ -121,8 +121,8 @@ void save(const Document& document, const std::string& path, bool external_data)
     model = encoder.model(&data.emplace(path + ".data"), std::filesystem::path(path + ".data").filename());
   }
   model.write_to(file);
-  if (data) data->commit();
-  file.commit();
+  if (data) data->commit_reproducible();
+  file.commit_reproducible();
 }
 
 }  // namespace kiln::onnx

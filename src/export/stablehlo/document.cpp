@@ -116,11 +116,11 @@ void Document::save(const std::string& path, const std::map<std::string, std::st
   if (external_data_) {
     AtomicFile data(path + ".safetensors");
     write_safetensors(weights_, data);
-    data.commit();
+    data.commit_reproducible();
   } else if (!weights_.empty()) {
     write_resources(weights_, file);
   }
-  file.commit();
+  file.commit_reproducible();
 }
 
 }  // namespace kiln::stablehlo

@@ -32,7 +32,7 @@ class ProgramWriter {
     AtomicFile file(path);
     file.write(with_header(starts.back()));
     segments_.write(file);
-    file.commit();
+    file.commit_reproducible();
   }
 
  private:
