@@ -1,7 +1,7 @@
 """Kiln's exporters against `torch.onnx.export` and iree-turbine, from the same ExportedProgram.
 
-An export is timed up to a closed .onnx or .mlir file. iree-compile then gets the same flags for both routes, and the
-two files take turns in the same runtime.
+An export is timed up to a closed .onnx or .mlir file. iree-compile then optimises both alike, and the two files
+take turns in the same runtime.
 """
 
 import argparse
@@ -23,6 +23,9 @@ from torchkiln.exporting import onnx_runner
 from torchkiln.exporting.iree_compiler import CompilerOptions, compile_mlir
 
 _COMPILE_SECONDS = 1800
+# The stock route's vit_b_16 needs more stack than IREE gives a worker.
+_STACK_BYTES = 2**20
+_STOCK_FLAGS = ("--iree-input-type=auto", f"--iree-llvmcpu-stack-allocation-limit={_STACK_BYTES // 2}")
 
 
 def _routes(program: Any, folder: Path) -> dict[str, tuple[paired.Work, paired.Work]]:
@@ -80,7 +83,7 @@ def export(folder: Path, options: argparse.Namespace) -> list[str]:
 
 def compile_both(folder: Path, options: argparse.Namespace) -> list[str]:
     """A .vmfb file that is there already is kept."""
-    for source, flags in (("kiln.mlir", ()), ("stock.mlirbc", ("--iree-input-type=auto",))):
+    for source, flags in (("kiln.mlir", ()), ("stock.mlirbc", _STOCK_FLAGS)):
         if not (target := (folder / source).with_suffix(".vmfb")).exists():
             compile_mlir(
                 folder / source, target, CompilerOptions(compile_timeout=_COMPILE_SECONDS, compiler_flags=flags)
@@ -91,7 +94,7 @@ def compile_both(folder: Path, options: argparse.Namespace) -> list[str]:
 def _in_iree(path: Path, threads: int) -> onnx_runner.Session:
     import iree.runtime as runtime
 
-    runtime.flags.parse_flags(f"--task_topology_group_count={threads}")
+    runtime.flags.parse_flags(f"--task_topology_group_count={threads}", f"--task_worker_stack_size={_STACK_BYTES}")
     module = runtime.load_vm_flatbuffer_file(os.fspath(path), driver="local-task" if threads > 1 else "local-sync")
     function = module["main" if path.stem == "stock" else "forward"]
     return lambda inputs: [np.array(function(*inputs).to_host())]
