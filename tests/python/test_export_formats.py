@@ -168,13 +168,30 @@ def test_onnx_names_its_dynamic_sizes_and_keeps_composites_whole(tmp_path):
     assert path.stat().st_size < 4 * 64 * 64 <= (tmp_path / "m.onnx.data").stat().st_size
 
 
+def litert_steps(path):
+    file = litert_schema.ModelT.InitFromPackedBuf(path.read_bytes())
+    names = {number: name for name, number in vars(litert_schema.BuiltinOperator).items() if name.isupper()}
+    return [names[file.operatorCodes[step.opcodeIndex].builtinCode] for step in file.subgraphs[0].operators]
+
+
+def test_a_residual_stream_is_not_transposed_at_each_layer(tmp_path):
+    class Blocks(nn.Sequential):
+        def forward(self, x):
+            x = x.transpose(1, 2)
+            for layer in self:
+                x = x + layer(x.tanh())
+            return x
+
+    model = Blocks(*(nn.Linear(4, 4) for _ in range(4)))
+    written = torchkiln.export(model, (torch.randn(2, 4, 6),), tmp_path / "m.tflite", check=True)
+    assert litert_steps(written.path).count("TRANSPOSE") <= 2  # the stream, and what the first layer reads
+
+
 def test_litert_transposes_only_the_image(tmp_path):
     layers = nn.Conv2d(3, 8, 3, 2, 1), nn.ReLU6(), nn.Conv2d(8, 8, 3, padding=1, groups=8), nn.ReLU(), nn.AvgPool2d(2)
     model = nn.Sequential(*layers, nn.Flatten(), nn.Linear(72, 4))
     torchkiln.export(model, (torch.randn(2, 3, 12, 12),), tmp_path / "m.tflite", check=True)
-    file = litert_schema.ModelT.InitFromPackedBuf((tmp_path / "m.tflite").read_bytes())
-    names = {number: name for name, number in vars(litert_schema.BuiltinOperator).items() if name.isupper()}
-    steps = [names[file.operatorCodes[step.opcodeIndex].builtinCode] for step in file.subgraphs[0].operators]
+    steps = litert_steps(tmp_path / "m.tflite")
     assert " ".join(steps) == "PAD TRANSPOSE CONV_2D DEPTHWISE_CONV_2D AVERAGE_POOL_2D RESHAPE FULLY_CONNECTED"
 
 

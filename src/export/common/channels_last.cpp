@@ -111,6 +111,15 @@ Value in_channels_last(const Rewriting& at) {
   return permute(as_is(Op::Permute, std::vector{layer}, {{"order", last}}), first);
 }
 
+// A linear layer's result, with perhaps a bias and a scale.
+bool is_linear_result(Value x) {
+  const auto is_affine = [](Value y) {
+    return (y.op() == Op::Add || y.op() == Op::Mul) && is_constant_view(y.operand(1));
+  };
+  while (x.op() == Op::Reshape || is_affine(x)) x = x.operand(0);
+  return x.op() == Op::MatMul;
+}
+
 std::optional<Value> sink(const Rewriting& at, int64_t max_reordered) {
   const Op op = at.node.op;
   if (op == Op::Conv || op == Op::ConvTranspose || op == Op::MaxPool || op == Op::AvgPool || op == Op::Resize)
@@ -124,6 +133,9 @@ std::optional<Value> sink(const Rewriting& at, int64_t max_reordered) {
   });
   if (leader == at.operands.end()) return std::nullopt;
   if (op == Op::Reshape) return reshape_under(*leader, at.node.type.shape);
+  // A transformer's residual stream takes the order of its layers, or each of their results would be permuted.
+  const auto leads_too = [&](Value x) { return x.shape() == at.node.type.shape && is_linear_result(x); };
+  if (is_pointwise && !is_only_reshape(*leader) && std::ranges::any_of(at.operands, leads_too)) return std::nullopt;
   const bool takes_any_order =
       is_pointwise || (op >= Op::Sum && op <= Op::CumSum) || (op >= Op::Broadcast && op <= Op::Pad) || op == Op::Take;
   if (!takes_any_order || leader->rank() != at.node.type.rank()) return std::nullopt;
