@@ -3,7 +3,6 @@
 import argparse
 import functools
 import statistics
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -11,8 +10,9 @@ import torch
 import torch.nn.functional as F
 import torchkiln
 import torchvision
-from rounds import cpu_name
+from paired import seconds
 from torch import nn
+from torchkiln._cache import cpu_name
 
 
 class Function(nn.Module):
@@ -54,12 +54,6 @@ def layers() -> dict[str, tuple[Any, ...]]:
         "stft": (spectrogram, normal(1, 160_000)),
         "topk": (lambda x: x.topk(50), normal(4, 50_000)),
     }
-
-
-def seconds(work: Callable[[], Any]) -> float:
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
 
 
 def main() -> None:

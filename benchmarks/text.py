@@ -1,20 +1,18 @@
-"""Kiln against ONNX Runtime on text models in fp32, each loading its own file in a process without PyTorch."""
+"""Kiln against ONNX Runtime on text models in fp32, with dynamic lengths and a KV cache."""
 
 import argparse
 import contextlib
-import functools
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import rounds
+import paired
 import torchkiln
-
-Work = Callable[[], Any]
+from paired import Work
+from torchkiln._cache import cpu_name
 
 ENCODERS = {
     "minilm": "sentence-transformers/all-MiniLM-L6-v2",
@@ -91,14 +89,13 @@ def write_files(name: str, stem: Path) -> None:
         np.savez(stem.with_suffix(".npz"), *expected)
 
 
-def report(label: str, setups: list[Callable[[], Work]], expected: Any, count: int, steps: int = 1) -> None:
-    found = rounds.compete(dict(zip(("Kiln", "ONNX Runtime"), setups, strict=True)), count)
-    for contender, measurement in found.items():
-        if not np.abs(measurement.first_result - expected).max() <= 1e-4 * min(np.abs(expected).max(), 1e3):
+def report(label: str, ours: Work, theirs: Work, expected: Any, count: int, steps: int = 1) -> None:
+    for contender, work in (("Kiln", ours), ("ONNX Runtime", theirs)):
+        if not np.abs(work() - expected).max() <= 1e-4 * min(np.abs(expected).max(), 1e3):
             raise SystemExit(f"{label}: {contender} is wrong")
-    ours, theirs = found.values()
-    times = " | ".join(f"{measurement.milliseconds / steps:.2f} ms" for measurement in (ours, theirs))
-    print(f"| {label} | {rounds.speed_up(ours, [theirs]):.2f} | {times} |", flush=True)
+    *medians, ratio = paired.summary(paired.in_turns(ours, theirs, count))
+    times = " | ".join(f"{1e3 * seconds / steps:.2f} ms" for seconds in medians)
+    print(f"| {label} | {ratio:.2f} | {times} |", flush=True)
 
 
 def first_call_costs(stem: Path, threads: int) -> list[float]:
@@ -118,14 +115,12 @@ def first_call_costs(stem: Path, threads: int) -> list[float]:
 def measure(name: str, stem: Path, threads: int, count: int) -> None:
     expected = list(np.load(stem.with_suffix(".npz")).values())
     if name in DECODERS:
-        decoders: list[Callable[[], Work]] = [functools.partial(f, stem, threads) for f in (kiln_decoder, onnx_decoder)]
-        report(f"{name}, each token", decoders, expected[0], count, NEW_TOKENS)
+        ours, theirs = kiln_decoder(stem, threads), onnx_decoder(stem, threads)
+        report(f"{name}, each token", ours, theirs, expected[0], count, NEW_TOKENS)
         return
     for length, result in zip(LENGTHS, expected, strict=True):
-        setups: list[Callable[[], Work]] = [
-            functools.partial(f, stem, threads, length) for f in (kiln_encoder, onnx_encoder)
-        ]
-        report(f"{name}, {length} tokens", setups, result, count)
+        ours, theirs = kiln_encoder(stem, threads, length), onnx_encoder(stem, threads, length)
+        report(f"{name}, {length} tokens", ours, theirs, result, count)
 
 
 def main() -> None:
@@ -142,7 +137,7 @@ def main() -> None:
             write_files(name, stem)
         if options.rounds == 0:
             return
-        print(f"{rounds.cpu_name()}, batch 1, {options.threads} threads\n")
+        print(f"{cpu_name()}, batch 1, {options.threads} threads\n")
         print("| Model | Speed-up | Kiln | ONNX Runtime |\n|---|--:|--:|--:|")
         for name, stem in stems.items():
             measure(name, stem, options.threads, options.rounds)

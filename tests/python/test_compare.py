@@ -13,7 +13,8 @@ from torchkiln import backends, cli
 from torchkiln.backends.common import sgd_step
 from torchkiln.cli.check import as_numpy
 from torchkiln.cli.first_difference import first_difference
-from torchkiln.comparing import compare, contest, problem
+from torchkiln.comparing import Report, Row, compare, contest, problem, summary
+from torchkiln.comparing.page import save_html
 
 # Each of these takes from ten seconds to minutes.
 SLOW = ("inductor", "inductor_bf16", "aot_inductor", "tvm", "tvm_tuned", "tensorflow", "ncnn", "onnxruntime_int8")
@@ -80,6 +81,15 @@ def test_a_constant_answer_and_a_step_that_does_not_learn_are_wrong(tmp_path):
     assert "a step lowers the loss by" in verdict(timid, posed(True), tmp_path)
 
 
+def test_a_constant_answer_to_whole_numbers_is_wrong_too(tmp_path):
+    def constant(job):
+        results = job.model(*job.inputs)
+        return lambda ids: results
+
+    case = problem.pose(nn.Embedding(5, 3), torchkiln.Method((torch.tensor([[1, 4, 2]]),)), False, None)
+    assert "result 0 differs" in verdict(constant, case, tmp_path)
+
+
 def test_a_wrong_a_crashing_a_hanging_and_a_failing_back_end_are_each_one_row(monkeypatch):
     def hanging(job):
         calls = iter(range(5))  # enough to be checked and warmed up
@@ -107,7 +117,79 @@ def test_a_wrong_a_crashing_a_hanging_and_a_failing_back_end_are_each_one_row(mo
     assert (
         row.error < 1e-5 and row.p10_ms <= row.median_ms <= row.p90_ms and row.file_bytes > 2880 and row.peak_bytes > 0
     )
+    assert (row.peer, row.speed_up_over_peer) == ("eager", row.speed_up)
     assert report["eager"].speed_up == 1 and "timed out" in str(report)
+
+
+def test_files_are_reused_only_for_the_same_model_and_inputs(tmp_path, capsys):
+    source = tmp_path / "nets.py"
+    source.write_text(
+        "import torch\nclass A(torch.nn.Linear):\n    def __init__(self): super().__init__(4, 3)\n"
+        "def B():\n    model = A()\n    model.bias.data += 1\n    return model\n"
+    )
+
+    def prepare(job):
+        def write(folder):
+            time.sleep(0.05)
+            torch.save(job.model(*job.inputs)[0] - job.inputs[0] @ job.model.model.weight.T, folder / "bias")
+
+        bias = torch.load(job.kept_files("biases", ["numpy"], write) / "bias")
+        return lambda x: (x @ job.model.model.weight.T + bias,)
+
+    backends.register_backend("keeps", prepare)
+    names, figures, kept = [f"{source}:{name}" for name in "ABA"], tmp_path / "figures.json", tmp_path / "kept"
+    flags = f"--shape 2,4 --batch-size 5 --backends kiln,keeps --rounds 1 --keep {kept} --json {figures}".split()
+    assert cli.main(["compare", *names, *flags]) == 0
+    shown, found = capsys.readouterr().out, json.loads(figures.read_text())
+    assert shown.count("reused") == 1 and "geometric mean" in shown and len(list(kept.iterdir())) == 2
+    assert [report["inputs"] for report in found["reports"]] == [["float32[5, 4]"]] * 3
+    _, ours, theirs = zip(*(report["rows"] for report in found["reports"]), strict=True)
+    assert [(row["status"], row["reused"]) for row in theirs] == [("ok", False), ("ok", False), ("ok", True)]
+    assert theirs[2]["compile_seconds"] > 0.05 and theirs[2]["file_bytes"] and not any(row["reused"] for row in ours)
+    assert len(found["summaries"][0]["models"]) == 3
+
+
+def test_the_fingerprint_follows_weights_settings_and_inputs():
+    def fingerprint(slope=0.1, weight=1.0, value=1.0):
+        model = nn.Sequential(nn.Linear(1, 1, bias=False), nn.LeakyReLU(slope))
+        model[0].weight.data.fill_(weight)
+        return problem.pose(model, torchkiln.Method((torch.full((1, 1), value),)), False, None).fingerprint()
+
+    assert (
+        len({fingerprint(), fingerprint(), fingerprint(slope=0.2), fingerprint(weight=2), fingerprint(value=2.0)}) == 4
+    )
+
+
+def test_the_summary_takes_the_fastest_right_peer_at_no_lower_precision(tmp_path):
+    def report_of(name, kiln_status):
+        heats = [
+            {"eager": [8, 8, 80], "kiln": [2, 2, 20], "wrong": [1, 1, 1], "onnxruntime_int8": [1, 1, 1]},
+            {"eager": [4, 4, 4], "kiln": [1, 2, 1], "<b>": [3, 3, 2]},
+        ]
+        statuses = {"eager": "ok", "kiln": kiln_status, "wrong": "wrong", "onnxruntime_int8": "ok", "<b>": "ok"}
+        report = Report(name, False, [], 1, "CPU", [Row(*pair) for pair in statuses.items()], heats)
+        known = [backends.Backend(key, "", print, rtol=0.25 if "int8" in key else None) for key in statuses]
+        contest._find_peers(report, known)
+        return report
+
+    reports = [report_of("<script>a", "ok"), report_of("<script>b", "wrong")]
+    assert reports[0].speed_up("onnxruntime_int8", over="<b>") == pytest.approx(6)
+    (found,) = summary.summarize(reports)
+    assert [row[:2] + row[3:4] for row in found.table()] == [
+        ["<script>a", "2.00", "<b>"],
+        ["<script>b", "wrong", ""],
+        ["geometric mean of 1 out of 2", "2.00", ""],
+    ]
+    save_html(reports, tmp_path / "page.html")
+    assert "<script" not in (page := (tmp_path / "page.html").read_text()) and page.count("<b>") == 1
+
+
+def test_seeded_weights_are_not_fetched(monkeypatch):
+    from torchkiln.models import open_model, weights
+
+    monkeypatch.setattr(weights, "_fetched", None)
+    named = open_model("torchvision:shufflenet_v2_x0_5", pretrained=False)
+    assert named.module(*named.example.args).std() > 1e-2
 
 
 def test_the_command_trains_and_a_models_name_stays_text(tmp_path, capsys):

@@ -3,6 +3,8 @@
 import contextlib
 import hashlib
 import importlib.metadata
+import os
+import shutil
 import tempfile
 import time
 from collections.abc import Callable, Sequence
@@ -23,6 +25,11 @@ class Store:
     # What the reused files took to write, back then.
     reused_seconds: float | None = None
 
+    def discard_unfinished(self, pid: int) -> None:
+        """What a process was writing when it was ended."""
+        for folder in self.folder.glob(f".unfinished-{pid}-*"):
+            shutil.rmtree(folder, ignore_errors=True)
+
     def files(self, tool: str, packages: Sequence[str], write: Write) -> Path:
         versions = [importlib.metadata.version(package) for package in ("torch", *packages)]
         key = hashlib.sha256(repr((self.fingerprint, versions, _cache.cpu_name())).encode()).hexdigest()[:32]
@@ -30,7 +37,7 @@ class Store:
         if entry.exists():
             self.reused_seconds = (self.reused_seconds or 0) + float((entry / "seconds").read_text())
             return entry / "files"
-        with tempfile.TemporaryDirectory(prefix=".unfinished-", dir=self.folder) as temporary:
+        with tempfile.TemporaryDirectory(prefix=f".unfinished-{os.getpid()}-", dir=self.folder) as temporary:
             draft = Path(temporary) / "entry"
             (draft / "files").mkdir(parents=True)
             start, reused = time.perf_counter(), self.reused_seconds or 0

@@ -53,7 +53,7 @@ def _int8_file(job: Job) -> Path:
             # The pairing that x86's dot products take.
             activation_type=quantization.QuantType.QUInt8,
             weight_type=quantization.QuantType.QInt8,
-            # Quantising the rest, such as a mask's huge negative values, ruins a transformer.
+            # In a transformer only the products, since a mask's huge values would use up the range.
             op_types_to_quantize=None if _only_convolves(model) else ["Conv", "Gemm", "MatMul"],
         )
 

@@ -138,6 +138,8 @@ class _Contest:
         entry.contender.close()
         self._entries.remove(entry)
         shutil.rmtree(entry.folder, ignore_errors=True)
+        if self._store:
+            self._store.discard_unfinished(entry.contender.pid)
 
     @contextlib.contextmanager
     def _watching(self, entry: _Entry) -> Iterator[None]:

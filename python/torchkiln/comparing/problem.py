@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import hashlib
-import inspect
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +16,7 @@ from torch.utils import _pytree as pytree
 from torchkiln import models
 from torchkiln._arrays import Array
 from torchkiln.capture.tracing import copied_call
+from torchkiln.capture.wrappers import WithLoss
 from torchkiln.cli.check import as_numpy, relative_error
 from torchkiln.errors import Error, InputError
 from torchkiln.example import Method
@@ -50,6 +51,13 @@ class Flat(torch.nn.Module):
         return tuple(leaf for leaf in pytree.tree_leaves(self.model(*args, **kwargs)) if isinstance(leaf, torch.Tensor))
 
 
+def _source_files(model: Any) -> list[Path]:
+    """Of its layers' classes, but for Kiln's own wrappers."""
+    homes = {type(module).__module__ for module in model.modules()}
+    files = [getattr(sys.modules.get(home), "__file__", None) for home in homes if not home.startswith("torchkiln.")]
+    return [Path(file) for file in sorted(filter(None, files)) if Path(file).is_file()]
+
+
 @dataclass
 class Problem:
     model: Flat
@@ -61,19 +69,11 @@ class Problem:
     def fingerprint(self) -> str:
         """Of the model's layers, their source files, its weights and its inputs."""
         digest = hashlib.sha256(repr((self.model, self.learning_rate is None)).encode())
-        sources = set()
         for module in self.model.modules():
             plain = {key: value for key, value in vars(module).items() if isinstance(value, bool | int | float | str)}
             digest.update(repr(sorted(plain.items())).encode())
-            with contextlib.suppress(TypeError, OSError):  # it has no file
-                sources |= (
-                    {inspect.getfile(type(module))}
-                    if type(module).__module__.partition(".")[0] != "torchkiln"
-                    else set()
-                )
-        for source in sorted(sources):
-            with contextlib.suppress(OSError):
-                digest.update(Path(source).read_bytes())
+        for source in _source_files(self.model):
+            digest.update(source.read_bytes())
         for tensor in (*self.model.parameters(), *self.model.buffers(), *self.calls[0]):
             digest.update(repr((tensor.dtype, tensor.shape, tensor.requires_grad)).encode())
             digest.update(tensor.detach().contiguous().reshape(-1).view(torch.uint8).numpy())
@@ -84,11 +84,12 @@ class Problem:
         if any(len(results) != len(wanted) for results, wanted in zip(got, self.expected, strict=True)):
             return np.inf, f"it gives {len(got[0])} results, and eager {len(self.expected[0])}"
         trains = self.learning_rate is not None
-        worst, complaint = 0.0, ""
+        worst, complaint, worst_miss = 0.0, "", 0.0
         for results, wanted in zip(got, self.expected[:1] if trains else self.expected, strict=False):
             for index, (result, expected) in enumerate(zip(results, wanted, strict=True)):
                 error, scale = relative_error(result, expected), np.abs(expected[np.isfinite(expected)]).max(initial=0)
-                if not error <= rtol + atol / (float(scale) or 1):
+                if not (error <= rtol + atol / (float(scale) or 1) or error <= worst_miss):
+                    worst_miss = error
                     complaint = f"result {index} differs from eager's by {error:.2g} of its largest value"
                 worst = max(worst, error)
         if trains and not complaint:
@@ -137,6 +138,22 @@ def _solve(model: Flat, calls: list[tuple[Any, ...]], train: bool) -> Problem:
         return Problem(model, calls, [answer, _answer(own(*second))], rate)
 
 
+def _other_values(inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    """So that a constant answer is wrong. Whole numbers may be indices, so they only change places."""
+    if any(tensor.is_floating_point() for tensor in inputs) or not inputs or inputs[0].dim() == 0:
+        return tuple(tensor * 0.75 if tensor.is_floating_point() else tensor for tensor in inputs)
+    return inputs[0].roll(1, -1), *inputs[1:]
+
+
+def _first_solved(model: Flat, inputs: tuple[Any, ...], train: bool) -> Problem:
+    """A model that refuses other values is called twice with the same ones."""
+    if not train:
+        with contextlib.suppress(InputError), failing_in_pytorch():
+            return _solve(model, [inputs, _other_values(inputs)], train)
+    with failing_in_pytorch():
+        return _solve(model, [inputs, inputs], train)
+
+
 def _without_dropout(model: Any) -> Any:
     model = copy.deepcopy(model)
     for module in model.modules():
@@ -167,16 +184,14 @@ def _open(model: Any, example: Method, train: bool, loss: Any) -> tuple[Any, Met
     return model, example
 
 
-class _WithLoss(torch.nn.Module):
-    """Gives only the loss. It holds no closure, so it can be copied and sent to another process."""
+def _nothing(results: Any) -> tuple[()]:
+    return ()
 
-    def __init__(self, model: Any, loss: Any) -> None:
-        super().__init__()
-        self.model = model
-        self.loss = classifiers.cross_entropy if loss == CLASSIFY else loss
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self.loss(self.model(*args[:-1], **kwargs), args[-1])
+def _only_loss(model: Any, loss: Any) -> Any:
+    if loss != CLASSIFY and not callable(loss):
+        raise InputError(f"loss= must be a function of the model's result and a target, but is {loss!r}.")
+    return WithLoss(model, classifiers.cross_entropy if loss == CLASSIFY else loss, None, _nothing)
 
 
 def pose(model: Any, example: Method, train: bool, loss: Any) -> Problem:
@@ -186,13 +201,10 @@ def pose(model: Any, example: Method, train: bool, loss: Any) -> Problem:
     call = copied_call(example)
     inputs = tuple(leaf for leaf in pytree.tree_leaves(call) if isinstance(leaf, torch.Tensor))
     model = _without_dropout(model) if train else model
-    flat = Flat(model if loss is None else _WithLoss(model, loss), call)
-    others = tuple(tensor * 0.75 if tensor.is_floating_point() else tensor for tensor in inputs)
-    calls = [inputs, inputs if train else others]
+    flat = Flat(model if loss is None else _only_loss(model, loss), call)
     with torch.random.fork_rng(devices=[]):
         before = torch.get_rng_state()
-        with failing_in_pytorch():
-            problem = _solve(flat, calls, train)
+        problem = _first_solved(flat, inputs, train)
         if not torch.equal(before, torch.get_rng_state()):
             raise InputError(
                 "The model draws random numbers, so runtimes cannot be checked against it. Turn dropout off."

@@ -90,12 +90,12 @@ class Contender:
         self._launcher = launcher
         self._timeout = timeout
         self._log = folder / "log.txt"
-        self._pid, self._connection = launcher.start(modules, self._log)
+        self.pid, self._connection = launcher.start(modules, self._log)
         self._exit_code: int | None = None
 
     def _signal(self, number: int) -> None:
         with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._pid, number)
+            os.killpg(self.pid, number)
 
     def _crash(self) -> DroppedOut:
         code = self.close()
@@ -129,6 +129,6 @@ class Contender:
     def close(self) -> int:
         """Gives the process's exit code."""
         if self._exit_code is None:
-            self._exit_code = self._launcher.end(self._pid)
+            self._exit_code = self._launcher.end(self.pid)
             self._connection.close()
         return self._exit_code

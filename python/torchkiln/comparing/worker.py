@@ -4,6 +4,7 @@ import contextlib
 import gc
 import os
 import pickle
+import tempfile
 import time
 import traceback
 from collections.abc import Sequence
@@ -21,7 +22,7 @@ from torchkiln.cli.check import as_numpy
 _TURN_SECONDS = 0.2
 _WARM_UP_CALLS = 3
 _WARM_UP_SECONDS = 2.0
-# After a call this long, another would warm nothing up.
+# After two calls this long, another would warm nothing up.
 _LONG_CALL_SECONDS = 5.0
 
 
@@ -67,7 +68,7 @@ def _prepare(order: dict[str, Any]) -> tuple[Runner, tuple[Any, ...], dict[str, 
         {
             "answers": answers,
             "processes": [os.getpid(), *job.processes],
-            "call_seconds": seconds[-1],
+            "call_seconds": min(seconds),
             "compile_seconds": preparing + seconds[0] + (reused or 0),
             "reused": reused is not None,
             "file_bytes": sum(sizes) if sizes else None,
@@ -88,6 +89,10 @@ def _times(run: Runner, inputs: tuple[Any, ...], seconds: float, most: int = 100
 def _take_orders(connection: Connection) -> None:
     baseline = _memory("VmRSS", [os.getpid()])
     order = connection.recv()
+    # This process is killed, so what libraries unpack must lie where the parent clears up. Python's own choice is
+    # settled first, since Inductor's cache goes by it.
+    tempfile.gettempdir()
+    os.environ["TMPDIR"] = os.fspath(order["folder"])
     torch.set_num_threads(order["threads"])
     torch.set_grad_enabled(False)
     run, inputs, facts = _prepare(order)

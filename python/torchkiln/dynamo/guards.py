@@ -85,7 +85,7 @@ class _SameModel:
 
 
 def _is_own_attribute(module: Any, name: str) -> bool:
-    is_plain = type(module).__getattribute__ is object.__getattribute__
+    is_plain = not any("__getattribute__" in vars(kind) for kind in type(module).__mro__[:-1])
     return is_plain and name in vars(module) and not inspect.isdatadescriptor(getattr(type(module), name, None))
 
 
