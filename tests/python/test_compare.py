@@ -141,7 +141,7 @@ def test_files_are_reused_only_for_the_same_model_and_inputs(tmp_path, capsys):
     flags = f"--shape 2,4 --batch-size 5 --backends kiln,keeps --rounds 1 --keep {kept} --json {figures}".split()
     assert cli.main(["compare", *names, *flags]) == 0
     shown, found = capsys.readouterr().out, json.loads(figures.read_text())
-    assert shown.count("reused") == 1 and "geometric mean" in shown and len(list(kept.iterdir())) == 2
+    assert shown.count("reused:") == 1 and "geometric mean" in shown and len(list(kept.iterdir())) == 2
     assert [report["inputs"] for report in found["reports"]] == [["float32[5, 4]"]] * 3
     _, ours, theirs = zip(*(report["rows"] for report in found["reports"]), strict=True)
     assert [(row["status"], row["reused"]) for row in theirs] == [("ok", False), ("ok", False), ("ok", True)]
