@@ -2,7 +2,7 @@
 
 #include <functional>
 
-#include "kiln/program.h"
+#include "kiln/precision.h"
 #include "kiln/trainer.h"
 
 namespace kiln {
@@ -62,6 +62,8 @@ struct TrainingOptions {
   /// For an optimiser that has already run: its tensors by parameter and PyTorch's key, and each group's updates.
   std::map<std::pair<std::string, std::string>, Tensor> optimizer_state;
   std::vector<int64_t> updates_so_far;
+  /// With bf16, products round their operands where the CPU multiplies bfloat16. The parameters stay float32.
+  Precision precision = Precision::Float32;
 };
 
 /// The methods are forward passes: "step", whose first result is the loss, and optionally "evaluate" and "predict".

@@ -31,6 +31,7 @@ auto without_gil(Work work) {
 }
 
 void bind_program(nb::module_& module);
+void bind_precision(nb::module_& module);
 void bind_compiler(nb::module_& module);
 void bind_trainer(nb::module_& module);
 void bind_model(nb::module_& module);

@@ -39,6 +39,7 @@ void bind_optimizer(nb::module_& module) {
       .def(nb::init<Optimizer>())
       .def_rw("same_in_both_modes", &TrainingOptions::same_in_both_modes)
       .def_rw("loss", &TrainingOptions::loss)
+      .def_rw("precision", &TrainingOptions::precision)
       .def_rw("updates_so_far", &TrainingOptions::updates_so_far)
       .def(
           "add_state",

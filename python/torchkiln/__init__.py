@@ -8,6 +8,7 @@ from torchkiln.errors import BackendError, CaptureError, Error, FileError, Input
 from torchkiln.example import Method
 from torchkiln.exporting import ExportedFile, export
 from torchkiln.generation import generate
+from torchkiln.precision import PrecisionReport
 from torchkiln.program import Program
 from torchkiln.specs import Dim, ProfileStep, TensorSpec
 from torchkiln.structure import Output
@@ -29,6 +30,7 @@ __all__ = [
     "Method",
     "Optimizer",
     "Output",
+    "PrecisionReport",
     "ProfileStep",
     "Program",
     "Report",

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from torchkiln import _core
 from torchkiln._stages import Stages
-from torchkiln.errors import InputError, UnsupportedError
+from torchkiln.errors import InputError
 
 _MAX_THREADS = 256
 
@@ -19,8 +19,7 @@ def run_options(threads: int | None, winograd: bool, low_memory: bool = False) -
 def compile_options(
     run: _core.RunOptions, stages: Stages, precision: str, metadata: Mapping[str, str] | None, seed: int | None
 ) -> _core.CompileOptions:
-    if precision != "fp32":
-        raise UnsupportedError(f"precision is {precision!r}, but this release of Kiln has only 'fp32'.")
+    _core.precision_named(str(precision))
     for key, value in (metadata or {}).items():
         if not (isinstance(key, str) and isinstance(value, str)):
             raise InputError(f"metadata maps strings to strings, but has {key!r}: {value!r}.")

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from torchkiln import _core, _options, models
+from torchkiln import precision as precisions
 from torchkiln._extras import need
 from torchkiln._stages import Stages, log
 from torchkiln.errors import CaptureError, InputError, UnsupportedError
@@ -25,6 +26,7 @@ def compile(
     cache_length: int | None = None,
     threads: int | None = None,
     precision: str = "fp32",
+    calibration: Any = None,
     metadata: Mapping[str, str] | None = None,
     winograd: bool = True,
     low_memory: bool = False,
@@ -44,7 +46,9 @@ def compile(
         cache_length: How many tokens a Hugging Face language model's KV cache holds for `generate`. By default 2048,
             or the model's own limit if that is less; 0 for no cache.
         threads: By default KILN_THREADS, or else the cores that the process may use.
-        precision: Only "fp32".
+        precision: "bf16" or "int8" narrows the weights. The error is logged, and kept as `program.precision_report`.
+        calibration: For "int8", typical batches: each a tensor, a tuple of arguments or a dict of keyword arguments.
+            With them, the layers multiply in 8 bits too.
         metadata: Strings to keep with the program and its file.
         winograd: False keeps a NaN or an infinity from spreading to neighbouring results, at some cost in speed.
         low_memory: True keeps no second, packed copy of the weights, at some cost in speed.
@@ -55,7 +59,17 @@ def compile(
     options = _options.compile_options(
         _options.run_options(threads, winograd, low_memory), stages, precision, metadata, seed
     )
+    precisions.check(precision, calibration)
     example = Method(args, kwargs, dynamic_shapes)
+
+    def at_precision(program: Program) -> Program:
+        if precision == "fp32":
+            return program
+        name = "forward" if "forward" in program.methods else next(iter(program.methods))
+        has_inputs = example.args is not None or example.kwargs is not None
+        given = example if has_inputs else (methods or {}).get(name)
+        return program.with_precision(precision, calibration, example=given, method=name)
+
     models.check_task(model, task)
     is_named = isinstance(model, str) and not models.is_file(model)
     if cache_length is not None and not (is_named or models.is_transformer(model)):
@@ -63,7 +77,7 @@ def compile(
     if models.is_file(model):
         if dynamic_shapes is not None or methods:
             raise InputError(f"'{model}' is already captured, so its shapes and methods cannot be chosen here.")
-        return Program(_core.compile_file(os.fspath(model), options))
+        return at_precision(Program(_core.compile_file(os.fspath(model), options)))
     need("torch", "Compiling a PyTorch model")
 
     has_example = args is not None or kwargs is not None or bool(methods)
@@ -72,7 +86,7 @@ def compile(
         model, example = named.module, example if methods else named.example_or(example)
         methods = {**(methods or {}), **named.methods_to_generate(cache_length)}
         options.metadata = {**named.metadata, **options.metadata}
-    return _compile_module(model, example, methods or {}, options, stages)
+    return at_precision(_compile_module(model, example, methods or {}, options, stages))
 
 
 def _compile_module(

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from torchkiln import _arrays, _core, defaults
+from torchkiln import precision as precisions
 from torchkiln._arrays import Array
 from torchkiln.errors import InputError
 from torchkiln.signature import Signature
@@ -89,6 +90,28 @@ class Program:
     @property
     def weight_bytes(self) -> int:
         return self._core.weight_bytes()
+
+    @property
+    def precision(self) -> str:
+        return _core.precision_of(self._core)
+
+    @property
+    def precision_report(self) -> precisions.PrecisionReport | None:
+        """How far the results were from float32's, if that was measured when the precision was reduced."""
+        return precisions.report_of(self._core)
+
+    def with_precision(
+        self, precision: str, calibration: Any = None, *, example: Any = None, method: str | None = None
+    ) -> "Program":
+        """A new program with narrower weights. `precision` and `calibration` are as for `torchkiln.compile`.
+
+        Args:
+            example: One batch to measure the error on, where there is no calibration.
+            method: The method that the batches are for. By default `forward`, or else the first.
+        """
+        precisions.check(precision, calibration)
+        name = method or ("forward" if "forward" in self.methods else next(iter(self.methods)))
+        return Program(precisions.reduce(self._core, self.method(name).signature, precision, calibration, example))
 
     def graph_text(self) -> str:
         return self._core.graph_text()

@@ -1,5 +1,6 @@
 #include "api/classifier.h"
 #include "api/importing.h"
+#include "api/program_parts.h"
 #include "api/trainer_parts.h"
 #include "autodiff/update.h"
 #include "core/elements.h"
@@ -24,6 +25,9 @@ void add_other_methods(Module& module, const TrainingOptions& training) {
 }
 
 Trainer trainer_of(Module module, const TrainingOptions& training, const CompileOptions& options) {
+  require<UnsupportedError>(training.precision != Precision::Int8,
+                            "int8 is for inference. Train in fp32 or bf16, and reduce the trained program.");
+  detail::set_precision(module, training.precision);
   for (auto& [name, entry] : module.state) {
     std::erase_if(entry.keys, [](const std::string& key) { return key.starts_with(kLossPrefix); });
   }

@@ -4,10 +4,10 @@
 
 #include "api/checkpoint.h"
 #include "api/program_parts.h"
-
 #include "formats/kiln_file.h"
 #include "ir/printer.h"
 #include "ir/verifier.h"
+#include "passes/quantize.h"
 #include "reference/interpreter.h"
 
 namespace kiln {
@@ -17,10 +17,16 @@ engine::Settings detail::settings_for(const RunOptions& options) {
   return {{&kernels::default_instruction_set(), pool}, options.winograd, options.low_memory};
 }
 
+engine::Settings detail::settings_for(const Module& module, engine::Settings settings) {
+  settings.bf16_products = precision_of(module) == Precision::BFloat16;
+  return settings;
+}
+
 Program detail::make_program(Module module, const RunOptions& options) {
   auto parts = std::make_shared<ProgramParts>();
   parts->initial_state = module.state;
-  parts->engine = std::make_shared<const engine::Engine>(std::move(module), settings_for(options));
+  const engine::Settings settings = settings_for(module, settings_for(options));
+  parts->engine = std::make_shared<const engine::Engine>(std::move(module), settings);
   parts->state = parts->engine->adopt(parts->initial_state);
   return Program(parts);
 }
@@ -28,6 +34,7 @@ Program detail::make_program(Module module, const RunOptions& options) {
 Program detail::finish_for_inference(Module module, const RunOptions& options, const StageObserver& observer) {
   module = freeze(std::move(module));
   optimize(module, observer);
+  if (precision_of(module) == Precision::BFloat16) quantize(module, DType::BFloat16);
   return make_program(std::move(module), options);
 }
 

@@ -3,7 +3,7 @@
 #include <mutex>
 
 #include "engine/engine.h"
-#include "kiln/program.h"
+#include "kiln/precision.h"
 #include "passes/passes.h"
 
 namespace kiln::detail {
@@ -18,6 +18,11 @@ struct ProgramParts {
 };
 
 engine::Settings settings_for(const RunOptions& options);
+/// The same settings, at the module's own precision.
+engine::Settings settings_for(const Module& module, engine::Settings settings);
+Precision precision_of(const Module& module);
+void set_precision(Module& module, Precision precision);
+
 Program make_program(Module module, const RunOptions& options);
 /// With the state as it is now.
 Module module_of(const Program& program);

@@ -38,7 +38,8 @@ Training start_training(Checkpoint checkpoint, bool exchanges_gradients, const e
   optimize(module, observer);
   for (const auto& [name, entry] : module.state) checkpoint.module.state.erase(name);
   State changing = module.state;
-  auto engine = std::make_unique<const engine::Engine>(std::move(module), settings);
+  const engine::Settings own = settings_for(module, settings);
+  auto engine = std::make_unique<const engine::Engine>(std::move(module), own);
   engine::StateValues state = engine->adopt(std::move(changing));
   return {std::move(checkpoint), accumulates, std::move(engine), std::move(state)};
 }

@@ -19,7 +19,7 @@ namespace kiln {
 namespace {
 
 // Long enough to bridge a serial step or the gap between two calls from Python; waking costs about 50 us.
-constexpr auto kSpinTime = std::chrono::microseconds(500);
+constexpr auto kSpinTime = std::chrono::microseconds(1000);
 constexpr int kSpinsPerCheck = 256;
 
 void relax() {

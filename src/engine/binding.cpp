@@ -75,6 +75,13 @@ Binding::Binding(const Plan& plan, SymbolValues symbols, const Settings& setting
     steps_.push_back({&step, step.bind({own, symbols, settings, packings}), first_address, own.back().shape});
     scratch_bytes = std::max(scratch_bytes, steps_.back().launch.scratch_bytes);
   }
+  const kernels::Prefetch* upcoming = nullptr;
+  for (size_t i = steps_.size(); i-- > 0;) {
+    BoundStep& bound = steps_[i];
+    bound.upcoming = upcoming;
+    const auto has_bytes = [](const kernels::Prefetch& read) { return read.bytes > 0; };
+    if (std::ranges::any_of(bound.launch.first_reads, has_bytes)) upcoming = bound.launch.first_reads.data();
+  }
   // Every step has its scratch in the same place, where it is likely still in cache.
   scratch_offset_ = layout.size();
   table_offset_ = scratch_offset_ + scratch_bytes;
@@ -103,7 +110,7 @@ std::vector<Tensor> Binding::run(std::span<const Tensor> inputs, std::span<const
   for (const BoundStep& bound : steps_) {
     const Clock::time_point start = times != nullptr ? Clock::now() : Clock::time_point();
     try {
-      bound.launch.run({table + bound.first_address, arena.memory() + scratch_offset_});
+      bound.launch.run({table + bound.first_address, arena.memory() + scratch_offset_, bound.upcoming});
     } catch (const InputError& error) {
       fail<InputError>("{}, {}", error.what(), *bound.step->origin);
     }

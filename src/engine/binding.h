@@ -36,6 +36,7 @@ class Binding {
     Launch launch;
     size_t first_address;
     Sizes shape;
+    const kernels::Prefetch* upcoming = nullptr;
   };
 
   std::vector<BoundStep> steps_;

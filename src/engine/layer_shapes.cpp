@@ -16,6 +16,20 @@ kernels::Contraction matmul_shape(const Array& a, const Array& b, const Array& c
   return shape;
 }
 
+kernels::ConvShape rows_as_convolution(const Array& a, const Array& b) {
+  const int64_t inputs = a.shape.back();
+  const int64_t outputs = b.shape.back();
+  const int64_t rows = a.size() / inputs;
+  return {.batch = 1,
+          .groups = 1,
+          .inputs = inputs,
+          .outputs = outputs,
+          .axes = {{{}, {.input = rows, .output = rows, .x = inputs, .y = outputs}, {.x = inputs, .y = outputs}}},
+          .x_channel = 1,
+          .w_output = b.strides.back(),
+          .w_input = *(b.strides.end() - 2)};
+}
+
 kernels::ConvShape conv_shape(const Attributes& attributes, const Array& x, const Array& weights, const Array& y) {
   const size_t rank = x.shape.size() - 2;
   const Window window = window_of(attributes, rank);

@@ -36,8 +36,8 @@ bool lower_cached_attention(Lowering& lowering, NodeId id) {
   const Graph& graph = lowering.graph();
   const Node& node = graph[id];
   if (node.op != Op::Attention || node.type.dtype != DType::Float32 || node.operands.size() != 4) return false;
-  if (node.attributes.flag("causal") || !is_update(graph[beneath_views(graph, node.operands[1])].op) ||
-      !updates_a_cache(graph))
+  if (node.attributes.flag("causal") || node.attributes.flag("unsafe") ||
+      !is_update(graph[beneath_views(graph, node.operands[1])].op) || !updates_a_cache(graph))
     return false;
   const int last = node.type.rank() - 1;
   Shape scores = node.type.shape;

@@ -5,27 +5,10 @@
 #include "core/random.h"
 #include "engine/movement.h"
 #include "ir/builder.h"
-
 #include "reference/interpreter.h"
 
 namespace kiln::engine {
 namespace {
-
-void lower_concat(Lowering& lowering, NodeId id, const Node& node) {
-  const int64_t axis = node.attributes.integer("axis");
-  std::vector<View> parts;
-  parts.reserve(node.operands.size());
-  for (NodeId operand : node.operands) parts.push_back(lowering.view(operand));
-  const View& longest =
-      *std::ranges::max_element(parts, {}, [&](const View& part) { return part.shape[axis].bounds().max; });
-  const View result = lowering.allocate(node.type, lowering.order_wished_for(id).value_or(lowering.order_of(longest)));
-  Dim start = 0;
-  for (const View& part : parts) {
-    lowering.emit_copy(part, sliced(result, axis, start, part.shape[axis]), id);
-    start = start + part.shape[axis];
-  }
-  lowering.define(id, result);
-}
 
 // Fills the borders one axis at a time, each over the part that the earlier axes left.
 void lower_pad(Lowering& lowering, NodeId id, const Node& node) {
@@ -94,7 +77,7 @@ std::optional<NodeId> only_reader(const Lowering& lowering, NodeId id) {
 bool lower_movement(Lowering& lowering, NodeId id) {
   const Node& node = lowering.graph()[id];
   switch (node.op) {
-    case Op::Concat: lower_concat(lowering, id, node); return true;
+    case Op::Concat: lowering.concatenations().lower(lowering, id); return true;
     case Op::Pad: lower_pad(lowering, id, node); return true;
     case Op::Flip: lower_flip(lowering, id, node); return true;
     case Op::Random: lower_random(lowering, id, node); return true;

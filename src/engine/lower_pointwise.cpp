@@ -38,7 +38,9 @@ class OpenLoop : public OpenStep {
     for (NodeId id : translation.inputs) step.reads.push_back(broadcasted(lowering.view(id), domain_));
     const Sizes order = choose_order(lowering, step.reads, results);
     for (NodeId id : results) {
-      const View result = lowering.allocate(graph[id].type, order);
+      const auto place =
+          ends_formula(graph[id]) ? std::nullopt : lowering.concatenations().claim_place(lowering, id, order);
+      const View result = place ? *place : lowering.allocate(graph[id].type, order);
       lowering.define(id, result);
       step.writes.push_back(broadcasted(result, domain_));
     }
@@ -49,6 +51,7 @@ class OpenLoop : public OpenStep {
     for (int index = 0; index < std::ssize(step.reads); ++index) step.overwritable.push_back(index);
     if (std::ranges::none_of(translation.formula.outputs, &kernels::Formula::Output::sums))
       step.form = StepForm::Elementwise;
+    if (members.size() == 1 && graph[members[0]].op == Op::Sum && step.reads.size() == 1) step.form = StepForm::Sum;
     step.bind = [formula = std::move(translation.formula)](const Site& site) { return bind_loop(formula, site); };
     lowering.emit(std::move(step));
   }

@@ -8,16 +8,15 @@
 namespace kiln::engine {
 namespace {
 
-// A launch that calls `row(frame, offset, length)` for each row of a dense array.
-template <class Row>
-Launch launch_rows(std::string kernel, const Site& site, size_t axis, double flops_per_element, Row row) {
+// A launch that calls `some(micro, frame, offset, rows, length)` over the rows of a dense array.
+template <class Some>
+Launch launch_rows(std::string kernel, const Site& site, size_t axis, double flops_per_element, Some some) {
   const int64_t length = site[0].shape[axis];
   const int64_t rows = site[0].size() / length;
   const double flops = flops_per_element * static_cast<double>(site[0].size());
   const auto run = [=, machine = site.machine()](const Frame& frame) {
-    machine.split(rows, flops / machine.micro->lanes + 50.0 * static_cast<double>(rows), [&](Range range, int) {
-      for (int64_t index = range.begin; index < range.end; ++index) row(*machine.micro, frame, index * length, length);
-    });
+    machine.split(rows, flops / machine.micro->lanes + 50.0 * static_cast<double>(rows),
+                  [&](Range range, int) { some(*machine.micro, frame, range.begin * length, range.size(), length); });
   };
   return {std::move(kernel), run, 0, flops};
 }
@@ -32,40 +31,47 @@ void lower_softmax(Lowering& lowering, NodeId id, const Node& node) {
   const Sizes order = order_for_rows(lowering, node.operands[0], axis);
   SoftmaxKind kind = node.attributes.flag("safe") ? SoftmaxKind::Safe : SoftmaxKind::Plain;
   if (node.op == Op::LogSoftmax) kind = SoftmaxKind::Log;
-  const auto row = [kind](const kernels::Microkernels& micro, const Frame& frame, int64_t offset, int64_t length) {
-    micro.softmax_row({frame.at(0) + offset, frame.at(1) + offset, length, kind});
+  const auto some = [kind](const kernels::Microkernels& micro, const Frame& frame, int64_t offset, int64_t rows,
+                           int64_t length) {
+    for (; rows > 0; --rows, offset += length)
+      micro.softmax_row({frame.at(0) + offset, frame.at(1) + offset, length, kind});
   };
   lowering.emit(id, {lowering.dense(node.operands[0], order)}, {lowering.allocate(node.type, order)},
-                [=](const Site& site) { return launch_rows("softmax_rows", site, axis, 16, row); }, {0});
+                [=](const Site& site) { return launch_rows("softmax_rows", site, axis, 16, some); }, {0});
 }
 
 void lower_layer_norm(Lowering& lowering, NodeId id, const Node& node) {
   const int axis = node.type.rank() - 1;
   const Sizes order = order_for_rows(lowering, node.operands[0], axis);
-  const auto row = [epsilon = static_cast<float>(node.attributes.real("epsilon"))](
-                       const kernels::Microkernels& micro, const Frame& frame, int64_t offset, int64_t length) {
-    micro.layer_norm_row({frame.at(0) + offset, frame.at(1), frame.at(2), frame.at(3) + offset, length, epsilon});
+  const auto some = [epsilon = static_cast<float>(node.attributes.real("epsilon"))](const kernels::Microkernels& micro,
+                                                                                    const Frame& frame, int64_t offset,
+                                                                                    int64_t rows, int64_t length) {
+    micro.layer_norm_rows(
+        {frame.at(0) + offset, frame.at(1), frame.at(2), frame.at(3) + offset, rows, length, epsilon});
   };
   lowering.emit(id,
                 {lowering.dense(node.operands[0], order), lowering.dense(node.operands[1], {0}),
                  lowering.dense(node.operands[2], {0})},
                 {lowering.allocate(node.type, order)},
-                [=](const Site& site) { return launch_rows("layer_norm_rows", site, axis, 8, row); }, {0});
+                [=](const Site& site) { return launch_rows("layer_norm_rows", site, axis, 8, some); }, {0});
 }
 
 void lower_layer_norm_gradient(Lowering& lowering, NodeId id, const Node& node) {
   const int axis = node.type.rank() - 1;
   const Sizes order = order_for_rows(lowering, node.operands[0], axis);
-  const auto row = [epsilon = static_cast<float>(node.attributes.real("epsilon"))](
-                       const kernels::Microkernels& micro, const Frame& frame, int64_t offset, int64_t length) {
-    micro.layer_norm_gradient_row(
-        {frame.at(0) + offset, frame.at(1), frame.at(2) + offset, frame.at(3) + offset, length, epsilon});
+  const auto some = [epsilon = static_cast<float>(node.attributes.real("epsilon"))](const kernels::Microkernels& micro,
+                                                                                    const Frame& frame, int64_t offset,
+                                                                                    int64_t rows, int64_t length) {
+    for (; rows > 0; --rows, offset += length)
+      micro.layer_norm_gradient_row(
+          {frame.at(0) + offset, frame.at(1), frame.at(2) + offset, frame.at(3) + offset, length, epsilon});
   };
   lowering.emit(id,
                 {lowering.dense(node.operands[0], order), lowering.dense(node.operands[1], {0}),
                  lowering.dense(node.operands[2], order)},
                 {lowering.allocate(node.type, order)},
-                [=](const Site& site) { return launch_rows("layer_norm_gradient_rows", site, axis, 14, row); }, {0, 2});
+                [=](const Site& site) { return launch_rows("layer_norm_gradient_rows", site, axis, 14, some); },
+                {0, 2});
 }
 
 kernels::MatrixStack stack_of(const Array& array) {
@@ -85,7 +91,8 @@ kernels::AttentionShape attention_shape(const Node& node, const Site& site, bool
           .key = stack_of(site[1]),
           .value = stack_of(site[2]),
           .mask = masked ? stack_of(site[3]) : kernels::MatrixStack(),
-          .result = stack_of(site[masked ? 4 : 3])};
+          .result = stack_of(site[masked ? 4 : 3]),
+          .safe = !node.attributes.flag("unsafe")};
 }
 
 View mask_of(Lowering& lowering, const Node& node, NodeId mask) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "engine/fused_blocks.h"
 #include "engine/fused_updates.h"
 #include "engine/movement.h"
 #include "engine/sharing.h"
@@ -23,7 +24,12 @@ Launch bind_copy(const Site& site) {
 }  // namespace
 
 Lowering::Lowering(const Graph& graph, const StateSlots& state)
-    : graph_(graph), state_(state), uses_(graph.use_counts()), last_user_(graph.size(), -1), values_(graph.size()) {
+    : graph_(graph),
+      state_(state),
+      uses_(graph.use_counts()),
+      last_user_(graph.size(), -1),
+      values_(graph.size()),
+      concatenations_(graph) {
   for (NodeId id = 0; id < graph.size(); ++id) {
     for (NodeId operand : graph[id].operands) last_user_[operand] = id;
   }
@@ -115,7 +121,7 @@ View Lowering::dense(NodeId id, const Sizes& order) {
   if (is_dense(current, order)) return current;
   View result = allocate(graph_[id].type, order);
   emit_copy(current, result, id);
-  if (plan_.buffers[current.buffer].storage != Storage::Constant) define(id, result);
+  if (!is_constant(current)) define(id, result);
   return result;
 }
 
@@ -264,6 +270,7 @@ Plan Lowering::run() {
   deliver_outputs();
   store_results();
   fuse_updates(plan_);
+  fuse_blocks(plan_);
   overwrite_dead_inputs(plan_);
   return std::move(plan_);
 }

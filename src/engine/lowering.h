@@ -3,6 +3,7 @@
 #include <memory>
 #include <optional>
 
+#include "engine/concatenations.h"
 #include "engine/views.h"
 
 namespace kiln::engine {
@@ -46,6 +47,9 @@ class Lowering {
   /// The order in which a node is best made so that a later reshape of it needs no copy, if there is such a reshape.
   std::optional<Sizes> order_wished_for(NodeId id) const;
 
+  bool is_constant(const View& view) const { return plan_.buffers[view.buffer].storage == Storage::Constant; }
+  Concatenations& concatenations() { return concatenations_; }
+
   View allocate(const Type& type, const Sizes& order);
   void define(NodeId id, View view);
   void emit(Step step) { plan_.steps.push_back(std::move(step)); }
@@ -82,6 +86,7 @@ class Lowering {
   std::vector<int> uses_;
   std::vector<NodeId> last_user_;
   std::vector<Lowered> values_;
+  Concatenations concatenations_;
   std::map<NodeId, const StateSlot*> stored_;
   std::map<int, View> state_views_;
   std::vector<NodeId> open_stores_;

@@ -13,7 +13,7 @@ class Packings {
  public:
   bool is_finite(const Tensor& constant);
   /// `role` names whatever else decides how the layer reads these weights.
-  const float* packed(const Array& weights, const std::string& role, const kernels::Layer& layer);
+  const float* packed(const Array& weights, const std::string& role, const kernels::Packer& packer);
 
  private:
   std::mutex mutex_;

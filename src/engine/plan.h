@@ -45,6 +45,8 @@ struct Array {
 struct Frame {
   void* const* arrays;
   std::byte* scratch;
+  /// The next layer's `first_reads`, or null.
+  const kernels::Prefetch* upcoming = nullptr;
 
   template <class T = float>
   T* at(size_t index) const {
@@ -58,12 +60,16 @@ struct Launch {
   std::function<void(const Frame&)> run;
   int64_t scratch_bytes = 0;
   double flops = 0;
+  /// The weights that each thread starts on, which the layer before asks for. May be empty.
+  std::vector<kernels::Prefetch> first_reads;
 };
 
 struct Settings {
   kernels::Machine machine;
   bool winograd = true;
   bool low_memory = false;
+  /// Whether products may round their operands to bfloat16.
+  bool bf16_products = false;
 };
 
 class Packings;
@@ -79,8 +85,11 @@ struct Site {
   const kernels::Machine& machine() const { return settings.machine; }
 };
 
-/// What `fuse_updates` needs to know of a step: a bare matrix product, a loop with no sums, or neither.
-enum class StepForm : uint8_t { Other, Product, Elementwise };
+/// What the passes that join steps need to know of one: a bare matrix product, a loop with no sums, a bare sum, or none
+/// of these.
+enum class StepForm : uint8_t { Other, Product, Elementwise, Sum };
+
+struct LayerStep;
 
 struct Step {
   /// The operators that it performs, such as "conv+add+clamp".
@@ -94,6 +103,8 @@ struct Step {
   /// Whether the data can make it refuse the call. No state is written before the last such step.
   bool can_refuse = false;
   StepForm form = StepForm::Other;
+  /// For a convolution or matrix product.
+  std::shared_ptr<const LayerStep> layer;
 };
 
 struct Plan {

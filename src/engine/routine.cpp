@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "engine/caches.h"
+#include "engine/rewrites.h"
 #include "ir/control.h"
 #include "ir/verifier.h"
 #include "passes/passes.h"
@@ -19,8 +20,13 @@ Graph prepare(const Graph& graph) {
   const auto stays = [](const Node& node) {
     return is_control(node.op) || node.op == Op::ScatterReduce || runs_whole(node);
   };
-  const Graph expanded = expand_composites(graph, stays);
-  return remove_dead_nodes(share_grouped_heads(fold_constants(simplify(expanded))));
+  const auto hoist = [](const Graph& from) { return hoist_over_views(from, true); };
+  Graph result = expand_composites(graph, stays);
+  for (const auto pass : {simplify, find_attention, normalize_groups_by_channel, move_gates_into_weights, simplify,
+                          +hoist, simplify, fold_constants, share_grouped_heads}) {
+    result = remove_dead_nodes(pass(result));
+  }
+  return result;
 }
 
 // The module's own passes stop at a subgraph, whose weights were only its inputs then.

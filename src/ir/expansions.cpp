@@ -28,7 +28,7 @@ Value attention_scores(std::span<const Value> operands, const Attributes& attrib
 }
 
 Value attention_weights(std::span<const Value> operands, const Attributes& attributes) {
-  return along(Op::Softmax, attention_scores(operands, attributes), -1, {{"safe", flag(true)}});
+  return along(Op::Softmax, attention_scores(operands, attributes), -1, {{"safe", flag(!attributes.flag("unsafe"))}});
 }
 
 Value attention_score_gradient(std::span<const Value> operands, const Attributes& attributes) {

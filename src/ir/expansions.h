@@ -26,8 +26,9 @@ using Expansion = Value(std::span<const Value> operands, const Attributes& attri
 
 Expansion clamp, silu, gelu, gelu_tanh, hardswish, softmax, log_softmax, layer_norm, normalize, attention;
 Expansion silu_slope, gelu_slope, layer_norm_grad, attention_grad, scatter_reduce;
-Expansion resize;  // resize.cpp
-Expansion cond;    // control.cpp
+Expansion resize;                            // resize.cpp
+Expansion cond;                              // control.cpp
+Expansion quantized_matmul, quantized_conv;  // quantized.cpp
 
 }  // namespace expansions
 }  // namespace kiln

@@ -118,7 +118,7 @@ constexpr OpInfo kOps[] = {
     {Op::LayerNorm, "layer_norm", Other, 3, 3, rules::layer_norm, expansions::layer_norm},
     // (x, mean, 1 / deviation, weight, bias): the statistics are x's own, and its gradient accounts for them
     {Op::Normalize, "normalize", Other, 5, 5, rules::normalize, expansions::normalize},
-    // (query, key, value, optional additive mask; scale, causal)
+    // (query, key, value, optional additive mask; scale, causal, unsafe): `unsafe` is softmax's `safe`, negated
     {Op::Attention, "attention", Other, 3, 4, rules::attention, expansions::attention},
     // (x; mode, size, scales, align_corners): a scale of 0 stands for the ratio of the sizes
     {Op::Resize, "resize", Other, 1, 1, rules::resize, expansions::resize},
@@ -141,6 +141,11 @@ constexpr OpInfo kOps[] = {
     // (truth, operands...; then, else, of, dtype, shape, finds): `finds` lists the axes that give new symbols values
     {Op::Cond, "cond", Other, 1, kAny, rules::cond, expansions::cond},
     {Op::While, "while", Other, 1, kAny, rules::loop},  // (operands...; test, body, carried, of, dtype, shape)
+
+    // (x, int8 or bfloat16 weights, optional scale for each output channel, optional factor for each input channel; as
+    // matmul or conv, least): with factors, x times them is first rounded to the 256 whole numbers from `least` up
+    {Op::QuantizedMatMul, "quantized_matmul", Other, 2, 4, rules::quantized_matmul, expansions::quantized_matmul},
+    {Op::QuantizedConv, "quantized_conv", Other, 2, 4, rules::quantized_conv, expansions::quantized_conv},
 };
 
 constexpr bool follows_enum_order() {

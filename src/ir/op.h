@@ -22,7 +22,7 @@ enum class Op : uint8_t {
   MatMul, Conv, ConvTranspose, ConvWeightGrad, MaxPool, MaxPoolIndex, MaxPoolGrad, AvgPool, AvgPoolGrad,
   Clamp, Silu, Gelu, GeluTanh, HardSwish, Softmax, LogSoftmax, LayerNorm, Normalize, Attention, Resize,
   SiluSlope, GeluSlope, LayerNormGrad, AttentionGrad,
-  ScatterReduce, Suppress, Measure, Cond, While,
+  ScatterReduce, Suppress, Measure, Cond, While, QuantizedMatMul, QuantizedConv,
 };
 // clang-format on
 

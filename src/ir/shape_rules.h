@@ -26,6 +26,9 @@ Rule matmul, conv, conv_transpose, conv_weight_grad;
 Rule max_pool, max_pool_index, max_pool_grad, avg_pool, avg_pool_grad;
 Rule softmax, layer_norm, normalize, attention, resize, layer_norm_grad, attention_grad;
 
+// quantized.cpp
+Rule quantized_matmul, quantized_conv;
+
 template <class... Args>
 void expect(bool condition, detail::Pattern<Args...> pattern, const Args&... arguments) {
   require<ShapeError, Args...>(condition, pattern, arguments...);

@@ -1,11 +1,19 @@
 #include "kernels/attention.h"
 
-#include <numeric>
-
 #include "core/strides.h"
 
 namespace kiln::kernels {
 namespace {
+
+// A strip's scores stay in L1.
+constexpr int64_t kStripScores = 5000;
+
+// Some rows of a matrix, if they are contiguous.
+Prefetch source_of(Pixels<const float> matrix, Range rows, int64_t columns) {
+  if (matrix.column_stride != 1) return {};
+  return {matrix.first + rows.begin * matrix.row_stride, columns * kFloatBytes, rows.size(),
+          matrix.row_stride * kFloatBytes};
+}
 
 template <class T>
 Pixels<T> transposed(Pixels<T> matrix) {
@@ -19,7 +27,8 @@ Attention::Attention(AttentionShape shape, const Machine& machine)
       machine_(machine),
       heads_(element_count(shape_.batch)),
       weight_stride_(round_up(shape_.keys, kMaxLanes) | kMaxLanes),
-      strip_rows_(4 * int64_t{machine.micro->tile_rows}),  // small enough that a strip's scores stay in L1
+      strip_rows_(std::clamp<int64_t>(kStripScores / weight_stride_ / machine.micro->tile_rows, 4, 16) *
+                  machine.micro->tile_rows),
       keys_(scratch_.add(shape_.depth * weight_stride_, machine.threads())),
       values_(scratch_.add(weight_stride_ * round_up(shape_.value_depth, kMaxLanes), machine.threads())),
       weights_(scratch_.add(strip_rows_ * weight_stride_, machine.threads())),
@@ -41,8 +50,9 @@ Attention::Packed Attention::pack(Pixels<const float> matrix, int64_t depth, int
 }
 
 void Attention::multiply(Pixels<const float> a, int64_t rows, const Packed& b, int64_t depth, int64_t columns,
-                         Rows<float> c, bool accumulate) const {
+                         Rows<float> c, bool accumulate, Prefetch ahead) const {
   for (int64_t panel = 0; rows > 0 && panel < b.panels.count() && b.panels.first(panel) < columns; ++panel) {
+    const Range pieces = share(ahead.count, b.panels.count(), panel);
     machine_.micro->multiply_panel({.rows = rows,
                                     .columns = b.panels.columns(panel),
                                     .a = {a.first, a.row_stride},
@@ -54,16 +64,18 @@ void Attention::multiply(Pixels<const float> a, int64_t rows, const Packed& b, i
                                     .b_stride = b.panels.padded(panel),
                                     .c = {c.first + b.panels.first(panel), c.stride},
                                     .accumulate = accumulate,
+                                    .next_b = {static_cast<const char*>(ahead.first) + pieces.begin * ahead.stride,
+                                               ahead.bytes, pieces.size(), ahead.stride},
                                     .c_is_near = c.stride == weight_stride_});
   }
 }
 
 int64_t Attention::weigh(const AttentionCall& call, int64_t head, Range queries, const Packed& keys, float* weights,
-                         float* factors) const {
+                         float* factors, Prefetch ahead) const {
   const int64_t first_seen = shape_.causal ? queries.begin + 1 : shape_.keys;
   const int64_t seen = shape_.causal ? std::min(queries.end, shape_.keys) : shape_.keys;
   multiply(matrix_of(call.query, shape_.query, head, queries.begin), queries.size(), keys, shape_.depth, seen,
-           {weights, weight_stride_});
+           {weights, weight_stride_}, false, ahead);
   const float* mask = call.mask != nullptr ? matrix_of(call.mask, shape_.mask, head, queries.begin).first : nullptr;
   machine_.micro->exponentiate_scores({{weights, weight_stride_},
                                        {mask, shape_.mask.row},
@@ -71,37 +83,52 @@ int64_t Attention::weigh(const AttentionCall& call, int64_t head, Range queries,
                                        first_seen,
                                        shape_.keys,
                                        shape_.scale,
-                                       factors});
+                                       factors,
+                                       shape_.safe});
   return seen;
 }
 
-void Attention::scale_rows(Rows<float> rows, const float* factors, int64_t count, int64_t columns) const {
-  for (int64_t i = 0; i < count; ++i) {
-    machine_.micro->finish_scaled_row(rows.first + i * rows.stride, factors[i], rows.first + i * rows.stride, columns,
-                                      {});
+// Meanwhile it asks for its own next queries, and for the next head's keys and values.
+void Attention::run_head(const AttentionCall& call, int64_t head, Range strips, bool has_next, int slot) const {
+  const Packed keys =
+      pack(transposed(matrix_of(call.key, shape_.key, head)), shape_.depth, shape_.keys, keys_.in(call.scratch, slot));
+  const Packed values =
+      pack(matrix_of(call.value, shape_.value, head), shape_.keys, shape_.value_depth, values_.in(call.scratch, slot));
+  const int64_t next = has_next ? head + 1 : head;
+  const Pixels<const float> next_keys = matrix_of(call.key, shape_.key, next);
+  const Pixels<const float> next_values = matrix_of(call.value, shape_.value, next);
+  const Pixels<float> result = matrix_of(call.result, shape_.result, head);
+  float* weights = weights_.in(call.scratch, slot);
+  float* factors = factors_.in(call.scratch, slot);
+  for (int64_t number = strips.begin; number < strips.end; ++number) {
+    const Range strip{number * strip_rows_, std::min((number + 1) * strip_rows_, shape_.queries)};
+    const Range ahead = has_next ? share(shape_.keys, strips.size(), number - strips.begin) : Range();
+    const int64_t seen = weigh(call, head, strip, keys, weights, factors, source_of(next_keys, ahead, shape_.depth));
+    const bool is_last = number + 1 == strips.end;
+    const Pixels<const float> queries =
+        matrix_of(call.query, shape_.query, is_last ? next : head, is_last ? 0 : strip.end);
+    for (int64_t row = 0; queries.column_stride == 1 && row < std::min(strip_rows_, shape_.queries); ++row) {
+      for (int64_t at = 0; at < shape_.depth; at += kMaxLanes)
+        __builtin_prefetch(queries.first + row * queries.row_stride + at, 0, 2);
+    }
+    const Rows<float> results{result.first + strip.begin * result.row_stride, result.row_stride};
+    multiply({weights, weight_stride_, 1}, strip.size(), values, seen, shape_.value_depth, results, false,
+             source_of(next_values, ahead, shape_.value_depth));
+    machine_.micro->scale_rows(results, strip.size(), shape_.value_depth, factors);
   }
 }
 
 void Attention::run(const AttentionCall& call) const {
-  // Heads are cut only as far as it takes to deal them evenly, since each piece packs the keys and values again.
+  // Tasks are few, since a head that two share has its keys and values packed twice.
   const int64_t threads = machine_.threads();
-  const int64_t pieces =
-      heads_ >= 8 * threads ? 1 : std::min(threads / std::gcd(heads_, threads), divide_up(shape_.queries, strip_rows_));
-  machine_.pool.run(heads_ * pieces, [&](int64_t task, int slot) {
-    const int64_t head = task / pieces;
-    const Range piece = share(shape_.queries, pieces, task % pieces);
-    const Packed keys = pack(transposed(matrix_of(call.key, shape_.key, head)), shape_.depth, shape_.keys,
-                             keys_.in(call.scratch, slot));
-    const Packed values = pack(matrix_of(call.value, shape_.value, head), shape_.keys, shape_.value_depth,
-                               values_.in(call.scratch, slot));
-    float* weights = weights_.in(call.scratch, slot);
-    for (int64_t first = piece.begin; first < piece.end; first += strip_rows_) {
-      const Range strip{first, std::min(first + strip_rows_, piece.end)};
-      float* factors = factors_.in(call.scratch, slot);
-      const int64_t seen = weigh(call, head, strip, keys, weights, factors);
-      const Rows<float> results{matrix_of(call.result, shape_.result, head, first).first, shape_.result.row};
-      multiply({weights, weight_stride_, 1}, strip.size(), values, seen, shape_.value_depth, results);
-      scale_rows(results, factors, strip.size(), shape_.value_depth);
+  const int64_t strips = divide_up(shape_.queries, strip_rows_);
+  const int64_t tasks = std::min(heads_ * strips, heads_ >= 16 * threads ? 4 * threads : threads);
+  machine_.pool.run(tasks, [&](int64_t task, int slot) {
+    const Range own = share(heads_ * strips, tasks, task);
+    for (int64_t head = own.begin / strips; head * strips < own.end; ++head) {
+      const int64_t first = head * strips;
+      run_head(call, head, {std::max(own.begin, first) - first, std::min(own.end - first, strips)},
+               first + strips < own.end, slot);
     }
   });
 }
@@ -137,7 +164,7 @@ void AttentionGradient::run(const AttentionCall& call, const std::array<float*, 
       const int64_t rows = block.size();
       const Pixels<const float> incoming = matrix_of<const float>(call.result, shape_.result, head, block.begin);
       const int64_t seen = weigh(call, head, block, key_columns, weights, area(factors_));
-      scale_rows({weights, weight_stride_}, area(factors_), rows, seen);
+      machine_.micro->scale_rows({weights, weight_stride_}, rows, seen, area(factors_));
       multiply(incoming, rows, value_columns, shape_.value_depth, seen, {scores, weight_stride_});
       for (int64_t at = 0; at < rows * weight_stride_; at += weight_stride_) {
         machine_.micro->softmax_gradient_row(weights + at, scores + at, seen, shape_.scale);

@@ -24,6 +24,8 @@ struct AttentionShape {
   bool causal;
   /// The columns of the mask and of the result are contiguous.
   MatrixStack query, key, value, mask, result;
+  /// Whether a query whose scores are all -inf gets zeros, and not NaN.
+  bool safe = true;
 };
 
 struct AttentionCall {
@@ -55,12 +57,12 @@ class Attention {
   Pixels<T> matrix_of(T* first, const MatrixStack& stack, int64_t head, int64_t row = 0) const;
   Packed pack(Pixels<const float> matrix, int64_t depth, int64_t columns, float* to) const;
   void multiply(Pixels<const float> a, int64_t rows, const Packed& b, int64_t depth, int64_t columns, Rows<float> c,
-                bool accumulate = false) const;
+                bool accumulate = false, Prefetch ahead = {}) const;
   /// Fills `weights` with the probabilities of some queries, each row still to be scaled by its one of `factors`.
   /// Returns how many keys any of them sees.
   int64_t weigh(const AttentionCall& call, int64_t head, Range queries, const Packed& keys, float* weights,
-                float* factors) const;
-  void scale_rows(Rows<float> rows, const float* factors, int64_t count, int64_t columns) const;
+                float* factors, Prefetch ahead = {}) const;
+  void run_head(const AttentionCall& call, int64_t head, Range strips, bool has_next, int slot) const;
 
   AttentionShape shape_;
   Machine machine_;

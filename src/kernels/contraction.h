@@ -38,6 +38,24 @@ class Walk {
   int64_t step() const { return strides_.back(); }
   bool is_linear() const { return sizes_.size() == 1; }
 
+  /// Calls `body(first, count)` for each stretch of the innermost loop within `range`.
+  template <class Body>
+  void each_run(Range range, const Body& body) const {
+    for (int64_t first = range.begin; first < range.end;) {
+      const int64_t count = std::min(range.end - first, run() - first % run());
+      body(first, count);
+      first += count;
+    }
+  }
+
+  /// These positions as the rows of `matrix`. `table` must have room for their offsets.
+  template <class T>
+  Rows<T> rows(T* matrix, Range range, int64_t* table) const {
+    if (is_linear()) return {matrix + range.begin * step(), step()};
+    list(range, table);
+    return {matrix, 0, table};
+  }
+
  private:
   Sizes sizes_;
   Sizes strides_;
@@ -45,6 +63,10 @@ class Walk {
 };
 
 std::unique_ptr<Layer> plan_contraction(const Contraction& shape, const LayerOptions& options, const Machine& machine);
+
+std::unique_ptr<Layer> plan_gemm(const Contraction& shape, const LayerOptions& options, const Machine& machine);
+/// Its operands are words of integers, and its weights are packed.
+std::unique_ptr<Layer> plan_integer_gemm(const Contraction& shape, const Machine& machine);
 
 /// Null unless the contraction is one row times a matrix that can be streamed, or a column times a long row.
 std::unique_ptr<Layer> plan_row_product(const Contraction& shape, const LayerOptions& options, const Machine& machine);

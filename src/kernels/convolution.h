@@ -6,6 +6,9 @@
 
 namespace kiln::kernels {
 
+/// An input with no more channels than this is an image, and is read as it lies.
+constexpr int64_t kFewChannels = 4;
+
 /// One spatial axis of a convolution: result `i` reads input `i * stride + tap * dilation - pad`, or zero outside.
 /// `x`, `w` and `y` are its strides in the input, the weights and the result.
 struct ConvAxis {
@@ -42,9 +45,13 @@ struct ConvShape {
 
   const ConvAxis& height() const { return axes[1]; }
   const ConvAxis& width() const { return axes[2]; }
+  int64_t taps() const { return axes[0].taps * axes[1].taps * axes[2].taps; }
   bool is_planar() const { return axes[0].output == 1 && axes[0].taps == 1 && axes[0].pad == 0; }
   bool is_depthwise() const { return inputs == 1 && outputs == 1 && groups > 1 && is_planar() && x_channel == 1; }
 };
+
+/// The loops of a convolution that has no padding.
+Contraction as_contraction(const ConvShape& shape);
 
 /// Chooses among direct, depthwise and Winograd convolution.
 std::unique_ptr<Layer> plan_convolution(const ConvShape& shape, const LayerOptions& options, const Machine& machine);
@@ -54,6 +61,15 @@ std::unique_ptr<Layer> plan_convolution(const ConvShape& shape, const LayerOptio
 std::unique_ptr<Layer> plan_transposed_convolution(const ConvShape& shape, const LayerOptions& options,
                                                    const Machine& machine);
 
+/// Over weights that are whole numbers of 8 bits, and inputs that are rounded to the 256 from `least` up. A NaN among
+/// the inputs makes every result NaN.
+std::unique_ptr<Layer> plan_integer_convolution(const ConvShape& shape, int least, const Machine& machine);
+
+/// Null unless the groups are so narrow that the depthwise kernel, which fills a vector with several, should run them.
+std::unique_ptr<Layer> plan_narrow_groups(const ConvShape& shape, const LayerOptions& options, const Machine& machine);
+/// The row of a depthwise result with this number, counted across the batch.
+DepthwiseRow depthwise_row_at(const ConvShape& shape, const LayerCall& call, Pixels<const float> weights,
+                              int64_t index);
 std::unique_ptr<Layer> plan_depthwise(const ConvShape& shape, const LayerOptions& options, const Machine& machine);
 
 /// The Winograd variant that should beat direct convolution, or null.
@@ -68,23 +84,5 @@ std::unique_ptr<Layer> plan_weight_gradient(const ConvShape& shape, const LayerO
 std::unique_ptr<Layer> plan_depthwise_weight_gradient(const ConvShape& shape, const Machine& machine);
 std::unique_ptr<Layer> plan_winograd_weight_gradient(const ConvShape& shape, const WinogradKernels& variant,
                                                      const Machine& machine);
-
-/// A channels-last copy of a convolution's input with its padding written out, so that a window is plain offsets.
-class PaddedInput {
- public:
-  PaddedInput(const ConvShape& shape, const Machine& machine);
-
-  /// The convolution as it reads the copy, or the original where no copy is needed.
-  const ConvShape& shape() const { return padded_; }
-  int64_t floats() const { return needed_ ? padded_.batch * padded_.x_batch : 0; }
-  /// Returns the input to read.
-  const float* prepare(const float* x, float* copy) const;
-
- private:
-  Machine machine_;
-  ConvShape source_;
-  ConvShape padded_;
-  bool needed_;
-};
 
 }  // namespace kiln::kernels

@@ -2,6 +2,8 @@
 
 #include <numeric>
 
+#include "kernels/runs.h"
+
 namespace kiln::kernels {
 namespace {
 
@@ -41,7 +43,9 @@ Copy::Copy(int64_t width, const Sizes& shape, const Sizes& from_strides, const S
     : machine_(machine),
       width_(width),
       count_(element_count(shape)),
-      nest_(arrange({shape, {from_strides, to_strides}})) {
+      nest_(arrange({shape, {from_strides, to_strides}})),
+      planes_(nest_) {
+  planes_.sizes.resize(nest_.sizes.size() - 2);
   const bool transposes = *(nest_.strides[0].end() - 2) == 1;
   block_columns_ = std::clamp<int64_t>(nest_.sizes.back(), 1, transposes ? kBlockElements / 64 : kBlockElements);
   block_rows_ = kBlockElements / block_columns_;
@@ -61,6 +65,21 @@ void Copy::copy_block(const std::byte* from, std::byte* to, int64_t rows, int64_
   }
 }
 
+// Planes this small must not cost a division each.
+void Copy::run_planes(const std::byte* from, std::byte* to) const {
+  const int64_t rows = *(nest_.sizes.end() - 2);
+  const int64_t columns = nest_.sizes.back();
+  const size_t last = planes_.sizes.size() - 1;
+  machine_.split(count_ / (rows * columns), static_cast<double>(count_) / 4, [&](Range range, int) {
+    for_each_run<2>(planes_, range, [&](const std::array<int64_t, 2>& offsets, int64_t count) {
+      for (int64_t i = 0; i < count; ++i) {
+        copy_block(from + (offsets[0] + i * planes_.strides[0][last]) * width_,
+                   to + (offsets[1] + i * planes_.strides[1][last]) * width_, rows, columns);
+      }
+    });
+  });
+}
+
 void Copy::run(const void* from, void* to) const {
   if (count_ == 0) return;
   const size_t outer_rank = nest_.sizes.size() - 2;
@@ -68,6 +87,8 @@ void Copy::run(const void* from, void* to) const {
   const int64_t columns = nest_.sizes.back();
   const int64_t across = divide_up(columns, block_columns_);
   const int64_t per_plane = across * divide_up(rows, block_rows_);
+  if (per_plane == 1 && outer_rank > 0)
+    return run_planes(static_cast<const std::byte*>(from), static_cast<std::byte*>(to));
   machine_.split(count_ / (rows * columns) * per_plane, static_cast<double>(count_) / 4, [&](Range range, int) {
     for (int64_t block = range.begin; block < range.end; ++block) {
       const int64_t row = block % per_plane / across * block_rows_;

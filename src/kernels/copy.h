@@ -12,6 +12,7 @@ class Copy {
   void run(const void* from, void* to) const;
 
  private:
+  void run_planes(const std::byte* from, std::byte* to) const;
   void copy_block(const std::byte* from, std::byte* to, int64_t rows, int64_t columns) const;
 
   Machine machine_;
@@ -19,6 +20,8 @@ class Copy {
   int64_t count_;
   /// Ends with the rows and columns of the blocks that are copied.
   LoopNest nest_;
+  /// All but its last two axes.
+  LoopNest planes_;
   int64_t block_rows_;
   int64_t block_columns_;
 };

@@ -2,6 +2,14 @@
 
 #include <unistd.h>
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#elif defined(__aarch64__) && defined(__APPLE__)
+#include <sys/sysctl.h>
+#endif
+
 #include <cstdlib>
 
 #include "core/format.h"
@@ -9,23 +17,63 @@
 namespace kiln::kernels {
 
 // clang-format off
-namespace generic { Microkernels make_table(); }
-namespace avx2 { Microkernels make_table(); }
-namespace avx512 { Microkernels make_table(); }
+namespace generic { Microkernels make_table(Extensions); }
+namespace avx2 { Microkernels make_table(Extensions); }
+namespace avx512 { Microkernels make_table(Extensions); }
+namespace neon { Microkernels make_table(Extensions); }
 // clang-format on
 
-const std::vector<Microkernels>& supported_instruction_sets() {
-  static const std::vector<Microkernels> sets = [] {
-    std::vector<Microkernels> found{generic::make_table()};
+namespace {
+
 #if defined(__x86_64__)
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found.push_back(avx2::make_table());
-    if (__builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq") &&
-        __builtin_cpu_supports("avx512bw")) {
-      found.push_back(avx512::make_table());
-    }
+void add_vector_sets(std::vector<Microkernels>& sets, bool extended) {
+  unsigned eax = 0;
+  unsigned ebx = 0;
+  unsigned ecx = 0;
+  unsigned edx = 0;
+  __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx);
+  const bool has_avx_vnni = (eax >> 4 & 1) != 0;
+  const bool has_avx512_bf16 = (eax >> 5 & 1) != 0;
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
+    sets.push_back(avx2::make_table({.byte_products = extended && has_avx_vnni}));
+  if (__builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw"))
+    sets.push_back(avx512::make_table({extended && __builtin_cpu_supports("avx512vnni"), extended && has_avx512_bf16}));
+}
+#elif defined(__aarch64__)
+Extensions arm_extensions() {
+#if defined(__linux__)
+  constexpr int kDotProductBit = 20;
+  constexpr int kBFloat16Bit = 14;
+  return {(getauxval(AT_HWCAP) >> kDotProductBit & 1) != 0, (getauxval(AT_HWCAP2) >> kBFloat16Bit & 1) != 0};
+#elif defined(__APPLE__)
+  const auto has = [](const char* name) {
+    int value = 0;
+    size_t size = sizeof value;
+    return sysctlbyname(name, &value, &size, nullptr, 0) == 0 && value != 0;
+  };
+  return {has("hw.optional.arm.FEAT_DotProd"), has("hw.optional.arm.FEAT_BF16")};
+#else
+  return {};
 #endif
-    return found;
-  }();
+}
+
+void add_vector_sets(std::vector<Microkernels>& sets, bool extended) {
+  sets.push_back(neon::make_table(extended ? arm_extensions() : Extensions()));
+}
+#else
+void add_vector_sets(std::vector<Microkernels>& /*sets*/, bool /*extended*/) {}
+#endif
+
+}  // namespace
+
+std::vector<Microkernels> find_instruction_sets(bool extended) {
+  std::vector<Microkernels> sets{generic::make_table({})};
+  add_vector_sets(sets, extended);
+  return sets;
+}
+
+const std::vector<Microkernels>& supported_instruction_sets() {
+  static const std::vector<Microkernels> sets = find_instruction_sets(true);
   return sets;
 }
 

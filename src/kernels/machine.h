@@ -12,6 +12,8 @@ namespace kiln::kernels {
 
 /// The instruction sets that this CPU runs, from `generic` up to the best.
 const std::vector<Microkernels>& supported_instruction_sets();
+/// The same, with or without the CPU's extensions for narrow products.
+std::vector<Microkernels> find_instruction_sets(bool extended);
 
 /// The best of those that KILN_ISA allows.
 const Microkernels& default_instruction_set();
@@ -35,6 +37,9 @@ struct Machine {
     const int64_t count = std::clamp<int64_t>(static_cast<int64_t>(std::min(cycles / kMinTaskCycles, 1e9)), 1, most);
     return std::min(items, count > threads() ? count / threads() * threads() : count);
   }
+
+  /// The tasks that a thread runs, unless it is relieved of some or relieves another.
+  Range own_tasks(int64_t count, int slot) const { return count == 1 ? Range{slot, 1} : share(count, threads(), slot); }
 
   /// Calls `body(range, slot)` over runs of `items`.
   template <class Body>

@@ -14,7 +14,7 @@ constexpr int64_t kFloatBytes = sizeof(float);
 
 enum class Activation : uint8_t { None, Clamp, Sigmoid, Silu, Gelu, GeluTanh, HardSwish };
 
-/// What happens to a sum on its way out: `activation(sum * scale + bias + addend)`.
+/// What happens to a sum on its way out: `activation(sum * scale * scales + bias + addend)`.
 struct Epilogue {
   const float* bias = nullptr;    // one for each column
   const float* addend = nullptr;  // laid out like the result, and may be the same memory
@@ -22,7 +22,15 @@ struct Epilogue {
   float min = 0;
   float max = 0;
   float scale = 1;
+  const float* scales = nullptr;  // one for each column
 };
+
+/// How numbers are held. Several narrow ones share a word, which takes a float's place in memory and in a vector.
+enum class Element : uint8_t { Float32, BFloat16, Int16, Int8, UInt8 };
+
+[[gnu::always_inline]] constexpr int per_word(Element element) {
+  return element == Element::Float32 ? 1 : (element <= Element::Int16 ? 2 : 4);
+}
 
 /// Rows that start at `first + offsets[row]` or, with no table, at `first + row * stride`.
 template <class T>
@@ -42,6 +50,7 @@ struct Prefetch {
 
 /// C = A B for one panel of B, which is at most `panel_vectors` wide and readable in whole vectors.
 /// A row of A is `segment_count` runs of `depth` elements, which is how a convolution's window reads an image.
+/// In a narrow product the elements of A and B are words.
 struct PanelProduct {
   int64_t rows;
   int64_t columns;
@@ -59,6 +68,23 @@ struct PanelProduct {
   Prefetch next_a;
   /// Whether C is scratch memory that is in cache already.
   bool c_is_near = false;
+  /// What an integer product's sums start from, one for each column, readable in whole vectors.
+  const int32_t* starts = nullptr;
+};
+
+using PanelKernel = void (*)(const PanelProduct&);
+
+/// Rows of floats to rows of words. An integer is `x * factors[column]`, rounded and kept within `least` to
+/// `least + 255`, plus `offset`. Each row but the last may write up to a vector past its end. It may work in place.
+struct RowEncoding {
+  Rows<const float> from;
+  int64_t rows;
+  int64_t columns;
+  Rows<float> to;
+  Element element;
+  const float* factors = nullptr;
+  int32_t least = 0;
+  int32_t offset = 0;
 };
 
 /// `to[row * to_stride + column] = from[row * row_stride + column * column_stride]`
@@ -108,6 +134,9 @@ struct WinogradKernels {
 };
 constexpr int kWinogradVariants = 4;
 
+/// The width of a window over narrow groups, and its greatest height.
+constexpr int kGroupTaps = 3;
+
 /// One result row of a depthwise convolution. `x` and `weights` start at the first row of taps that is in the image.
 struct DepthwiseRow {
   Pixels<const float> x;
@@ -123,6 +152,13 @@ struct DepthwiseRow {
   int64_t y_width;
   int64_t channels;
   Epilogue epilogue;
+  /// Where `x` is a ring of lines, those from `wrap_line` on lie `wrap` floats earlier.
+  int64_t wrap_line = 0;
+  int64_t wrap = 0;
+  /// Above one, each channel reads this many: a power of two that divides the lanes. The row is then one vector of
+  /// channels, with dense taps for each `turn` below `group`, by which channel `c` of `x` adds to channel `c ^ turn`.
+  int64_t group = 1;
+  int64_t turn_stride = 0;
 };
 
 /// One result row of pooling over dense channels-last data. `lines` are the offsets of the image rows it reads.
@@ -218,17 +254,19 @@ struct ScoreRows {
   Rows<const float> mask;  // may be null
   int64_t rows;
   int64_t length;
-
   int64_t most;
   float scale;
   float* factors;
+  /// Whether a row that is all -inf gives zeros, and not NaN.
+  bool safe;
 };
 
-struct LayerNormRow {
+struct LayerNormRows {
   const float* x;
   const float* weight;
   const float* bias;
   float* y;
+  int64_t rows;
   int64_t length;
   float epsilon;
 };
@@ -242,7 +280,8 @@ struct LayerNormGradientRow {
   float epsilon;
 };
 
-/// `y = sum of factors[i] * row indices[i]`, over `columns` columns.
+/// `y = sum of factors[i] * row indices[i]`, over `columns` columns. A narrow row is whole vectors of words, each
+/// interleaved from consecutive vectors of columns; `y` is then padded to match.
 struct RowCombination {
   Rows<const float> matrix;
   const int32_t* indices;
@@ -250,6 +289,13 @@ struct RowCombination {
   int64_t count;
   int64_t columns;
   float* y;
+  Element element = Element::Float32;
+};
+
+/// What a CPU has beyond its instruction set.
+struct Extensions {
+  bool byte_products = false;
+  bool bf16_products = false;
 };
 
 struct Microkernels {
@@ -259,7 +305,19 @@ struct Microkernels {
   /// Rows in the register tile of a full panel.
   int tile_rows;
 
-  void (*multiply_panel)(const PanelProduct&);
+  PanelKernel multiply_panel;
+  /// Null where the CPU has no bfloat16 products.
+  PanelKernel multiply_bf16_panel;
+  /// Exact. Its A is of `integer_input`, and its B of the signed type of that width.
+  PanelKernel multiply_integer_panel;
+  Element integer_input;
+  /// Says whether it met a NaN that an integer cannot hold.
+  bool (*encode_rows)(const RowEncoding&);
+  /// From dense rows of whole vectors to rows of words, each word holding one column of consecutive rows; and back, for
+  /// `word_rows` rows of words. The first may work in place.
+  void (*interleave_rows)(const float* from, int64_t rows, int64_t columns, Element, float* words);
+  void (*separate_rows)(const float* words, int64_t word_rows, int64_t columns, Element, float* to);
+
   void (*copy_block)(const BlockCopy&);
   void (*combine_rows)(const RowCombination&);
   /// `y[row] = x . matrix row`
@@ -267,6 +325,9 @@ struct Microkernels {
   void (*finish_row)(float* y, int64_t columns, const Epilogue&);
   /// The same for sums that are `x * factor`.
   void (*finish_scaled_row)(const float* x, float factor, float* y, int64_t columns, const Epilogue&);
+  void (*scale_rows)(Rows<float>, int64_t rows, int64_t columns, const float* factors);
+  /// Adds the sum of the rows to `totals`.
+  void (*add_up_rows)(Rows<const float>, int64_t rows, int64_t columns, float* totals);
 
   WinogradKernels winograd[kWinogradVariants];
   void (*depthwise_row)(const DepthwiseRow&);
@@ -287,7 +348,7 @@ struct Microkernels {
 
   void (*softmax_row)(const SoftmaxRow&);
   void (*exponentiate_scores)(const ScoreRows&);
-  void (*layer_norm_row)(const LayerNormRow&);
+  void (*layer_norm_rows)(const LayerNormRows&);
   /// Turns the gradient of a softmax's result `y` into that of its input, times `scale`.
   void (*softmax_gradient_row)(const float* y, float* gradient, int64_t length, float scale);
   void (*layer_norm_gradient_row)(const LayerNormGradientRow&);

@@ -1,10 +1,14 @@
 // One row times a matrix reads each weight once, so memory sets its speed and the only gain is in reading less.
 #include <cmath>
 
+#include "core/format.h"
 #include "kernels/contraction.h"
 
 namespace kiln::kernels {
 namespace {
+
+// A task's sums stay in L1.
+constexpr int64_t kMostSums = 4096;
 
 class RowProduct : public Layer {
  public:
@@ -13,24 +17,39 @@ class RowProduct : public Layer {
         a_depth_(shape.depth, &Axis::a),
         b_depth_(shape.depth, &Axis::b),
         columns_(shape.columns),
+        element_(options.prepacked ? options.weights : Element::Float32),
         skips_zeros_(options.finite_weights),
         by_dots_(!options.prepacked && columns_.b != 1),
-        stride_(options.prepacked ? padded_columns() : (by_dots_ ? columns_.b : b_depth_.step())),
+        stride_(options.prepacked ? row_words() : (by_dots_ ? columns_.b : b_depth_.step())),
         indices_(scratch_.add<int32_t>(depth())),
         factors_(scratch_.add(depth())),
         sums_(scratch_.add(padded_columns())) {}
 
-  std::string name() const override { return by_dots_ ? "gemv_dots" : "gemv_rows"; }
-  std::string packing_name() const override { return "rows"; }
-  int64_t packed_floats() const override { return depth() * padded_columns(); }
+  std::string name() const override {
+    if (element_ != Element::Float32) return element_ == Element::Int8 ? "gemv_int8_weights" : "gemv_bf16_weights";
+    return by_dots_ ? "gemv_dots" : "gemv_rows";
+  }
+  std::string packing_name() const override {
+    return message("rows of {} stepping by {}", row_words(), b_depth_.step());
+  }
+  int64_t packed_floats() const override { return depth() * row_words(); }
 
   void pack(const float* weights, float* packed) const override {
-    machine_.split(depth(), static_cast<double>(packed_floats()), [&](Range range, int) {
-      for (int64_t k = range.begin; k < range.end;) {
-        const int64_t count = std::min(range.end - k, b_depth_.run() - k % b_depth_.run());
-        micro_.copy_block({weights + b_depth_.offset(k), b_depth_.step(), columns_.b, count, columns_.size,
-                           packed + k * padded_columns(), padded_columns(), true});
-        k += count;
+    constexpr int64_t kRows = 16;
+    const bool narrows = element_ != Element::Float32;
+    std::vector<float> wide(narrows ? machine_.threads() * kRows * padded_columns() : 0);
+    machine_.split(divide_up(depth(), kRows), static_cast<double>(packed_floats()), [&](Range range, int slot) {
+      const int64_t step = narrows ? kRows : range.size() * kRows;
+      for (int64_t first = range.begin * kRows; first < range.end * kRows; first += step) {
+        const Range rows{first, std::min(first + step, depth())};
+        float* to = narrows ? wide.data() + slot * kRows * padded_columns() : packed + first * row_words();
+        b_depth_.each_run(rows, [&](int64_t k, int64_t count) {
+          micro_.copy_block({weights + b_depth_.offset(k), b_depth_.step(), columns_.b, count, columns_.size,
+                             to + (k - first) * padded_columns(), padded_columns(), true});
+        });
+        if (!narrows) continue;
+        micro_.interleave_rows(to, rows.size() * padded_columns() / micro_.lanes, micro_.lanes, element_,
+                               packed + first * row_words());
       }
     });
   }
@@ -48,18 +67,20 @@ class RowProduct : public Layer {
       }
     }
     // One task a thread, since longer runs stream better.
-    const int64_t vectors = padded_columns() / kMaxLanes;
+    const int64_t units = padded_columns() / unit();
     const double cycles = static_cast<double>(count * columns_.size) / 4;
-    const int64_t tasks = std::min<int64_t>(machine_.tasks_for(vectors, cycles), machine_.threads());
+    int64_t tasks = std::min<int64_t>(machine_.tasks_for(units, cycles), machine_.threads());
+    if (!by_dots_) tasks = std::min(units, round_up(divide_up(columns_.size, kMostSums), tasks));
     machine_.pool.run(tasks, [&](int64_t task, int) {
-      const Range range = share(vectors, tasks, task);
-      const int64_t first = range.begin * kMaxLanes;
-      const int64_t columns = std::min(range.end * kMaxLanes, columns_.size) - first;
+      const Range range = share(units, tasks, task);
+      const int64_t first = range.begin * unit();
+      const int64_t columns = std::min(range.end * unit(), columns_.size) - first;
       float* sums = sums_.in(call.scratch) + first;
       if (by_dots_) {
         micro_.dot_rows({call.weights + first * stride_, stride_}, columns, factors, count, sums);
       } else {
-        micro_.combine_rows({{call.weights + first, stride_}, indices, factors, count, columns, sums});
+        micro_.combine_rows(
+            {{call.weights + first / per_word(element_), stride_}, indices, factors, count, columns, sums, element_});
       }
       micro_.finish_row(sums, columns, shifted(call.epilogue, first, first));
       std::copy_n(sums, columns, call.y + first);
@@ -68,11 +89,14 @@ class RowProduct : public Layer {
 
  private:
   int64_t depth() const { return a_depth_.count(); }
-  int64_t padded_columns() const { return round_up(columns_.size, kMaxLanes); }
+  int64_t unit() const { return int64_t{kMaxLanes} * per_word(element_); }
+  int64_t padded_columns() const { return round_up(columns_.size, unit()); }
+  int64_t row_words() const { return padded_columns() / per_word(element_); }
 
   Walk a_depth_;
   Walk b_depth_;
   Axis columns_;
+  Element element_;
   bool skips_zeros_;
   bool by_dots_;
   int64_t stride_;

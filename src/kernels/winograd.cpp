@@ -57,6 +57,11 @@ class Winograd : public Layer {
     });
   }
 
+  Prefetch first_weights(const float* packed, int slot) const override {
+    const int64_t panel = shares_inputs_ ? machine_.own_tasks(panels_.count() * blocks_, slot).begin / blocks_ : 0;
+    return panel < panels_.count() ? first_point(packed, panel) : Prefetch();
+  }
+
   void run(const LayerCall& request) const override {
     LayerCall call = request;
     if (!prepacked_ && !late_weights_) {
@@ -69,20 +74,28 @@ class Winograd : public Layer {
                      [&](Range range, int) { transform_inputs(call.x, range, inputs + range.begin * tile_stride_); });
       machine_.pool.run(panels_.count() * blocks_, [&](int64_t task, int slot) {
         const Range block = share(tiles_.count(), blocks_, task % blocks_);
-        run_panel(call, block, inputs + block.begin * tile_stride_, task / blocks_, slot);
+        const bool is_last = task + 1 >= machine_.own_tasks(panels_.count() * blocks_, slot).end;
+        run_panel(call, block, inputs + block.begin * tile_stride_, task / blocks_, is_last ? -1 : (task + 1) / blocks_,
+                  slot);
       });
       return;
     }
     machine_.pool.run(blocks_, [&](int64_t task, int slot) {
       const Range block = share(tiles_.count(), blocks_, task);
       transform_inputs(call.x, block, inputs_.in(call.scratch, slot));
-      for (int64_t panel = 0; panel < panels_.count(); ++panel)
-        run_panel(call, block, inputs_.in(call.scratch, slot), panel, slot);
+      const int64_t afterwards = task + 1 >= machine_.own_tasks(blocks_, slot).end ? -1 : 0;
+      for (int64_t panel = 0; panel < panels_.count(); ++panel) {
+        run_panel(call, block, inputs_.in(call.scratch, slot), panel,
+                  panel + 1 < panels_.count() ? panel + 1 : afterwards, slot);
+      }
     });
   }
 
  private:
   int64_t packed_stride() const { return WinogradTiles::point_stride(shape_.inputs * panels_.width()); }
+  Prefetch first_point(const float* packed, int64_t panel) const {
+    return {packed + panel * tiles_.points() * packed_stride(), shape_.inputs * panels_.padded(panel) * kFloatBytes};
+  }
   int64_t slice_stride() const { return WinogradTiles::point_stride(slice_inputs_ * panels_.width()); }
 
   // Many tiles: each task transforms a block of them and keeps it in L2 while all the weights stream by.
@@ -155,7 +168,9 @@ class Winograd : public Layer {
                                    {panels_.first(panel), panels_.first(panel) + panels_.columns(panel)}, point);
   }
 
-  void run_panel(const LayerCall& call, Range block, const float* inputs, int64_t panel, int slot) const {
+  // `next_panel` is the one that this thread takes next, or -1.
+  void run_panel(const LayerCall& call, Range block, const float* inputs, int64_t panel, int64_t next_panel,
+                 int slot) const {
     float* sums = sums_.in(call.scratch, slot);
     const int64_t width = panels_.padded(panel);
     const int64_t step = late_weights_ ? slice_inputs_ : shape_.inputs;
@@ -185,6 +200,8 @@ class Winograd : public Layer {
         }
         product.next_b = late_weights_ ? next_weights(call.weights, panel, first, point)
                                        : Prefetch{product.b + weight_stride, product.depth * width * kFloatBytes};
+        if (!late_weights_ && point + 1 == tiles_.points())
+          product.next_b = next_panel < 0 ? call.upcoming_for(slot) : first_point(call.weights, next_panel);
         micro_.multiply_panel(product);
       }
     }
@@ -225,9 +242,10 @@ constexpr double kMemoryFloatsPerCycle = 1.5;
 // Eight points round four times as badly as six, and save little where the transforms are most of the work.
 constexpr int64_t kMinInputsForLargeTiles = 64;
 
-double product_cycles(double rows, double weights, double lanes) {
-  const double arithmetic = rows * weights / (2 * lanes);
-  const double traffic = weights / kMemoryFloatsPerCycle;
+// `speed` and `density` are those of narrow numbers, against floats.
+double product_cycles(double rows, double weights, double lanes, double speed = 1, double density = 1) {
+  const double arithmetic = rows * weights / (2 * lanes * speed);
+  const double traffic = weights / density / kMemoryFloatsPerCycle;
   return std::max(arithmetic, traffic) + 0.25 * std::min(arithmetic, traffic);  // they overlap, but not wholly
 }
 
@@ -245,8 +263,8 @@ const WinogradKernels* choose_winograd(const ConvShape& shape, const LayerOption
   const auto outputs = static_cast<double>(round_up(shape.outputs, machine.micro->lanes));
   const double pairs = static_cast<double>(shape.inputs) * outputs;
   const double stored = pairs * static_cast<double>(taps * taps);
-  double best_cycles =
-      product_cycles(static_cast<double>(shape.batch * shape.height().output * shape.width().output), stored, lanes);
+  double best_cycles = product_cycles(static_cast<double>(shape.batch * shape.height().output * shape.width().output),
+                                      stored, lanes, options.rounds_on(machine) ? 2 : 1, per_word(options.weights));
   const WinogradKernels* best = nullptr;
   for (const WinogradKernels& variant : machine.micro->winograd) {
     if (variant.taps != taps || (variant.points > 6 && shape.inputs < kMinInputsForLargeTiles)) continue;

@@ -2,6 +2,7 @@
 
 #include "ir/builder.h"
 #include "ir/control.h"
+#include "ir/quantized.h"
 #include "passes/passes.h"
 #include "reference/interpreter.h"
 
@@ -17,11 +18,12 @@ bool has_symbols(const Node& node) { return !symbols_of(node).empty(); }
 int64_t elements_in(const Node& node) { return product(node.type.shape).constant(); }
 
 bool is_too_costly(const Graph& graph, const Node& node) {
-  const bool multiplies = (node.op >= Op::MatMul && node.op <= Op::ConvWeightGrad) || node.op == Op::Attention;
+  const Op op = plain_form(node.op);
+  const bool multiplies = (op >= Op::MatMul && op <= Op::ConvWeightGrad) || op == Op::Attention;
   if (!multiplies) return false;
   const Node& first = graph[node.operands[0]];
   const Node& second = graph[node.operands[1]];
-  const Dim depth = node.op == Op::MatMul ? first.type.shape.back() : product(second.type.shape);
+  const Dim depth = op == Op::MatMul ? first.type.shape.back() : product(second.type.shape);
   return static_cast<double>(elements_in(node)) * static_cast<double>(depth.constant()) > kMaxProducts;
 }
 

@@ -19,6 +19,10 @@ Graph simplify(const Graph& graph);
 /// they are: a target reads the former for free, and the latter would bloat the file.
 Graph fold_constants(const Graph& graph);
 
+/// Moves an activation, bias or scale ahead of the reshapes and permutes between it and its layer, where it can be
+/// folded or fused. With `with_addends`, so does a sum with a whole tensor.
+Graph hoist_over_views(const Graph& graph, bool with_addends);
+
 /// Moves a per-channel scale and shift, which is what an evaluating BatchNorm is, into the weights and bias of the
 /// convolution or matrix product before it.
 Graph fold_scales(const Graph& graph);

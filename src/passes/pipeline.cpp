@@ -45,7 +45,8 @@ void optimize(Module& module, const StageObserver& observer) {
   };
   stage("simplify", {simplify, merge_duplicates});
   stage("fold-constants", {fold_constants});
-  stage("fold-scales", {fold_scales, fold_constants});
+  const auto hoist = [](const Graph& graph) { return hoist_over_views(graph, false); };
+  stage("fold-scales", {hoist, fold_constants, fold_scales, fold_constants});
   stage("narrow", {narrow_to_slices});
   stage("merge-duplicates", {simplify, merge_duplicates});
 }

@@ -8,8 +8,8 @@
 #include "reference/interpreter.h"
 
 // clang-format off
-namespace kiln::kernels::generic8 { Microkernels make_table(); }
-namespace kiln::kernels::generic16 { Microkernels make_table(); }
+namespace kiln::kernels::generic8 { Microkernels make_table(Extensions); }
+namespace kiln::kernels::generic16 { Microkernels make_table(Extensions); }
 // clang-format on
 
 namespace kiln::testing {
@@ -17,7 +17,14 @@ namespace kiln::testing {
 const std::vector<kernels::Microkernels>& all_instruction_sets() {
   static const std::vector<kernels::Microkernels> sets = [] {
     std::vector<kernels::Microkernels> found = kernels::supported_instruction_sets();
-    found.insert(found.end(), {kernels::generic8::make_table(), kernels::generic16::make_table()});
+    for (const kernels::Microkernels& plain : kernels::find_instruction_sets(false)) {
+      if (std::ranges::count(found, plain.multiply_integer_panel, &kernels::Microkernels::multiply_integer_panel) == 0)
+        found.push_back(plain);
+    }
+#if defined(KILN_TEST_WIDE_VECTORS)
+    found.insert(found.end(),
+                 {kernels::generic8::make_table({.bf16_products = true}), kernels::generic16::make_table({})});
+#endif
     return found;
   }();
   return sets;
@@ -98,7 +105,8 @@ std::set<std::string> Case::expect_match(const std::vector<Value>& outputs, doub
   std::set<std::string> kernels;
   for (const kernels::Microkernels& set : all_instruction_sets()) {
     const int threads = static_cast<int>(pick({1, 2, 3, 5}));
-    const engine::Engine engine({{method}, state, {}}, {{&set, ThreadPool(threads)}, winograd, pick(0, 3) == 0});
+    const engine::Engine engine({{method}, state, {}},
+                                {{&set, ThreadPool(threads)}, winograd, pick(0, 3) == 0, bf16_products});
     const engine::StateValues values = engine.adopt(state);
     std::vector<engine::StepTime> steps;
     const std::vector<Tensor> got = engine.run(0, inputs_, values, &steps);

@@ -11,7 +11,8 @@
 
 namespace kiln::testing {
 
-/// Those that this CPU has, and the generic vector type at the widths of AVX2 and AVX-512.
+/// Those that this CPU has, with and without its extensions, and the generic vector type at the widths of AVX2 and
+/// AVX-512.
 const std::vector<kernels::Microkernels>& all_instruction_sets();
 
 /// The largest difference over the largest expected magnitude; infinite unless NaN and infinities match.
@@ -45,6 +46,7 @@ class Case {
 
   Graph graph;
   State state;
+  bool bf16_products = false;
 
  private:
   std::mt19937_64 generator_;

@@ -9,6 +9,7 @@ import numpy as np
 
 from torchkiln import _arrays
 from torchkiln._arrays import Array
+from torchkiln.backends.common import BFLOAT16_RTOL, INT8_RTOL
 from torchkiln.cli import inputs, terminal
 from torchkiln.cli.subject import Subject
 from torchkiln.errors import Error
@@ -19,6 +20,7 @@ from torchkiln.structure import Output
 # Of the largest expected magnitude.
 _TOLERANCES = {"float16": 1e-2, "bfloat16": 5e-2}
 _TOLERANCE = 1e-4
+_REDUCED_TOLERANCES = {"bf16": BFLOAT16_RTOL, "int8": INT8_RTOL}
 # An upper bound past this many elements of inputs and results is approached rather than reached.
 _MAX_ELEMENTS = 2**24
 _SEARCH_STEPS = 64
@@ -137,9 +139,12 @@ def check(subject: Subject, name: str, first: list[Array]) -> None:
     # Running a .pt2 file in PyTorch would mean unpickling it.
     judge = "PyTorch" if in_torch else "Kiln's reference interpreter (a file holds no PyTorch model)"
     oracle = eager_method(subject, name) if in_torch else subject.program.clone().method(name).run_reference
-    tolerance = tolerance_of(method)
+    precision = subject.program.precision
+    tolerance = max(tolerance_of(method), _REDUCED_TOLERANCES.get(precision, 0))
+    calls = list(calls_for(method, first, 3 if in_torch else 2))
     worst, labels = 0.0, []
-    for label, arrays in calls_for(method, first, 3 if in_torch else 2):
+    # Made-up inputs may lie outside the ranges that int8 was calibrated for.
+    for label, arrays in calls[:1] if precision == "int8" else calls:
         with terminal.working(f"Checking with {label}"):
             got = list(leaves_of(call_with(method, method, arrays, in_torch)()))
             try:
@@ -148,7 +153,7 @@ def check(subject: Subject, name: str, first: list[Array]) -> None:
                 raise Error(f"With {label}, Kiln gives a result but PyTorch fails: {failure}") from failure
         error = largest_error(got, expected)
         if not error <= tolerance:
-            place = f" {_first_difference(subject, method, arrays, tolerance)}" if in_torch else ""
+            place = f" {_first_difference(subject, method, arrays, tolerance)}" if in_torch and precision == "fp32" else ""
             raise Error(
                 f"With {label}, the result differs from {judge}: the error is {error:.2g} of the "
                 f"largest value, past {tolerance:g}.{place}"

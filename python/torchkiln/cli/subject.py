@@ -9,11 +9,12 @@ from typing import Any
 from torchkiln import compiler, models
 from torchkiln._arrays import Array
 from torchkiln._stages import Stages
-from torchkiln.cli import inputs, pictures, terminal
+from torchkiln.cli import calibration, inputs, pictures, terminal
 from torchkiln.cli.shapes import parse_shape
 from torchkiln.errors import InputError
 from torchkiln.example import Method
 from torchkiln.models.named import NamedModel
+from torchkiln.precision import PRECISIONS
 from torchkiln.program import Program
 
 
@@ -50,6 +51,16 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         type=int,
         metavar="N",
         help="the tokens that an hf: language model's KV cache holds (default: 2048, or the model's limit)",
+    )
+    parser.add_argument("--precision", choices=PRECISIONS, default="fp32", help="of the weights (default: fp32)")
+    parser.add_argument(
+        "--calibration",
+        action="extend",
+        nargs="+",
+        default=[],
+        type=Path,
+        metavar="FILE",
+        help="for int8: a batch in each tensor file, image, and line of a .txt file",
     )
     parser.add_argument("--method", default="forward", metavar="NAME", help="the method to use (default: forward)")
     parser.add_argument("--dump", type=Path, metavar="DIR", help="write the graph after each stage to this folder")
@@ -91,8 +102,7 @@ def _open_file(options: argparse.Namespace, settings: dict[str, Any]) -> Subject
     return Subject(program, inputs.read_inputs(files, names, image_format), classes)
 
 
-def compile_subject(options: argparse.Namespace, generates: bool = True) -> Subject:
-    """A language model gets the methods for `generate` too, unless `generates` is false."""
+def _compile_in_float32(options: argparse.Namespace, generates: bool) -> Subject:
     settings = {key: getattr(options, key) for key in ("threads", "winograd", "low_memory", "dump") if key in options}
     if models.is_file(options.model):
         return _open_file(options, settings)
@@ -110,3 +120,20 @@ def compile_subject(options: argparse.Namespace, generates: bool = True) -> Subj
             named.module, methods={options.method: example, **more}, metadata=metadata, **settings
         )
     return Subject(program, given, named.classes, named, example)
+
+
+def compile_subject(options: argparse.Namespace, generates: bool = True) -> Subject:
+    """A language model gets the methods for `generate` too, unless `generates` is false."""
+    if options.calibration and options.precision != "int8":
+        raise InputError("--calibration applies only with --precision int8.")
+    found = _compile_in_float32(options, generates)
+    if options.precision != "fp32":
+        method = found.program.method(options.method)
+        image_format = found.named.preprocess if found.named else pictures.from_metadata(found.program.metadata)[0]
+        batches = list(calibration.read_batches(options.calibration, method, found.named, image_format))
+        example = found.example or calibration.made_up_batch(method)
+        with terminal.working(f"Reducing to {options.precision}"):
+            found.program = found.program.with_precision(
+                options.precision, batches or None, example=example, method=options.method
+            )
+    return found

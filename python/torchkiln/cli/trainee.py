@@ -56,7 +56,9 @@ def _settings(options: argparse.Namespace) -> dict[str, Any]:
         raise InputError("--momentum applies only with --optimizer sgd.")
     chosen = {key: value for key in ("lr", "momentum", "weight_decay") if (value := getattr(options, key)) is not None}
     usual = Optimizer(kind, momentum=0.9 * (kind == "sgd"), weight_decay=0.01 * (kind == "adamw"))
-    engine = {key: getattr(options, key) for key in ("threads", "winograd", "dump") if key in options}
+    if options.calibration:
+        raise InputError("--calibration does not apply to training.")
+    engine = {key: getattr(options, key) for key in ("threads", "winograd", "precision", "dump") if key in options}
     return engine | {"optimizer": dataclasses.replace(usual, **chosen), "seed": options.seed or 0}
 
 

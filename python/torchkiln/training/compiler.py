@@ -98,14 +98,19 @@ def compile_training(
         accumulation_steps: Updates once in this many steps, with the mean of their gradients.
         summarize: With `loss`, a function of the model's result that `step` and `evaluate` return in its place.
         data_parallel: Whether to average gradients over `torch.distributed`'s processes. By default, if there are any.
-        threads, precision, metadata, winograd, seed, dump: As for `torchkiln.compile`.
+        precision: With "bf16", products round their operands on a CPU that multiplies bfloat16, as under autocast,
+            and `to_program` gives bfloat16 weights. The parameters stay float32.
+        threads, metadata, winograd, seed, dump: As for `torchkiln.compile`.
     """
     stages = Stages(dump)
     options = _options.compile_options(_options.run_options(threads, winograd), stages, precision, metadata, seed)
+    if precision == "bf16" and not _core.has_bf16_products():
+        log.warning("This CPU has no bfloat16 products, so the steps will multiply in float32.")
     example = Method(args, kwargs, dynamic_shapes)
     if models.is_file(model):
         training, followed = _training_options(optimizer, None, max_grad_norm, accumulation_steps)
         training.loss = _loss_after_capture(f"'{model}'", example, loss, summarize)
+        training.precision = _core.precision_named(precision)
         core = _core.compile_training_file(os.fspath(model), training, options)
     else:
         torch = need("torch", "Compiling a PyTorch model")
@@ -132,6 +137,7 @@ def compile_training(
             training.loss = _loss_after_capture("An ExportedProgram", example, loss, summarize)
             methods, training.same_in_both_modes = [serialize("step", model)], True
         stages.finished("capture")
+        training.precision = _core.precision_named(precision)
         core = _core.compile_training(methods, training, options)
     _heap.release_freed()
     parallel.join(core, data_parallel)

@@ -12,55 +12,72 @@ KILN_INLINE Vec polynomial(Vec x, float highest, Coefficients... rest) {
   return sum;
 }
 
-/// e^x = 2^n e^r, where n is the whole number nearest x / ln 2.
-struct SplitExponential {
-  // Adding it leaves n + 127, the exponent field of 2^n, in the low bits.
-  static constexpr float kRounder = 0x1.8p23F + 127;
-
-  KILN_INLINE explicit SplitExponential(Vec x) : rounded(x * 1.44269504F + kRounder), n(rounded - kRounder) {
-    const Vec r = x - n * 0.693359375F + n * 2.12194440e-4F;  // ln 2 in two parts, the first exact in a product
-    power = polynomial(r, 8.29031473e-3F, 4.18979300e-2F, 1.66676362e-1F, 4.99991495e-1F, 9.99999707e-1F, 1.0F);
-  }
-
-  Vec rounded;
-  Vec n;
-  Vec power;
-};
+constexpr float kLog2E = 1.44269504F;
+// Adding it to a number leaves the nearest whole number plus 127, the exponent field of that power of two, in the low
+// bits.
+constexpr float kRounder = 0x1.8p23F + 127;
 
 /// 2^(field - 127), from the field's low bits.
-KILN_INLINE Vec power_of_two(Ints field) {
-  using Unsigned = uint32_t __attribute__((vector_size(kLanes * 4)));
-  return __builtin_bit_cast(Vec, __builtin_bit_cast(Unsigned, field) << 23);
-}
+KILN_INLINE Vec power_of_two(Ints field) { return __builtin_bit_cast(Vec, __builtin_bit_cast(Unsigned, field) << 23); }
 
-/// Within 3e-7.
+/// Within 3e-7: e^x = 2^n e^r, where n is the whole number nearest x / ln 2.
 KILN_INLINE Vec exponential(Vec x) {
-  const SplitExponential split(clamp(x, splat(-104.0F), splat(89.0F)));
+  x = clamp(x, splat(-104.0F), splat(89.0F));
+  const Vec rounded = x * kLog2E + kRounder;
+  const Vec n = rounded - kRounder;
+  const Vec r = x - n * 0.693359375F + n * 2.12194440e-4F;  // ln 2 in two parts, the first exact in a product
+  const Vec power = polynomial(r, 8.29031473e-3F, 4.18979300e-2F, 1.66676362e-1F, 4.99991495e-1F, 9.99999707e-1F, 1.0F);
 #if defined(KILN_AVX512)
-  return _mm512_maskz_scalef_ps(0xffff, split.power, split.n);
+  return _mm512_maskz_scalef_ps(0xffff, power, n);
 #else
   // Two factors, since 2^n alone may be out of range when the result is not.
-  const Ints whole = (bits_of(split.rounded) & 0x7fffff) - 0x400000 - 127;
-  return split.power * power_of_two((whole >> 1) + 127) * power_of_two(whole - (whole >> 1) + 127);
+  const Ints whole = (bits_of(rounded) & 0x7fffff) - 0x400000 - 127;
+  return power * power_of_two((whole >> 1) + 127) * power_of_two(whole - (whole >> 1) + 127);
 #endif
 }
 
-/// The same but for the last factor of two at each end of the range, where it gives 0 or infinity. That is lost in
-/// any sum with a number near one.
-KILN_INLINE Vec exponential_term(Vec x) {
-  const SplitExponential split(clamp(x, splat(-88.0F), splat(88.7F)));
-  return split.power * power_of_two(bits_of(split.rounded));
+// 2^t, within 2e-7. `two_to` may give 0 or infinity for the last factor of two at each end of the range, which is lost
+// in any sum with a number near one. `two_to_or_zero` takes t <= 0, and gives zero where `guard` is below `least`.
+#if defined(KILN_AVX512)
+KILN_INLINE Vec two_to_fraction(Vec t) {
+  const Vec r = _mm512_maskz_reduce_ps(0xffff, t, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+  return polynomial(r, 1.86714204e-3F, 9.01700496e-3F, 5.57999313e-2F, 2.40164445e-1F, 6.93151312e-1F, 1.0F);
+}
+KILN_INLINE Vec two_to(Vec t) { return _mm512_maskz_scalef_ps(0xffff, two_to_fraction(t), t); }
+KILN_INLINE Vec two_to_or_zero(Vec t, Vec guard, float least) {
+  return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(guard, splat(least), _CMP_NLT_UQ), two_to_fraction(t), t);
+}
+#else
+KILN_INLINE Vec two_to_within_range(Vec t) {
+  const Vec rounded = t + kRounder;
+  const Vec r = t - (rounded - kRounder);
+  return polynomial(r, 1.32647387e-3F, 9.67151667e-3F, 5.55073375e-2F, 2.40222420e-1F, 6.93146978e-1F, 1.0F) *
+         power_of_two(bits_of(rounded));
+}
+KILN_INLINE Vec two_to(Vec t) { return two_to_within_range(clamp(t, splat(-127.0F), splat(128.0F))); }
+KILN_INLINE Vec two_to_or_zero(Vec t, Vec guard, float least) { return guard < least ? Vec{} : two_to_within_range(t); }
+#endif
+
+KILN_INLINE Vec exponential_term(Vec x) { return two_to(x * kLog2E); }
+
+/// 2^t for t <= 0. Results below 1e-26 are zero, since subnormal products with them would be very slow.
+KILN_INLINE Vec decay(Vec t) { return two_to_or_zero(t, t, -86.0F); }
+
+/// x / (1 + 2^t)
+KILN_INLINE Vec gated(Vec x, Vec t) {
+  const Vec divisor = 1.0F + two_to(t);
+#if defined(KILN_AVX512)
+  // One Newton step costs half of a division. The minimum turns an infinite divisor's NaN into a number.
+  const Vec guess = _mm512_maskz_rcp14_ps(0xffff, divisor);
+  const Vec error = _mm512_maskz_min_ps(0xffff, 1.0F - divisor * guess, splat(1));
+  return x * (guess * error + guess);
+#else
+  return x / divisor;
+#endif
 }
 
-/// The same for x <= 0. Results below 1e-26 are zero, since subnormal products with them would be very slow.
-KILN_INLINE Vec decay(Vec x) {
-  const SplitExponential split(x);
-  return x < -60.0F ? Vec{} : split.power * power_of_two(bits_of(split.rounded));
-}
-
-KILN_INLINE Vec sigmoid(Vec x) { return 1.0F / (1.0F + exponential_term(-x)); }
-
-KILN_INLINE Vec silu(Vec x) { return x / (1.0F + exponential_term(-x)); }
+KILN_INLINE Vec sigmoid(Vec x) { return gated(splat(1), x * -kLog2E); }
+KILN_INLINE Vec silu(Vec x) { return gated(x, x * -kLog2E); }
 
 KILN_INLINE Vec hyperbolic_tangent(Vec x) {
   const Vec size = magnitude(x);
@@ -81,36 +98,51 @@ KILN_INLINE Vec error_function(Vec x) {
   return size < 0.5F ? series : with_sign_of(x, 1.0F - complementary_error(size));
 }
 
-/// The standard normal distribution function.
+/// The standard normal distribution function, within 3e-7. The logarithm of its tail is close to a polynomial.
 KILN_INLINE Vec normal_probability(Vec x) {
-  const Vec tail = 0.5F * complementary_error(magnitude(x * 0.707106781F));
+  const Vec z = with_sign_of(splat(-1), x);
+  const Vec exponent = polynomial(z, 2.38716447e-5F, 6.89406735e-4F, 7.82365461e-3F, 5.30278129e-2F, -4.59041458e-1F,
+                                  1.15112185F, -1.0F);
+  const Vec tail = two_to_or_zero(exponent, z, -10.0F);
   return x < 0.0F ? tail : 1.0F - tail;
 }
 
 KILN_INLINE Vec gelu(Vec x) { return x * normal_probability(x); }
-KILN_INLINE Vec gelu_slope(Vec x) {
-  const Vec half = x * 0.707106781F;  // so that this exponential is the one that the probability needs too
-  return normal_probability(x) + x * 0.398942280F * exponential_term(-magnitude(half) * magnitude(half));
-}
+KILN_INLINE Vec gelu_slope(Vec x) { return normal_probability(x) + x * 0.398942280F * decay(x * x * (-0.5F * kLog2E)); }
 KILN_INLINE Vec silu_slope(Vec x) {
   const Vec gate = sigmoid(x);
   return gate * (1.0F + x * (1.0F - gate));
 }
 // (1 + tanh(u)) / 2 is the sigmoid of 2u.
-KILN_INLINE Vec gelu_tanh(Vec x) { return x / (1.0F + exponential_term(x * (x * x * -0.0713548163F - 1.59576912F))); }
+KILN_INLINE Vec gelu_tanh(Vec x) { return gated(x, x * (x * x * (-0.0713548163F * kLog2E) - 1.59576912F * kLog2E)); }
 KILN_INLINE Vec hardswish(Vec x) { return x * clamp(x + 3.0F, splat(0), splat(6)) * (1.0F / 6); }
 
 /// Whether the activation is too long to inline beside a register tile, and so runs on what was just stored.
 KILN_INLINE bool runs_after_store(Activation activation) { return activation > Activation::Clamp; }
 
-void activate(Activation activation, float* values, int64_t count);
+void activate(Activation activation, Rows<float> values, int64_t rows, int64_t columns);
 
-/// An epilogue's scale, bias, addend and clamp, for the vector at `column` that goes `offset` floats into the result.
-KILN_INLINE Vec finish(Vec sum, const Epilogue& epilogue, int64_t column, int64_t offset, Part part) {
-  sum *= epilogue.scale;
-  if (epilogue.bias != nullptr) sum += part.load(epilogue.bias + column);
-  if (epilogue.addend != nullptr) sum += part.load(epilogue.addend + offset);
-  return epilogue.activation == Activation::Clamp ? clamp(sum, splat(epilogue.min), splat(epilogue.max)) : sum;
-}
+/// An epilogue's scales, bias, addend and clamp, for the vector of columns that starts at `column`.
+class Finish {
+ public:
+  KILN_INLINE Finish(const Epilogue& epilogue, int64_t column, Part part)
+      : factor_(epilogue.scale * (epilogue.scales != nullptr ? part.load(epilogue.scales + column) : splat(1))),
+        bias_(epilogue.bias != nullptr ? part.load(epilogue.bias + column) : -Vec{}),
+        epilogue_(epilogue),
+        part_(part) {}
+
+  /// For the sum that goes `offset` floats into the result.
+  KILN_INLINE Vec operator()(Vec sum, int64_t offset) const {
+    sum = sum * factor_ + bias_;
+    if (epilogue_.addend != nullptr) sum += part_.load(epilogue_.addend + offset);
+    return epilogue_.activation == Activation::Clamp ? clamp(sum, splat(epilogue_.min), splat(epilogue_.max)) : sum;
+  }
+
+ private:
+  Vec factor_;
+  Vec bias_;
+  const Epilogue& epilogue_;
+  Part part_;
+};
 
 }  // namespace kiln::kernels::KILN_ISA

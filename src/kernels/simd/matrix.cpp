@@ -1,193 +1,22 @@
-#include "kernels/simd/functions.h"
+#include "kernels/simd/tiles.h"
 
 namespace kiln::kernels::KILN_ISA {
 namespace {
 
-// The sums, one row of the panel and one element of A must fit in the registers: 32 with 16 lanes, else 16.
-constexpr int kPanelVectors = kLanes == 16 ? 4 : 2;
-// Eight sums hide the latency of two FMA pipes, and more row pointers would not stay in registers.
-constexpr int kMaxTileRows = 8;
-constexpr int tile_rows(int vectors) { return vectors == kPanelVectors ? 6 : kMaxTileRows; }
-
-constexpr int64_t kLineBytes = 64;
-
-// Steps of the depth between two requests for memory.
-constexpr int64_t kChunk = 16;
-
-// Asks for the next call's memory a few lines at a time, so that its traffic is spread under this call's arithmetic.
-class Cursor {
- public:
-  Cursor(const Prefetch& first, const Prefetch& second, int64_t chunks) : second_(second) {
-    const int64_t lines = lines_of(first) + lines_of(second);
-    rate_ = lines <= chunks ? 1 : (lines - 1) / (chunks + (chunks == 0 ? 1 : 0)) + 1;
-    start(first);
-    if (left_ == 0) start_second();
-  }
-
-  KILN_INLINE void advance() {
-    if (left_ <= 0) return;
-    for (int64_t lines = smaller(rate_, left_); lines > 0; --lines) {
-      __builtin_prefetch(piece_ + within_, 0, 2);
-      within_ += kLineBytes;
-      const bool ends = within_ >= piece_bytes_;
-      piece_ += ends ? stride_ : 0;
-      within_ = ends ? 0 : within_;
-    }
-    left_ -= rate_;
-    if (left_ <= 0) start_second();
-  }
-
- private:
-  KILN_INLINE static int64_t bytes_of(const Prefetch& ahead) {
-    return ahead.bytes + (ahead.bytes > 0 ? reinterpret_cast<intptr_t>(ahead.first) & (kLineBytes - 1) : 0);
-  }
-  KILN_INLINE static int64_t lines_of(const Prefetch& ahead) {
-    return (bytes_of(ahead) + kLineBytes - 1) / kLineBytes * ahead.count;
-  }
-
-  KILN_INLINE void start(const Prefetch& ahead) {
-    piece_ = static_cast<const char*>(ahead.first);
-    stride_ = ahead.stride;
-    piece_bytes_ = bytes_of(ahead);
-    left_ = lines_of(ahead);
-    within_ = 0;
-  }
-
-  KILN_INLINE void start_second() {
-    start(second_);
-    second_.count = 0;
-  }
-
-  Prefetch second_;
-  const char* piece_;
-  int64_t stride_;
-  int64_t piece_bytes_;
-  int64_t left_;
-  int64_t rate_;
-  int64_t within_;
+struct FloatTerms {
+  using Sums = Vec;
+  KILN_INLINE static Vec start(const PanelProduct& /*product*/, int /*column*/) { return Vec{}; }
+  KILN_INLINE static Vec repeat(const float* x) { return splat(*x); }
+  KILN_INLINE static Vec add(Vec sums, Vec a, Vec b) { return sums + a * b; }
+  KILN_INLINE static Vec to_floats(Vec sums) { return sums; }
 };
-
-template <int kRows, int kVectors, class Body>
-KILN_INLINE void each_sum(Vec (&sums)[kRows][kVectors], Part last, Body body) {
-  KILN_UNROLL
-  for (int row = 0; row < kRows; ++row) {
-    KILN_UNROLL
-    for (int v = 0; v < kVectors; ++v) body(sums[row][v], row, v * kLanes, v == kVectors - 1 ? last : Part(kLanes));
-  }
-}
-
-template <int kRows, int kVectors>
-KILN_INLINE void store_tile(const PanelProduct& product, const int64_t (&offsets)[kRows], Part last,
-                            Vec (&sums)[kRows][kVectors]) {
-  const Epilogue& epilogue = product.epilogue;
-  const auto each = [&](auto body) __attribute__((always_inline)) { each_sum(sums, last, body); };
-  float* const c = product.c.first;
-  if (epilogue.scale != 1) each([&](Vec& sum, int, int, Part) { sum *= epilogue.scale; });
-  if (product.accumulate)
-    each([&](Vec& sum, int row, int column, Part part) { sum += part.load(c + offsets[row] + column); });
-  if (epilogue.bias != nullptr)
-    each([&](Vec& sum, int, int column, Part part) { sum += part.load(epilogue.bias + column); });
-  if (epilogue.addend != nullptr) {
-    each([&](Vec& sum, int row, int column, Part part) { sum += part.load(epilogue.addend + offsets[row] + column); });
-  }
-  if (epilogue.activation == Activation::Clamp) {
-    each([&](Vec& sum, int, int, Part) { sum = clamp(sum, splat(epilogue.min), splat(epilogue.max)); });
-  } else if (epilogue.activation != Activation::None) {
-    float values[kRows * kVectors * kLanes];
-    each([&](Vec& sum, int row, int column, Part) { store(values + row * kVectors * kLanes + column, sum); });
-    activate(epilogue.activation, values, kRows * kVectors * kLanes);
-    each([&](Vec& sum, int row, int column, Part) { sum = load(values + row * kVectors * kLanes + column); });
-  }
-  each([&](Vec& sum, int row, int column, Part part) { part.store(c + offsets[row] + column, sum); });
-}
-
-template <int kRows, int kVectors>
-KILN_INLINE void sum_tile(const PanelProduct& product, int64_t first_row, Cursor& cursor,
-                          Vec (&sums)[kRows][kVectors]) {
-  const float* a[kRows];
-  KILN_UNROLL
-  for (int row = 0; row < kRows; ++row) a[row] = row_at(product.a, first_row + row);
-  const float* b = product.b;
-  const int64_t a_step = product.a_step;
-  const int64_t b_stride = product.b_stride;
-  int64_t at = 0;
-  const auto step = [&]() __attribute__((always_inline)) {
-    asm("" : "+r"(at));  // one index for all the rows, where the compiler would move a pointer for each
-    Vec weights[kVectors];
-    KILN_UNROLL
-    for (int64_t v = 0; v < kVectors; ++v) weights[v] = load(b + v * kLanes);
-    KILN_UNROLL
-    for (int row = 0; row < kRows; ++row) {
-      const Vec x = splat(a[row][at]);
-      KILN_UNROLL
-      for (int v = 0; v < kVectors; ++v) sums[row][v] += x * weights[v];
-    }
-    at += a_step;
-    b += b_stride;
-  };
-  for (int64_t segment = 0; segment < product.segment_count; ++segment) {
-    at = product.segments[segment];
-    for (int64_t left = product.depth; left > 0; left -= kChunk) {
-      cursor.advance();
-      _Pragma("GCC unroll 1") for (int64_t steps = smaller(left, kChunk); steps > 0; --steps) step();
-    }
-  }
-}
-
-template <int kRows, int kVectors>
-[[gnu::flatten]] void multiply_tiles(const PanelProduct& product, int64_t first_row, int64_t count, Cursor& cursor) {
-  constexpr int64_t kWidth = int64_t{kVectors} * kLanes;
-  const float* const far = product.epilogue.addend != nullptr ? product.epilogue.addend : product.c.first;
-  for (; count > 0; --count, first_row += kRows) {
-    int64_t offsets[kRows];
-    KILN_UNROLL
-    for (int row = 0; row < kRows; ++row) offsets[row] = row_at(product.c, first_row + row) - product.c.first;
-    // What lies beside this tile is the next panel's, which has longer to arrive.
-    for (int row = 0; row < kRows && !product.c_is_near; ++row) {
-      KILN_UNROLL
-      for (int64_t at = 0; at < 2 * kWidth; at += kLineBytes / 4) __builtin_prefetch(far + offsets[row] + at);
-    }
-    Vec sums[kRows][kVectors] = {};
-    sum_tile(product, first_row, cursor, sums);
-    if (product.columns == kWidth) {
-      store_tile(product, offsets, Part(kLanes), sums);
-    } else {
-      store_tile(product, offsets, Part(product.columns - (kWidth - kLanes)), sums);
-    }
-  }
-}
-
-using Tile = void (*)(const PanelProduct&, int64_t, int64_t, Cursor&);
-
-template <int kVectors, int kRows = tile_rows(kVectors)>
-Tile tile_of(int64_t rows) {
-  if constexpr (kRows > 1) {
-    if (rows < kRows) return tile_of<kVectors, kRows - 1>(rows);
-  }
-  return multiply_tiles<kRows, kVectors>;
-}
-
-template <int kVectors = kPanelVectors>
-void multiply_panel(const PanelProduct& product) {
-  if constexpr (kVectors > 1) {
-    if (product.columns <= int64_t{kVectors - 1} * kLanes) return multiply_panel<kVectors - 1>(product);
-  }
-  // Tiles of nearly equal height leave no thin, slow one at the end.
-  const int64_t tiles = (product.rows + tile_rows(kVectors) - 1) / tile_rows(kVectors);
-  const int64_t height = product.rows / tiles;
-  const int64_t taller = product.rows % tiles;
-  Cursor cursor(product.next_b, product.next_a,
-                tiles * product.segment_count * ((product.depth + kChunk - 1) / kChunk));
-  if (taller > 0) tile_of<kVectors>(height + 1)(product, 0, taller, cursor);
-  tile_of<kVectors>(height)(product, taller * (height + 1), tiles - taller, cursor);
-}
 
 }  // namespace
 
 void add_matrix_kernels(Microkernels& table) {
   table.panel_vectors = kPanelVectors;
   table.tile_rows = tile_rows(kPanelVectors);
-  table.multiply_panel = multiply_panel<>;
+  table.multiply_panel = multiply_panel<FloatTerms>;
 }
 
 }  // namespace kiln::kernels::KILN_ISA

@@ -148,10 +148,17 @@ void add_transfers(Microkernels& table) {
 }
 
 template <Arithmetic kOperation>
-[[gnu::flatten]] void map_in_place(float* values, int64_t count) {
-  for_each_vector(count, [&](int64_t i, Part part) {
-    part.store(values + i, apply<kOperation>(part.load(values + i), Vec{}, Vec{}));
-  });
+[[gnu::flatten]] void map_in_place(Rows<float> values, int64_t rows, int64_t columns) {
+  if (values.offsets == nullptr && values.stride == columns) {
+    columns *= rows;
+    rows = 1;
+  }
+  for (int64_t row = 0; row < rows; ++row) {
+    float* first = row_at(values, row);
+    for_each_vector(columns, [&](int64_t i, Part part) {
+      part.store(first + i, apply<kOperation>(part.load(first + i), Vec{}, Vec{}));
+    });
+  }
 }
 
 // Sums every `stride`th vector in four chains, which hides latency and shortens the path of rounding errors.
@@ -174,6 +181,12 @@ void add_row_sums(const float* block, int64_t rows, int64_t columns, double* tot
   }
 }
 
+void add_up_rows(Rows<const float> block, int64_t rows, int64_t columns, float* totals) {
+  for_each_vector(columns, [&](int64_t i, Part part) {
+    part.store(totals + i, part.load(totals + i) + sum_vectors(block.first + i, rows, block.stride, part));
+  });
+}
+
 void add_column_sums(const float* block, int64_t rows, int64_t columns, double* totals) {
   using Doubles = double __attribute__((vector_size(kLanes * 8), aligned(8), may_alias));
   int64_t column = 0;
@@ -188,13 +201,13 @@ void add_column_sums(const float* block, int64_t rows, int64_t columns, double* 
 
 }  // namespace
 
-void activate(Activation activation, float* values, int64_t count) {
+void activate(Activation activation, Rows<float> values, int64_t rows, int64_t columns) {
   switch (activation) {
-    case Activation::Sigmoid: return map_in_place<Arithmetic::Sigmoid>(values, count);
-    case Activation::Silu: return map_in_place<Arithmetic::Silu>(values, count);
-    case Activation::Gelu: return map_in_place<Arithmetic::Gelu>(values, count);
-    case Activation::GeluTanh: return map_in_place<Arithmetic::GeluTanh>(values, count);
-    case Activation::HardSwish: return map_in_place<Arithmetic::HardSwish>(values, count);
+    case Activation::Sigmoid: return map_in_place<Arithmetic::Sigmoid>(values, rows, columns);
+    case Activation::Silu: return map_in_place<Arithmetic::Silu>(values, rows, columns);
+    case Activation::Gelu: return map_in_place<Arithmetic::Gelu>(values, rows, columns);
+    case Activation::GeluTanh: return map_in_place<Arithmetic::GeluTanh>(values, rows, columns);
+    case Activation::HardSwish: return map_in_place<Arithmetic::HardSwish>(values, rows, columns);
     default: return;
   }
 }
@@ -204,6 +217,7 @@ void add_pointwise_kernels(Microkernels& table) {
   add_transfers<Transfer::Load, Transfer::Store, Transfer::Sum, Transfer::End>(table);
   table.run_formula = run_formula;
   table.add_row_sums = add_row_sums;
+  table.add_up_rows = add_up_rows;
   table.add_column_sums = add_column_sums;
 }
 

@@ -38,16 +38,23 @@ namespace {
 [[gnu::flatten]] void exponentiate_scores(const ScoreRows& request) {
   const ScoreRows block = request;
   const auto length_of = [&](int64_t row) { return smaller(block.length + row, block.most); };
+  // A positive scale keeps the order of bare scores, so it can wait for the second pass.
+  const bool is_bare = block.mask.first == nullptr && block.scale > 0;
+  const float scale = is_bare ? block.scale * kLog2E : kLog2E;
   for (int64_t row = 0; row < block.rows; ++row) {
     float* scores = block.scores.first + row * block.scores.stride;
     const float* mask = block.mask.first + (block.mask.first != nullptr ? row * block.mask.stride : 0);
+    const int64_t length = length_of(row);
     Vec tops = splat(-kInfinity);
-    for_each_vector(length_of(row), [&](int64_t i, Part part) {
-      const Vec scaled = load(scores + i) * block.scale;
+    int64_t i = 0;
+    for (; is_bare && i + kLanes <= length; i += kLanes) tops = at_least(tops, load(scores + i));
+    for (; i < length; i += kLanes) {
+      const Part part(length - i);
+      const Vec scaled = load(scores + i) * (is_bare ? 1 : block.scale);
       const Vec x = part.keep(mask != nullptr ? scaled + part.load(mask + i) : scaled, -kInfinity);
       store(scores + i, x);
       tops = at_least(tops, x);
-    });
+    }
     const float top = fold_lanes(tops, [](Vec a, Vec b) { return at_least(a, b); });
     block.factors[row] = top == -kInfinity ? 0 : top;
   }
@@ -57,13 +64,13 @@ namespace {
     Vec sums{};
     int64_t i = 0;
     for (const int64_t length = length_of(row); i < length; i += kLanes) {
-      const Vec weights = decay(load(scores + i) - top);
+      const Vec weights = decay((load(scores + i) - top) * scale);
       store(scores + i, weights);
       sums += weights;
     }
     for (; i < length_of(block.rows - 1); i += kLanes) store(scores + i, Vec{});
     const float sum = sum_of_lanes(sums);
-    block.factors[row] = sum == 0 ? 0 : 1 / sum;
+    block.factors[row] = sum == 0 && block.safe ? 0 : 1 / sum;
   }
 }
 
@@ -76,29 +83,62 @@ struct Moments {
   KILN_INLINE Vec normal(Vec x) const { return (x - rough_mean - correction) * inverse_deviation; }
 };
 
-KILN_INLINE Moments moments_of(const float* x, int64_t length, float epsilon) {
+// Several rows at once, since each is a chain of sums that wait for one another.
+template <int kRows>
+KILN_INLINE void find_moments(const float* x, int64_t length, float epsilon, Moments (&moments)[kRows]) {
   const float share = 1 / static_cast<float>(length);
-  Vec sums{};
-  for_each_vector(length, [&](int64_t i, Part part) { sums += part.load(x + i); });
-  const float rough_mean = sum_of_lanes(sums) * share;
-  Vec errors{};
-  Vec squares{};
+  Vec sums[kRows] = {};
   for_each_vector(length, [&](int64_t i, Part part) {
-    const Vec centred = part.keep(part.load(x + i) - rough_mean, 0);
-    errors += centred;
-    squares += centred * centred;
+    KILN_UNROLL
+    for (int row = 0; row < kRows; ++row) sums[row] += part.load(x + row * length + i);
   });
-  const float correction = sum_of_lanes(errors) * share;
-  const float variance = sum_of_lanes(squares) * share - correction * correction;
-  return {rough_mean, correction, 1 / __builtin_sqrtf((variance < 0 ? 0 : variance) + epsilon)};
+  KILN_UNROLL
+  for (int row = 0; row < kRows; ++row) moments[row].rough_mean = sum_of_lanes(sums[row]) * share;
+  Vec errors[kRows] = {};
+  Vec squares[kRows] = {};
+  for_each_vector(length, [&](int64_t i, Part part) {
+    KILN_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      __builtin_prefetch(x + (kRows + row) * length + i);
+      const Vec centred = part.keep(part.load(x + row * length + i) - moments[row].rough_mean, 0);
+      errors[row] += centred;
+      squares[row] += centred * centred;
+    }
+  });
+  KILN_UNROLL
+  for (int row = 0; row < kRows; ++row) {
+    const float correction = moments[row].correction = sum_of_lanes(errors[row]) * share;
+    const float variance = sum_of_lanes(squares[row]) * share - correction * correction;
+    moments[row].inverse_deviation = 1 / __builtin_sqrtf((variance < 0 ? 0 : variance) + epsilon);
+  }
 }
 
-[[gnu::flatten]] void layer_norm_row(const LayerNormRow& request) {
-  const LayerNormRow row = request;
-  const Moments moments = moments_of(row.x, row.length, row.epsilon);
-  for_each_vector(row.length, [&](int64_t i, Part part) {
-    part.store(row.y + i, moments.normal(part.load(row.x + i)) * part.load(row.weight + i) + part.load(row.bias + i));
+template <int kRows>
+KILN_INLINE void normalize_some(const LayerNormRows& block, int64_t first) {
+  const float* x = block.x + first * block.length;
+  float* y = block.y + first * block.length;
+  Moments moments[kRows];
+  find_moments(x, block.length, block.epsilon, moments);
+  for_each_vector(block.length, [&](int64_t i, Part part) {
+    const Vec weight = part.load(block.weight + i);
+    const Vec bias = part.load(block.bias + i);
+    Vec results[kRows];
+    KILN_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      __builtin_prefetch(y + (kRows + row) * block.length + i);
+      results[row] = moments[row].normal(part.load(x + row * block.length + i)) * weight + bias;
+    }
+    KILN_UNROLL
+    for (int row = 0; row < kRows; ++row) part.store(y + row * block.length + i, results[row]);
   });
+}
+
+[[gnu::flatten]] void layer_norm_rows(const LayerNormRows& request) {
+  constexpr int kTogether = 4;
+  const LayerNormRows block = request;
+  int64_t row = 0;
+  for (; row + kTogether <= block.rows; row += kTogether) normalize_some<kTogether>(block, row);
+  for (; row < block.rows; ++row) normalize_some<1>(block, row);
 }
 
 [[gnu::flatten]] void softmax_gradient_row(const float* y, float* gradient, int64_t length, float scale) {
@@ -112,7 +152,9 @@ KILN_INLINE Moments moments_of(const float* x, int64_t length, float epsilon) {
 
 [[gnu::flatten]] void layer_norm_gradient_row(const LayerNormGradientRow& request) {
   const LayerNormGradientRow row = request;
-  const Moments moments = moments_of(row.x, row.length, row.epsilon);
+  Moments found[1];
+  find_moments(row.x, row.length, row.epsilon, found);
+  const Moments moments = found[0];
   Vec sums{};
   Vec projections{};
   for_each_vector(row.length, [&](int64_t i, Part part) {
@@ -134,7 +176,7 @@ KILN_INLINE Moments moments_of(const float* x, int64_t length, float epsilon) {
 void add_row_kernels(Microkernels& table) {
   table.softmax_row = softmax_row;
   table.exponentiate_scores = exponentiate_scores;
-  table.layer_norm_row = layer_norm_row;
+  table.layer_norm_rows = layer_norm_rows;
   table.softmax_gradient_row = softmax_gradient_row;
   table.layer_norm_gradient_row = layer_norm_gradient_row;
 }

@@ -90,8 +90,20 @@ void copy_panel(const BlockCopy copy) {
   }
 }
 
+// Two runs shuffled together, as a channel shuffle does.
+void copy_pairs(const BlockCopy copy) {
+  for_each_vector(copy.rows, [&](int64_t row, Part part) {
+    const Vec a = part.load(copy.from + row);
+    const Vec b = part.load(copy.from + copy.column_stride + row);
+    const int64_t left = 2 * (copy.rows - row);
+    Part(left).store(copy.to + 2 * row, zip_low(a, b));
+    if (left > kLanes) Part(left - kLanes).store(copy.to + 2 * row + kLanes, zip_high(a, b));
+  });
+}
+
 void copy_block(const BlockCopy& request) {
   const BlockCopy copy = request;
+  if (copy.row_stride == 1 && copy.columns == 2 && copy.to_stride == 2 && !copy.pad) return copy_pairs(copy);
   if (copy.row_stride == 1 && copy.column_stride > 1 && copy.rows > 2) return copy_transposed(copy);
   if (copy.column_stride == 1 && copy.columns == 2 * kLanes) return copy_panel<2>(copy);
   if (copy.column_stride == 1 && copy.columns == 4 * kLanes) return copy_panel<4>(copy);
@@ -113,7 +125,13 @@ void copy_block(const BlockCopy& request) {
 // Several rows at once keep several streams from memory in flight.
 constexpr int kStreams = 4;
 
-template <int kRows>
+template <Element kElement>
+KILN_INLINE int64_t words_of(const RowCombination& sum) {
+  constexpr int64_t kColumns = int64_t{per_word(kElement)} * kLanes;
+  return kElement == Element::Float32 ? sum.columns : (sum.columns + kColumns - 1) / kColumns * kLanes;
+}
+
+template <Element kElement, int kRows>
 KILN_INLINE void add_rows(const RowCombination& sum, int64_t first) {
   const float* rows[kRows];
   const float* following[kRows];
@@ -124,23 +142,39 @@ KILN_INLINE void add_rows(const RowCombination& sum, int64_t first) {
     following[r] = row_at(sum.matrix, sum.indices[smaller(first + kRows + r, sum.count - 1)]);
     factors[r] = splat(sum.factors[first + r]);
   }
+  constexpr int kCount = per_word(kElement);
   float* const y = sum.y;
-  for_each_vector(sum.columns, [&](int64_t i, Part part) {
-    Vec total = part.load(y + i);
+  for_each_vector(words_of<kElement>(sum), [&](int64_t i, Part part) {
+    Vec words[kRows];
     KILN_UNROLL
     for (int r = 0; r < kRows; ++r) {
       __builtin_prefetch(following[r] + i, 0, 2);  // the hardware cannot guess which rows are skipped
-      total += factors[r] * part.load(rows[r] + i);
+      words[r] = part.load(rows[r] + i);
     }
-    part.store(y + i, total);
+    KILN_UNROLL
+    for (int index = 0; index < kCount; ++index) {
+      float* place = y + i * kCount + int64_t{index} * kLanes;
+      Vec total = part.load(place);
+      KILN_UNROLL
+      for (int r = 0; r < kRows; ++r) total += factors[r] * element_of<kElement>(words[r], index);
+      part.store(place, total);
+    }
   });
 }
 
-void combine_rows(const RowCombination& sum) {
-  for_each_vector(sum.columns, [&](int64_t i, Part part) { part.store(sum.y + i, Vec{}); });
+template <Element kElement>
+void combine_rows_of(const RowCombination& sum) {
+  for_each_vector(words_of<kElement>(sum) * per_word(kElement),
+                  [&](int64_t i, Part part) { part.store(sum.y + i, Vec{}); });
   int64_t row = 0;
-  for (; row + kStreams <= sum.count; row += kStreams) add_rows<kStreams>(sum, row);
-  for (; row < sum.count; ++row) add_rows<1>(sum, row);
+  for (; row + kStreams <= sum.count; row += kStreams) add_rows<kElement, kStreams>(sum, row);
+  for (; row < sum.count; ++row) add_rows<kElement, 1>(sum, row);
+}
+
+void combine_rows(const RowCombination& sum) {
+  if (sum.element == Element::BFloat16) return combine_rows_of<Element::BFloat16>(sum);
+  if (sum.element == Element::Int8) return combine_rows_of<Element::Int8>(sum);
+  combine_rows_of<Element::Float32>(sum);
 }
 
 template <int kRows>
@@ -164,12 +198,20 @@ void dot_rows(Rows<const float> matrix, int64_t rows, const float* x, int64_t de
 void finish_scaled_row(const float* x, float factor, float* y, int64_t columns, const Epilogue& request) {
   const Epilogue epilogue = request;
   for_each_vector(columns, [&](int64_t i, Part part) {
-    part.store(y + i, finish(part.load(x + i) * factor, epilogue, i, i, part));
+    part.store(y + i, Finish(epilogue, i, part)(part.load(x + i) * factor, i));
   });
-  if (runs_after_store(epilogue.activation)) activate(epilogue.activation, y, columns);
+  if (runs_after_store(epilogue.activation)) activate(epilogue.activation, {y, columns}, 1, columns);
 }
 
 void finish_row(float* y, int64_t columns, const Epilogue& epilogue) { finish_scaled_row(y, 1, y, columns, epilogue); }
+
+void scale_rows(Rows<float> block, int64_t rows, int64_t columns, const float* factors) {
+  for (int64_t row = 0; row < rows; ++row) {
+    float* values = row_at(block, row);
+    const float factor = factors[row];
+    for_each_vector(columns, [&](int64_t i, Part part) { part.store(values + i, part.load(values + i) * factor); });
+  }
+}
 
 }  // namespace
 
@@ -178,6 +220,7 @@ void add_streaming_kernels(Microkernels& table) {
   table.combine_rows = combine_rows;
   table.dot_rows = dot_rows;
   table.finish_row = finish_row;
+  table.scale_rows = scale_rows;
   table.finish_scaled_row = finish_scaled_row;
 }
 

@@ -5,15 +5,19 @@
 
 namespace kiln::kernels::KILN_ISA {
 
-Microkernels make_table() {
+Microkernels make_table(Extensions extensions) {
   Microkernels table{};
   table.name = KILN_NAME_OF(KILN_ISA);
   table.lanes = kLanes;
   add_matrix_kernels(table);
+  add_integer_kernels(table, extensions);
+  add_bf16_kernels(table, extensions);
+  add_encoding_kernels(table);
   add_streaming_kernels(table);
   add_winograd_kernels(table);
-  add_window_kernels(table);
-  add_window_gradient_kernels(table);
+  add_depthwise_kernels(table);
+  add_pooling_kernels(table);
+  add_depthwise_gradient_kernels(table);
   add_pointwise_kernels(table);
   add_row_kernels(table);
   return table;

@@ -4,6 +4,8 @@
 
 #if defined(__AVX2__)
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #include "kernels/microkernels.h"
@@ -18,6 +20,8 @@
 #define KILN_AVX512
 #elif defined(__AVX2__) && KILN_LANES == 8
 #define KILN_AVX2
+#elif defined(__aarch64__) && defined(KILN_USE_NEON)
+#define KILN_NEON
 #endif
 
 namespace kiln::kernels::KILN_ISA {
@@ -25,6 +29,13 @@ namespace kiln::kernels::KILN_ISA {
 constexpr int kLanes = KILN_LANES;
 using Vec = float __attribute__((vector_size(kLanes * 4)));
 using Ints = int32_t __attribute__((vector_size(kLanes * 4)));
+using Unsigned = uint32_t __attribute__((vector_size(kLanes * 4)));
+
+#if defined(KILN_NEON)
+constexpr int kRegisters = 32;
+#else
+constexpr int kRegisters = kLanes == 16 ? 32 : 16;
+#endif
 
 constexpr float kInfinity = __builtin_inff();
 
@@ -51,6 +62,13 @@ class Part {
  public:
   KILN_INLINE explicit Part(int64_t remaining) : count_(static_cast<int>(smaller(remaining, kLanes))) {}
 
+  /// Whether a part costs no more than a whole vector, so that whole ones need no code of their own.
+#if defined(KILN_AVX512)
+  static constexpr bool kIsFree = true;
+#else
+  static constexpr bool kIsFree = false;
+#endif
+
   /// `v` in these lanes and `others` in the rest.
   KILN_INLINE Vec keep(Vec v, float others) const { return lane_numbers() < count_ ? v : splat(others); }
 
@@ -69,6 +87,15 @@ class Part {
   KILN_INLINE __m256i mask() const { return __builtin_bit_cast(__m256i, lane_numbers() < count_); }
   KILN_INLINE Vec load_some(const float* from) const { return _mm256_maskload_ps(from, mask()); }
   KILN_INLINE void store_some(float* to, Vec v) const { _mm256_maskstore_ps(to, mask(), v); }
+#elif defined(KILN_NEON)
+  KILN_INLINE Vec load_some(const float* from) const {
+    return Vec{count_ > 0 ? from[0] : 0, count_ > 1 ? from[1] : 0, count_ > 2 ? from[2] : 0, 0};
+  }
+  KILN_INLINE void store_some(float* to, Vec v) const {
+    for (int i = 0; i < kLanes - 1; ++i) {
+      if (i < count_) to[i] = v[i];
+    }
+  }
 #else
   [[gnu::noinline]] Vec load_some(const float* from) const {
     Vec v{};
@@ -97,6 +124,9 @@ KILN_INLINE Vec at_most(Vec x, Vec bound) { return _mm512_maskz_min_ps(0xffff, b
 #elif defined(KILN_AVX2)
 KILN_INLINE Vec at_least(Vec x, Vec bound) { return _mm256_max_ps(bound, x); }
 KILN_INLINE Vec at_most(Vec x, Vec bound) { return _mm256_min_ps(bound, x); }
+#elif defined(KILN_NEON)
+KILN_INLINE Vec at_least(Vec x, Vec bound) { return vmaxq_f32(x, bound); }
+KILN_INLINE Vec at_most(Vec x, Vec bound) { return vminq_f32(x, bound); }
 #else
 KILN_INLINE Vec at_least(Vec x, Vec bound) { return x < bound ? bound : x; }
 KILN_INLINE Vec at_most(Vec x, Vec bound) { return x > bound ? bound : x; }
@@ -129,10 +159,19 @@ KILN_INLINE Vec zip_low(Vec a, Vec b) { return __builtin_shufflevector(a, b, 0, 
 KILN_INLINE Vec zip_high(Vec a, Vec b) { return __builtin_shufflevector(a, b, 2, 6, 3, 7); }
 #endif
 
+/// Lane `i` gets lane `i ^ turn`.
+KILN_INLINE Vec exchange_lanes(Vec v, int turn) {
+#if defined(__clang__)
+  return __builtin_shufflevector(v, lane_numbers() ^ turn);
+#else
+  return __builtin_shuffle(v, lane_numbers() ^ turn);
+#endif
+}
+
 template <class Combine>
 KILN_INLINE float fold_lanes(Vec v, Combine combine) {
   KILN_UNROLL
-  for (int width = kLanes; width > 1; width /= 2) v = combine(zip_low(v, v), zip_high(v, v));
+  for (int turn = kLanes / 2; turn > 0; turn /= 2) v = combine(v, exchange_lanes(v, turn));
   return v[0];
 }
 
@@ -151,6 +190,8 @@ KILN_INLINE Vec square_root(Vec x) {
   return _mm512_maskz_sqrt_ps(0xffff, x);
 #elif defined(KILN_AVX2)
   return _mm256_sqrt_ps(x);
+#elif defined(KILN_NEON)
+  return vsqrtq_f32(x);
 #else
   return each_lane(x, [](float value) { return __builtin_sqrtf(value); });
 #endif
@@ -161,16 +202,26 @@ KILN_INLINE T* row_at(const Rows<T>& rows, int64_t row) {
   return rows.first + (rows.offsets != nullptr ? rows.offsets[row] : row * rows.stride);
 }
 
-KILN_INLINE bool has_window(const DepthwiseRow& row, int taps, int stride) {
-  return row.tap_columns == taps && row.stride == stride && (row.dilation == 1 || taps == 1);
+/// Number `index` of each word, as a float.
+template <Element kElement>
+KILN_INLINE Vec element_of(Vec words, int index) {
+  constexpr int kBits = 32 / per_word(kElement);
+  const auto bits = __builtin_bit_cast(Unsigned, words);
+  if (kElement == Element::Float32) return words;
+  if (kElement == Element::BFloat16) return __builtin_bit_cast(Vec, index == 0 ? bits << 16 : bits & 0xffff0000U);
+  return __builtin_convertvector(__builtin_bit_cast(Ints, bits << (32 - kBits * (index + 1))) >> (32 - kBits), Vec);
 }
 
 // Each file in this folder fills its own part of the table.
 void add_matrix_kernels(Microkernels& table);
+void add_integer_kernels(Microkernels& table, Extensions extensions);
+void add_bf16_kernels(Microkernels& table, Extensions extensions);
+void add_encoding_kernels(Microkernels& table);
 void add_streaming_kernels(Microkernels& table);
 void add_winograd_kernels(Microkernels& table);
-void add_window_kernels(Microkernels& table);
-void add_window_gradient_kernels(Microkernels& table);
+void add_depthwise_kernels(Microkernels& table);
+void add_pooling_kernels(Microkernels& table);
+void add_depthwise_gradient_kernels(Microkernels& table);
 void add_pointwise_kernels(Microkernels& table);
 void add_row_kernels(Microkernels& table);
 

@@ -149,6 +149,7 @@ template <class Transform>
   const TileTransform tile = request;
   for (int64_t channel = 0; channel < tile.channels; channel += kLanes) {
     const Part part(tile.channels - channel);
+    const Finish finish(tile.epilogue, channel, part);
     transform_square<Transform>(
         [&](int row, int column) {
           return load(tile.from.first + channel + row * tile.from.row_stride + column * tile.from.column_stride);
@@ -156,14 +157,12 @@ template <class Transform>
         [&](int row, int column, Vec v) {
           if (row >= tile.rows.end || column >= tile.columns.end) return;
           const int64_t offset = channel + row * tile.to.row_stride + column * tile.to.column_stride;
-          part.store(tile.to.first + offset, finish(v, tile.epilogue, channel, offset, part));
+          part.store(tile.to.first + offset, finish(v, offset));
         });
   }
   for (int64_t row = 0; row < tile.rows.end && runs_after_store(tile.epilogue.activation); ++row) {
-    for (int64_t column = 0; column < tile.columns.end; ++column) {
-      activate(tile.epilogue.activation, tile.to.first + row * tile.to.row_stride + column * tile.to.column_stride,
-               tile.channels);
-    }
+    activate(tile.epilogue.activation, {tile.to.first + row * tile.to.row_stride, tile.to.column_stride},
+             tile.columns.end, tile.channels);
   }
 }
 

@@ -1,0 +1,48 @@
+#pragma once
+
+#include "kiln/program.h"
+
+namespace kiln {
+
+enum class Precision : uint8_t { Float32, BFloat16, Int8 };
+
+/// "fp32", "bf16" or "int8".
+std::string_view name_of(Precision precision);
+/// The inverse of `name_of`. Throws UnsupportedError for any other name.
+Precision precision_named(std::string_view name);
+
+/// The inputs of one call.
+using Batch = std::vector<Tensor>;
+
+struct PrecisionOptions {
+  Precision precision = Precision::Int8;
+  /// The method that the batches are for.
+  std::string method = "forward";
+  /// For int8: typical inputs, from which each layer's input gets its range. Without them only the weights are narrow.
+  std::vector<Batch> calibration;
+  /// What the error is measured on, where there is no calibration.
+  std::vector<Batch> examples;
+};
+
+/// How far a program's floating-point results are from those of the float32 program that it was made from.
+struct PrecisionError {
+  /// The largest difference over the largest value, and the same in root mean squares; each for the worst result.
+  double largest = 0;
+  double rms = 0;
+  /// The share of the first result's rows whose largest element is the same one.
+  double agreement = 1;
+  int64_t batches = 0;
+};
+
+/// A new program with narrower weights in its matrix products, convolutions and embeddings. Sums, and the tensors
+/// between layers, stay float32.
+Program reduce_precision(const Program& program, const PrecisionOptions& options);
+
+Precision precision_of(const Program& program);
+/// As `reduce_precision` measured it, if it had inputs to.
+std::optional<PrecisionError> precision_error_of(const Program& program);
+
+/// Whether the instruction set in use multiplies bfloat16 numbers. If not, bf16 only halves the weights.
+bool has_bf16_products();
+
+}  // namespace kiln

@@ -1,0 +1,42 @@
+#include "kiln/precision.h"
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "arrays.h"
+
+namespace kiln::python {
+namespace {
+
+using Batches = std::vector<std::vector<DenseArray>>;
+
+Program reduce(const Program& program, Precision precision, const std::string& method, const Batches& calibration,
+               const Batches& examples) {
+  PrecisionOptions options{precision, method};
+  for (const auto& batch : calibration) options.calibration.push_back(borrow(batch));
+  for (const auto& batch : examples) options.examples.push_back(borrow(batch));
+  return without_gil([&] { return reduce_precision(program, options); });
+}
+
+}  // namespace
+
+void bind_precision(nb::module_& module) {
+  nb::enum_<Precision>(module, "Precision")
+      .value("FP32", Precision::Float32)
+      .value("BF16", Precision::BFloat16)
+      .value("INT8", Precision::Int8);
+  nb::class_<PrecisionError>(module, "PrecisionError")
+      .def_ro("largest", &PrecisionError::largest)
+      .def_ro("rms", &PrecisionError::rms)
+      .def_ro("agreement", &PrecisionError::agreement)
+      .def_ro("batches", &PrecisionError::batches);
+  module.def("precision_named", precision_named);
+  module.def("precision_of", [](const Program& program) { return name_of(precision_of(program)); });
+  module.def("precision_error_of", precision_error_of);
+  module.def("reduce_precision", reduce);
+  module.def("has_bf16_products", has_bf16_products);
+}
+
+}  // namespace kiln::python

@@ -1,0 +1,49 @@
+"""`--calibration`: files as batches for one method."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from torchkiln._arrays import Array
+from torchkiln.cli import inputs
+from torchkiln.errors import FileError, InputError
+from torchkiln.example import Method
+from torchkiln.models.named import NamedModel
+from torchkiln.program import CompiledMethod
+
+
+def _as_call(method: CompiledMethod, given: Mapping[str, Array], path: Path) -> Method:
+    names = [spec.name for spec in method.inputs]
+    if missing := [name for name in names if name not in given]:
+        raise InputError(f"'{path}' has nothing for the input '{missing[0]}'.")
+    return Method(*method.signature.unflatten([given[name] for name in names]))
+
+
+def _lines_of(path: Path) -> list[str]:
+    try:
+        lines = [line for line in path.read_text(encoding="utf-8").splitlines() if line.strip()]
+    except (OSError, UnicodeDecodeError) as error:
+        raise FileError(f"Cannot read '{path}': {error}") from None
+    if not lines:
+        raise FileError(f"'{path}' has no text.")
+    return lines
+
+
+def read_batches(
+    paths: Sequence[Path], method: CompiledMethod, named: NamedModel | None, preprocess: Callable[[Any], Any] | None
+) -> Iterator[Method]:
+    names = [spec.name for spec in method.inputs]
+    for path in paths:
+        if path.suffix != ".txt":
+            yield _as_call(method, inputs.read_inputs([str(path)], names, preprocess), path)
+        elif named is None or named.tokenizer is None:
+            raise InputError(f"Only an hf: model with a tokenizer can be calibrated on '{path}'.")
+        else:
+            yield from (_as_call(method, inputs.tokenized([line], named), path) for line in _lines_of(path))
+
+
+def made_up_batch(method: CompiledMethod) -> Method:
+    arrays = inputs.made_up_inputs(method, inputs.typical_sizes(method), np.random.default_rng(0))
+    return Method(*method.signature.unflatten(arrays))

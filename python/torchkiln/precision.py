@@ -1,0 +1,87 @@
+"""Narrower weights for a program, and the report of what that cost."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torchkiln import _core
+from torchkiln._arrays import Array
+from torchkiln._stages import log
+from torchkiln.errors import InputError
+from torchkiln.example import Method
+from torchkiln.signature import Signature
+
+PRECISIONS = ("fp32", "bf16", "int8")
+
+
+@dataclass(frozen=True)
+class PrecisionReport:
+    """How far a program's results were from float32's, on its calibration batches or else its example.
+
+    Attributes:
+        largest_error: The largest difference over the largest value, for the worst result.
+        rms_error: The same in root mean squares.
+        agreement: The share of the first result's rows whose largest element is the same one.
+        batches: How many calls were compared.
+    """
+
+    largest_error: float
+    rms_error: float
+    agreement: float
+    batches: int
+
+    def __str__(self) -> str:
+        return (
+            f"results differ from float32's by {self.rms_error:.2%} (root mean square; at most "
+            f"{self.largest_error:.2%} of the largest), and {self.agreement:.1%} of rows keep their top class, "
+            f"on {self.batches} batch{'es' * (self.batches != 1)}"
+        )
+
+
+def report_of(core: _core.Program) -> PrecisionReport | None:
+    error = _core.precision_error_of(core)
+    return None if error is None else PrecisionReport(error.largest, error.rms, error.agreement, error.batches)
+
+
+def check(precision: Any, calibration: Any = None) -> _core.Precision:
+    named = _core.precision_named(str(precision))
+    if calibration is not None and precision != "int8":
+        raise InputError(f"calibration applies only to precision='int8', but that is {precision!r}.")
+    return named
+
+
+def _arrays_of(signature: Signature, batch: Any) -> list[Array]:
+    if isinstance(batch, Method):
+        args, kwargs = batch.args, batch.kwargs or {}
+    else:
+        args, kwargs = (None, batch) if isinstance(batch, Mapping) else (batch, {})
+    args = () if args is None else args if isinstance(args, tuple | list) else (args,)
+    return signature.run(lambda arrays: arrays, signature.flatten(args, kwargs))
+
+
+def _calibration_arrays(signature: Signature, calibration: Any) -> list[list[Array]]:
+    if hasattr(calibration, "shape") or isinstance(calibration, Mapping):
+        calibration = [calibration]
+    if not isinstance(calibration, Iterable) or isinstance(calibration, str):
+        raise InputError(f"calibration must be an iterable of batches, but is a {type(calibration).__name__}.")
+    batches = []
+    for number, batch in enumerate(calibration):
+        try:
+            # Copies, since a loader may fill the same memory again.
+            batches.append([array.copy() for array in _arrays_of(signature, batch)])
+        except InputError as error:
+            raise InputError(f"Calibration batch {number}: {error}") from None
+    if not batches:
+        raise InputError("calibration has no batches. Leave it out to narrow only the weights.")
+    return batches
+
+
+def reduce(core: _core.Program, signature: Signature, precision: str, calibration: Any, example: Any) -> _core.Program:
+    batches = [] if calibration is None else _calibration_arrays(signature, calibration)
+    examples = [] if example is None else [_arrays_of(signature, example)]
+    reduced = _core.reduce_precision(core, check(precision, calibration), signature.name, batches, examples)
+    if report := report_of(reduced):
+        log.warning("At %s, %s.", precision, report)
+    elif precision == "int8":
+        log.warning("The error of int8 was not measured, since no inputs were given.")
+    return reduced

@@ -1,0 +1,176 @@
+#include "kiln/precision.h"
+
+#include <algorithm>
+#include <cmath>
+#include <sstream>
+
+#include "api/program_parts.h"
+#include "core/elements.h"
+#include "passes/quantize.h"
+
+namespace kiln {
+namespace {
+
+const std::string kPrecisionKey = "kiln:precision";
+const std::string kErrorKey = "kiln:precision_error";
+constexpr std::string_view kNames[] = {"fp32", "bf16", "int8"};
+
+Calibration calibrate(const Program& program, const PrecisionOptions& options) {
+  const engine::Engine& original = *detail::ProgramParts::of(program).engine;
+  Module module = detail::module_of(program);
+  Method method = module.methods[original.method_index(options.method)];
+  RangeProbe probe = probe_ranges(method.graph);
+  method.graph = std::move(probe.graph);
+  method.output_names.assign(method.graph.outputs.size(), "range");
+  module.methods = {method};
+  const State state = module.state;
+  const engine::Engine engine(std::move(module), original.settings());
+  const engine::StateValues values = engine.adopt(state);
+
+  Calibration calibration;
+  for (size_t number = 0; number < options.calibration.size(); ++number) {
+    const std::vector<Tensor> rows = engine.run(0, options.calibration[number], values);
+    require<InputError>(std::ranges::all_of(rows, all_finite),
+                        "Calibration batch {} brings a NaN or an infinity to a layer, so it gives no range.", number);
+    for (size_t i = 0; i < probe.keys.size(); ++i) {
+      const ChannelRanges seen{elements_of<float>(rows[2 * i]), elements_of<float>(rows[2 * i + 1])};
+      ChannelRanges& ranges = calibration.try_emplace(probe.keys[i], seen).first->second;
+      for (size_t channel = 0; channel < std::min(seen.least.size(), ranges.least.size()); ++channel) {
+        ranges.least[channel] = std::min(ranges.least[channel], seen.least[channel]);
+        ranges.most[channel] = std::max(ranges.most[channel], seen.most[channel]);
+      }
+    }
+  }
+  return calibration;
+}
+
+// One result's differences, gathered over the batches.
+struct Differences {
+  double largest = 0;
+  double largest_expected = 0;
+  double squares = 0;
+  double expected_squares = 0;
+  int64_t rows = 0;
+  int64_t agreeing_rows = 0;
+
+  void add(const Tensor& got, const Tensor& expected) {
+    if (got.shape() != expected.shape()) {
+      largest = squares = HUGE_VAL;
+      return;
+    }
+    const std::vector<double> ours = elements_of<double>(got);
+    const std::vector<double> theirs = elements_of<double>(expected);
+    for (size_t i = 0; i < ours.size(); ++i) {
+      if (!std::isfinite(theirs[i])) continue;
+      const double difference = std::isfinite(ours[i]) ? std::fabs(ours[i] - theirs[i]) : HUGE_VAL;
+      largest = std::max(largest, difference);
+      largest_expected = std::max(largest_expected, std::fabs(theirs[i]));
+      squares += difference * difference;
+      expected_squares += theirs[i] * theirs[i];
+    }
+    const size_t length = got.rank() > 0 ? got.shape().back() : 1;
+    for (size_t first = 0; first < ours.size(); first += length, ++rows) {
+      const auto best = [&](const std::vector<double>& values) {
+        return std::max_element(&values[first], &values[first] + length) - &values[first];
+      };
+      agreeing_rows += best(ours) == best(theirs) ? 1 : 0;
+    }
+  }
+};
+
+double ratio(double part, double whole) { return whole > 0 ? part / whole : part; }
+
+// Each call starts from the programs' present state, and changes neither that nor the batch.
+PrecisionError measure(const Program& reduced, const Program& original, const std::string& method,
+                       const std::vector<Batch>& batches) {
+  std::map<size_t, Differences> results;
+  for (const Batch& batch : batches) {
+    const auto run = [&](const Program& program) {
+      Batch copy;
+      for (const Tensor& input : batch) copy.push_back(input.clone());
+      return program.clone().run(method, copy);
+    };
+    const std::vector<Tensor> expected = run(original);
+    const std::vector<Tensor> got = run(reduced);
+    for (size_t i = 0; i < got.size(); ++i) {
+      if (is_floating(got[i].dtype())) results[i].add(got[i], expected[i]);
+    }
+  }
+  PrecisionError error{.batches = std::ssize(batches)};
+  for (const auto& [index, result] : results) {
+    error.largest = std::max(error.largest, ratio(result.largest, result.largest_expected));
+    error.rms = std::max(error.rms, std::sqrt(ratio(result.squares, result.expected_squares)));
+    if (index == results.begin()->first && result.rows > 0)
+      error.agreement = static_cast<double>(result.agreeing_rows) / static_cast<double>(result.rows);
+  }
+  return error;
+}
+
+}  // namespace
+
+std::string_view name_of(Precision precision) { return kNames[static_cast<size_t>(precision)]; }
+
+Precision precision_named(std::string_view name) {
+  const auto* found = std::ranges::find(kNames, name);
+  require<UnsupportedError>(found != std::end(kNames), "precision is '{}', but must be 'fp32', 'bf16' or 'int8'.",
+                            name);
+  return static_cast<Precision>(found - kNames);
+}
+
+Precision detail::precision_of(const Module& module) {
+  const auto found = module.metadata.find(kPrecisionKey);
+  return found == module.metadata.end() ? Precision::Float32 : precision_named(found->second);
+}
+
+void detail::set_precision(Module& module, Precision precision) {
+  module.metadata.erase(kPrecisionKey);
+  if (precision != Precision::Float32) module.metadata[kPrecisionKey] = name_of(precision);
+}
+
+Precision precision_of(const Program& program) {
+  return detail::precision_of(detail::ProgramParts::of(program).engine->module());
+}
+
+std::optional<PrecisionError> precision_error_of(const Program& program) {
+  const auto found = program.metadata().find(kErrorKey);
+  if (found == program.metadata().end()) return std::nullopt;
+  std::istringstream text(found->second);
+  text.imbue(std::locale::classic());
+  PrecisionError error;
+  text >> error.largest >> error.rms >> error.agreement >> error.batches;
+  require<FileError>(!text.fail(), "The program's record of its error is damaged.");
+  return error;
+}
+
+Program reduce_precision(const Program& program, const PrecisionOptions& options) {
+  require<InputError>(options.calibration.empty() || options.precision == Precision::Int8,
+                      "Calibration applies only to int8, but the precision is {}.", name_of(options.precision));
+  const Precision present = precision_of(program);
+  if (options.precision == present && options.calibration.empty()) return program;
+  require<InputError>(present == Precision::Float32,
+                      "This program is already {}. Compile the model itself for another precision or calibration.",
+                      name_of(present));
+  const Calibration calibration = options.calibration.empty() ? Calibration() : calibrate(program, options);
+  Module module = detail::module_of(program);
+  const int64_t changed =
+      quantize(module, options.precision == Precision::Int8 ? DType::Int8 : DType::BFloat16, calibration);
+  require<InputError>(changed > 0 || options.precision != Precision::Int8,
+                      "int8 would change nothing: the program has no float32 matrix product, convolution or embedding "
+                      "with fixed weights and at least 16 inputs.");
+  detail::set_precision(module, options.precision);
+
+  const engine::Settings& settings = detail::ProgramParts::of(program).engine->settings();
+  const RunOptions run{settings.machine.threads(), settings.winograd, settings.low_memory};
+  const std::vector<Batch>& batches = options.calibration.empty() ? options.examples : options.calibration;
+  if (!batches.empty()) {
+    const PrecisionError error = measure(detail::make_program(module, run), program, options.method, batches);
+    constexpr double kMost = 1e300;  // stands for infinity, which a stream cannot read
+    module.metadata[kErrorKey] = message("{} {} {} {}", std::min(error.largest, kMost), std::min(error.rms, kMost),
+                                         error.agreement, error.batches);
+  }
+  return detail::make_program(std::move(module), run);
+}
+
+bool has_bf16_products() { return kernels::default_instruction_set().multiply_bf16_panel != nullptr; }
+
+}  // namespace kiln

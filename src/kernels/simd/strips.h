@@ -1,0 +1,77 @@
+#pragma once
+
+#include "kernels/simd/vector.h"
+
+// How depthwise convolution and its gradient walk a row: a strip of results at a time.
+namespace kiln::kernels::KILN_ISA {
+
+// Eight sums hide the FMA latency, and leave room for seven weights in sixteen registers.
+constexpr int kStrip = 8;
+
+/// Keeps the compiler from loading a value again for each product that it is in.
+KILN_INLINE Vec in_register(Vec x) {
+#if defined(KILN_AVX512) || defined(KILN_AVX2)
+  asm("" : "+v"(x));
+#endif
+  return x;
+}
+
+KILN_INLINE bool has_window(const DepthwiseRow& row, int taps, int stride) {
+  return row.tap_columns == taps && row.stride == stride && (row.dilation == 1 || taps == 1);
+}
+
+KILN_INLINE int64_t line_offset(const DepthwiseRow& row, int64_t line) {
+  return line * row.x.row_stride - (line >= row.wrap_line ? row.wrap : 0);
+}
+
+template <int kTapCount, int kStride, bool kAtEdge>
+struct Strip {
+  static constexpr int kTaps = kTapCount;
+  static constexpr int kSpan = (kStrip - 1) * kStride + kTaps;
+
+  KILN_INLINE Strip(const DepthwiseRow& row, int64_t first_pixel)
+      : first(first_pixel), count(kAtEdge ? smaller(kStrip, row.y_width - first) : kStrip) {
+    const int64_t left = first * kStride - row.pad;
+    const auto below = [](int64_t end) { return end <= 0 ? 0U : (1U << smaller(end, kSpan)) - 1; };
+    inside = kAtEdge ? below(row.width - left) & ~below(-left) : ~0U;
+  }
+
+  KILN_INLINE bool has(int pixel) const { return !kAtEdge || pixel < count; }
+
+  /// Calls `term(x, pixel, tap)` for one line of taps. Each input vector is loaded once, for all the terms that read
+  /// it.
+  template <class Term>
+  KILN_INLINE void each_term(const DepthwiseRow& row, int64_t line, int64_t channel, Part part, Term term) const {
+    const int64_t step = row.x.column_stride;
+    const float* at = row.x.first + (line_offset(row, line) + (first * kStride - row.pad) * step + channel);
+    KILN_UNROLL
+    for (int i = 0; i < kSpan; ++i, at += step) {
+      asm("" : "+r"(at));  // one moving pointer, where the compiler would keep an offset for each on the stack
+      if (kAtEdge && (inside >> i & 1) == 0) continue;
+      const Vec x = in_register(part.load(at));
+      KILN_UNROLL
+      for (int tap = 0; tap < kTaps; ++tap) {
+        if (i >= tap && (i - tap) % kStride == 0 && (i - tap) / kStride < kStrip) term(x, (i - tap) / kStride, tap);
+      }
+    }
+  }
+
+  int64_t first;
+  int64_t count;
+  /// Bit i is set when input i of the span is in the image.
+  uint32_t inside;
+};
+
+template <int kTaps, int kStride, class Body>
+KILN_INLINE void each_strip(const DepthwiseRow& row, Body body) {
+  for (int64_t first = 0; first < row.y_width; first += kStrip) {
+    const int64_t left = first * kStride - row.pad;
+    if (left >= 0 && left + Strip<kTaps, kStride, false>::kSpan <= row.width && first + kStrip <= row.y_width) {
+      body(Strip<kTaps, kStride, false>(row, first));
+    } else {
+      body(Strip<kTaps, kStride, true>(row, first));
+    }
+  }
+}
+
+}  // namespace kiln::kernels::KILN_ISA

@@ -1,0 +1,216 @@
+#include "passes/quantize.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/elements.h"
+#include "ir/builder.h"
+#include "ir/quantized.h"
+#include "ir/rewrite.h"
+
+namespace kiln {
+namespace {
+
+// A shallower product gains nothing, and is often geometry that needs its precision, such as rotary angles.
+constexpr int64_t kMinDepth = 16;
+// The kernel for groups this narrow is in floats.
+constexpr int64_t kMaxFloatGroup = 16;
+
+// A layer's weights, seen as [outputs, inputs, taps].
+struct Weights {
+  Tensor stored;
+  /// Whether they are stored as [inputs, outputs].
+  bool is_transposed = false;
+  int64_t groups = 1;
+
+  WeightKey key() const { return {stored.bytes(), is_transposed}; }
+  int64_t outputs() const { return stored.shape()[is_transposed ? 1 : 0]; }
+  int64_t inputs() const { return stored.shape()[is_transposed ? 0 : 1]; }
+  int64_t depth() const { return stored.size() / outputs(); }
+
+  Tensor by_outputs() const {
+    if (!is_transposed) return stored;
+    return Tensor::gather(stored.dtype(), {outputs(), inputs()}, {1, outputs()}, stored.bytes());
+  }
+
+  /// Calls `body(index, input channel)` for each weight of one output.
+  template <class Body>
+  void each_of(int64_t output, Body body) const {
+    const int64_t taps = depth() / inputs();
+    const int64_t first = output / (outputs() / groups) * inputs();
+    for (int64_t input = 0, index = output * depth(); input < inputs(); ++input) {
+      for (int64_t tap = 0; tap < taps; ++tap) body(index++, first + input);
+    }
+  }
+};
+
+std::optional<Weights> weights_of(const Graph& graph, const Node& node) {
+  if (node.type.dtype != DType::Float32 || (node.op != Op::MatMul && node.op != Op::Conv && node.op != Op::Take))
+    return std::nullopt;
+  const Node* source = &graph[node.operands[node.op == Op::Take ? 0 : 1]];
+  const bool is_turned =
+      node.op == Op::MatMul && source->op == Op::Permute && source->attributes.integers("order") == Sizes{1, 0};
+  if (is_turned) source = &graph[source->operands[0]];
+  if (source->op != Op::Constant || (node.op != Op::Conv && source->type.rank() != 2)) return std::nullopt;
+  if (node.op == Op::Take && node.attributes.integer("axis") != 0) return std::nullopt;
+  const Weights weights{source->attributes.tensor("value"), node.op == Op::MatMul && !is_turned,
+                        node.op == Op::Conv ? node.attributes.integer("groups") : 1};
+  const bool gains = weights.stored.size() > 0 && weights.depth() >= kMinDepth &&
+                     (weights.groups == 1 || weights.inputs() > kMaxFloatGroup);
+  return gains ? std::optional(weights) : std::nullopt;
+}
+
+struct Quantized {
+  Tensor weights;
+  Tensor scales;
+  Tensor factors;
+  int64_t least = 0;
+};
+
+// Gives each input channel a step: the size of one unit once it is rounded, which its weights then absorb. An input
+// channel with outliers gets a longer step and so larger weights, and the two share the loss evenly (Xiao and others,
+// "SmoothQuant", 2023).
+std::vector<float> choose_steps(const Weights& weights, const float* values, const ChannelRanges& ranges,
+                                int64_t& least) {
+  constexpr float kLeastShare = 1.0F / 64;
+  const size_t channels = ranges.least.size();
+  std::vector<float> shares(channels, kLeastShare);
+  for (int64_t output = 0; output < weights.outputs(); ++output) {
+    float largest = 0;
+    weights.each_of(output, [&](int64_t i, int64_t) { largest = std::max(largest, std::fabs(values[i])); });
+    weights.each_of(output, [&](int64_t i, int64_t channel) {
+      if (largest > 0) shares[channel] = std::max(shares[channel], std::fabs(values[i]) / largest);
+    });
+  }
+  std::vector<float> sizes(channels);
+  for (size_t i = 0; i < channels; ++i) sizes[i] = std::max(-ranges.least[i], ranges.most[i]);
+  // A channel that happened to be quiet in calibration must still have room.
+  std::vector<float> sorted = sizes;
+  std::ranges::sort(sorted);
+  const float quietest = std::max({sorted[channels / 2] / 2, sorted.back() / 1024, 1e-12F});
+
+  std::vector<float> steps(channels);
+  float low = 0;
+  float high = 0;
+  for (size_t i = 0; i < channels; ++i) {
+    steps[i] = std::sqrt(std::max(sizes[i], quietest) / shares[i]);
+    low = std::min(low, ranges.least[i] / steps[i]);
+    high = std::max(high, ranges.most[i] / steps[i]);
+  }
+  const float unit = std::max(high - low, 1e-12F) / 255;
+  least = std::lround(low / unit);
+  for (float& step : steps) step *= unit;
+  return steps;
+}
+
+Quantized to_bfloat16(const Weights& weights) {
+  const Tensor wide = weights.by_outputs();
+  const Tensor narrow = Tensor::empty(DType::BFloat16, wide.shape());
+  write_elements(wide.data<float>(), wide.size(), DType::BFloat16, narrow.bytes(), 1);
+  return {narrow};
+}
+
+Quantized to_int8(const Weights& weights, const ChannelRanges* ranges) {
+  const Tensor wide = weights.by_outputs();
+  const float* values = wide.data<float>();
+  Quantized result{Tensor::empty(DType::Int8, wide.shape()), Tensor::empty(DType::Float32, {weights.outputs()})};
+  std::vector<float> steps(weights.groups * weights.inputs(), 1);
+  if (ranges != nullptr) {
+    steps = choose_steps(weights, values, *ranges, result.least);
+    result.factors = Tensor::empty(DType::Float32, {std::ssize(steps)});
+    std::ranges::transform(steps, result.factors.data<float>(), [](float step) { return 1 / step; });
+  }
+  for (int64_t output = 0; output < weights.outputs(); ++output) {
+    double largest = 0;
+    const auto value = [&](int64_t i, int64_t channel) { return static_cast<double>(values[i]) * steps[channel]; };
+    weights.each_of(output,
+                    [&](int64_t i, int64_t channel) { largest = std::max(largest, std::fabs(value(i, channel))); });
+    result.scales.data<float>()[output] = static_cast<float>(largest / 127);
+    const double factor = largest > 0 ? 127 / largest : 0;
+    weights.each_of(output, [&](int64_t i, int64_t channel) {
+      const double scaled = value(i, channel) * factor;
+      result.weights.data<int8_t>()[i] = static_cast<int8_t>(scaled + std::copysign(0.5, scaled));
+    });
+  }
+  return result;
+}
+
+class Quantizer {
+ public:
+  Quantizer(DType narrow, const Calibration& calibration) : narrow_(narrow), calibration_(calibration) {}
+
+  int64_t changed() const { return changed_; }
+
+  std::optional<Value> replace(const Graph& graph, const Rewriting& at) {
+    const std::optional<Weights> weights = weights_of(graph, at.node);
+    if (!weights || (narrow_ == DType::Int8 && !all_finite(weights->stored))) return std::nullopt;
+    const Quantized& narrow = quantized(*weights, at.node.op == Op::Take ? nullptr : ranges_of(*weights));
+    ++changed_;
+    const Value values = constant(at.graph, narrow.weights);
+    if (at.node.op == Op::Take) {
+      const Value rows = cast(take(values, at.operands[1], 0), DType::Float32);
+      if (!narrow.scales.defined()) return rows;
+      return rows * unsqueeze(take(constant(at.graph, narrow.scales), at.operands[1], 0), 1);
+    }
+    std::vector<Value> operands{at.operands[0], at.node.op == Op::MatMul ? transpose(values) : values};
+    for (const Tensor& row : {narrow.scales, narrow.factors}) {
+      if (row.defined()) operands.push_back(constant(at.graph, row));
+    }
+    return at.graph.add(at.node.op == Op::MatMul ? Op::QuantizedMatMul : Op::QuantizedConv, operands,
+                        narrow.factors.defined() ? at.node.attributes.with("least", narrow.least) : at.node.attributes);
+  }
+
+ private:
+  const ChannelRanges* ranges_of(const Weights& weights) const {
+    const auto found = calibration_.find(weights.key());
+    const bool fits = found != calibration_.end() && weights.depth() <= kMaxIntegerDepth &&
+                      std::ssize(found->second.least) == weights.groups * weights.inputs();
+    return fits ? &found->second : nullptr;
+  }
+
+  const Quantized& quantized(const Weights& weights, const ChannelRanges* ranges) {
+    const auto [entry, is_new] = done_.try_emplace({weights.key(), weights.stored.shape(), ranges});
+    if (is_new)
+      entry->second = {weights.stored, narrow_ == DType::Int8 ? to_int8(weights, ranges) : to_bfloat16(weights)};
+    return entry->second.second;
+  }
+
+  DType narrow_;
+  const Calibration& calibration_;
+  int64_t changed_ = 0;
+  // Each entry keeps its original alive, so that the address stays its own.
+  std::map<std::tuple<WeightKey, Sizes, const ChannelRanges*>, std::pair<Tensor, Quantized>> done_;
+};
+
+}  // namespace
+
+RangeProbe probe_ranges(const Graph& graph) {
+  RangeProbe probe;
+  std::vector<NodeId> outputs;
+  // Each pair follows its layer, so that the layer's input need not be kept.
+  probe.graph = rewrite(graph, [&](const Rewriting& at) -> std::optional<Value> {
+    const std::optional<Weights> weights = weights_of(graph, at.node);
+    if (!weights || at.node.op == Op::Take) return std::nullopt;
+    const Value x = at.operands[0];
+    Sizes axes = axis_range(0, x.rank());
+    std::erase(axes, at.node.op == Op::Conv ? 1 : x.rank() - 1);
+    for (Op extreme : {Op::Min, Op::Max}) outputs.push_back(flatten(reduce(extreme, x, axes)).id());
+    probe.keys.push_back(weights->key());
+    return std::nullopt;
+  });
+  probe.graph.outputs = outputs;
+  probe.graph.state_writes.clear();
+  probe.graph.input_writes.clear();
+  return probe;
+}
+
+int64_t quantize(Module& module, DType narrow, const Calibration& calibration) {
+  Quantizer quantizer(narrow, calibration);
+  for (Method& method : module.methods) {
+    method.graph = remove_dead_nodes(
+        rewrite(method.graph, [&](const Rewriting& at) { return quantizer.replace(method.graph, at); }));
+  }
+  return quantizer.changed();
+}
+
+}  // namespace kiln

@@ -1,0 +1,31 @@
+#pragma once
+
+#include "ir/module.h"
+
+// Narrower weights for a module whose weights are constants. Unlike the other passes, this one changes the answer.
+namespace kiln {
+
+/// Names one weight, whichever layers and methods read it.
+using WeightKey = std::pair<const std::byte*, bool>;
+
+/// The least and the greatest value that each input channel of a weight's layers has had.
+struct ChannelRanges {
+  std::vector<float> least;
+  std::vector<float> most;
+};
+
+using Calibration = std::map<WeightKey, ChannelRanges>;
+
+/// A graph with the same inputs, which changes nothing and gives the two rows of a ChannelRanges for each key.
+struct RangeProbe {
+  Graph graph;
+  std::vector<WeightKey> keys;
+};
+
+RangeProbe probe_ranges(const Graph& graph);
+
+/// Holds the weights of matrix products, convolutions and embeddings as `narrow`: bfloat16, or int8 with a scale for
+/// each output channel. Layers that have ranges round their input to 8 bits too. Returns how many nodes changed.
+int64_t quantize(Module& module, DType narrow, const Calibration& calibration = {});
+
+}  // namespace kiln
