@@ -25,7 +25,11 @@ from PIL import Image
 from torchkiln import models
 from torchkiln.models.named import NamedModel
 
-MODELS = ["timm/resnet18.a1_in1k", "google/vit-base-patch16-224", "distilbert/distilbert-base-uncased-finetuned-sst-2-english"]
+MODELS = [
+    "timm/resnet18.a1_in1k",
+    "google/vit-base-patch16-224",
+    "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+]
 _CALIBRATION_PHOTOS = ["astronaut.png", "coffee.png", "ihc.png", "gravel.png"]
 _SCORED_PHOTOS = ["chelsea.png", "rocket.jpg", "motorcycle_left.png", "camera.png", "coins.png"]
 _TOKENS = 128
@@ -114,7 +118,9 @@ def measure(name: str, folder: Path, options: argparse.Namespace) -> None:
         agreement = np.mean(got.argmax(1) == expected.argmax(1))
         ours, theirs = functools.partial(run, scored[0]), functools.partial(plain, scored[0])
         seconds, _, speed_up = paired.summary(paired.in_turns(ours, theirs, options.rounds))
-        print(f"| {name} | {label} | {error:.2%} | {agreement:.0%} | {1e3 * seconds:.1f} | {speed_up:.2f} |", flush=True)
+        print(
+            f"| {name} | {label} | {error:.2%} | {agreement:.0%} | {1e3 * seconds:.1f} | {speed_up:.2f} |", flush=True
+        )
 
 
 def main() -> None:

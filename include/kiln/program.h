@@ -96,6 +96,8 @@ class Program {
   const std::map<std::string, std::string>& metadata() const;
   int64_t weight_bytes() const;
   int threads() const;
+  /// As they were given, so the threads may be zero.
+  RunOptions options() const;
   std::string instruction_set() const;
   std::string graph_text() const;
   std::string plan_text() const;

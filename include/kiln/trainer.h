@@ -54,6 +54,7 @@ class Trainer {
   std::map<std::string, std::string> metadata() const;
   void set_metadata(const std::string& key, const std::string& value) const;
   int threads() const;
+  RunOptions options() const;
 
  private:
   std::shared_ptr<detail::TrainerParts> parts_;

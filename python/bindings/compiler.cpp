@@ -4,6 +4,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "arrays.h"
+#include "kiln/interrupt.h"
 
 namespace kiln::python {
 namespace {
@@ -15,6 +16,7 @@ std::optional<std::string> ask_pytorch(const std::string& call) {
     const nb::object answer = nb::module_::import_("torchkiln.capture.decompose").attr("decompose")(call);
     return answer.is_none() ? std::nullopt : std::optional(nb::cast<std::string>(answer));
   } catch (const nb::python_error& error) {
+    if (error.matches(PyExc_KeyboardInterrupt)) throw Interrupted();  // NOLINT(bugprone-std-exception-baseclass)
     if (!error.matches(PyExc_ImportError)) throw;
     throw UnsupportedError("Kiln has no rule for it; install PyTorch, which may be able to decompose it");
   }

@@ -42,9 +42,12 @@ void bind_descriptions(nb::module_& module) {
 
 void bind_program(nb::module_& module) {
   bind_descriptions(module);
-  nb::class_<RunOptions>(module, "RunOptions").def(nb::init<int, bool, bool>());
+  nb::class_<RunOptions>(module, "RunOptions")
+      .def(nb::init<int, bool, bool>())
+      .def_ro("threads", &RunOptions::threads)
+      .def_ro("winograd", &RunOptions::winograd)
+      .def_ro("low_memory", &RunOptions::low_memory);
   nb::class_<Program>(module, "Program")
-
       .def("save", &Program::save, ReleasesGil())
       .def("run",
            [](const Program& program, std::string_view method, const Arrays& inputs) {
@@ -67,6 +70,7 @@ void bind_program(nb::module_& module) {
       .def("metadata", &Program::metadata)
       .def("weight_bytes", &Program::weight_bytes)
       .def("threads", &Program::threads)
+      .def("options", &Program::options)
       .def("instruction_set", &Program::instruction_set)
       .def("graph_text", &Program::graph_text);
   module.def("instruction_sets", instruction_sets);

@@ -89,7 +89,7 @@ void bind_trainer(nb::module_& module) {
       .def("optimizer", &Trainer::optimizer, ReleasesGil())
       .def("set_optimizer", &Trainer::set_optimizer, ReleasesGil())
       .def("set_exchange", set_exchange)
-
+      .def("options", &Trainer::options)
       .def("state_dict",
            [](const Trainer& trainer) { return to_numpy(without_gil([&] { return trainer.state_dict(); })); })
       .def("load_state_dict", load_state_dict)

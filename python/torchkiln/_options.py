@@ -17,9 +17,8 @@ def run_options(threads: int | None, winograd: bool, low_memory: bool = False) -
 
 
 def compile_options(
-    run: _core.RunOptions, stages: Stages, precision: str, metadata: Mapping[str, str] | None, seed: int | None
+    run: _core.RunOptions, stages: Stages, metadata: Mapping[str, str] | None = None, seed: int | None = 0
 ) -> _core.CompileOptions:
-    _core.precision_named(str(precision))
     for key, value in (metadata or {}).items():
         if not (isinstance(key, str) and isinstance(value, str)):
             raise InputError(f"metadata maps strings to strings, but has {key!r}: {value!r}.")

@@ -56,9 +56,7 @@ def compile(
         dump: A folder to write the graph to after each stage.
     """
     stages = Stages(dump)
-    options = _options.compile_options(
-        _options.run_options(threads, winograd, low_memory), stages, precision, metadata, seed
-    )
+    options = _options.compile_options(_options.run_options(threads, winograd, low_memory), stages, metadata, seed)
     precisions.check(precision, calibration)
     example = Method(args, kwargs, dynamic_shapes)
 

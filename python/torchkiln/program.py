@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from torchkiln import _arrays, _core, defaults
+from torchkiln import _arrays, _core, _pickling, defaults
 from torchkiln import precision as precisions
 from torchkiln._arrays import Array
 from torchkiln.errors import InputError
@@ -26,6 +26,9 @@ class CompiledMethod:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.signature.call(self._run, args, kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Program.method, (Program(self._core), self.name)
 
     def run_flat(self, tensors: Sequence[Any]) -> list[Array]:
         """A call with one tensor for each of `inputs`, which gives one array for each of `outputs`."""
@@ -135,6 +138,9 @@ class Program:
     def clone(self) -> "Program":
         """A program with its own copy of the present state, over the same weights."""
         return Program(self._core.clone())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _pickling.reduced(self.save, self._core.options())
 
     def __repr__(self) -> str:
         methods = (f"{method.name}({', '.join(map(str, method.inputs))})" for method in self.methods.values())

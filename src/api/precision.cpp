@@ -33,12 +33,10 @@ Calibration calibrate(const Program& program, const PrecisionOptions& options) {
     require<InputError>(std::ranges::all_of(rows, all_finite),
                         "Calibration batch {} brings a NaN or an infinity to a layer, so it gives no range.", number);
     for (size_t i = 0; i < probe.keys.size(); ++i) {
-      const ChannelRanges seen{elements_of<float>(rows[2 * i]), elements_of<float>(rows[2 * i + 1])};
-      ChannelRanges& ranges = calibration.try_emplace(probe.keys[i], seen).first->second;
-      for (size_t channel = 0; channel < std::min(seen.least.size(), ranges.least.size()); ++channel) {
-        ranges.least[channel] = std::min(ranges.least[channel], seen.least[channel]);
-        ranges.most[channel] = std::max(ranges.most[channel], seen.most[channel]);
-      }
+      const auto row = [&](size_t which) { return elements_of<float>(rows[4 * i + which]); };
+      const ChannelRanges seen{row(0), row(1), row(2), row(3)};
+      const auto [entry, is_new] = calibration.try_emplace(probe.keys[i], seen);
+      if (!is_new) entry->second.merge(seen);
     }
   }
   return calibration;
@@ -127,6 +125,13 @@ void detail::set_precision(Module& module, Precision precision) {
   if (precision != Precision::Float32) module.metadata[kPrecisionKey] = name_of(precision);
 }
 
+const Module& detail::exportable(const Module& module) {
+  require<UnsupportedError>(precision_of(module) == Precision::Float32,
+                            "This program is {}, which only Kiln's engine runs. Export the model itself.",
+                            name_of(precision_of(module)));
+  return module;
+}
+
 Precision precision_of(const Program& program) {
   return detail::precision_of(detail::ProgramParts::of(program).engine->module());
 }
@@ -159,8 +164,7 @@ Program reduce_precision(const Program& program, const PrecisionOptions& options
                       "with fixed weights and at least 16 inputs.");
   detail::set_precision(module, options.precision);
 
-  const engine::Settings& settings = detail::ProgramParts::of(program).engine->settings();
-  const RunOptions run{settings.machine.threads(), settings.winograd, settings.low_memory};
+  const RunOptions run = program.options();
   const std::vector<Batch>& batches = options.calibration.empty() ? options.examples : options.calibration;
   if (!batches.empty()) {
     const PrecisionError error = measure(detail::make_program(module, run), program, options.method, batches);

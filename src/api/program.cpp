@@ -24,6 +24,7 @@ engine::Settings detail::settings_for(const Module& module, engine::Settings set
 
 Program detail::make_program(Module module, const RunOptions& options) {
   auto parts = std::make_shared<ProgramParts>();
+  parts->options = options;
   parts->initial_state = module.state;
   const engine::Settings settings = settings_for(module, settings_for(options));
   parts->engine = std::make_shared<const engine::Engine>(std::move(module), settings);
@@ -113,6 +114,7 @@ void Program::reset_state() const {
 Program Program::clone() const {
   auto parts = std::make_shared<detail::ProgramParts>();
   parts->engine = parts_->engine;
+  parts->options = parts_->options;
   parts->initial_state = parts_->initial_state;
   const auto turn = take_turn(*parts_);
   for (const Tensor& value : parts_->state) parts->state.push_back(value.clone());
@@ -162,6 +164,8 @@ int64_t Program::weight_bytes() const {
 }
 
 int Program::threads() const { return parts_->engine->settings().machine.threads(); }
+
+RunOptions Program::options() const { return parts_->options; }
 
 std::string Program::instruction_set() const { return parts_->engine->settings().machine.micro->name; }
 

@@ -10,6 +10,7 @@ namespace kiln::detail {
 
 struct ProgramParts {
   std::shared_ptr<const engine::Engine> engine;
+  RunOptions options;
   State initial_state;
   std::mutex state_mutex;
   engine::StateValues state;
@@ -22,6 +23,8 @@ engine::Settings settings_for(const RunOptions& options);
 engine::Settings settings_for(const Module& module, engine::Settings settings);
 Precision precision_of(const Module& module);
 void set_precision(Module& module, Precision precision);
+/// Throws UnsupportedError at a reduced precision, which no other format is given.
+const Module& exportable(const Module& module);
 
 Program make_program(Module module, const RunOptions& options);
 /// With the state as it is now.

@@ -6,6 +6,7 @@
 #include "api/trainer_parts.h"
 #include "autodiff/update.h"
 #include "core/elements.h"
+#include "core/interrupt.h"
 #include "formats/kiln_file.h"
 #include "ir/verifier.h"
 
@@ -29,6 +30,7 @@ std::vector<Tensor> run_in_evaluation_mode(const Training& training, std::string
 }
 
 void apply_accumulated(TrainerParts& parts, Times* times) {
+  const Uninterruptible whole;  // the last batch is already in the sums
   Training& training = parts.training;
   const Optimizer& optimizer = training.checkpoint.optimizer;
   if (parts.exchange) {
@@ -195,6 +197,8 @@ void Trainer::set_metadata(const std::string& key, const std::string& value) con
   detail::check_metadata_key(key);
   parts_->training.checkpoint.module.metadata[key] = value;
 }
+
+RunOptions Trainer::options() const { return parts_->options; }
 
 int Trainer::threads() const {
   const std::scoped_lock lock(parts_->mutex);

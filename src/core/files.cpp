@@ -10,9 +10,13 @@
 #include <system_error>
 
 #include "core/format.h"
+#include "core/interrupt.h"
 
 namespace kiln {
 namespace {
+
+// Between two pieces, the work can be stopped.
+constexpr int64_t kPieceBytes = int64_t{64} << 20;
 
 std::string last_error() { return std::generic_category().message(errno); }
 
@@ -40,7 +44,9 @@ void InputFile::require_range(int64_t offset, int64_t length) const {
 void InputFile::read(int64_t offset, int64_t length, void* to) const {
   require_range(offset, length);
   for (int64_t done = 0; done < length;) {
-    const ssize_t count = pread(descriptor_, static_cast<char*>(to) + done, length - done, offset + done);
+    stop_if_asked();
+    const ssize_t count =
+        pread(descriptor_, static_cast<char*>(to) + done, std::min(length - done, kPieceBytes), offset + done);
     if (count < 0 && errno == EINTR) continue;
     if (count <= 0) fail<FileError>("Cannot read '{}': {}.", path_, count == 0 ? "it shrank" : last_error());
     done += count;
@@ -79,7 +85,8 @@ void AtomicFile::refuse() const { fail<FileError>("Cannot write '{}': {}.", path
 
 void AtomicFile::write(std::span<const std::byte> bytes) {
   while (!bytes.empty()) {
-    const ssize_t count = ::write(descriptor_, bytes.data(), bytes.size());
+    stop_if_asked();
+    const ssize_t count = ::write(descriptor_, bytes.data(), std::min<size_t>(bytes.size(), kPieceBytes));
     if (count < 0 && errno == EINTR) continue;
     if (count < 0) refuse();
     bytes = bytes.subspan(count);

@@ -30,7 +30,7 @@ std::shared_ptr<std::byte> map_huge_pages(int64_t bytes) {
 }  // namespace
 
 std::shared_ptr<std::byte> allocate(int64_t bytes) {
-#ifdef __SANITIZE_ADDRESS__
+#ifdef KILN_SANITIZED
   constexpr bool kUseMappings = false;  // the sanitizer watches only the heap
 #else
   constexpr bool kUseMappings = true;

@@ -2,8 +2,13 @@
 
 #include <chrono>
 
+#include "core/interrupt.h"
+
 namespace kiln::engine {
 namespace {
+
+// Operations and results. After less work than this, even reading the clock would show.
+constexpr double kSlowStep = 1e5;
 
 // A new shape's first call waits for its binding, most of whose cost is allocation.
 void evaluate_into(Sizes& sizes, const Shape& shape, SymbolValues symbols) {
@@ -48,7 +53,9 @@ Binding::Binding(const Plan& plan, SymbolValues symbols, const Settings& setting
   int64_t scratch_bytes = 0;
   std::vector<Array> arrays;
   steps_.reserve(plan.steps.size());
+  bool has_changed_state = false;
   for (const Step& step : plan.steps) {
+    stop_if_asked();
     const size_t first_address = addresses_.size();
     size_t count = 0;
     for (const std::vector<View>* views : {&step.reads, &step.writes}) {
@@ -74,6 +81,12 @@ Binding::Binding(const Plan& plan, SymbolValues symbols, const Settings& setting
     const std::span own(arrays.data(), count);
     steps_.push_back({&step, step.bind({own, symbols, settings, packings}), first_address, own.back().shape});
     scratch_bytes = std::max(scratch_bytes, steps_.back().launch.scratch_bytes);
+    has_changed_state |= std::ranges::any_of(step.writes, [&](const View& view) {
+      const Storage storage = plan.buffers[view.buffer].storage;
+      return storage == Storage::State || storage == Storage::Input;
+    });
+    steps_.back().may_be_last =
+        !has_changed_state && steps_.back().launch.flops + element_count(own.back().shape) > kSlowStep;
   }
   const kernels::Prefetch* upcoming = nullptr;
   for (size_t i = steps_.size(); i-- > 0;) {
@@ -114,6 +127,7 @@ std::vector<Tensor> Binding::run(std::span<const Tensor> inputs, std::span<const
     } catch (const InputError& error) {
       fail<InputError>("{}, {}", error.what(), *bound.step->origin);
     }
+    if (bound.may_be_last) stop_if_asked();
     if (times == nullptr) continue;
     const std::chrono::duration<double> elapsed = Clock::now() - start;
     times->push_back({bound.step, bound.launch.kernel, bound.shape, bound.launch.flops, elapsed.count()});

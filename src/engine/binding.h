@@ -37,6 +37,8 @@ class Binding {
     size_t first_address;
     Sizes shape;
     const kernels::Prefetch* upcoming = nullptr;
+    /// Whether an interrupt is looked for after it.
+    bool may_be_last = false;
   };
 
   std::vector<BoundStep> steps_;

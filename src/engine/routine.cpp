@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/interrupt.h"
 #include "engine/caches.h"
 #include "engine/rewrites.h"
 #include "ir/control.h"
@@ -130,6 +131,7 @@ std::vector<Tensor> Routine::run(Sizes symbols, std::span<const Tensor> inputs, 
   std::vector<Tensor> slots(stages_.slots);
   std::ranges::copy(inputs, slots.begin());
   for (size_t number = 0;; ++number) {
+    stop_if_asked();
     const Stage& stage = stages_.list[number];
     std::vector<Tensor> outputs = run_piece(number, symbols, slots, call);
     if (stage.controls.empty()) return outputs;

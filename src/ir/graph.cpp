@@ -1,5 +1,7 @@
 #include "ir/graph.h"
 
+#include "core/interrupt.h"
+
 namespace kiln {
 
 std::string to_text(const Origin& origin) {
@@ -14,6 +16,7 @@ int Value::axis(int64_t axis) const {
 
 Value Graph::add(Op op, std::span<const Value> operands, Attributes attributes) {
   require<UnsupportedError>(size() < kMaxNodes, "The graph passes the limit of {} nodes.", kMaxNodes);
+  stop_if_asked();
   std::vector<NodeId> ids;
   std::vector<const Type*> types;
   for (const Value& operand : operands) {

@@ -267,7 +267,7 @@ class Gemm : public Layer {
 
   void run_task(const LayerCall& call, int64_t index, int slot) const {
     const Task task = task_at(index);
-    
+
     const bool partial = blocking_.depth_parts > 1;
     const float* a = call.x + a_batch_.offset(task.entry);
     const Rows<const float> a_rows = a_rows_.rows(a, task.rows, a_offsets_.in(call.scratch, slot));

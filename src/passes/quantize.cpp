@@ -4,9 +4,11 @@
 #include <cmath>
 
 #include "core/elements.h"
+#include "core/interrupt.h"
 #include "ir/builder.h"
 #include "ir/quantized.h"
 #include "ir/rewrite.h"
+#include "passes/rounding.h"
 
 namespace kiln {
 namespace {
@@ -15,6 +17,10 @@ namespace {
 constexpr int64_t kMinDepth = 16;
 // The kernel for groups this narrow is in floats.
 constexpr int64_t kMaxFloatGroup = 16;
+float KNOB(const char* n, float d) {
+  const char* v = getenv(n);
+  return v ? atof(v) : d;
+}
 
 // A layer's weights, seen as [outputs, inputs, taps].
 struct Weights {
@@ -27,6 +33,7 @@ struct Weights {
   int64_t outputs() const { return stored.shape()[is_transposed ? 1 : 0]; }
   int64_t inputs() const { return stored.shape()[is_transposed ? 0 : 1]; }
   int64_t depth() const { return stored.size() / outputs(); }
+  int64_t first_channel(int64_t output) const { return output / (outputs() / groups) * inputs(); }
 
   Tensor by_outputs() const {
     if (!is_transposed) return stored;
@@ -37,7 +44,7 @@ struct Weights {
   template <class Body>
   void each_of(int64_t output, Body body) const {
     const int64_t taps = depth() / inputs();
-    const int64_t first = output / (outputs() / groups) * inputs();
+    const int64_t first = first_channel(output);
     for (int64_t input = 0, index = output * depth(); input < inputs(); ++input) {
       for (int64_t tap = 0; tap < taps; ++tap) body(index++, first + input);
     }
@@ -67,40 +74,76 @@ struct Quantized {
   int64_t least = 0;
 };
 
-// Gives each input channel a step: the size of one unit once it is rounded, which its weights then absorb. An input
-// channel with outliers gets a longer step and so larger weights, and the two share the loss evenly (Xiao and others,
-// "SmoothQuant", 2023).
-std::vector<float> choose_steps(const Weights& weights, const float* values, const ChannelRanges& ranges,
-                                int64_t& least) {
-  constexpr float kLeastShare = 1.0F / 64;
-  const size_t channels = ranges.least.size();
-  std::vector<float> shares(channels, kLeastShare);
-  for (int64_t output = 0; output < weights.outputs(); ++output) {
-    float largest = 0;
-    weights.each_of(output, [&](int64_t i, int64_t) { largest = std::max(largest, std::fabs(values[i])); });
-    weights.each_of(output, [&](int64_t i, int64_t channel) {
-      if (largest > 0) shares[channel] = std::max(shares[channel], std::fabs(values[i]) / largest);
-    });
-  }
-  std::vector<float> sizes(channels);
-  for (size_t i = 0; i < channels; ++i) sizes[i] = std::max(-ranges.least[i], ranges.most[i]);
-  // A channel that happened to be quiet in calibration must still have room.
-  std::vector<float> sorted = sizes;
-  std::ranges::sort(sorted);
-  const float quietest = std::max({sorted[channels / 2] / 2, sorted.back() / 1024, 1e-12F});
+// The size of one unit of each input channel once it is rounded, which its weights then absorb.
+struct Steps {
+  std::vector<float> sizes;
+  int64_t least = 0;
+};
 
-  std::vector<float> steps(channels);
+// With `smoothing`, a channel with outliers gets a longer step and so larger weights, and the two share the loss (Xiao
+// and others, "SmoothQuant", 2023).
+Steps steps_for(const ChannelRanges& ranges, float smoothing) {
+  const size_t channels = ranges.least.size();
+  std::vector<float> reaches(channels);
+  for (size_t i = 0; i < channels; ++i) reaches[i] = std::max(-ranges.least[i], ranges.most[i]);
+  // A channel that happened to be quiet in calibration must still have room.
+  std::vector<float> sorted = reaches;
+  std::ranges::sort(sorted);
+  const float quietest =
+      std::max({sorted[static_cast<size_t>(channels * KNOB("Q", 0.9))], sorted.back() / 1024, 1e-12F});
+
+  Steps steps{std::vector<float>(channels)};
   float low = 0;
   float high = 0;
   for (size_t i = 0; i < channels; ++i) {
-    steps[i] = std::sqrt(std::max(sizes[i], quietest) / shares[i]);
-    low = std::min(low, ranges.least[i] / steps[i]);
-    high = std::max(high, ranges.most[i] / steps[i]);
+    steps.sizes[i] = std::pow(std::max(reaches[i], quietest), smoothing);
+    low = std::min(low, ranges.least[i] / steps.sizes[i]);
+    high = std::max(high, ranges.most[i] / steps.sizes[i]);
   }
   const float unit = std::max(high - low, 1e-12F) / 255;
-  least = std::lround(low / unit);
-  for (float& step : steps) step *= unit;
+  steps.least = std::lround(low / unit);
+  for (float& size : steps.sizes) size *= unit * KNOB("H", 1);
   return steps;
+}
+
+Signal signal_of(const ChannelRanges& ranges, const Steps& steps, int64_t channel) {
+  const float mean = ranges.mean[channel] / steps.sizes[channel];
+  return {mean,
+          std::max(ranges.mean_square[channel] / steps.sizes[channel] / steps.sizes[channel] - mean * mean, 0.0F)};
+}
+
+// The results' squared error, up to a factor, if the inputs' and the weights' roundings are independent noise.
+double expected_error(const Weights& weights, const float* values, const ChannelRanges& ranges, const Steps& steps) {
+  std::vector<float> variances(steps.sizes.size());
+  for (int64_t i = 0; i < std::ssize(variances); ++i) variances[i] = signal_of(ranges, steps, i).variance;
+  double error = 0;
+  for (int64_t output = 0; output < weights.outputs(); ++output) {
+    float largest = 0;
+    double variance = 0;
+    weights.each_of(output, [&](int64_t i, int64_t channel) {
+      const float weight = values[i] * steps.sizes[channel];
+      largest = std::max(largest, std::fabs(weight));
+      error += weight * weight;
+      variance += variances[channel];
+    });
+    error += variance * (largest / 127) * (largest / 127);
+  }
+  return error;
+}
+
+Steps choose_steps(const Weights& weights, const float* values, const ChannelRanges& ranges) {
+  // Smoothing leaves less room for what calibration did not see, so more of it must clearly pay.
+  const double kLeastGain = KNOB("G", 1.1);
+  Steps best = steps_for(ranges, 0);
+  double best_error = expected_error(weights, values, ranges, best);
+  for (float smoothing : {0.5F, 0.75F}) {
+    Steps steps = steps_for(ranges, smoothing);
+    const double error = expected_error(weights, values, ranges, steps);
+    if (!(error * kLeastGain < best_error)) break;
+    best = std::move(steps);
+    best_error = error;
+  }
+  return best;
 }
 
 Quantized to_bfloat16(const Weights& weights) {
@@ -114,23 +157,32 @@ Quantized to_int8(const Weights& weights, const ChannelRanges* ranges) {
   const Tensor wide = weights.by_outputs();
   const float* values = wide.data<float>();
   Quantized result{Tensor::empty(DType::Int8, wide.shape()), Tensor::empty(DType::Float32, {weights.outputs()})};
-  std::vector<float> steps(weights.groups * weights.inputs(), 1);
+  Steps steps{std::vector<float>(weights.groups * weights.inputs(), 1)};
+  std::vector<Signal> signals(steps.sizes.size());
   if (ranges != nullptr) {
-    steps = choose_steps(weights, values, *ranges, result.least);
-    result.factors = Tensor::empty(DType::Float32, {std::ssize(steps)});
-    std::ranges::transform(steps, result.factors.data<float>(), [](float step) { return 1 / step; });
+    steps = choose_steps(weights, values, *ranges);
+    for (int64_t i = 0; i < std::ssize(signals); ++i) signals[i] = signal_of(*ranges, steps, i);
+    result.least = steps.least;
+    result.factors = Tensor::empty(DType::Float32, {std::ssize(steps.sizes)});
+    std::ranges::transform(steps.sizes, result.factors.data<float>(), [](float step) { return 1 / step; });
   }
+  const int64_t depth = weights.depth();
+  std::vector<float> exact(depth);
   for (int64_t output = 0; output < weights.outputs(); ++output) {
+    stop_if_asked();
     double largest = 0;
-    const auto value = [&](int64_t i, int64_t channel) { return static_cast<double>(values[i]) * steps[channel]; };
+    const auto value = [&](int64_t i, int64_t channel) {
+      return static_cast<double>(values[i]) * steps.sizes[channel];
+    };
     weights.each_of(output,
                     [&](int64_t i, int64_t channel) { largest = std::max(largest, std::fabs(value(i, channel))); });
     result.scales.data<float>()[output] = static_cast<float>(largest / 127);
     const double factor = largest > 0 ? 127 / largest : 0;
     weights.each_of(output, [&](int64_t i, int64_t channel) {
-      const double scaled = value(i, channel) * factor;
-      result.weights.data<int8_t>()[i] = static_cast<int8_t>(scaled + std::copysign(0.5, scaled));
+      exact[i - output * depth] = static_cast<float>(value(i, channel) * factor);
     });
+    round_to_cancel(exact, std::span(signals).subspan(weights.first_channel(output), weights.inputs()),
+                    result.weights.data<int8_t>() + output * depth);
   }
   return result;
 }
@@ -184,10 +236,22 @@ class Quantizer {
 
 }  // namespace
 
+void ChannelRanges::merge(const ChannelRanges& other) {
+  if (other.least.size() != least.size()) return;
+  calls += other.calls;
+  const float share = static_cast<float>(other.calls) / static_cast<float>(calls);
+  for (size_t i = 0; i < least.size(); ++i) {
+    least[i] = std::min(least[i], other.least[i]);
+    most[i] = std::max(most[i], other.most[i]);
+    mean[i] = std::lerp(mean[i], other.mean[i], share);
+    mean_square[i] = std::lerp(mean_square[i], other.mean_square[i], share);
+  }
+}
+
 RangeProbe probe_ranges(const Graph& graph) {
   RangeProbe probe;
   std::vector<NodeId> outputs;
-  // Each pair follows its layer, so that the layer's input need not be kept.
+  // The rows follow their layer, so that the layer's input need not be kept.
   probe.graph = rewrite(graph, [&](const Rewriting& at) -> std::optional<Value> {
     const std::optional<Weights> weights = weights_of(graph, at.node);
     if (!weights || at.node.op == Op::Take) return std::nullopt;
@@ -195,6 +259,7 @@ RangeProbe probe_ranges(const Graph& graph) {
     Sizes axes = axis_range(0, x.rank());
     std::erase(axes, at.node.op == Op::Conv ? 1 : x.rank() - 1);
     for (Op extreme : {Op::Min, Op::Max}) outputs.push_back(flatten(reduce(extreme, x, axes)).id());
+    for (const Value& power : {x, x * x}) outputs.push_back(flatten(mean(power, axes)).id());
     probe.keys.push_back(weights->key());
     return std::nullopt;
   });

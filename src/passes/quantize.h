@@ -8,15 +8,20 @@ namespace kiln {
 /// Names one weight, whichever layers and methods read it.
 using WeightKey = std::pair<const std::byte*, bool>;
 
-/// The least and the greatest value that each input channel of a weight's layers has had.
+/// What each input channel of a weight's layers has been, over some number of calls.
 struct ChannelRanges {
   std::vector<float> least;
   std::vector<float> most;
+  std::vector<float> mean;
+  std::vector<float> mean_square;
+  int64_t calls = 1;
+
+  void merge(const ChannelRanges& other);
 };
 
 using Calibration = std::map<WeightKey, ChannelRanges>;
 
-/// A graph with the same inputs, which changes nothing and gives the two rows of a ChannelRanges for each key.
+/// A graph with the same inputs, which changes nothing and gives the four rows of a ChannelRanges for each key.
 struct RangeProbe {
   Graph graph;
   std::vector<WeightKey> keys;

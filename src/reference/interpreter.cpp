@@ -2,6 +2,7 @@
 
 #include <cstring>
 
+#include "core/interrupt.h"
 #include "ir/builder.h"
 #include "ir/control.h"
 #include "reference/control.h"
@@ -79,6 +80,7 @@ std::vector<Tensor> run(const Graph& graph, SymbolValues given, std::span<const 
   std::vector<Tensor> siblings;
   std::vector<int> uses = graph.use_counts();
   for (NodeId id = 0; id < graph.size(); ++id) {
+    stop_if_asked();
     const Node& node = graph[id];
     std::vector<Tensor> operands;
     for (NodeId operand : node.operands) {

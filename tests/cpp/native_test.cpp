@@ -106,14 +106,28 @@ TEST_F(CApi, BadArgumentsAreErrors) {
   EXPECT_EQ(kiln_program_save(nullptr, "x"), KILN_INPUT_ERROR);
 }
 
-TEST_F(CApi, EightThreadsGetTheSameBitsAsOne) {
+int64_t resident_bytes() {
+  int64_t pages = 0;
+  std::ifstream("/proc/self/statm") >> pages >> pages;
+  return pages * sysconf(_SC_PAGESIZE);
+}
+
+TEST_F(CApi, EightThreadsGetTheSameBitsAsOneWithFlatMemory) {
   const std::vector<float> expected = run();
-  std::vector<std::jthread> threads(8);
-  for (std::jthread& thread : threads) {
-    thread = std::jthread([&] {
-      for (int call = 0; call < 2'000; ++call) ASSERT_EQ(run(), expected);
-    });
-  }
+  const auto call_on_threads = [&](int calls) {
+    std::vector<std::jthread> threads(8);
+    for (std::jthread& thread : threads) {
+      thread = std::jthread([&] {
+        for (int call = 0; call < calls / 8; ++call) ASSERT_EQ(run(), expected);
+      });
+    }
+  };
+  call_on_threads(10'000);
+  [[maybe_unused]] const int64_t before = resident_bytes();
+  call_on_threads(100'000);
+#ifndef KILN_SANITIZED  // a sanitizer holds on to freed memory
+  EXPECT_LT(resident_bytes() - before, 1 << 20);
+#endif
 }
 
 }  // namespace

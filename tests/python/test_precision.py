@@ -49,9 +49,15 @@ def images():
 
 @pytest.mark.parametrize(
     ("precision", "calibrates", "kernel", "shrinks", "tolerance"),
-    [("bf16", False, "bf16", 1.9, 0.01), ("int8", False, "int8_weights", 3.5, 0.02), ("int8", True, "int8_gemm", 3.4, 0.05)],
+    [
+        ("bf16", False, "bf16", 1.9, 0.01),
+        ("int8", False, "int8_weights", 3.5, 0.02),
+        ("int8", True, "int8_gemm", 3.4, 0.05),
+    ],
 )
-def test_a_reduced_program_is_smaller_close_and_saved_whole(images, tmp_path, precision, calibrates, kernel, shrinks, tolerance):
+def test_a_reduced_program_is_smaller_close_and_saved_whole(
+    images, tmp_path, precision, calibrates, kernel, shrinks, tolerance
+):
     model, (x, *batches), plain = images
     program = plain.with_precision(precision, batches if calibrates else None, example=x)
     assert 1e-4 < error_of(program(x), model(x)) < tolerance
@@ -106,7 +112,7 @@ def test_calibration_changes_neither_state_nor_batches():
 
 
 def test_refusals(images, tmp_path):
-    model, (x, *_), plain = images
+    _, (x, *_), plain = images
     for arguments, complaint in [
         (("bf16", [x]), "only to precision='int8'"),
         (("int8", []), "no batches"),
@@ -130,9 +136,14 @@ def test_refusals(images, tmp_path):
 
 def test_bf16_training_follows_float32_and_resumes(tmp_path):
     torch.manual_seed(0)
-    model, batch = nn.Sequential(nn.Linear(64, 48), nn.SiLU(), nn.Linear(48, 5)), (torch.randn(32, 64), torch.randint(5, (32,)))
+    model, batch = (
+        nn.Sequential(nn.Linear(64, 48), nn.SiLU(), nn.Linear(48, 5)),
+        (torch.randn(32, 64), torch.randint(5, (32,))),
+    )
     plain, trainer = (
-        torchkiln.compile_training(model, batch, loss=F.cross_entropy, optimizer=torchkiln.Optimizer("sgd", 0.1), precision=precision)
+        torchkiln.compile_training(
+            model, batch, loss=F.cross_entropy, optimizer=torchkiln.Optimizer("sgd", 0.1), precision=precision
+        )
         for precision in ("fp32", "bf16")
     )
     for _ in range(10):

@@ -153,7 +153,9 @@ def check(subject: Subject, name: str, first: list[Array]) -> None:
                 raise Error(f"With {label}, Kiln gives a result but PyTorch fails: {failure}") from failure
         error = largest_error(got, expected)
         if not error <= tolerance:
-            place = f" {_first_difference(subject, method, arrays, tolerance)}" if in_torch and precision == "fp32" else ""
+            place = (
+                f" {_first_difference(subject, method, arrays, tolerance)}" if in_torch and precision == "fp32" else ""
+            )
             raise Error(
                 f"With {label}, the result differs from {judge}: the error is {error:.2g} of the "
                 f"largest value, past {tolerance:g}.{place}"

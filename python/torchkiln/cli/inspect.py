@@ -23,6 +23,7 @@ def _facts(path: Path, program: Program) -> dict[str, Any]:
         "file": str(path),
         "file_bytes": path.stat().st_size,
         "weight_bytes": program.weight_bytes,
+        "precision": program.precision,
         "metadata": program.metadata,
         "state": {name: list(value.shape) for name, value in program.state_dict().items()},
         "methods": {
@@ -41,8 +42,11 @@ def _show(facts: dict[str, Any], program: Program) -> None:
         f"{facts['file']}: {terminal.size_text(facts['file_bytes'])}, weights "
         f"{terminal.size_text(facts['weight_bytes'])}"
     )
+    if program.precision != "fp32":
+        terminal.say(f"{program.precision}: {program.precision_report or 'its error was not measured'}")
     for key, value in facts["metadata"].items():
-        terminal.say(f"{key}: {value}")
+        if not key.startswith("kiln:precision"):
+            terminal.say(f"{key}: {value}")
     for name, method in program.methods.items():
         terminal.say(f"\n{name}()")
         for role, specs in (("input ", method.inputs), ("output", method.outputs)):

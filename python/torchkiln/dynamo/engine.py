@@ -17,7 +17,7 @@ from torchkiln.capture.serialize import serialize
 from torchkiln.dynamo import nodes
 from torchkiln.dynamo.segment import Order, Segment
 from torchkiln.dynamo.variants import PreparedOnDemand, Run
-from torchkiln.errors import CaptureError, Error, FileError, UnsupportedError
+from torchkiln.errors import CaptureError, Error, FileError, InputError, UnsupportedError
 from torchkiln.program import Program
 
 
@@ -54,7 +54,7 @@ def _exported(segment: Segment, module: Any, weights: Mapping[int, Any]) -> _cor
 
 
 def can_import(segment: Segment) -> bool:
-    options = _options.compile_options(_options.run_options(1, True), Stages(), "fp32", None, 0)
+    options = _options.compile_options(_options.run_options(1, True), Stages())
     options.on_stage = lambda stage, describe: None
     try:
         _core.Model.from_methods([_exported(segment, segment.as_module(()), {})], options)
@@ -79,14 +79,14 @@ class EngineSegment(PreparedOnDemand):
     def _compile(self, module: Any, weights: Mapping[int, Any]) -> Program:
         settings = self.settings
         run = _options.run_options(settings.threads or torch.get_num_threads(), settings.winograd, settings.low_memory)
-        options = _options.compile_options(run, Stages(), settings.precision, None, 0)
+        options = _options.compile_options(run, Stages())
         # Frozen weights would make the file as large as the model, and slower to check than to compile.
         if weights or not settings.cache:
             return Program(_core.compile([_exported(self.segment, module, weights)], options))
         values = [nodes.value_of(node) for node in module.graph.nodes]
         kinds = pytree.tree_map_only(torch.Tensor, lambda tensor: f"{tensor.dtype}{tensor.shape}", values)
         ranges = [self.segment.example.fake_mode.shape_env.var_to_range[symbol] for symbol in self.segment.symbols]
-        path = _cache.folder("graphs") / f"{_cache.key_of(module.code, kinds, ranges, settings.precision)}.kiln"
+        path = _cache.folder("graphs") / f"{_cache.key_of(module.code, kinds, ranges)}.kiln"
         # A custom operator's decomposition may have changed since.
         is_stable = all(getattr(node.target, "namespace", "aten") in ("aten", "prims") for node in module.graph.nodes)
         if is_stable and path.exists():
@@ -101,19 +101,28 @@ class EngineSegment(PreparedOnDemand):
             log.info("The compiled graph was not cached: %s", error)
         return program
 
+    def _at_precision(self, program: Program) -> Program:
+        if self.settings.precision == "fp32":
+            return program
+        try:
+            return program.with_precision(self.settings.precision)
+        except InputError as error:  # a part of the model may well have no layers
+            self.settings.warn_once(f"A part of the graph stays in float32. {error}")
+            return program
+
     def prepare(self, args: Sequence[Any], kind: tuple[Order | None, ...]) -> Run:
         segment, orders = self.segment, dict(zip(self.changing, kind, strict=True))
         module = segment.as_module([orders.get(place) for place in range(len(args))])
         try:
-            method = self._compile(module, {place: args[place] for place in segment.frozen}).method()
+            program = self._compile(module, {place: args[place] for place in segment.frozen})
         except (UnsupportedError, CaptureError) as error:
-            if self.settings.precision != "fp32":
-                raise
             self.settings.leave_to_pytorch(f"a part of the graph ({error})")
             plain = segment.as_module()
             return lambda args: [
                 result.contiguous() if isinstance(result, torch.Tensor) else result for result in plain(*args)
             ]
+
+        method = self._at_precision(program).method()
 
         def run(args: Sequence[Any]) -> Any:
             dense = [args[place].permute(order) if order else args[place] for place, order in orders.items()]

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torchkiln import _options, backends
+from torchkiln import _core, _options, backends
 from torchkiln._stages import log
 from torchkiln.errors import BackendError, InputError, UnsupportedError
 
@@ -35,6 +35,11 @@ class Settings:
             raise InputError(f"Kiln has no option '{unknown[0]}'. Its options are: {', '.join(known)}.")
         settings = cls(**options)
         _options.run_options(settings.threads, settings.winograd)
+        _core.precision_named(str(settings.precision))
+        if settings.precision != "fp32" and settings.runtime != "kiln":
+            raise InputError("precision applies only to runtime='kiln'.")
+        if settings.precision == "int8" and not settings.freeze:
+            raise InputError("precision='int8' narrows constant weights, so it needs freeze.")
         if settings.runtime not in ("kiln", "fastest") and (
             reason := backends.backend_named(settings.runtime).why_not()
         ):

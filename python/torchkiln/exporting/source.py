@@ -52,7 +52,7 @@ class Source:
         self.methods = methods
         self.training = training
         self._stages = Stages()
-        self._options = _options.compile_options(_options.run_options(1, True), self._stages, "fp32", metadata, seed)
+        self._options = _options.compile_options(_options.run_options(1, True), self._stages, metadata, seed)
 
     @property
     def is_module(self) -> bool:

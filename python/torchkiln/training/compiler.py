@@ -103,7 +103,8 @@ def compile_training(
         threads, metadata, winograd, seed, dump: As for `torchkiln.compile`.
     """
     stages = Stages(dump)
-    options = _options.compile_options(_options.run_options(threads, winograd), stages, precision, metadata, seed)
+    options = _options.compile_options(_options.run_options(threads, winograd), stages, metadata, seed)
+    _core.precision_named(str(precision))
     if precision == "bf16" and not _core.has_bf16_products():
         log.warning("This CPU has no bfloat16 products, so the steps will multiply in float32.")
     example = Method(args, kwargs, dynamic_shapes)

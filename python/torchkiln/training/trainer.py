@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from torchkiln import _arrays, _core
+from torchkiln import _arrays, _core, _pickling
 from torchkiln.errors import InputError
 from torchkiln.program import Program
 from torchkiln.signature import Signature
@@ -116,6 +116,9 @@ class Trainer:
     def to_program(self) -> Program:
         """The model with its present weights, optimised for inference."""
         return Program(self._core.to_program())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _pickling.reduced(self.save, self._core.options())
 
     def __repr__(self) -> str:
         return f"<Trainer step({', '.join(map(str, self.inputs))})>"

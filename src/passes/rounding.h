@@ -1,0 +1,20 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+namespace kiln {
+
+/// An input channel of a layer, in the units that its integer weights multiply.
+struct Signal {
+  float mean = 1;
+  float variance = 1;
+};
+
+/// Rounds one output's weights, [inputs, taps] and each within 127 of zero, so that their errors cancel. Neighbouring
+/// pixels are alike and an input's mean is always there, so errors that add up over taps, or over means, cost far more
+/// than their size suggests (Guo and others, "SQuant", 2022).
+void round_to_cancel(std::span<const float> exact, std::span<const Signal> inputs, int8_t* rounded);
+
+}  // namespace kiln
