@@ -12,6 +12,9 @@ from torchkiln.example import Method
 from torchkiln.signature import Signature
 
 PRECISIONS = ("fp32", "bf16", "int8")
+# What still counts as right, as a share of the largest result.
+BFLOAT16_RTOL = 5e-2
+INT8_RTOL = 0.25
 
 
 @dataclass(frozen=True)

@@ -15,9 +15,9 @@ class AttentionFinder {
  public:
   explicit AttentionFinder(const Graph& graph) : graph_(graph), uses_(graph.use_counts()), made_(graph.size()) {}
 
-  Value operator()(const Rewriting& at) {
-    const std::optional<Value> whole = at.node.op == Op::MatMul ? join(at) : std::nullopt;
-    return made_[at.id] = whole ? *whole : at.copy();
+  std::optional<Value> operator()(const Rewriting& at) {
+    for (size_t i = 0; i < at.operands.size(); ++i) made_[at.node.operands[i]] = at.operands[i];
+    return at.node.op == Op::MatMul ? join(at) : std::nullopt;
   }
 
  private:

@@ -40,9 +40,7 @@ Module import_exported(const std::vector<ExportedSource>& sources, int64_t seed)
 /// Consulted where no rule serves: see `kiln::Decomposer`. It may be empty.
 std::function<std::optional<std::string>(const std::string&)>& decomposer();
 
-/// Whether an operator, such as "aten.add_.Tensor", has an import rule.
-bool imports_operator(std::string_view name);
-/// The functional operators that have one, in order.
+/// The functional operators that have an import rule, in order.
 std::vector<std::string> imported_operators();
 
 }  // namespace kiln

@@ -69,8 +69,6 @@ std::function<std::optional<std::string>(const std::string&)>& decomposer() {
   return function;
 }
 
-bool imports_operator(std::string_view name) { return find_rule(name).rule != nullptr; }
-
 std::vector<std::string> imported_operators() {
   std::set<std::string> names{"aten._assert_async.default",
                               "aten._assert_async.msg",

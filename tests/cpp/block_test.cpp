@@ -101,12 +101,12 @@ TEST(Views, DoNotKeepAnEpilogueFromItsLayer) {
 TEST(GroupNorm, KeepsAConvolutionsLayout) {
   for (int64_t groups : {1, 3, 12}) {
     Case test(static_cast<int>(groups));
-    const Value x = conv(test, test.scrambled_input({2, 3, 5, 7}), 12, 3) + 100;
+    const Value x = conv(test, permute(test.input(test.whole_numbers({2, 5, 7, 3})), {0, 3, 1, 2}), 12, 3) + 100;
     const Dim length = 12 / groups * 35;
     const auto row = [&](double value) { return full(test.graph, {DType::Float32, {length}}, value); };
     const Value normal =
         test.graph.add(Op::LayerNorm, {reshape(x, {2, groups, length}), row(1), row(0)}, {{"epsilon", 1e-5}});
-    EXPECT_FALSE(test.expect_match({sum(exp(reshape(normal, x.shape())), {2, 3})}, 3e-5).contains("copy"));
+    EXPECT_FALSE(test.expect_match({sum(exp(reshape(normal, x.shape())), {2, 3})}, 3e-5).contains("layer_norm_rows"));
   }
 }
 

@@ -149,9 +149,8 @@ TEST(Precision, CalibrationSharesAnOutlierWithTheWeights) {
   const RangeProbe probe = probe_ranges(test.graph);
   const std::vector<Tensor> rows = run(probe.graph);
   Module module{{{"forward", test.graph}}};
-  ASSERT_EQ(
-      quantize(module, DType::Int8, {{probe.keys.at(0), {elements_of<float>(rows[0]), elements_of<float>(rows[1])}}}),
-      1);
+  const auto row = [&](size_t which) { return elements_of<float>(rows[which]); };
+  ASSERT_EQ(quantize(module, DType::Int8, {{probe.keys.at(0), {row(0), row(1), row(2), row(3)}}}), 1);
   const double error = relative_error(run(module.methods[0].graph)[0], run(test.graph)[0]);
   EXPECT_GT(error, 0);
   EXPECT_LT(error, 0.03);

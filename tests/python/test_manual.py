@@ -33,7 +33,7 @@ def readers_files(tmp_path, monkeypatch):
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(chance.integers(256, size=(40, 50, 3), dtype=np.uint8)).save(f"{name}.jpg")
     np.save("x.npy", chance.random((1, 3, 224, 224), np.float32))
-    np.savez("samples.npz", x=chance.random((10, 3, 224, 224), np.float32), y=np.arange(10) % 5)
+    np.savez("samples.npz", x=chance.random((10, 3, 176, 176), np.float32), y=np.arange(10) % 5)
     torch.export.save(torch.export.export(nn.Linear(8, 4), (torch.randn(2, 8),)), "model.pt2")
 
 

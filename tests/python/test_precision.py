@@ -86,11 +86,11 @@ def test_compile_reports_the_error_and_keeps_tied_weights_tied(caplog):
         program = torchkiln.compile(model, (tokens,), dynamic_shapes="auto", precision="int8")
     assert "differ from float32's by" in caplog.text
     assert program.weight_bytes < 1.2 * sum(weight.numel() for weight in model.parameters())
-    for shape in [(1, 1), (3, 70)]:
+    for shape in [(1, 2), (3, 70)]:
         tokens = torch.randint(500, shape)
         assert error_of(program(tokens), model(tokens)) < 0.02
     with pytest.raises(InputError, match="500"):
-        program(torch.tensor([[500]]))
+        program(torch.tensor([[1, 500]]))
 
 
 def test_calibration_changes_neither_state_nor_batches():

@@ -146,9 +146,10 @@ def test_a_kill_during_a_save_leaves_the_old_file_or_the_new(classifier, tally, 
     code = f"""
 import os, pathlib, time
 folder = pathlib.Path(sys.argv[1])
-sources = [folder / "large.kiln", folder / "small.kiln"]
-programs, whole = [torchkiln.load(path) for path in sources], [path.read_bytes() for path in sources]
-programs[0].save(folder / "out.kiln")
+programs, whole = [torchkiln.load(folder / name) for name in ("large.kiln", "small.kiln")], []
+for program in programs:
+    program.save(folder / "out.kiln")
+    whole.append((folder / "out.kiln").read_bytes())
 for delay in np.random.default_rng(0).uniform(0, 0.03, 60):
     if (child := os.fork()) == 0:
         while True:

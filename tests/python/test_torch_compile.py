@@ -287,3 +287,13 @@ def test_a_frozen_models_guards_are_merged_and_do_not_recompile_or_keep_it_alive
     del model
     gc.collect()
     assert weight() is None
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 1e-2), ("int8", 2e-2)])
+def test_a_frozen_graph_takes_the_precision(precision, tolerance, caplog):
+    model, x = torch.nn.Linear(64, 32).eval(), torch.randn(4, 64)
+    with torch.no_grad():
+        got = torch.compile(model, backend="kiln", options={"freeze": True, "precision": precision})(x)
+        assert 1e-4 < (got - model(x)).abs().max() / model(x).abs().max() < tolerance
+    assert "differ from float32's by" in caplog.text
+    caplog.clear()

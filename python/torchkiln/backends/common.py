@@ -12,8 +12,6 @@ from torchkiln.exporting import export
 from torchkiln.training.optimizers import Optimizer
 
 HALF_RTOL = 1e-2
-BFLOAT16_RTOL = 5e-2
-INT8_RTOL = 0.25
 
 
 def extra(name: str) -> str:

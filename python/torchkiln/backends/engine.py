@@ -5,7 +5,7 @@ from typing import Any
 
 from torchkiln import compiler
 from torchkiln.backends.backend import Backend, Job, Runner
-from torchkiln.backends.common import BFLOAT16_RTOL, INT8_RTOL
+from torchkiln.precision import BFLOAT16_RTOL, INT8_RTOL
 from torchkiln.training.compiler import compile_training
 from torchkiln.training.optimizers import Optimizer
 

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from torchkiln.backends.backend import Backend, Job, Runner
-from torchkiln.backends.common import BFLOAT16_RTOL, exported_program, no_compiler, no_gpu, on_gpu, sgd_step
+from torchkiln.backends.common import exported_program, no_compiler, no_gpu, on_gpu, sgd_step
+from torchkiln.precision import BFLOAT16_RTOL
 
 
 def _compiled(job: Job, backend: str = "inductor") -> Any:

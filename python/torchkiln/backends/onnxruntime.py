@@ -9,9 +9,10 @@ from typing import Any
 import torch
 
 from torchkiln.backends.backend import Backend, Job, Runner
-from torchkiln.backends.common import HALF_RTOL, INT8_RTOL, arrays, extra, no_gpu, through_file
+from torchkiln.backends.common import HALF_RTOL, arrays, extra, no_gpu, through_file
 from torchkiln.errors import BackendError
 from torchkiln.exporting import export
+from torchkiln.precision import INT8_RTOL
 
 _CUDA = ("CUDAExecutionProvider", {"use_tf32": 0})
 

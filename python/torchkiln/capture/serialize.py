@@ -47,7 +47,7 @@ def serialize(name: str, program: torch.export.ExportedProgram) -> _core.Exporte
         raise CaptureError(f"PyTorch cannot serialise the graph of {name}(): {str(cause).splitlines()[0]}") from error
     for key, weight in {**program.state_dict, **program.constants}.items():
         if isinstance(weight, torch.Tensor):
-            key = key.removeprefix(f"{WRAPPED}.")
+            key = key.replace(f"{WRAPPED}.", "")
             weight = torch.view_as_real(weight.detach().resolve_conj()) if weight.is_complex() else weight
             exported.borrow_weight(key, _arrays.view_of(weight, f"The weight '{key}'"))
     return exported

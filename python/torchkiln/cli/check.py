@@ -9,10 +9,10 @@ import numpy as np
 
 from torchkiln import _arrays
 from torchkiln._arrays import Array
-from torchkiln.backends.common import BFLOAT16_RTOL, INT8_RTOL
 from torchkiln.cli import inputs, terminal
 from torchkiln.cli.subject import Subject
 from torchkiln.errors import Error
+from torchkiln.precision import BFLOAT16_RTOL, INT8_RTOL
 from torchkiln.program import CompiledMethod
 from torchkiln.specs import Dim
 from torchkiln.structure import Output

@@ -101,11 +101,11 @@ class EngineSegment(PreparedOnDemand):
             log.info("The compiled graph was not cached: %s", error)
         return program
 
-    def _at_precision(self, program: Program) -> Program:
+    def _at_precision(self, program: Program, example: tuple[Any, ...]) -> Program:
         if self.settings.precision == "fp32":
             return program
         try:
-            return program.with_precision(self.settings.precision)
+            return program.with_precision(self.settings.precision, example=example)
         except InputError as error:  # a part of the model may well have no layers
             self.settings.warn_once(f"A part of the graph stays in float32. {error}")
             return program
@@ -122,10 +122,9 @@ class EngineSegment(PreparedOnDemand):
                 result.contiguous() if isinstance(result, torch.Tensor) else result for result in plain(*args)
             ]
 
-        method = self._at_precision(program).method()
-
-        def run(args: Sequence[Any]) -> Any:
+        def inputs_of(args: Sequence[Any]) -> tuple[Any, ...]:
             dense = [args[place].permute(order) if order else args[place] for place, order in orders.items()]
-            return method(*dense, *(torch.empty(size, 0, dtype=torch.float32) for size in segment.sizes_in(args)))
+            return *dense, *(torch.empty(size, 0, dtype=torch.float32) for size in segment.sizes_in(args))
 
-        return run
+        method = self._at_precision(program, inputs_of(args)).method()
+        return lambda args: method(*inputs_of(args))
