@@ -17,10 +17,6 @@ namespace {
 constexpr int64_t kMinDepth = 16;
 // The kernel for groups this narrow is in floats.
 constexpr int64_t kMaxFloatGroup = 16;
-float KNOB(const char* n, float d) {
-  const char* v = getenv(n);
-  return v ? atof(v) : d;
-}
 
 // A layer's weights, seen as [outputs, inputs, taps].
 struct Weights {
@@ -89,8 +85,7 @@ Steps steps_for(const ChannelRanges& ranges, float smoothing) {
   // A channel that happened to be quiet in calibration must still have room.
   std::vector<float> sorted = reaches;
   std::ranges::sort(sorted);
-  const float quietest =
-      std::max({sorted[static_cast<size_t>(channels * KNOB("Q", 0.9))], sorted.back() / 1024, 1e-12F});
+  const float quietest = std::max({sorted[channels / 2], sorted.back() / 1024, 1e-12F});
 
   Steps steps{std::vector<float>(channels)};
   float low = 0;
@@ -102,7 +97,7 @@ Steps steps_for(const ChannelRanges& ranges, float smoothing) {
   }
   const float unit = std::max(high - low, 1e-12F) / 255;
   steps.least = std::lround(low / unit);
-  for (float& size : steps.sizes) size *= unit * KNOB("H", 1);
+  for (float& size : steps.sizes) size *= unit;
   return steps;
 }
 
@@ -133,8 +128,10 @@ double expected_error(const Weights& weights, const float* values, const Channel
 
 Steps choose_steps(const Weights& weights, const float* values, const ChannelRanges& ranges) {
   // Smoothing leaves less room for what calibration did not see, so more of it must clearly pay.
-  const double kLeastGain = KNOB("G", 1.1);
+  constexpr double kLeastGain = 1.5;
   Steps best = steps_for(ranges, 0);
+  // After a ReLU a channel is mostly silent, and what it reached in calibration says little.
+  if (best.least == 0) return best;
   double best_error = expected_error(weights, values, ranges, best);
   for (float smoothing : {0.5F, 0.75F}) {
     Steps steps = steps_for(ranges, smoothing);
