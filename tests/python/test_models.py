@@ -7,7 +7,7 @@ from helpers import assert_same, check, each_model, zoo_model
 from torch.export import Dim
 
 
-@pytest.mark.parametrize("name", each_model(slow=("vgg16", "vit_b_16")))
+@pytest.mark.parametrize("name", each_model(slow=("vgg16", "vit_b_16", "mobilenet_v2")))
 def test_matches_eager_on_every_instruction_set_and_thread_count(name, tmp_path, monkeypatch):
     model, images = zoo_model(name), torch.randn(3, 3, 224, 224)
     with torch.no_grad():
@@ -27,7 +27,10 @@ def test_matches_eager_on_every_instruction_set_and_thread_count(name, tmp_path,
     (tmp_path / "model.kiln").unlink()
 
 
-@pytest.mark.parametrize("name", ["vgg16", "alexnet", "mobilenet_v2", "efficientnet_b0", "resnet18"])
+SLOW_AT_ANY_SIZE = [pytest.param(name, marks=pytest.mark.slow) for name in ("vgg16", "efficientnet_b0")]
+
+
+@pytest.mark.parametrize("name", ["alexnet", "mobilenet_v2", "resnet18", *SLOW_AT_ANY_SIZE])
 def test_takes_any_image_size_from_one_compile(name):
     shapes = ({0: Dim.AUTO, 2: Dim.AUTO, 3: Dim.AUTO},)
     calls = [(torch.randn(size),) for size in [(1, 3, 224, 224), (2, 3, 97, 131), (1, 3, 260, 129)]]

@@ -21,7 +21,7 @@ def norm(tensors):
     return torch.stack([tensor.norm() for tensor in tensors]).norm()
 
 
-@pytest.mark.parametrize("name", each_model(slow=("vgg16", "vit_b_16", "efficientnet_b0", "mobilevit_s")))
+@pytest.mark.parametrize("name", each_model(slow=("vgg16", "alexnet", "vit_b_16", "efficientnet_b0", "mobilevit_s")))
 def test_smooth_twin_has_each_gradient_and_tracks_five_steps(name):
     model, (x, labels) = smooth(zoo_model(name)).train(), problem()
     expected = exact_gradients(model, x, labels)
