@@ -160,8 +160,6 @@ static_assert(follows_enum_order());
 
 const OpInfo& info(Op op) { return kOps[static_cast<size_t>(op)]; }
 
-std::span<const OpInfo> all_ops() { return kOps; }
-
 Op op_named(std::string_view name) {
   for (const OpInfo& entry : kOps) {
     if (entry.name == name) return entry.op;

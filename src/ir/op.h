@@ -66,7 +66,6 @@ struct OpInfo {
 };
 
 const OpInfo& info(Op op);
-std::span<const OpInfo> all_ops();
 /// Throws UnsupportedError for an unknown name.
 Op op_named(std::string_view name);
 
