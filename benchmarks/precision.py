@@ -72,7 +72,8 @@ def texts(named: NamedModel, half: int, count: int) -> list[Array]:
 
 def onnx_runtime(model: Any, calibration: list[Array], folder: Path, threads: int) -> dict[str, Run]:
     """Quantising every operator is usually the faster, and quantising only the products the more accurate."""
-    plain, runs = folder / "plain.onnx", {}
+    plain = folder / "plain.onnx"
+    runs: dict[str, Run] = {}
     if not plain.exists():
         torch.onnx.export(model, (torch.from_numpy(calibration[0]),), plain, input_names=["x"], verbose=False)
     for label, operators in (("all operators", None), ("products only", ["Conv", "Gemm", "MatMul"])):
