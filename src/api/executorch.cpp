@@ -8,7 +8,7 @@ namespace kiln {
 
 void write_executorch(const Model& model, const std::string& path, const ExecuTorchOptions& options) {
   pte::write_program(
-      executorch::translate(detail::exportable(model.module()),
+      executorch::translate(detail::exportable(model),
                             {options.xnnpack, options.plan_inputs, options.plan_outputs, options.on_stage}),
       path);
 }

@@ -29,7 +29,7 @@ std::vector<std::filesystem::path> onnx_paths(const Module& module, const std::f
 void write_onnx(const Model& model, const std::string& path, const OnnxOptions& options) {
   require<InputError>(options.opset >= onnx::kMinOpset && options.opset <= onnx::kMaxOpset,
                       "opset is {}, but must be from {} to {}.", options.opset, onnx::kMinOpset, onnx::kMaxOpset);
-  const Module& module = detail::exportable(model.module());
+  const Module& module = detail::exportable(model);
   const std::vector<std::filesystem::path> paths = onnx_paths(module, path);
   std::vector<onnx::Document> documents;
   Json files = Json::object();
@@ -53,7 +53,7 @@ void write_onnx(const Model& model, const std::string& path, const OnnxOptions& 
 
 void write_stablehlo(const Model& model, const std::string& path, const StableHloOptions& options) {
   stablehlo::Document document(options.external_data);
-  stablehlo::translate(detail::exportable(model.module()), document);
+  stablehlo::translate(detail::exportable(model), document);
   document.save(path, model.module().metadata);
 }
 
@@ -61,7 +61,7 @@ void write_litert(const Model& model, const std::string& path) {
   require<UnsupportedError>(
       std::ranges::count(model.module().methods, 0, &Method::gradient_count) == std::ssize(model.module().methods),
       "A .tflite file cannot hold a training step. Export it to .onnx, .vmfb or .pte.");
-  litert::write(detail::exportable(model.module()), path);
+  litert::write(detail::exportable(model), path);
 }
 
 }  // namespace kiln

@@ -125,7 +125,8 @@ void detail::set_precision(Module& module, Precision precision) {
   if (precision != Precision::Float32) module.metadata[kPrecisionKey] = name_of(precision);
 }
 
-const Module& detail::exportable(const Module& module) {
+const Module& detail::exportable(const Model& model) {
+  const Module& module = model.module();
   require<UnsupportedError>(precision_of(module) == Precision::Float32,
                             "This program is {}, which only Kiln's engine runs. Export the model itself.",
                             name_of(precision_of(module)));

@@ -3,6 +3,7 @@
 #include <mutex>
 
 #include "engine/engine.h"
+#include "kiln/model.h"
 #include "kiln/precision.h"
 #include "passes/passes.h"
 
@@ -24,7 +25,7 @@ engine::Settings settings_for(const Module& module, engine::Settings settings);
 Precision precision_of(const Module& module);
 void set_precision(Module& module, Precision precision);
 /// Throws UnsupportedError at a reduced precision, which no other format is given.
-const Module& exportable(const Module& module);
+const Module& exportable(const Model& model);
 
 Program make_program(Module module, const RunOptions& options);
 /// With the state as it is now.

@@ -260,7 +260,7 @@ RangeProbe probe_ranges(const Graph& graph) {
     probe.keys.push_back(weights->key());
     return std::nullopt;
   });
-  probe.graph.outputs = outputs;
+  probe.graph.outputs = std::move(outputs);
   probe.graph.state_writes.clear();
   probe.graph.input_writes.clear();
   return probe;
