@@ -102,4 +102,12 @@ int64_t l2_floats() {
   return floats;
 }
 
+double products_per_cycle(const Microkernels& micro) {
+#if defined(__x86_64__)
+  // Zen 4 runs a 512-bit instruction as two halves.
+  if (micro.lanes == 16 && __builtin_cpu_is("amdfam19h")) return micro.lanes;
+#endif
+  return 2.0 * micro.lanes;
+}
+
 }  // namespace kiln::kernels

@@ -21,6 +21,9 @@ const Microkernels& default_instruction_set();
 /// Floats that fit in one core's L2 cache.
 int64_t l2_floats();
 
+/// Multiply-adds that one core does in a cycle.
+double products_per_cycle(const Microkernels& micro);
+
 /// What a kernel is planned for and runs on.
 struct Machine {
   const Microkernels* micro;

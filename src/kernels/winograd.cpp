@@ -242,9 +242,9 @@ constexpr double kMemoryFloatsPerCycle = 1.5;
 // Eight points round four times as badly as six, and save little where the transforms are most of the work.
 constexpr int64_t kMinInputsForLargeTiles = 64;
 
-// `speed` and `density` are those of narrow numbers, against floats.
-double product_cycles(double rows, double weights, double lanes, double speed = 1, double density = 1) {
-  const double arithmetic = rows * weights / (2 * lanes * speed);
+// `rate` is in products a cycle, and `density` in weights a word.
+double product_cycles(double rows, double weights, double rate, double density = 1) {
+  const double arithmetic = rows * weights / rate;
   const double traffic = weights / density / kMemoryFloatsPerCycle;
   return std::max(arithmetic, traffic) + 0.25 * std::min(arithmetic, traffic);  // they overlap, but not wholly
 }
@@ -259,12 +259,13 @@ const WinogradKernels* choose_winograd(const ConvShape& shape, const LayerOption
     return nullptr;
   }
   const auto lanes = static_cast<double>(machine.micro->lanes);
+  const double rate = products_per_cycle(*machine.micro);
   const auto inputs = static_cast<double>(round_up(shape.inputs, machine.micro->lanes));
   const auto outputs = static_cast<double>(round_up(shape.outputs, machine.micro->lanes));
   const double pairs = static_cast<double>(shape.inputs) * outputs;
   const double stored = pairs * static_cast<double>(taps * taps);
   double best_cycles = product_cycles(static_cast<double>(shape.batch * shape.height().output * shape.width().output),
-                                      stored, lanes, options.rounds_on(machine) ? 2 : 1, per_word(options.weights));
+                                      stored, options.rounds_on(machine) ? 2 * rate : rate, per_word(options.weights));
   const WinogradKernels* best = nullptr;
   for (const WinogradKernels& variant : machine.micro->winograd) {
     if (variant.taps != taps || (variant.points > 6 && shape.inputs < kMinInputsForLargeTiles)) continue;
@@ -274,9 +275,9 @@ const WinogradKernels* choose_winograd(const ConvShape& shape, const LayerOption
     const auto points = static_cast<double>(tiles.points());
     double cycles = count * points * (inputs + outputs) / lanes * kTransformCycles;
     if (options.prepacked) {
-      cycles += product_cycles(count, points * pairs, lanes);
+      cycles += product_cycles(count, points * pairs, rate);
     } else {
-      cycles += points * pairs * (count / 2 / lanes + kWeightTransformCycles) + stored / kMemoryFloatsPerCycle / 2;
+      cycles += points * pairs * (count / rate + kWeightTransformCycles) + stored / kMemoryFloatsPerCycle / 2;
     }
     if (cycles >= best_cycles) continue;
     best_cycles = cycles;

@@ -67,7 +67,7 @@ KILN_INLINE Vec decay(Vec t) { return two_to_or_zero(t, t, -86.0F); }
 KILN_INLINE Vec gated(Vec x, Vec t) {
   const Vec divisor = 1.0F + two_to(t);
 #if defined(KILN_AVX512)
-  // One Newton step costs half of a division. The minimum turns an infinite divisor's NaN into a number.
+  // On Intel a Newton step costs half a division. The minimum turns an infinite divisor's NaN into a number.
   const Vec guess = _mm512_maskz_rcp14_ps(0xffff, divisor);
   const Vec error = _mm512_maskz_min_ps(0xffff, 1.0F - divisor * guess, splat(1));
   return x * (guess * error + guess);
@@ -78,6 +78,7 @@ KILN_INLINE Vec gated(Vec x, Vec t) {
 
 KILN_INLINE Vec sigmoid(Vec x) { return gated(splat(1), x * -kLog2E); }
 KILN_INLINE Vec silu(Vec x) { return gated(x, x * -kLog2E); }
+KILN_INLINE Vec silu_by_division(Vec x) { return x / (1.0F + two_to(x * -kLog2E)); }
 
 KILN_INLINE Vec hyperbolic_tangent(Vec x) {
   const Vec size = magnitude(x);

@@ -147,7 +147,7 @@ void add_transfers(Microkernels& table) {
    ...);
 }
 
-template <Arithmetic kOperation>
+template <Vec kFunction(Vec)>
 [[gnu::flatten]] void map_in_place(Rows<float> values, int64_t rows, int64_t columns) {
   if (values.offsets == nullptr && values.stride == columns) {
     columns *= rows;
@@ -155,9 +155,7 @@ template <Arithmetic kOperation>
   }
   for (int64_t row = 0; row < rows; ++row) {
     float* first = row_at(values, row);
-    for_each_vector(columns, [&](int64_t i, Part part) {
-      part.store(first + i, apply<kOperation>(part.load(first + i), Vec{}, Vec{}));
-    });
+    for_each_vector(columns, [&](int64_t i, Part part) { part.store(first + i, kFunction(part.load(first + i))); });
   }
 }
 
@@ -203,11 +201,16 @@ void add_column_sums(const float* block, int64_t rows, int64_t columns, double* 
 
 void activate(Activation activation, Rows<float> values, int64_t rows, int64_t columns) {
   switch (activation) {
-    case Activation::Sigmoid: return map_in_place<Arithmetic::Sigmoid>(values, rows, columns);
-    case Activation::Silu: return map_in_place<Arithmetic::Silu>(values, rows, columns);
-    case Activation::Gelu: return map_in_place<Arithmetic::Gelu>(values, rows, columns);
-    case Activation::GeluTanh: return map_in_place<Arithmetic::GeluTanh>(values, rows, columns);
-    case Activation::HardSwish: return map_in_place<Arithmetic::HardSwish>(values, rows, columns);
+    case Activation::Sigmoid: return map_in_place<sigmoid>(values, rows, columns);
+    case Activation::Silu:
+#if defined(KILN_AVX512)
+      // AMD's divider is fast, and works beside the FMA pipes.
+      if (__builtin_cpu_is("amd")) return map_in_place<silu_by_division>(values, rows, columns);
+#endif
+      return map_in_place<silu>(values, rows, columns);
+    case Activation::Gelu: return map_in_place<gelu>(values, rows, columns);
+    case Activation::GeluTanh: return map_in_place<gelu_tanh>(values, rows, columns);
+    case Activation::HardSwish: return map_in_place<hardswish>(values, rows, columns);
     default: return;
   }
 }
