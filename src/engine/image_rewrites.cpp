@@ -29,7 +29,7 @@ std::optional<Value> normalize_by_channel(const Rewriting& at) {
   const auto group_means = [&](Value values) {
     const Value sums = sum(values, axis_range(2, x.rank()));
     const Shape grouped{rows[0], rows[1], *width};
-    return reshape(broadcast(sum(reshape(sums, grouped), {2}) / Operand(rows[2]), grouped), sums.shape());
+    return reshape(broadcast(binary(Op::Div, sum(reshape(sums, grouped), {2}), rows[2]), grouped), sums.shape());
   };
   const Value means = group_means(x);
   // The two differences stay apart, so that each is made inside its own pass and neither is stored.
