@@ -1,7 +1,7 @@
 """Each model's share of its bound: the least time that its layers could take on this machine, over what they do take.
 
-A layer's bound is the longer of its multiplications at the FMA peak, less what its Winograd tile saves, and its weights
-at the speed of memory, if the model's do not fit in the last cache. All other work counts as loss.
+A layer's bound is the longer of its multiplications at the FMA peak, less what its Winograd tile saves, and the weights
+that it needs at the speed of memory, if the model's do not fit in the last cache. All other work counts as loss.
 """
 
 import argparse
@@ -10,8 +10,10 @@ import re
 import subprocess
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import paired
+import torch
 import torchkiln
 import zoo
 
@@ -31,6 +33,23 @@ def operations_of(step: torchkiln.ProfileStep) -> float:
     return step.flops * (int(tile[1]) + 2) ** 2 / (3 * int(tile[1])) ** 2 if tile else step.flops
 
 
+def needed_bytes(model: Any, x: Any) -> dict[str, float]:
+    """For each module. A linear layer need not read the weights of an input that is zero in every row."""
+    shares: dict[Any, float] = {}
+
+    def note(layer: Any, inputs: tuple[Any, ...]) -> None:
+        shares[layer] = inputs[0].reshape(-1, layer.in_features).any(0).float().mean().item()
+
+    for part in model.modules():
+        if isinstance(part, torch.nn.Linear):
+            part.register_forward_pre_hook(note)
+    model(x)
+    return {
+        key: shares.get(part, 1) * sum(weight.nbytes for weight in part.parameters(recurse=False))
+        for key, part in model.named_modules()
+    }
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=paired.MODELS)
@@ -43,8 +62,7 @@ def main() -> None:
     for name in options.models:
         model, x = zoo.build(name), zoo.images(1)
         program = torchkiln.compile(model, (x,), threads=options.threads)
-        streams = program.weight_bytes > 2**20 * options.cache_megabytes
-        weights = {key: sum(p.nbytes for p in part.parameters(False)) * streams for key, part in model.named_modules()}
+        weights = needed_bytes(model, x) if program.weight_bytes > 2**20 * options.cache_megabytes else {}
         runs = [program.profile(x) for _ in range(15)]
         steps = min(runs, key=lambda run: sum(step.seconds for step in run))
         bounds = [max(operations_of(step) / peak, weights.pop(step.module, 0) / bandwidth) for step in steps]
