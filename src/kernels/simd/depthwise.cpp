@@ -7,13 +7,7 @@ namespace {
 
 KILN_INLINE void store_strip(const DepthwiseRow& row, int64_t first, int64_t count, int64_t channel, Part part,
                              Vec (&sums)[kStrip]) {
-  const Finish finish(row.epilogue, channel, part);
-  int64_t offset = first * row.y_stride + channel;
-  KILN_UNROLL
-  for (int i = 0; i < kStrip; ++i, offset += row.y_stride) {
-    asm("" : "+r"(offset));
-    if (i < count) part.store(row.y + offset, finish(sums[i], offset));
-  }
+  Finish(row.epilogue, channel, part).store(sums, count, row.y, first * row.y_stride + channel, row.y_stride);
 }
 
 KILN_INLINE void activate_strip(const DepthwiseRow& row, int64_t first, int64_t count) {

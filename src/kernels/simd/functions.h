@@ -132,11 +132,18 @@ class Finish {
         epilogue_(epilogue),
         part_(part) {}
 
-  /// For the sum that goes `offset` floats into the result.
-  KILN_INLINE Vec operator()(Vec sum, int64_t offset) const {
-    sum = sum * factor_ + bias_;
-    if (epilogue_.addend != nullptr) sum += part_.load(epilogue_.addend + offset);
-    return epilogue_.activation == Activation::Clamp ? clamp(sum, splat(epilogue_.min), splat(epilogue_.max)) : sum;
+  /// Stores the first `count` sums, which is at least one, `stride` apart from `result + offset` on.
+  template <int kCount>
+  KILN_INLINE void store(Vec (&sums)[kCount], int64_t count, float* result, int64_t offset, int64_t stride) const {
+    KILN_UNROLL
+    for (Vec& sum : sums) sum = sum * factor_ + bias_;
+    const auto add = [&](Vec& sum, int, const float* from) { sum += part_.load(from); };
+    if (epilogue_.addend != nullptr) each_step(sums, epilogue_.addend + offset, stride, add, count);
+    if (epilogue_.activation == Activation::Clamp) {
+      KILN_UNROLL
+      for (Vec& sum : sums) sum = clamp(sum, splat(epilogue_.min), splat(epilogue_.max));
+    }
+    each_step(sums, result + offset, stride, [&](Vec sum, int, float* to) { part_.store(to, sum); }, count);
   }
 
  private:

@@ -198,7 +198,8 @@ void dot_rows(Rows<const float> matrix, int64_t rows, const float* x, int64_t de
 void finish_scaled_row(const float* x, float factor, float* y, int64_t columns, const Epilogue& request) {
   const Epilogue epilogue = request;
   for_each_vector(columns, [&](int64_t i, Part part) {
-    part.store(y + i, Finish(epilogue, i, part)(part.load(x + i) * factor, i));
+    Vec sum[] = {part.load(x + i) * factor};
+    Finish(epilogue, i, part).store(sum, 1, y, i, 0);
   });
   if (runs_after_store(epilogue.activation)) activate(epilogue.activation, {y, columns}, 1, columns);
 }

@@ -8,14 +8,6 @@ namespace kiln::kernels::KILN_ISA {
 // Eight sums hide the FMA latency, and leave room for seven weights in sixteen registers.
 constexpr int kStrip = 8;
 
-/// Keeps the compiler from loading a value again for each product that it is in.
-KILN_INLINE Vec in_register(Vec x) {
-#if defined(KILN_AVX512) || defined(KILN_AVX2)
-  asm("" : "+v"(x));
-#endif
-  return x;
-}
-
 KILN_INLINE bool has_window(const DepthwiseRow& row, int taps, int stride) {
   return row.tap_columns == taps && row.stride == stride && (row.dilation == 1 || taps == 1);
 }
@@ -46,7 +38,7 @@ struct Strip {
     const float* at = row.x.first + (line_offset(row, line) + (first * kStride - row.pad) * step + channel);
     KILN_UNROLL
     for (int i = 0; i < kSpan; ++i, at += step) {
-      asm("" : "+r"(at));  // one moving pointer, where the compiler would keep an offset for each on the stack
+      at = opaque(at);
       if (kAtEdge && (inside >> i & 1) == 0) continue;
       const Vec x = in_register(part.load(at));
       KILN_UNROLL

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "kernels/simd/functions.h"
+#include "kernels/simd/prefetching.h"
 
 // The register tile of a matrix product. Its `Terms` say how one word of A and a vector of B's add to a vector of sums:
 // `Sums`, `start(product, column)`, `repeat(word)`, `add(sums, a, b)` and `to_floats(sums)`.
@@ -12,63 +13,29 @@ constexpr int kPanelVectors = kRegisters / 8;
 constexpr int kMaxTileRows = 8;
 constexpr int tile_rows(int vectors) { return vectors == kPanelVectors ? 6 : kMaxTileRows; }
 
-constexpr int64_t kLineBytes = 64;
+// Steps of the depth between two requests for memory: about 200 cycles.
+constexpr int64_t kChunk = 64 / kPanelVectors;
 
-// Steps of the depth between two requests for memory.
-constexpr int64_t kChunk = 16;
+// A core that shares its front end with another thread issues barely more instructions than the tile's own. So the usual
+// product has code with no others: it is *plain* if its panel is packed and whole, a row of A runs along the depth, and
+// the rows of C are evenly spaced.
+constexpr int kPlainSteps = 4;
 
-// Asks for the next call's memory a few lines at a time, so that its traffic is spread under this call's arithmetic.
-class Cursor {
- public:
-  Cursor(const Prefetch& first, const Prefetch& second, int64_t chunks) : second_(second) {
-    const int64_t lines = lines_of(first) + lines_of(second);
-    rate_ = lines <= chunks ? 1 : (lines - 1) / (chunks + (chunks == 0 ? 1 : 0)) + 1;
-    start(first);
-    if (left_ == 0) start_second();
+KILN_INLINE bool is_plain(const PanelProduct& product, int64_t width) {
+  return product.columns == width && product.b_stride == width && product.a_step == 1 && product.c.offsets == nullptr;
+}
+
+/// Where the `kRows` rows from `first` on start, as offsets.
+template <int kRows, bool kIsEven, class T, class Body>
+KILN_INLINE void each_row(const Rows<T>& rows, int64_t first, Body body) {
+  const int64_t stride = rows.stride;
+  int64_t offset = first * stride;
+  KILN_UNROLL
+  for (int row = 0; row < kRows; ++row) {
+    if (kIsEven) offset = opaque(row == 0 ? offset : offset + stride);
+    body(row, kIsEven ? offset : rows.offsets[first + row]);
   }
-
-  KILN_INLINE void advance() {
-    if (left_ <= 0) return;
-    for (int64_t lines = smaller(rate_, left_); lines > 0; --lines) {
-      __builtin_prefetch(piece_ + within_, 0, 2);
-      within_ += kLineBytes;
-      const bool ends = within_ >= piece_bytes_;
-      piece_ += ends ? stride_ : 0;
-      within_ = ends ? 0 : within_;
-    }
-    left_ -= rate_;
-    if (left_ <= 0) start_second();
-  }
-
- private:
-  KILN_INLINE static int64_t bytes_of(const Prefetch& ahead) {
-    return ahead.bytes + (ahead.bytes > 0 ? reinterpret_cast<intptr_t>(ahead.first) & (kLineBytes - 1) : 0);
-  }
-  KILN_INLINE static int64_t lines_of(const Prefetch& ahead) {
-    return (bytes_of(ahead) + kLineBytes - 1) / kLineBytes * ahead.count;
-  }
-
-  KILN_INLINE void start(const Prefetch& ahead) {
-    piece_ = static_cast<const char*>(ahead.first);
-    stride_ = ahead.stride;
-    piece_bytes_ = bytes_of(ahead);
-    left_ = lines_of(ahead);
-    within_ = 0;
-  }
-
-  KILN_INLINE void start_second() {
-    start(second_);
-    second_.count = 0;
-  }
-
-  Prefetch second_;
-  const char* piece_;
-  int64_t stride_;
-  int64_t piece_bytes_;
-  int64_t left_;
-  int64_t rate_;
-  int64_t within_;
-};
+}
 
 template <class Sums, int kRows, int kVectors, class Body>
 KILN_INLINE void each_sum(Sums (&sums)[kRows][kVectors], Part last, Body body) {
@@ -79,25 +46,29 @@ KILN_INLINE void each_sum(Sums (&sums)[kRows][kVectors], Part last, Body body) {
   }
 }
 
-template <int kRows, int kVectors>
-KILN_INLINE void store_tile(const PanelProduct& product, const int64_t (&offsets)[kRows], Part last,
-                            Vec (&sums)[kRows][kVectors]) {
+/// `each_c(body)` calls `body(row, offset)` for the tile's rows of C.
+template <int kRows, int kVectors, class EachRow>
+KILN_INLINE void store_tile(const PanelProduct& product, EachRow each_c, Part last, Vec (&sums)[kRows][kVectors]) {
   const Epilogue& epilogue = product.epilogue;
   const auto each = [&](auto body) __attribute__((always_inline)) { each_sum(sums, last, body); };
-  float* const c = product.c.first;
+  const auto each_place = [&](auto* first, auto body) __attribute__((always_inline)) {
+    each_c([&](int row, int64_t offset) __attribute__((always_inline)) {
+      KILN_UNROLL
+      for (int64_t v = 0; v < kVectors; ++v)
+        body(sums[row][v], first + offset + v * kLanes, v == kVectors - 1 ? last : Part(kLanes));
+    });
+  };
+  const auto add = [](Vec& sum, const float* from, Part part) { sum += part.load(from); };
   if (epilogue.scale != 1) each([&](Vec& sum, int, int, Part) { sum *= epilogue.scale; });
   if (epilogue.scales != nullptr)
     each([&](Vec& sum, int, int column, Part part) { sum *= part.load(epilogue.scales + column); });
-  if (product.accumulate)
-    each([&](Vec& sum, int row, int column, Part part) { sum += part.load(c + offsets[row] + column); });
+  if (product.accumulate) each_place(product.c.first, add);
   if (epilogue.bias != nullptr)
-    each([&](Vec& sum, int, int column, Part part) { sum += part.load(epilogue.bias + column); });
-  if (epilogue.addend != nullptr) {
-    each([&](Vec& sum, int row, int column, Part part) { sum += part.load(epilogue.addend + offsets[row] + column); });
-  }
+    each([&](Vec& sum, int, int column, Part part) { add(sum, epilogue.bias + column, part); });
+  if (epilogue.addend != nullptr) each_place(epilogue.addend, add);
   if (epilogue.activation == Activation::Clamp)
     each([&](Vec& sum, int, int, Part) { sum = clamp(sum, splat(epilogue.min), splat(epilogue.max)); });
-  each([&](Vec& sum, int row, int column, Part part) { part.store(c + offsets[row] + column, sum); });
+  each_place(product.c.first, [](Vec& sum, float* to, Part part) { part.store(to, sum); });
 }
 
 KILN_INLINE Vec repeat_word(const float* word) {
@@ -106,47 +77,59 @@ KILN_INLINE Vec repeat_word(const float* word) {
   return from_bits(Ints{} + bits);
 }
 
-template <class Terms, int kRows, int kVectors>
+template <class Terms, bool kIsPlain, int kRows, int kVectors>
 KILN_INLINE void sum_tile(const PanelProduct& product, int64_t first_row, Cursor& cursor,
                           Vec (&results)[kRows][kVectors]) {
+  const float* a[kRows];
+  const auto point = [&](int row, int64_t offset) { a[row] = product.a.first + offset; };
+  if (product.a.offsets == nullptr) {
+    each_row<kRows, true>(product.a, first_row, point);
+  } else {
+    each_row<kRows, false>(product.a, first_row, point);
+  }
   typename Terms::Sums sums[kRows][kVectors];
   each_sum(sums, Part(kLanes), [&](auto& sum, int, int column, Part) { sum = Terms::start(product, column); });
-  const float* a[kRows];
-  KILN_UNROLL
-  for (int row = 0; row < kRows; ++row) a[row] = row_at(product.a, first_row + row);
   const float* b = product.b;
-  const int64_t a_step = product.a_step;
-  const int64_t b_stride = product.b_stride;
+  const int64_t a_step = kIsPlain ? 1 : product.a_step;
+  const int64_t b_stride = kIsPlain ? int64_t{kVectors} * kLanes : product.b_stride;
   int64_t at = 0;
-  const auto step = [&]() __attribute__((always_inline)) {
-    asm("" : "+r"(at));  // one index for all the rows, where the compiler would move a pointer for each
-    Vec weights[kVectors];
+  const auto take = [&](int steps) __attribute__((always_inline)) {
+    at = opaque(at);
+    b = opaque(b);
     KILN_UNROLL
-    for (int64_t v = 0; v < kVectors; ++v) weights[v] = load(b + v * kLanes);
-    KILN_UNROLL
-    for (int row = 0; row < kRows; ++row) {
-      const Vec x = Terms::repeat(a[row] + at);
+    for (int step = 0; step < steps; ++step) {
+      Vec weights[kVectors];
       KILN_UNROLL
-      for (int v = 0; v < kVectors; ++v) sums[row][v] = Terms::add(sums[row][v], x, weights[v]);
-    }
-    at += a_step;
-    b += b_stride;
-  };
-  if (product.depth == 1) {
-    for (int64_t segment = 0; segment < product.segment_count;) {
-      cursor.advance();
-      const int64_t end = smaller(segment + kChunk, product.segment_count);
-      _Pragma("GCC unroll 1") for (; segment < end; ++segment) {
-        at = product.segments[segment];
-        step();
+      for (int64_t v = 0; v < kVectors; ++v) weights[v] = in_register(load(b + step * b_stride + v * kLanes));
+      KILN_UNROLL
+      for (int row = 0; row < kRows; ++row) {
+        const Vec x = Terms::repeat(a[row] + at + step * a_step);
+        KILN_UNROLL
+        for (int v = 0; v < kVectors; ++v) sums[row][v] = Terms::add(sums[row][v], x, weights[v]);
       }
     }
+    at += steps * a_step;
+    b += steps * b_stride;
+  };
+  const int64_t* segment = product.segments;
+  const int64_t* const last = segment + product.segment_count;
+  if (product.depth == 1) {
+    while (segment < last) {
+      cursor.advance();
+      const int64_t* const end = segment + smaller(kChunk, last - segment);
+      do {
+        at = *segment;
+        take(1);
+      } while (++segment < end);
+    }
   } else {
-    for (int64_t segment = 0; segment < product.segment_count; ++segment) {
-      at = product.segments[segment];
+    for (; segment < last; ++segment) {
+      at = *segment;
       for (int64_t left = product.depth; left > 0; left -= kChunk) {
         cursor.advance();
-        _Pragma("GCC unroll 1") for (int64_t steps = smaller(left, kChunk); steps > 0; --steps) step();
+        int64_t steps = smaller(left, kChunk);
+        for (; kIsPlain && steps >= kPlainSteps; steps = opaque(steps - kPlainSteps)) take(kPlainSteps);
+        for (; steps > 0; steps = opaque(steps - 1)) take(1);
       }
     }
   }
@@ -154,32 +137,43 @@ KILN_INLINE void sum_tile(const PanelProduct& product, int64_t first_row, Cursor
            [&](auto& sum, int row, int column, Part) { results[row][column / kLanes] = Terms::to_floats(sum); });
 }
 
-template <class Terms, int kRows, int kVectors>
+template <class Terms, bool kIsPlain, int kRows, int kVectors>
 [[gnu::flatten]] void multiply_tiles(const PanelProduct& product, int64_t first_row, int64_t count, Cursor& cursor) {
   constexpr int64_t kWidth = int64_t{kVectors} * kLanes;
-  const float* const far = product.epilogue.addend != nullptr ? product.epilogue.addend : product.c.first;
-  for (; count > 0; --count, first_row += kRows) {
+  // So that a call of the activation has as many vectors to work on, whatever their width.
+  constexpr int64_t kActivatedRows = int64_t{kRows} * (16 / (kPanelVectors * kPanelVectors));
+  const Rows<float>& c = product.c;
+  const int64_t end = first_row + count * kRows;
+  for (int64_t activated = first_row; first_row < end;) {
     int64_t offsets[kRows];
     KILN_UNROLL
-    for (int row = 0; row < kRows; ++row) offsets[row] = row_at(product.c, first_row + row) - product.c.first;
+    for (int row = 0; row < kRows && !kIsPlain; ++row) offsets[row] = row_at(c, first_row + row) - c.first;
+    const auto each_c = [&](auto body) __attribute__((always_inline)) {
+      each_row<kRows, kIsPlain>(Rows<float>{c.first, c.stride, offsets}, kIsPlain ? first_row : 0, body);
+    };
     // What lies beside this tile is the next panel's, which has longer to arrive.
-    for (int row = 0; row < kRows && !product.c_is_near; ++row) {
-      KILN_UNROLL
-      for (int64_t at = 0; at < 2 * kWidth; at += kLineBytes / 4) __builtin_prefetch(far + offsets[row] + at);
+    if (!product.c_is_near) {
+      const float* const far = product.epilogue.addend != nullptr ? product.epilogue.addend : c.first;
+      each_c([&](int, int64_t offset) {
+        KILN_UNROLL
+        for (int64_t at = 0; at < 2 * kWidth; at += kLineBytes / 4) __builtin_prefetch(far + offset + at);
+      });
     }
     Vec sums[kRows][kVectors];
-    sum_tile<Terms>(product, first_row, cursor, sums);
-    if (!Part::kIsFree && product.columns == kWidth) {
-      store_tile(product, offsets, Part(kLanes), sums);
+    sum_tile<Terms, kIsPlain>(product, first_row, cursor, sums);
+    if (kIsPlain || (!Part::kIsFree && product.columns == kWidth)) {
+      store_tile(product, each_c, Part(kLanes), sums);
     } else {
-      store_tile(product, offsets, Part(product.columns - (kWidth - kLanes)), sums);
+      store_tile(product, each_c, Part(product.columns - (kWidth - kLanes)), sums);
     }
-    if (runs_after_store(product.epilogue.activation)) {
-      const Rows<float>& c = product.c;
+    first_row += kRows;
+    if (runs_after_store(product.epilogue.activation) &&
+        (first_row == end || first_row - activated == kActivatedRows)) {
       activate(product.epilogue.activation,
-               c.offsets != nullptr ? Rows<float>{c.first, 0, c.offsets + first_row}
-                                    : Rows<float>{c.first + offsets[0], c.stride},
-               kRows, product.columns);
+               c.offsets != nullptr ? Rows<float>{c.first, 0, c.offsets + activated}
+                                    : Rows<float>{c.first + activated * c.stride, c.stride},
+               first_row - activated, product.columns);
+      activated = first_row;
     }
   }
 }
@@ -187,11 +181,15 @@ template <class Terms, int kRows, int kVectors>
 using Tile = void (*)(const PanelProduct&, int64_t, int64_t, Cursor&);
 
 template <class Terms, int kVectors, int kRows = tile_rows(kVectors)>
-Tile tile_of(int64_t rows) {
+Tile tile_of(int64_t rows, bool plain) {
   if constexpr (kRows > 1) {
-    if (rows < kRows) return tile_of<Terms, kVectors, kRows - 1>(rows);
+    if (rows < kRows) return tile_of<Terms, kVectors, kRows - 1>(rows, plain);
   }
-  return multiply_tiles<Terms, kRows, kVectors>;
+  // The others are too rare to be worth their size.
+  if constexpr (kRows >= 4 && (kVectors == kPanelVectors || kPanelVectors == 2)) {
+    if (plain) return multiply_tiles<Terms, true, kRows, kVectors>;
+  }
+  return multiply_tiles<Terms, false, kRows, kVectors>;
 }
 
 template <class Terms, int kVectors = kPanelVectors>
@@ -205,9 +203,10 @@ void multiply_panel(const PanelProduct& product) {
   const int64_t taller = product.rows % tiles;
   const int64_t chunks = product.depth == 1 ? (product.segment_count + kChunk - 1) / kChunk
                                             : product.segment_count * ((product.depth + kChunk - 1) / kChunk);
+  const bool plain = is_plain(product, int64_t{kVectors} * kLanes);
   Cursor cursor(product.next_b, product.next_a, tiles * chunks);
-  if (taller > 0) tile_of<Terms, kVectors>(height + 1)(product, 0, taller, cursor);
-  tile_of<Terms, kVectors>(height)(product, taller * (height + 1), tiles - taller, cursor);
+  if (taller > 0) tile_of<Terms, kVectors>(height + 1, plain)(product, 0, taller, cursor);
+  tile_of<Terms, kVectors>(height, plain)(product, taller * (height + 1), tiles - taller, cursor);
 }
 
 }  // namespace kiln::kernels::KILN_ISA

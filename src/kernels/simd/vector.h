@@ -50,6 +50,22 @@ KILN_INLINE Vec load(const float* from) {
 
 KILN_INLINE void store(float* to, Vec v) { __builtin_memcpy(to, &v, sizeof v); }
 
+/// Keeps the compiler from loading a value again for each product that it is in.
+KILN_INLINE Vec in_register(Vec x) {
+#if defined(KILN_AVX512) || defined(KILN_AVX2)
+  asm("" : "+v"(x));
+#endif
+  return x;
+}
+
+/// Keeps one moving index or pointer in a register, where the compiler would work out all its values and keep them on
+/// the stack.
+template <class T>
+KILN_INLINE T opaque(T value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 KILN_INLINE Ints lane_numbers() {
   Ints numbers{};
   KILN_UNROLL
@@ -115,6 +131,27 @@ KILN_INLINE void for_each_vector(int64_t count, Body body) {
   int64_t i = 0;
   for (; i + kLanes <= count; i += kLanes) body(i, Part(kLanes));
   if (i < count) body(i, Part(count - i));
+}
+
+/// The same for a long body, which is compiled only once where parts are free.
+template <class Body>
+KILN_INLINE void for_each_part(int64_t count, Body body) {
+  if constexpr (Part::kIsFree) {
+    for (int64_t i = 0; i < count; i += kLanes) body(i, Part(count - i));
+  } else {
+    for_each_vector(count, body);
+  }
+}
+
+/// Calls `body(values[i], i, at + i * stride)` for the first `count` values.
+template <int kCount, class Place, class Body>
+KILN_INLINE void each_step(Vec (&values)[kCount], Place at, int64_t stride, Body body, int64_t count = kCount) {
+  KILN_UNROLL
+  for (int i = 0; i < kCount; ++i) {
+    if (i > 0 && i >= count) return;
+    if (i > 0) at = opaque(at + stride);
+    body(values[i], i, at);
+  }
 }
 
 // A NaN in `x` stays.

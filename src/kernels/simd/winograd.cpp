@@ -98,15 +98,14 @@ struct Collection {
 };
 
 // Applies a transform down the columns and then along the rows, one vector of channels at a time.
-template <class Transform, class Read, class Write>
-KILN_INLINE void transform_square(Read read, Write write) {
+template <class Transform, class ReadColumn, class WriteRow>
+KILN_INLINE void transform_square(ReadColumn read, WriteRow write) {
   Vec halfway[Transform::kTo][Transform::kFrom];
   KILN_UNROLL
   for (int column = 0; column < Transform::kFrom; ++column) {
     Vec from[Transform::kFrom];
     Vec to[Transform::kTo];
-    KILN_UNROLL
-    for (int row = 0; row < Transform::kFrom; ++row) from[row] = read(row, column);
+    read(column, from);
     Transform::apply(from, to);
     KILN_UNROLL
     for (int row = 0; row < Transform::kTo; ++row) halfway[row][column] = to[row];
@@ -115,8 +114,7 @@ KILN_INLINE void transform_square(Read read, Write write) {
   for (int row = 0; row < Transform::kTo; ++row) {
     Vec to[Transform::kTo];
     Transform::apply(halfway[row], to);
-    KILN_UNROLL
-    for (int column = 0; column < Transform::kTo; ++column) write(row, column, to[column]);
+    write(row, to);
   }
 }
 
@@ -131,35 +129,41 @@ template <class Transform>
   const uint32_t rows = members(request.rows);
   const uint32_t columns = members(request.columns);
   const int64_t corner = -request.rows.begin * from.row_stride - request.columns.begin * from.column_stride;
-  for (int64_t channel = 0; channel < request.channels; channel += kLanes) {
-    const Part part(request.channels - channel);
+  for_each_part(request.channels, [&](int64_t channel, Part part) {
+    int64_t top = corner + channel;
+    float* left = to.first + channel;
     transform_square<Transform>(
-        [&](int row, int column) {
-          if ((rows >> row & columns >> column & 1) == 0) return Vec{};
-          return part.load(from.first + (corner + channel + row * from.row_stride + column * from.column_stride));
+        [&](int column, auto& values) {
+          const uint32_t present = opaque((columns >> column & 1) != 0 ? rows : 0);
+          each_step(values, top, from.row_stride, [&](Vec& value, int row, int64_t at) {
+            value = __builtin_expect(present >> row & 1, 1) ? part.load(from.first + at) : Vec{};
+          });
+          top = opaque(top + from.column_stride);
         },
-        [&](int row, int column, Vec v) {
-          store(to.first + channel + row * to.row_stride + column * to.column_stride, v);
+        [&](int, auto& values) {
+          each_step(values, left, to.column_stride, [](Vec value, int, float* at) { store(at, value); });
+          left = opaque(left + to.row_stride);
         });
-  }
+  });
 }
 
 template <class Transform>
 [[gnu::flatten]] void to_image(const TileTransform& request) {
   const TileTransform tile = request;
-  for (int64_t channel = 0; channel < tile.channels; channel += kLanes) {
-    const Part part(tile.channels - channel);
+  for_each_part(tile.channels, [&](int64_t channel, Part part) {
     const Finish finish(tile.epilogue, channel, part);
+    const float* top = tile.from.first + channel;
     transform_square<Transform>(
-        [&](int row, int column) {
-          return load(tile.from.first + channel + row * tile.from.row_stride + column * tile.from.column_stride);
+        [&](int, auto& values) {
+          each_step(values, top, tile.from.row_stride, [](Vec& value, int, const float* at) { value = load(at); });
+          top = opaque(top + tile.from.column_stride);
         },
-        [&](int row, int column, Vec v) {
-          if (row >= tile.rows.end || column >= tile.columns.end) return;
-          const int64_t offset = channel + row * tile.to.row_stride + column * tile.to.column_stride;
-          part.store(tile.to.first + offset, finish(v, offset));
+        [&](int row, auto& values) {
+          if (row >= tile.rows.end) return;
+          finish.store(values, tile.columns.end, tile.to.first, channel + row * tile.to.row_stride,
+                       tile.to.column_stride);
         });
-  }
+  });
   for (int64_t row = 0; row < tile.rows.end && runs_after_store(tile.epilogue.activation); ++row) {
     activate(tile.epilogue.activation, {tile.to.first + row * tile.to.row_stride, tile.to.column_stride},
              tile.columns.end, tile.channels);
