@@ -9,6 +9,7 @@ namespace {
 
 // With this few tiles, transforming each weight where it is used beats a pass that stores them all.
 constexpr int64_t kMaxTilesForLateWeights = 128;
+constexpr int64_t kGroupColumns = 64;
 
 // Weights transformed late come in slices that leave most of L2 to the tiles and their sums.
 int64_t slice_depth(int64_t points, int64_t width) {
@@ -30,8 +31,9 @@ class Winograd : public Layer {
     choose_blocks();
     const int64_t block_tiles = divide_up(tiles_.count(), blocks_);
     streams_inputs_ = block_tiles * tiles_.points() * tile_stride_ > l2_floats() / 3;
+    choose_groups();
     input_stride_ = WinogradTiles::point_stride((shares_inputs_ ? tiles_.count() : block_tiles) * tile_stride_);
-    sum_stride_ = WinogradTiles::point_stride(block_tiles * panels_.width());
+    sum_stride_ = WinogradTiles::point_stride(block_tiles * sum_width());
     inputs_ = scratch_.add(tiles_.points() * input_stride_, shares_inputs_ ? 1 : machine.threads());
     sums_ = scratch_.add(tiles_.points() * sum_stride_, machine.threads());
     if (late_weights_) packing_ = scratch_.add(tiles_.points() * slice_stride(), machine.threads());
@@ -58,8 +60,8 @@ class Winograd : public Layer {
   }
 
   Prefetch first_weights(const float* packed, int slot) const override {
-    const int64_t panel = shares_inputs_ ? machine_.own_tasks(panels_.count() * blocks_, slot).begin / blocks_ : 0;
-    return panel < panels_.count() ? first_point(packed, panel) : Prefetch();
+    const int64_t group = shares_inputs_ ? machine_.own_tasks(groups_ * blocks_, slot).begin / blocks_ : 0;
+    return group < groups_ ? point_weights(packed, panels_of(group).begin, 0) : Prefetch();
   }
 
   void run(const LayerCall& request) const override {
@@ -72,10 +74,10 @@ class Winograd : public Layer {
       float* inputs = inputs_.in(call.scratch);
       machine_.split(tiles_.count(), static_cast<double>(tiles_.points() * input_stride_) / 4,
                      [&](Range range, int) { transform_inputs(call.x, range, inputs + range.begin * tile_stride_); });
-      machine_.pool.run(panels_.count() * blocks_, [&](int64_t task, int slot) {
+      machine_.pool.run(groups_ * blocks_, [&](int64_t task, int slot) {
         const Range block = share(tiles_.count(), blocks_, task % blocks_);
-        const bool is_last = task + 1 >= machine_.own_tasks(panels_.count() * blocks_, slot).end;
-        run_panel(call, block, inputs + block.begin * tile_stride_, task / blocks_, is_last ? -1 : (task + 1) / blocks_,
+        const bool is_last = task + 1 >= machine_.own_tasks(groups_ * blocks_, slot).end;
+        run_group(call, block, inputs + block.begin * tile_stride_, task / blocks_, is_last ? -1 : (task + 1) / blocks_,
                   slot);
       });
       return;
@@ -84,18 +86,23 @@ class Winograd : public Layer {
       const Range block = share(tiles_.count(), blocks_, task);
       transform_inputs(call.x, block, inputs_.in(call.scratch, slot));
       const int64_t afterwards = task + 1 >= machine_.own_tasks(blocks_, slot).end ? -1 : 0;
-      for (int64_t panel = 0; panel < panels_.count(); ++panel) {
-        run_panel(call, block, inputs_.in(call.scratch, slot), panel,
-                  panel + 1 < panels_.count() ? panel + 1 : afterwards, slot);
+      for (int64_t group = 0; group < groups_; ++group) {
+        run_group(call, block, inputs_.in(call.scratch, slot), group, group + 1 < groups_ ? group + 1 : afterwards,
+                  slot);
       }
     });
   }
 
  private:
   int64_t packed_stride() const { return WinogradTiles::point_stride(shape_.inputs * panels_.width()); }
-  Prefetch first_point(const float* packed, int64_t panel) const {
-    return {packed + panel * tiles_.points() * packed_stride(), shape_.inputs * panels_.padded(panel) * kFloatBytes};
+  const float* packed_at(const float* packed, int64_t panel, int64_t point) const {
+    return packed + (panel * tiles_.points() + point) * packed_stride();
   }
+  Prefetch point_weights(const float* packed, int64_t panel, int64_t point) const {
+    return {packed_at(packed, panel, point), shape_.inputs * panels_.padded(panel) * kFloatBytes};
+  }
+  Range panels_of(int64_t group) const { return share(panels_.count(), groups_, group); }
+  int64_t sum_width() const { return divide_up(panels_.count(), groups_) * panels_.width(); }
   int64_t slice_stride() const { return WinogradTiles::point_stride(slice_inputs_ * panels_.width()); }
 
   // Many tiles: each task transforms a block of them and keeps it in L2 while all the weights stream by.
@@ -116,6 +123,14 @@ class Winograd : public Layer {
     };
     while (shares_inputs_ && deals_unevenly() && count / (blocks_ + 1) >= micro_.tile_rows) ++blocks_;
     blocks_ = std::min(blocks_, count);
+  }
+
+  // Tiles that come from beyond L2 are used for several narrow panels while they are near.
+  void choose_groups() {
+    groups_ = panels_.count();
+    if (!streams_inputs_ || late_weights_) return;
+    groups_ = divide_up(groups_, std::max<int64_t>(kGroupColumns / panels_.width(), 1));
+    if (shares_inputs_) groups_ = std::min(round_up(groups_, 2 * int64_t{machine_.threads()}), panels_.count());
   }
 
   void transform_inputs(const float* x, Range block, float* to) const {
@@ -168,51 +183,60 @@ class Winograd : public Layer {
                                    {panels_.first(panel), panels_.first(panel) + panels_.columns(panel)}, point);
   }
 
-  // `next_panel` is the one that this thread takes next, or -1.
-  void run_panel(const LayerCall& call, Range block, const float* inputs, int64_t panel, int64_t next_panel,
+  // The share of one of `panels` in the tiles that follow those of this point and slice.
+  Prefetch next_tiles(const float* inputs, Range block, int64_t first, int64_t depth, int64_t point, Range panels,
+                      int64_t panel) const {
+    const Range rows = share(block.size(), panels.size(), panel - panels.begin);
+    const int64_t offset = point + 1 < tiles_.points() ? (point + 1) * input_stride_ + first
+                                                       : (first + depth < shape_.inputs ? first + depth : 0);
+    return {inputs + offset + rows.begin * tile_stride_, depth * kFloatBytes, rows.size(), tile_stride_ * kFloatBytes};
+  }
+
+  // `afterwards` follows the last point's last panel.
+  Prefetch next_packed(const float* packed, Range panels, int64_t panel, int64_t point, Prefetch afterwards) const {
+    if (panel + 1 < panels.end) return point_weights(packed, panel + 1, point);
+    return point + 1 < tiles_.points() ? point_weights(packed, panels.begin, point + 1) : afterwards;
+  }
+
+  // `next_group` is the one that this thread takes next, or -1. With late weights a group is one panel.
+  void run_group(const LayerCall& call, Range block, const float* inputs, int64_t group, int64_t next_group,
                  int slot) const {
-    float* sums = sums_.in(call.scratch, slot);
-    const int64_t width = panels_.padded(panel);
+    const Range panels = panels_of(group);
+    float* const sums = sums_.in(call.scratch, slot);
+    float* const slice = late_weights_ ? packing_.in(call.scratch, slot) : nullptr;
+    const int64_t width = sum_width();
     const int64_t step = late_weights_ ? slice_inputs_ : shape_.inputs;
-    const int64_t weight_stride = late_weights_ ? slice_stride() : packed_stride();
-    PanelProduct product{.rows = block.size(),
-                         .columns = width,
-                         .a_step = 1,
-                         .segments = kOneSegment,
-                         .segment_count = 1,
-                         .b_stride = width,
-                         .c_is_near = true};
+    const Prefetch afterwards = next_group < 0 || late_weights_
+                                    ? call.upcoming_for(slot)
+                                    : point_weights(call.weights, panels_of(next_group).begin, 0);
+    PanelProduct product{
+        .rows = block.size(), .a_step = 1, .segments = kOneSegment, .segment_count = 1, .c_is_near = true};
     for (int64_t first = 0; first < shape_.inputs; first += step) {
-      if (late_weights_) transform_weights(call.weights, panel, first, packing_.in(call.scratch, slot), weight_stride);
-      const float* weights =
-          late_weights_ ? packing_.in(call.scratch, slot) : call.weights + panel * tiles_.points() * weight_stride;
+      if (late_weights_) transform_weights(call.weights, panels.begin, first, slice, slice_stride());
       product.depth = std::min(step, shape_.inputs - first);
       product.accumulate = first > 0;
       for (int64_t point = 0; point < tiles_.points(); ++point) {
         product.a = {inputs + point * input_stride_ + first, tile_stride_};
-        product.b = weights + point * weight_stride;
-        product.c = {sums + point * sum_stride_, width};
-        if (streams_inputs_) {
-          const bool is_last = point + 1 == tiles_.points();
-          product.next_a = {
-              is_last ? inputs + (first + step < shape_.inputs ? first + step : 0) : product.a.first + input_stride_,
-              product.depth * kFloatBytes, block.size(), tile_stride_ * kFloatBytes};
+        for (int64_t panel = panels.begin; panel < panels.end; ++panel) {
+          product.columns = product.b_stride = panels_.padded(panel);
+          product.b = late_weights_ ? slice + point * slice_stride() : packed_at(call.weights, panel, point);
+          product.c = {sums + point * sum_stride_ + panels_.first(panel - panels.begin), width};
+          if (streams_inputs_) product.next_a = next_tiles(inputs, block, first, product.depth, point, panels, panel);
+          product.next_b = late_weights_ ? next_weights(call.weights, panel, first, point)
+                                         : next_packed(call.weights, panels, panel, point, afterwards);
+          micro_.multiply_panel(product);
         }
-        product.next_b = late_weights_ ? next_weights(call.weights, panel, first, point)
-                                       : Prefetch{product.b + weight_stride, product.depth * width * kFloatBytes};
-        if (!late_weights_ && point + 1 == tiles_.points())
-          product.next_b = next_panel < 0 ? call.upcoming_for(slot) : first_point(call.weights, next_panel);
-        micro_.multiply_panel(product);
       }
     }
+    const int64_t column = panels_.first(panels.begin);
     for (int64_t tile = block.begin; tile < block.end; ++tile) {
-      const int64_t offset = tiles_.output_offset(tile) + panels_.first(panel);
+      const int64_t offset = tiles_.output_offset(tile) + column;
       variant_.output({tiles_.at_points<const float>(sums + (tile - block.begin) * width, sum_stride_),
                        {call.y + offset, shape_.height().y, shape_.width().y},
                        tiles_.output_rows(tile),
                        tiles_.output_columns(tile),
-                       panels_.columns(panel),
-                       shifted(call.epilogue, panels_.first(panel), offset)});
+                       std::min(panels_.first(panels.end), shape_.outputs) - column,
+                       shifted(call.epilogue, column, offset)});
     }
   }
 
@@ -228,6 +252,8 @@ class Winograd : public Layer {
   int64_t slice_inputs_;
   int64_t tile_stride_;
   int64_t blocks_ = 1;
+  /// Of panels.
+  int64_t groups_;
   int64_t input_stride_;
   int64_t sum_stride_;
   Area<> inputs_, sums_, packing_;

@@ -153,6 +153,14 @@ template <Vec kFunction(Vec)>
     columns *= rows;
     rows = 1;
   }
+  // A narrow tile's rows are too short to pay for a loop each.
+  const bool is_narrow = columns == 2 * int64_t{kLanes} && values.offsets == nullptr;
+  for (float* first = values.first; is_narrow && rows > 0; --rows, first += values.stride) {
+    const Vec left = kFunction(load(first));
+    const Vec right = kFunction(load(first + kLanes));
+    store(first, left);
+    store(first + kLanes, right);
+  }
   for (int64_t row = 0; row < rows; ++row) {
     float* first = row_at(values, row);
     for_each_vector(columns, [&](int64_t i, Part part) { part.store(first + i, kFunction(part.load(first + i))); });

@@ -9,12 +9,18 @@ constexpr int64_t kLineBytes = 64;
 /// Asks for the next call's memory a few lines at a time, so that its traffic is spread under this call's arithmetic.
 class Cursor {
  public:
-  /// It is done after `turns` calls of `advance`.
-  KILN_INLINE Cursor(const Prefetch& first, const Prefetch& second, int64_t turns) : now_(first), later_(second) {
+  /// For `runs` runs of `steps` steps each, with a call of `advance` before each chunk of a run.
+  KILN_INLINE Cursor(const Prefetch& first, const Prefetch& second, int64_t runs, int64_t steps, int64_t least_chunk)
+      : now_(first), later_(second), chunk_(least_chunk) {
     const int64_t lines = (now_.bytes * now_.pieces + later_.bytes * later_.pieces) / kLineBytes;
+    while (chunk_ < steps && lines * 2 * chunk_ <= kTurnLines * runs * steps) chunk_ *= 2;
+    const int64_t turns = runs * ((steps + chunk_ - 1) >> __builtin_ctzll(chunk_));
     turn_bytes_ = kLineBytes * (lines <= kLeastLines * turns || turns == 0 ? kLeastLines : (lines - 1) / turns + 1);
     if (now_.pieces == 0) start_later();
   }
+
+  /// A power of two, as `least_chunk` must be.
+  KILN_INLINE int64_t chunk() const { return chunk_; }
 
   KILN_INLINE void advance() {
     if (now_.pieces == 0) return;
@@ -36,8 +42,9 @@ class Cursor {
   }
 
  private:
-  // A turn costs more than this many lines do.
-  static constexpr int64_t kLeastLines = 2;
+  // A turn costs more than a few lines do, and many lines at once would fill the queue of misses.
+  static constexpr int64_t kLeastLines = 4;
+  static constexpr int64_t kTurnLines = 8;
 
   // Pieces of whole lines. The addresses are numbers, since they may lie outside any array.
   struct Stream {
@@ -64,6 +71,7 @@ class Cursor {
 
   Stream now_;
   Stream later_;
+  int64_t chunk_;
   int64_t turn_bytes_;
 };
 

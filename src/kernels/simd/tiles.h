@@ -13,12 +13,12 @@ constexpr int kPanelVectors = kRegisters / 8;
 constexpr int kMaxTileRows = 8;
 constexpr int tile_rows(int vectors) { return vectors == kPanelVectors ? 6 : kMaxTileRows; }
 
-// Steps of the depth between two requests for memory: about 200 cycles.
-constexpr int64_t kChunk = 64 / kPanelVectors;
+// The fewest steps of the depth between two requests for memory: about 200 cycles.
+constexpr int64_t kLeastChunk = 64 / kPanelVectors;
 
-// A core that shares its front end with another thread issues barely more instructions than the tile's own. So the usual
-// product has code with no others: it is *plain* if its panel is packed and whole, a row of A runs along the depth, and
-// the rows of C are evenly spaced.
+// A core that shares its front end with another thread issues barely more instructions than the tile's own. So the
+// usual product has code with no others: it is *plain* if its panel is packed and whole, a row of A runs along the
+// depth, and the rows of C are evenly spaced.
 constexpr int kPlainSteps = 4;
 
 KILN_INLINE bool is_plain(const PanelProduct& product, int64_t width) {
@@ -116,7 +116,7 @@ KILN_INLINE void sum_tile(const PanelProduct& product, int64_t first_row, Cursor
   if (product.depth == 1) {
     while (segment < last) {
       cursor.advance();
-      const int64_t* const end = segment + smaller(kChunk, last - segment);
+      const int64_t* const end = segment + smaller(cursor.chunk(), last - segment);
       do {
         at = *segment;
         take(1);
@@ -125,9 +125,10 @@ KILN_INLINE void sum_tile(const PanelProduct& product, int64_t first_row, Cursor
   } else {
     for (; segment < last; ++segment) {
       at = *segment;
-      for (int64_t left = product.depth; left > 0; left -= kChunk) {
+      for (int64_t left = product.depth; left > 0;) {
         cursor.advance();
-        int64_t steps = smaller(left, kChunk);
+        int64_t steps = opaque(smaller(left, cursor.chunk()));
+        left -= steps;
         for (; kIsPlain && steps >= kPlainSteps; steps = opaque(steps - kPlainSteps)) take(kPlainSteps);
         for (; steps > 0; steps = opaque(steps - 1)) take(1);
       }
@@ -201,10 +202,10 @@ void multiply_panel(const PanelProduct& product) {
   const int64_t tiles = (product.rows + tile_rows(kVectors) - 1) / tile_rows(kVectors);
   const int64_t height = product.rows / tiles;
   const int64_t taller = product.rows % tiles;
-  const int64_t chunks = product.depth == 1 ? (product.segment_count + kChunk - 1) / kChunk
-                                            : product.segment_count * ((product.depth + kChunk - 1) / kChunk);
   const bool plain = is_plain(product, int64_t{kVectors} * kLanes);
-  Cursor cursor(product.next_b, product.next_a, tiles * chunks);
+  const bool gathers = product.depth == 1;
+  Cursor cursor(product.next_b, product.next_a, gathers ? tiles : tiles * product.segment_count,
+                gathers ? product.segment_count : product.depth, kLeastChunk);
   if (taller > 0) tile_of<Terms, kVectors>(height + 1, plain)(product, 0, taller, cursor);
   tile_of<Terms, kVectors>(height, plain)(product, taller * (height + 1), tiles - taller, cursor);
 }
