@@ -130,8 +130,9 @@ Steps choose_steps(const Weights& weights, const float* values, const ChannelRan
   // Smoothing leaves less room for what calibration did not see, so more of it must clearly pay.
   constexpr double kLeastGain = 1.5;
   Steps best = steps_for(ranges, 0);
-  // After a ReLU a channel is mostly silent, and what it reached in calibration says little.
-  if (best.least == 0) return best;
+  // After a ReLU or a GELU a channel is mostly silent, and what it reached in calibration says little.
+  constexpr int64_t kMostStepsBelowZero = 16;
+  if (best.least >= -kMostStepsBelowZero) return best;
   double best_error = expected_error(weights, values, ranges, best);
   for (float smoothing : {0.5F, 0.75F}) {
     Steps steps = steps_for(ranges, smoothing);
@@ -141,6 +142,19 @@ Steps choose_steps(const Weights& weights, const float* values, const ChannelRan
     best_error = error;
   }
   return best;
+}
+
+// Whether a few huge values, such as a transformer keeps in some tokens, leave the usual channel only a few steps.
+bool is_too_coarse(const ChannelRanges& ranges, const Steps& steps) {
+  constexpr float kLeastDeviation = 2;
+  int64_t varying = 0;
+  int64_t coarse = 0;
+  for (int64_t i = 0; i < std::ssize(steps.sizes); ++i) {
+    if (ranges.least[i] == ranges.most[i]) continue;
+    ++varying;
+    coarse += signal_of(ranges, steps, i).variance < kLeastDeviation * kLeastDeviation ? 1 : 0;
+  }
+  return 2 * coarse > varying;
 }
 
 Quantized to_bfloat16(const Weights& weights) {
@@ -158,6 +172,7 @@ Quantized to_int8(const Weights& weights, const ChannelRanges* ranges) {
   std::vector<Signal> signals(steps.sizes.size());
   if (ranges != nullptr) {
     steps = choose_steps(weights, values, *ranges);
+    if (is_too_coarse(*ranges, steps)) return to_int8(weights, nullptr);
     for (int64_t i = 0; i < std::ssize(signals); ++i) signals[i] = signal_of(*ranges, steps, i);
     result.least = steps.least;
     result.factors = Tensor::empty(DType::Float32, {std::ssize(steps.sizes)});

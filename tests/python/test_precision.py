@@ -170,3 +170,24 @@ def test_the_command_line(images, tmp_path, capsys):
     assert main(["run", source, "--precision", "bf16", "--check"]) == 0
     assert main(["run", source, "--calibration", files[0]]) == 1
     assert "only with --precision int8" in capsys.readouterr().err
+
+
+def test_a_layer_whose_outliers_leave_too_few_steps_keeps_float_inputs():
+    torch.manual_seed(0)
+    layer, (x, usual) = nn.Linear(64, 32, bias=False).requires_grad_(False), torch.rand(2, 50, 64)
+    usual[0, 0] = 1000
+    program = torchkiln.compile(layer, (x,), precision="int8", calibration=[usual])
+    assert "int8_weights" in kernels_of(program, x)
+    assert error_of(program(x), layer(x)) < 0.02
+
+
+def test_channels_that_a_gelu_kept_quiet_in_calibration_have_room():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.GELU(), nn.Linear(64, 32, bias=False)).requires_grad_(False)
+    x, quiet = torch.randn(2, 50, 64)
+    quiet *= 0.3
+    quiet[:, 0] = torch.linspace(0, 8, 50)
+    model[1].weight[:, 0] *= 0.1
+    program = torchkiln.compile(model, (x,), precision="int8", calibration=[quiet])
+    assert "int8_gemm" in kernels_of(program, x)
+    assert error_of(program(x), model(x)) < 0.05
