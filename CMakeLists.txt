@@ -31,8 +31,11 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_L
 endif()
 if(KILN_SANITIZE)
   add_compile_options(-fsanitize=${KILN_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
-  add_compile_definitions(KILN_SANITIZED)
+  add_compile_definitions(KILN_SANITIZED _GLIBCXX_ASSERTIONS)
   add_link_options(-fsanitize=${KILN_SANITIZE})
+endif()
+if(KILN_FUZZERS)
+  add_compile_options(-fsanitize-coverage-ignorelist=${PROJECT_SOURCE_DIR}/tests/fuzz/uncovered.txt)
 endif()
 
 include(cmake/dependencies.cmake)

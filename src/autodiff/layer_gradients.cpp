@@ -5,7 +5,7 @@
 namespace kiln {
 namespace {
 
-Shape spatial_sizes(Value x) { return {x.shape().begin() + 2, x.shape().end()}; }
+Shape spatial_sizes(Value x) { return x.shape().without_first(2); }
 
 Value as_rows(Value x) { return reshape(x, {product(std::span(x.shape()).first(x.rank() - 1)), x.size(-1)}); }
 

@@ -167,6 +167,7 @@ void import_while(Scope& scope, const Json& node, MissingOperators& missing) {
 
 // The operands are the carried values, those that give a slice to each round, and those that all rounds share.
 std::vector<Value> scan(const Subgraph& body, const std::vector<Value>& operands, int64_t carried, int64_t sliced) {
+  require<ShapeError>(std::ssize(body->outputs) >= carried, "its graph does not give all that it carries");
   const auto step = [&](Value round, std::span<const Value> given) {
     std::vector<Value> inputs(given.begin(), given.end());
     for (int64_t i = carried; i < carried + sliced; ++i) inputs[i] = aten::slice_for_round(inputs[i], round);
@@ -179,7 +180,7 @@ std::vector<Value> scan(const Subgraph& body, const std::vector<Value>& operands
                      : aten::repeat_or_unroll(rounds, operands, carried, step);
 }
 
-Value first_slice(Value x) { return full(x.graph(), {x.dtype(), {x.shape().begin() + 1, x.shape().end()}}, 0); }
+Value first_slice(Value x) { return full(x.graph(), {x.dtype(), x.shape().without_first(1)}, 0); }
 
 // map(f, xs, shared) is scan(f, carried, xs, shared) with nothing carried.
 void import_scan(Scope& scope, const Json& node, bool carries, MissingOperators& missing) {

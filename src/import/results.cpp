@@ -78,7 +78,7 @@ class ResultWriter {
 
   void write(const Json& result, Value value, Part part) const {
     const Json& inputs = node_.at("inputs");
-    const bool has_out = inputs.back().at("name") == "out";
+    const bool has_out = !inputs.empty() && inputs.back().at("name") == "out";
     const Json& argument = content_of(argument_at(node_, has_out ? inputs.size() - 1 : 0));
     TensorRef& target = scope_.tensor(argument, part);
     value = checked_against_record(scope_, result, cast(value, target.read().dtype()));

@@ -5,7 +5,7 @@
 #include <variant>
 #include <vector>
 
-#include "ir/dim.h"
+#include "ir/shape.h"
 
 namespace kiln {
 

@@ -395,16 +395,4 @@ bool may_be_at_most(const Dim& a, const Dim& b) {
   return !((a - b).bounds().min > 0);
 }
 
-Dim product(std::span<const Dim> dims) { return std::accumulate(dims.begin(), dims.end(), Dim(1), std::multiplies()); }
-
-Shape to_shape(const Sizes& sizes) { return {sizes.begin(), sizes.end()}; }
-
-Sizes evaluate(const Shape& shape, SymbolValues values) {
-  Sizes sizes(shape.size());
-  for (size_t axis = 0; axis < shape.size(); ++axis) sizes[axis] = shape[axis].evaluate(values);
-  return sizes;
-}
-
-bool is_static(const Shape& shape) { return std::ranges::all_of(shape, &Dim::is_constant); }
-
 }  // namespace kiln

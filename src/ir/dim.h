@@ -123,11 +123,4 @@ inline Dim is_less(const Dim& a, const Dim& b) { return Dim::apply(Dim::Function
 bool may_equal(const Dim& a, const Dim& b);
 bool may_be_at_most(const Dim& a, const Dim& b);
 
-using Shape = std::vector<Dim>;
-
-Dim product(std::span<const Dim> dims);
-Shape to_shape(const Sizes& sizes);
-Sizes evaluate(const Shape& shape, SymbolValues values);
-bool is_static(const Shape& shape);
-
 }  // namespace kiln

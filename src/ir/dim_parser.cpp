@@ -5,6 +5,8 @@
 #include <map>
 #include <numeric>
 
+#include "ir/shape.h"
+
 namespace kiln {
 namespace {
 

@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "ir/dim.h"
+#include "ir/shape.h"
 
 namespace kiln {
 

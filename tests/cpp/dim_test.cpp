@@ -71,5 +71,16 @@ TEST(Dim, RefusesCodeOverflowAndDeepNesting) {
   EXPECT_THROW(parsed("a // b").evaluate(Sizes{1, 0}), Error);
 }
 
+TEST(Shape, AnAxisThatIsNotThereIsAnError) {
+  const Shape shape{2, 3};
+  EXPECT_EQ(shape.without_first(1), Shape{3});
+  EXPECT_EQ(shape.without_last(2), Shape{});
+  EXPECT_EQ(shape.with_before_last(1, 5), (Shape{2, 5, 3}));
+  EXPECT_THROW(shape[2], ShapeError);
+  EXPECT_THROW(Shape().back(), ShapeError);
+  EXPECT_THROW(shape.without_first(3), ShapeError);
+  EXPECT_THROW(shape.with_before_last(3, 1), ShapeError);
+}
+
 }  // namespace
 }  // namespace kiln::testing

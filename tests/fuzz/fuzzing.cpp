@@ -22,7 +22,7 @@ void operator delete(void* block) noexcept { std::free(block); }
 void operator delete(void* block, size_t) noexcept { std::free(block); }
 
 extern "C" const char* __asan_default_options() {
-  return "allocator_may_return_null=1:max_allocation_size_mb=16:alloc_dealloc_mismatch=0:malloc_context_size=2";
+  return "allocator_may_return_null=1:max_allocation_size_mb=32:alloc_dealloc_mismatch=0:malloc_context_size=2";
 }
 
 namespace kiln::fuzzing {

@@ -10,9 +10,9 @@ namespace {
 bool is_loose_permutation(Value x) { return x.op() == Op::Permute && !is_as_is(x.node()) && !is_constant_view(x); }
 const Sizes& order_of(Value permutation) { return permutation.attributes().integers("order"); }
 
-template <class Item>
-std::vector<Item> reordered(const std::vector<Item>& items, const Sizes& order) {
-  std::vector<Item> result;
+template <class List>
+List reordered(const List& items, const Sizes& order) {
+  List result;
   for (const int64_t axis : order) result.push_back(items[axis]);
   return result;
 }

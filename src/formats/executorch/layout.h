@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <cstring>
 #include <functional>
 #include <span>
 
@@ -32,9 +33,19 @@ Bytes part_of(const Bytes& whole, uint64_t offset, uint64_t size);
 /// A tensor over the first of these bytes.
 Tensor tensor_in(const Bytes& bytes, DType dtype, const Sizes& shape);
 
+/// The FlatBuffers verifier checks only that a list starts on a multiple of four bytes, too few for wide numbers.
+template <class Vector>
+auto number_at(const Vector& vector, size_t index) {
+  typename Vector::value_type number;
+  std::memcpy(&number, vector.Data() + index * sizeof(number), sizeof(number));
+  return number;
+}
+
 template <class Vector>
 Sizes sizes_in(const Vector* vector) {
-  return vector == nullptr ? Sizes() : Sizes(vector->begin(), vector->end());
+  Sizes sizes(vector == nullptr ? 0 : vector->size());
+  for (size_t i = 0; i < sizes.size(); ++i) sizes[i] = number_at(*vector, i);
+  return sizes;
 }
 
 template <class Number, class From>

@@ -24,7 +24,10 @@ uint32_t count_of(const Vector* vector) {
 template <class Vector>
 auto item_of(const Vector* vector, uint64_t index, std::string_view what) {
   expect(index < count_of(vector), "there is no {} {}", what, index);
-  return vector->Get(index);
+  if constexpr (std::is_arithmetic_v<typename Vector::value_type>)
+    return number_at(*vector, index);
+  else
+    return vector->Get(index);
 }
 
 class ProgramReader {

@@ -22,7 +22,7 @@ Complex roots_of_unity(Value like, const Dim& rows, const Dim& columns, const Di
 }
 
 Value with_last_axes(Value x, int replaced, const Shape& sizes) {
-  Shape shape(x.shape().begin(), x.shape().end() - replaced);
+  Shape shape = x.shape().without_last(replaced);
   shape.insert(shape.end(), sizes.begin(), sizes.end());
   return reshape(x, shape);
 }
@@ -177,7 +177,7 @@ Results inverse_short_time_transform(const AtenCall& call) {
   const Dim start = call.flag_or("center", true) ? floor_divide(frames.size, 2) : 0;
   const Dim length = call.result_type().shape.back();
   const auto overlapped = [&](Value x) {
-    Shape shape(x.shape().begin(), x.shape().end() - 1);
+    Shape shape = x.shape().without_last(1);
     shape.back() = whole;
     const Value sums = put(full(x.graph(), {x.dtype(), shape}, 0), frames.samples(count), x * frames.window, -1, true);
     return slice(sums, -1, start, min(length, whole - start));

@@ -4,7 +4,7 @@
 namespace kiln::aten {
 namespace {
 
-Shape spatial_sizes(Value x) { return {x.shape().begin() + 2, x.shape().end()}; }
+Shape spatial_sizes(Value x) { return x.shape().without_first(2); }
 
 // PyTorch leaves out the results that `output_mask` declines.
 Results masked(const AtenCall& call, std::vector<Value> values) {

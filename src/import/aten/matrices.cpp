@@ -75,7 +75,7 @@ Value offsets_from_diagonal(Value a) { return iota(a.graph(), a.size(-1)) - unsq
 Results with_status(const AtenCall& call, Value result) {
   call.ignore({"check_errors"});
   std::vector<Value> results(call.result_count());
-  results.back() = full(call.graph(), call.result_type(results.size() - 1), 0);
+  results.at(results.size() - 1) = full(call.graph(), call.result_type(results.size() - 1), 0);
   results.front() = result;
   return results;
 }
@@ -91,7 +91,7 @@ Value solution_on_side(const AtenCall& call, Value a, Value b) {
 Results solve(const AtenCall& call) {
   const Value a = call.tensor("A");
   const Value b = call.tensor("B");
-  const bool is_vector = b.rank() == 1 || b.shape() == Shape(a.shape().begin(), a.shape().end() - 1);
+  const bool is_vector = b.rank() == 1 || b.shape() == a.shape().without_last(1);
   return with_status(
       call, is_vector ? squeeze(solution_on_side(call, a, unsqueeze(b, -1)), {-1}) : solution_on_side(call, a, b));
 }

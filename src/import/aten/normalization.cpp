@@ -112,7 +112,7 @@ Results group_norm(const AtenCall& call) {
   const Value x = call.self();
   const int64_t groups = call.integer(call.has("group") ? "group" : "num_groups");
   const Dim channels = floor_divide(x.size(1), groups);
-  const Value rows = reshape(x, {x.size(0), groups, channels * product(std::span(x.shape()).subspan(2))});
+  const Value rows = reshape(x, {x.size(0), groups, channels * product(x.shape().without_first(2))});
   const double epsilon = call.real_or("eps", 1e-5);
   const Value normal =
       normalized_rows(rows, scalar(x.graph(), x.dtype(), 1.0), scalar(x.graph(), x.dtype(), 0.0), epsilon);

@@ -66,8 +66,7 @@ Results trilinear(const AtenCall& call) {
 // Grouped-query attention shares each key and value head among neighbouring query heads.
 Value with_heads_of(Value x, Value query, bool grouped) {
   if (grouped && x.size(-3) != query.size(-3)) {
-    Shape repeated = x.shape();
-    repeated.insert(repeated.end() - 2, floor_divide(query.size(-3), x.size(-3)));
+    const Shape repeated = x.shape().with_before_last(2, floor_divide(query.size(-3), x.size(-3)));
     Shape joined = x.shape();
     joined[x.axis(-3)] = query.size(-3);
     x = reshape(broadcast(unsqueeze(x, -3), repeated), joined);
@@ -137,7 +136,7 @@ Results flash_attention_backward(const AtenCall& call) {
   for (size_t of = 1; of < 3; ++of) {
     Shape shape = call.result_type(of).shape;
     if (shape == gradients[of].shape()) continue;
-    shape.insert(shape.end() - 2, floor_divide(gradients[of].size(-3), call.tensor("key").size(-3)));
+    shape = shape.with_before_last(2, floor_divide(gradients[of].size(-3), call.tensor("key").size(-3)));
     gradients[of] = squeeze(sum(reshape(gradients[of], shape), {-3}), {-3});  // over the queries that share a head
   }
   return gradients;

@@ -93,7 +93,7 @@ Results multinomial(const AtenCall& call) {
   require_true(sum(weights, {-1}) > 0, "multinomial is given weights that are all zero");
   Shape shape = weights.shape();
   if (replaces) {
-    shape.insert(shape.end() - 1, count);
+    shape = shape.with_before_last(1, count);
     weights = unsqueeze(weights, -2);
   }
   const Value speeds = weights / exponential_draw(call, shape);

@@ -33,6 +33,7 @@ enum class Cell : uint8_t { Lstm, Gru, Tanh, Relu };
 std::vector<Value> advance(Cell cell, Value from_input, Value from_hidden, std::span<const Value> state) {
   if (cell == Cell::Tanh) return {tanh(from_input + from_hidden)};
   if (cell == Cell::Relu) return {clamp(from_input + from_hidden, 0, std::numeric_limits<double>::infinity())};
+  require<ShapeError>(state.size() == (cell == Cell::Lstm ? 2 : 1), "its state has {} parts", state.size());
   const Dim width = state.back().size(-1);
   const auto part = [&](Value x, int64_t index) { return slice(x, -1, width * index, width); };
   const auto gate = [&](int64_t index) { return part(from_input, index) + part(from_hidden, index); };
@@ -40,7 +41,7 @@ std::vector<Value> advance(Cell cell, Value from_input, Value from_hidden, std::
     const Value fresh = tanh(part(from_input, 2) + sigmoid(gate(0)) * part(from_hidden, 2));
     return {(state[0] - fresh) * sigmoid(gate(1)) + fresh};
   }
-  const Value memory = sigmoid(gate(1)) * state[1] + sigmoid(gate(0)) * tanh(gate(2));
+  const Value memory = sigmoid(gate(1)) * state.back() + sigmoid(gate(0)) * tanh(gate(2));
   return {sigmoid(gate(3)) * tanh(memory), memory};
 }
 
@@ -79,7 +80,8 @@ Results recurrent(const AtenCall& call) {
   const double probability = call.real("dropout") * (call.flag_or("train", false) ? 1 : 0);
   const std::vector<Value> initial = kCell == Cell::Lstm ? call.tensors("hx") : std::vector{call.tensor("hx")};
   const std::vector<Value> weights = call.tensors("params");
-  require<ShapeError>(layers > 0 && std::ssize(weights) >= 2 * layers * directions, "it has too few weights");
+  require<ShapeError>(layers > 0 && layers <= std::ssize(weights) / (2 * directions), "it has too few weights");
+  require<ShapeError>(!initial.empty(), "it has no first state");
   const size_t each = weights.size() / (layers * directions);
   Value x = batch_first ? transpose(call.self(), 0, 1) : call.self();
   std::vector<std::vector<Value>> last(initial.size());

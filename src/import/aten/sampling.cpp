@@ -42,11 +42,11 @@ Value blend(Value x, Value image, const std::vector<Taps>& axes) {
     Value weight;
   };
   // A tap outside the image lands beyond the last pixel, and so reads the one pixel of zeros that is put there.
-  Dim stride = product(std::span(x.shape()).subspan(2));
+  Dim stride = product(x.shape().without_first(2));
   const Dim count = x.size(0) * stride;
   std::vector<Corner> corners{{image * stride, scalar(x.graph(), x.dtype(), 1.0)}};
   for (size_t axis = 0; axis < axes.size(); ++axis) {
-    stride = product(std::span(x.shape()).subspan(axis + 3));
+    stride = product(x.shape().without_first(axis + 3));
     std::vector<Corner> extended;
     for (const Tap& tap : axes[axis]) {
       const Value inside = (tap.position >= 0) & (tap.position < x.shape().at(axis + 2));
@@ -69,7 +69,7 @@ Value blend(Value x, Value image, const std::vector<Taps>& axes) {
 
 Value with_channels_second(Value x) {
   Sizes order = axis_range(0, x.rank());
-  std::rotate(order.begin() + 1, order.end() - 1, order.end());
+  std::rotate(order.begin() + x.axis(1), order.end() - 1, order.end());
   return permute(x, order);
 }
 

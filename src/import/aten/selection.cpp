@@ -105,7 +105,7 @@ Results unique(const AtenCall& call) {
   const int64_t axis = call.integer_or("dim", 0);
   const Dim size = x.size(axis);
   const Value moved = transpose(x, 0, axis);
-  const Value rows = reshape(moved, {size, product(std::span(moved.shape()).subspan(1))});
+  const Value rows = reshape(moved, {size, product(moved.shape().without_first(1))});
   const Value counting = iota(x.graph(), size);
   const Value order = kSorts ? dictionary_order(rows) : counting;
   const Value sorted = take(rows, order, 0);

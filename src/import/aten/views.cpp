@@ -149,7 +149,7 @@ Results diagonal(const AtenCall& call) {
   order.insert(order.end(), {rows, columns});
   Shape flat = call.result_type().shape;
   const Dim count = std::exchange(flat.at(x.rank() - 2), x.size(rows) * x.size(columns));
-  const Dim first = offset >= 0 ? Dim(offset) : x.size(columns) * -offset;
+  const Dim first = offset >= 0 ? Dim(offset) : x.size(columns) * -Dim(offset);
   return take(reshape(permute(x, order), flat), iota(x.graph(), count) * (x.size(columns) + 1) + first, -1);
 }
 

@@ -24,7 +24,7 @@ Value transposed_convolution(Value x, Value weights, const Attributes& attribute
   Sizes pad_after = attributes.integers("pad_after");
   Shape beyond(x.rank(), 0);
   for (size_t axis = 0; axis < size.size(); ++axis) {
-    beyond.at(axis + 2) = std::max<int64_t>(-pad_after[axis], 0);
+    beyond.at(axis + 2) = max(-Dim(pad_after[axis]), 0);
     size[axis] = size[axis] - beyond[axis + 2];
     pad_after[axis] = std::max<int64_t>(pad_after[axis], 0);
   }
@@ -155,7 +155,8 @@ Attributes convolution_attributes(const AtenCall& call, Value weights, bool tran
   }
   const Sizes extra = call.per_axis("output_padding", rank, 0);
   for (size_t axis = 0; transposed && axis < rank; ++axis) {
-    if (extra[axis] >= window.stride[axis]) window.pad_after[axis] -= extra[axis];
+    if (extra[axis] >= window.stride[axis])
+      window.pad_after[axis] = (Dim(window.pad_after[axis]) - extra[axis]).constant();
   }
   return attributes_of(window).with("groups", call.integer_or("groups", 1));
 }

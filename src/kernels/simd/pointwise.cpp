@@ -194,11 +194,14 @@ void add_up_rows(Rows<const float> block, int64_t rows, int64_t columns, float* 
 }
 
 void add_column_sums(const float* block, int64_t rows, int64_t columns, double* totals) {
-  using Doubles = double __attribute__((vector_size(kLanes * 8), aligned(8), may_alias));
+  using Doubles = double __attribute__((vector_size(kLanes * 8)));
   int64_t column = 0;
   for (; column + kLanes <= columns; column += kLanes) {
     const Vec sums = sum_vectors(block + column, rows, columns, Part(kLanes));
-    *reinterpret_cast<Doubles*>(totals + column) += __builtin_convertvector(sums, Doubles);
+    Doubles total;
+    __builtin_memcpy(&total, totals + column, sizeof total);
+    total += __builtin_convertvector(sums, Doubles);
+    __builtin_memcpy(totals + column, &total, sizeof total);
   }
   if (column == columns) return;
   const Vec sums = sum_vectors(block + column, rows, columns, Part(columns - column));
