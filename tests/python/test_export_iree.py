@@ -70,6 +70,25 @@ def test_a_reduction_of_a_reduction_over_other_axes(tmp_path):
     torchkiln.export(Function(spread), (torch.randn(2, 5, 5, 5),), tmp_path / "m.vmfb", check=True)
 
 
+def test_truth_values_and_bytes_stay_unsigned_in_a_product(tmp_path):
+    def products(x, mask, pixels):
+        return (x > 0).float() @ x, mask.float() @ x, mask.int() @ x.int(), pixels.int() @ x.int()
+
+    x = torch.randint(-3, 4, (6, 6)).float()
+    args = x, x < 1, torch.randint(256, (6, 6), dtype=torch.uint8)
+    torchkiln.export(Function(products), args, tmp_path / "m.vmfb", check=True)
+
+
+def test_a_window_with_one_place_and_a_choice_of_one_value(tmp_path):
+    def layers(x, weights):
+        part = x[0, 0, 1::2]
+        chosen = part.maximum(part)[[2, 0]]
+        return torch.max_pool2d(x, 3, 2, 1), torch.conv2d(x, weights, None, 2, 1), chosen
+
+    args = torch.randn(1, 1, 7, 2), torch.randn(2, 1, 3, 3)
+    torchkiln.export(Function(layers), args, tmp_path / "m.vmfb", check=True)
+
+
 def test_other_systems(program, tmp_path):
     contents = torchkiln.export(program, tmp_path / "m.vmfb", triple="aarch64-linux-gnu").path.read_bytes()
     assert contents[contents.index(b"\x7fELF") + 18] == ARM_MACHINE

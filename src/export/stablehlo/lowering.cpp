@@ -4,6 +4,7 @@
 #include "export/common/patterns.h"
 #include "export/common/plain.h"
 #include "export/stablehlo/stablehlo.h"
+#include "ir/windows.h"
 
 namespace kiln::stablehlo {
 namespace {
@@ -21,13 +22,24 @@ bool has_fixed_images(const Rewriting& at) {
          std::ranges::all_of(at.operands.subspan(1), is_static, &Value::shape);
 }
 
+// IREE fails to compile an axis with one place for the window and some of the image left over.
+bool has_lone_window(const Rewriting& at, const Attributes& settings, const Shape& kernel) {
+  const Window window = window_of(settings, kernel.size());
+  for (size_t axis = 0; axis < kernel.size(); ++axis) {
+    const Dim padded = at.operands[0].shape()[axis + 2] + window.pad_before[axis] + window.pad_after[axis];
+    if (at.node.type.shape[axis + 2] == 1 && padded != (kernel[axis] - 1) * window.dilation[axis] + 1) return true;
+  }
+  return false;
+}
+
 // IREE has fast code for dense and depthwise layers on images of a fixed size, and faster still for products.
 std::optional<Value> lower_convolution(const Rewriting& at) {
   const Value weights = at.operands[1];
   const int64_t groups = at.node.attributes.integer("groups");
   const bool is_depthwise = weights.size(1) == 1 && weights.size(0) == groups;
-  const bool has_taps = product(std::span(weights.shape()).subspan(2)) != 1;
-  if (weights.rank() > 4 || !has_taps || !(groups == 1 || is_depthwise) || !has_fixed_images(at)) {
+  const Shape kernel = weights.shape().without_first(2);
+  if (weights.rank() > 4 || product(kernel) == 1 || !(groups == 1 || is_depthwise) || !has_fixed_images(at) ||
+      has_lone_window(at, at.node.attributes, kernel)) {
     return convolution_as_product(at);
   }
   return weights.rank() == 3 ? std::optional(as_image_layer(at)) : std::nullopt;
@@ -38,6 +50,7 @@ std::optional<Value> lower_pool(const Rewriting& at) {
   const std::optional<Attributes> regular = has_fixed_sizes(at) ? regular_pool(at) : std::nullopt;
   if (!regular || at.node.type.rank() != 4 || !is_floating(at.node.type.dtype)) return plain_pooling(at);
   if (at.node.op == Op::AvgPool && is_padded(*regular) && !regular->flag("count_padding")) return plain_pooling(at);
+  if (has_lone_window(at, *regular, regular->dims("kernel"))) return plain_pooling(at);
   return as_is(at.node.op, at.operands, *regular);
 }
 
@@ -77,6 +90,20 @@ std::optional<Value> lower_power(const Rewriting& at) {
   return power_by_squaring(at.operands[0], at.operands[1]);
 }
 
+// IREE drops a choice between a value and itself, which would undo the barriers around that value.
+std::optional<Value> lower_choice(const Rewriting& at) {
+  const std::span options = at.operands.last(2);
+  return options[0].id() == options[1].id() ? std::optional(broadcast(options[0], at.node.type.shape)) : std::nullopt;
+}
+
+// IREE folds a conversion into the product after it as if it were signed, which makes true -1.
+std::optional<Value> lower_cast(const Rewriting& at) {
+  const Value x = at.operands[0];
+  const DType dtype = at.node.type.dtype;
+  if (x.dtype() != DType::Bool || !is_floating(dtype)) return std::nullopt;
+  return where(x, scalar(x.graph(), dtype, 1.0), scalar(x.graph(), dtype, 0.0));
+}
+
 }  // namespace
 
 std::optional<Value> lower_node(const Rewriting& at) {
@@ -100,6 +127,10 @@ std::optional<Value> lower_node(const Rewriting& at) {
     case Op::Tanh: return plainer_if(dtype == DType::Float64, at);
     case Op::Atan2: return plainer_if(uniform_value(at.operands[1]) != 1, at);  // IREE's is NaN at zeros and infinities
     case Op::Pow: return lower_power(at);
+    case Op::Cast: return lower_cast(at);
+    case Op::Maximum:
+    case Op::Minimum:
+    case Op::Where: return lower_choice(at);
     case Op::ArgSort:
       return is_floating(dtype) && !is_as_is(at.node) ? std::optional(sort_in_two_passes(at)) : std::nullopt;
     case Op::Put: return lower_put(at);

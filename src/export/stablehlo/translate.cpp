@@ -385,7 +385,8 @@ class Translator : Emitter {
     std::vector<Slot> factors;
     for (const Value factor : {x.operand(0), is_swapped ? b.operand(0) : b}) {
       // IREE fails to compile the packing of a dynamic factor together with what computes it.
-      const bool stays_apart = !is_static(factor.shape()) || follows_reduction(factor);
+      // It also takes a widened byte or truth value for a signed one.
+      const bool stays_apart = !is_static(factor.shape()) || follows_reduction(factor) || !is_floating(x.dtype());
       factors.push_back(stays_apart ? apart(factor) : unsliced(factor));
     }
     return function_.apply("stablehlo.dot_general", factors,
