@@ -89,6 +89,14 @@ def test_a_window_with_one_place_and_a_choice_of_one_value(tmp_path):
     torchkiln.export(Function(layers), args, tmp_path / "m.vmfb", check=True)
 
 
+def test_a_value_that_is_gathered_in_part_and_also_read_whole(tmp_path):
+    def readers(x):
+        y = (x * x).clamp(-9, 9)
+        return y.index_select(1, torch.zeros(4, dtype=torch.long)), y[1].relu()
+
+    torchkiln.export(Function(readers), (torch.rand(5, 2) + 1,), tmp_path / "m.vmfb", check=True)
+
+
 def test_other_systems(program, tmp_path):
     contents = torchkiln.export(program, tmp_path / "m.vmfb", triple="aarch64-linux-gnu").path.read_bytes()
     assert contents[contents.index(b"\x7fELF") + 18] == ARM_MACHINE

@@ -324,6 +324,9 @@ class Translator : Emitter {
   Slot apart(Value x) { return barrier(slot(x), x.shape()); }
   Slot unsliced(Value x) { return is_view_of_slice(x) ? apart(x) : slot(x); }
 
+  // Fused with a gather, IREE may compute only the elements that are gathered, though others read the rest.
+  Slot whole(Value x) { return is_stored(x) ? unsliced(x) : apart(x); }
+
   // IREE cannot see through this choice, so it makes a real copy.
   Slot copy_of(Value x) {
     const Value truth = scalar(x.graph(), DType::Bool, 1.0);
@@ -450,14 +453,14 @@ class Translator : Emitter {
         x.type());
   }
 
-  Slot sliced(Value x, Slot whole) {
+  Slot sliced(Value x, Slot source) {
     std::vector<std::string> ranges;
     for (const Dim& size : x.shape()) ranges.push_back(message("0:{}", size));
     const int64_t axis = x.attributes().integer("axis");
     const int64_t step = x.attributes().integer("step");
     const Dim& start = x.attributes().dim("start");
     ranges[axis] = message("{}:{}:{}", start, start + (x.size(axis) - 1) * step + 1, step);
-    return function_.apply("stablehlo.slice", {whole}, " [" + join(ranges, ", ") + "]", held(x.type()));
+    return function_.apply("stablehlo.slice", {source}, " [" + join(ranges, ", ") + "]", held(x.type()));
   }
 
   Slot taken(Value x, const std::vector<Slot>& operands) {
@@ -529,7 +532,7 @@ class Translator : Emitter {
         write_check(function_, tensor_as_size(slot(x.operand(0))), settings.text("what"));
         return slot(x.operand(0));
       case Op::Flip: return moved(x, {unsliced(x.operand(0))});
-      case Op::Take: return unfused(moved(x, {unsliced(x.operand(0)), slot(x.operand(1))}), x.shape());
+      case Op::Take: return unfused(moved(x, {whole(x.operand(0)), slot(x.operand(1))}), x.shape());
       case Op::Put:
       case Op::ScatterReduce: return put_rows(x);
       case Op::MatMul:
