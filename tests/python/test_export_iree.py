@@ -79,6 +79,15 @@ def test_truth_values_and_bytes_stay_unsigned_in_a_product(tmp_path):
     torchkiln.export(Function(products), args, tmp_path / "m.vmfb", check=True)
 
 
+def test_products_of_an_expanded_and_of_a_masked_value(tmp_path):
+    def products(row, weights, x, mask):
+        y = mask.float() * x
+        return row.expand(2, 3) @ weights.T, y.relu() @ y.mT
+
+    args = torch.randn(1, 3), torch.randn(17, 3), torch.randn(2, 3, 3), torch.rand(2, 3, 3) > 0.5
+    torchkiln.export(Function(products), args, tmp_path / "m.vmfb", check=True)
+
+
 def test_a_window_with_one_place_and_a_choice_of_one_value(tmp_path):
     def layers(x, weights):
         part = x[0, 0, 1::2]

@@ -9,6 +9,8 @@ import torchkiln
 from helpers import assert_same, run_without_pytorch
 from random_graphs import RandomGraph
 
+BEYOND_IREE = {56, 87, 123, 145, 277, 283, 292, 314}
+
 
 def seeds(quick, slow):
     return pytest.mark.parametrize(
@@ -22,7 +24,7 @@ def captured(seed):
     return torch.export.export(model, model.inputs), model.inputs, model(*model.inputs)
 
 
-@seeds(10, 150)
+@seeds(10, 400)
 def test_in_process_runtimes(seed, tmp_path):
     exported, inputs, expected = captured(seed)
     program = torchkiln.compile(exported)
@@ -33,8 +35,10 @@ def test_in_process_runtimes(seed, tmp_path):
     assert_same(torchkiln.compile(tmp_path / "m.pte")(*inputs), expected, 0)
 
 
-@seeds(1, 30)
-def test_iree(seed, tmp_path):
+@seeds(1, 400)
+def test_iree(seed, tmp_path, request):
+    if seed in BEYOND_IREE:
+        request.applymarker(pytest.mark.xfail(raises=torchkiln.BackendError, reason="iree-compile fails"))
     exported, inputs, expected = captured(seed)
     assert_same(torchkiln.export(exported, tmp_path / "m.vmfb").load(threads=1)(*inputs), expected, 0)
 

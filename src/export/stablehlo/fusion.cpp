@@ -48,6 +48,28 @@ bool is_view_of_slice(Value x) {
 
 bool follows_reduction(Value x) { return !reductions_before(x).empty(); }
 
+bool is_spread(Value x) {
+  while (x.op() == Op::Reshape || x.op() == Op::Permute || x.op() == Op::Cast) x = x.operand(0);
+  return x.op() == Op::Broadcast && !exporting::is_constant_view(x);
+}
+
+bool follows_stored_mask(Value x) {
+  std::set<NodeId> seen;
+  std::vector<NodeId> waiting{x.id()};
+  while (!waiting.empty()) {
+    const Value value(x.graph(), waiting.back());
+    waiting.pop_back();
+    if (!seen.insert(value.id()).second || is_softmax(value)) continue;
+    const OpKind kind = info(value.op()).kind;
+    if (kind == OpKind::Pointwise || kind == OpKind::View) {
+      waiting.insert(waiting.end(), value.node().operands.begin(), value.node().operands.end());
+    } else if (value.dtype() == DType::Bool) {
+      return true;
+    }
+  }
+  return false;
+}
+
 bool follows_other_reduction(Value reduction) {
   return std::ranges::any_of(reductions_before(reduction.operand(0)), [&](const EarlierReduction& earlier) {
     return earlier.is_permuted || earlier.result.shape() != reduction.shape() ||

@@ -18,6 +18,12 @@ bool is_view_of_slice(Value x);
 /// The end of a norm or the like, whose rows overflow the stack if they are packed for a product in the same dispatch.
 bool follows_reduction(Value x);
 
+/// A broadcast, seen through views and casts. IREE crashes as it packs one for a product.
+bool is_spread(Value x);
+
+/// Whether pointwise steps make `x` from truth values in memory, which IREE fails to pad for a product.
+bool follows_stored_mask(Value x);
+
 /// Whether a reduction reads the result of one over other axes. Fused, the two give a wrong answer.
 bool follows_other_reduction(Value reduction);
 

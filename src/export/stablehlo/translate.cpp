@@ -389,7 +389,8 @@ class Translator : Emitter {
     for (const Value factor : {x.operand(0), is_swapped ? b.operand(0) : b}) {
       // IREE fails to compile the packing of a dynamic factor together with what computes it.
       // It also takes a widened byte or truth value for a signed one.
-      const bool stays_apart = !is_static(factor.shape()) || follows_reduction(factor) || !is_floating(x.dtype());
+      const bool stays_apart = !is_static(factor.shape()) || !is_floating(x.dtype()) || follows_reduction(factor) ||
+                               is_spread(factor) || follows_stored_mask(factor);
       factors.push_back(stays_apart ? apart(factor) : unsliced(factor));
     }
     return function_.apply("stablehlo.dot_general", factors,
