@@ -50,7 +50,7 @@ def selections(x):
 
 def extreme_functions(x):
     names = ("log1p", "expm1", "sinh", "cosh", "asinh", "acosh", "atanh", "atan", "asin", "acos", "erf", "trunc")
-    results = [getattr(torch, name)(x) for name in names] + [x.atan2(x[:, None]), x.round()]
+    results = [getattr(torch, name)(x) for name in (*names, "log", "sqrt", "rsqrt")] + [x.atan2(x[:, None]), x.round()]
     # Each as a mantissa, so that the small ones count too.
     return [y / 2 ** (y.abs().clamp(1e-30, 1e30).log2() + 0.37).floor() for y in results]
 

@@ -72,6 +72,11 @@ bool is_rectified(Value x) {
   return true;
 }
 
+bool is_guarded(Value x) {
+  const double epsilon = x.op() == Op::Add ? uniform_value(x.operand(1)).value_or(0) : 0;
+  return epsilon > 0 && epsilon < 0.01;
+}
+
 bool trains(const Method& method, const State& state) {
   return method.gradient_count > 0 || std::ranges::any_of(method.graph.state_writes, [&](const auto& write) {
            return state.at(write.first).is_parameter;

@@ -26,6 +26,9 @@ bool is_padded(const Attributes& attributes);
 /// Whether no element can be below zero, as far as can be told.
 bool is_rectified(Value x);
 
+/// Whether `x` is a variance with its epsilon added, as far as can be told.
+bool is_guarded(Value x);
+
 /// Whether the method has a backward pass.
 bool trains(const Method& method, const State& state);
 

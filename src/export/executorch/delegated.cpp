@@ -3,6 +3,7 @@
 
 #include "core/elements.h"
 #include "export/common/channels_last.h"
+#include "export/common/patterns.h"
 #include "export/executorch/translator.h"
 #include "ir/windows.h"
 
@@ -11,22 +12,15 @@ namespace {
 
 using xnn::Kind;
 
-// Whether `x` is a variance with its epsilon added, as far as can be told.
-bool is_guarded(Value x) {
-  const double epsilon = x.op() == Op::Add ? uniform_value(x.operand(1)).value_or(0) : 0;
-  return epsilon > 0 && epsilon < 0.01;
-}
-
-// XNNPACK's maximum, minimum and exp drop NaN, its sqrt(inf) and rsqrt(0) are NaN, and its sin and cos fail for large
-// angles. So those stay portable, unless their operand is known to be harmless.
+// XNNPACK's maximum, minimum, exp and log drop NaN, its sqrt(inf) and rsqrt(0) are NaN, and its sin and cos fail for
+// large angles. So those stay portable, unless their operand is known to be harmless.
 std::optional<Kind> pointwise_kind(Value x) {
   switch (x.op()) {
-    case Op::Rsqrt: return is_guarded(x.operand(0)) ? std::optional(Kind::Rsqrt) : std::nullopt;
+    case Op::Rsqrt: return exporting::is_guarded(x.operand(0)) ? std::optional(Kind::Rsqrt) : std::nullopt;
     case Op::Exp: return exporting::is_as_is(x.node()) ? std::optional(Kind::Exp) : std::nullopt;
     case Op::Neg: return Kind::Negate;
     case Op::Abs: return Kind::Abs;
     case Op::Floor: return Kind::Floor;
-    case Op::Log: return Kind::Log;
     case Op::Tanh: return Kind::Tanh;
     case Op::Sigmoid: return Kind::Sigmoid;
     case Op::Gelu: return Kind::Gelu;

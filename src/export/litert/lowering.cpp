@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cfloat>
 #include <cmath>
 
 #include "export/common/patterns.h"
@@ -203,6 +204,11 @@ std::optional<Value> lower_node(const Rewriting& at) {
     case Op::Min: return meets_nan ? std::optional(keeping_nan(at)) : std::nullopt;
     case Op::Exp:  // XNNPACK's drops NaN
       return meets_nan ? std::optional(as_is(at) + clamp(at.operands[0], 0, 6) * 0) : std::nullopt;
+    case Op::Log:  // XNNPACK's is finite at infinity and at NaN
+      return meets_nan ? std::optional(as_is(at) + clamp(at.operands[0] - FLT_MAX, 0, HUGE_VAL)) : std::nullopt;
+    case Op::Rsqrt:  // XNNPACK's is NaN at zero
+      if (!meets_nan || is_guarded(at.operands[0])) return std::nullopt;
+      return where(equal(at.operands[0], 0), 1 / at.operands[0], as_is(at));
     case Op::Maximum:
     case Op::Minimum: return is_real ? lower_extreme(at) : std::nullopt;
     case Op::ArgSort: return lower_sort(at);
