@@ -19,6 +19,7 @@ from torchkiln.errors import BackendError, InputError
 
 _TRIES = 3
 _STACK_BYTES = 2**16  # for one dispatch: half of what IREE gives a worker thread
+_FUSE_SHARED = "--iree-dispatch-creation-fuse-multi-use"
 _SHOWN_LINES = 12
 _SHOWN_COLUMNS = 300
 _SIGNAL_STATUS = 128  # a shell reports a signal as this plus its number
@@ -114,7 +115,13 @@ def compile_mlir(source: Path, target: Path, options: CompilerOptions, extra_fla
     flags = [*options.flags(), *extra_flags]
     if (weights := source.with_name(f"{source.name}.safetensors")).exists() and _names_parameters(source):
         flags += [f"--iree-parameter-import=model={weights}", f"--iree-parameter-import-maximum-size={2**62}"]
-    run_compiler(source, target, flags, options.compile_timeout)
+    try:
+        run_compiler(source, target, flags, options.compile_timeout)
+    except BackendError as error:
+        if "does not dominate this use" not in str(error) or any(flag.startswith(_FUSE_SHARED) for flag in flags):
+            raise
+        log.warning("iree-compile failed as it fused the readers of one value. Trying again without that fusion.")
+        run_compiler(source, target, [*flags, f"{_FUSE_SHARED}=false"], options.compile_timeout)
 
 
 def run_compiler(source: Path, target: Path, flags: Sequence[str], timeout: float) -> None:
