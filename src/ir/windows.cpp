@@ -34,9 +34,13 @@ Window window_of(const Attributes& attributes, size_t rank) {
   return {read("stride", 1), read("dilation", 1), read("pad_before", 0), read("pad_after", 0)};
 }
 
+Dim window_slack(const Window& window, size_t axis, const Dim& size, const Dim& kernel) {
+  return size + window.pad_before[axis] + window.pad_after[axis] - (kernel - 1) * window.dilation[axis] - 1;
+}
+
 Dim window_count(const Window& window, size_t axis, const Dim& size, const Dim& kernel, bool ceil) {
   const int64_t stride = window.stride[axis];
-  const Dim slack = size + window.pad_before[axis] + window.pad_after[axis] - (kernel - 1) * window.dilation[axis] - 1;
+  const Dim slack = window_slack(window, axis, size, kernel);
   Dim count = floor_divide(ceil ? slack + (stride - 1) : slack, stride) + 1;
   // Rounding up never adds a window that would start beyond the input.
   if (ceil) count = min(count, ceil_divide(size + window.pad_before[axis], stride));

@@ -8,14 +8,14 @@
 namespace kiln::stablehlo {
 namespace {
 
-struct EarlierReduction {
+struct Producer {
   Value result;
   bool is_permuted;
 };
 
-// Those that reach `x` through pointwise steps and views alone.
-std::vector<EarlierReduction> reductions_before(Value x) {
-  std::vector<EarlierReduction> found;
+// The values that reach `x` through pointwise steps and views alone, and are neither themselves.
+std::vector<Producer> producers_of(Value x) {
+  std::vector<Producer> found;
   std::set<std::pair<NodeId, bool>> seen;
   std::vector<std::pair<NodeId, bool>> waiting{{x.id(), false}};
   while (!waiting.empty()) {
@@ -24,8 +24,10 @@ std::vector<EarlierReduction> reductions_before(Value x) {
     const Value value(x.graph(), id);
     if (!seen.emplace(id, permuted).second || is_softmax(value)) continue;
     const OpKind kind = info(value.op()).kind;
-    if (value.op() >= Op::Sum && value.op() <= Op::Min) found.push_back({value, permuted});
-    if (kind != OpKind::Pointwise && kind != OpKind::View) continue;
+    if (kind != OpKind::Pointwise && kind != OpKind::View) {
+      found.push_back({value, permuted});
+      continue;
+    }
     for (const NodeId operand : value.node().operands)
       waiting.emplace_back(operand, permuted || value.op() == Op::Permute);
   }
@@ -39,6 +41,8 @@ bool is_stored(Value x) {
   return info(x.op()).kind == OpKind::Source;
 }
 
+bool is_reduction(Value x) { return x.op() >= Op::Sum && x.op() <= Op::Min; }
+
 bool is_softmax(Value x) { return x.op() == Op::Div && x.operand(0).op() == Op::Exp && x.operand(1).op() == Op::Sum; }
 
 bool is_view_of_slice(Value x) {
@@ -46,7 +50,7 @@ bool is_view_of_slice(Value x) {
   return x.op() == Op::Slice && !exporting::is_constant_view(x);
 }
 
-bool follows_reduction(Value x) { return !reductions_before(x).empty(); }
+bool follows_reduction(Value x) { return std::ranges::any_of(producers_of(x), is_reduction, &Producer::result); }
 
 bool is_spread(Value x) {
   while (x.op() == Op::Reshape || x.op() == Op::Permute || x.op() == Op::Cast) x = x.operand(0);
@@ -54,24 +58,12 @@ bool is_spread(Value x) {
 }
 
 bool follows_stored_mask(Value x) {
-  std::set<NodeId> seen;
-  std::vector<NodeId> waiting{x.id()};
-  while (!waiting.empty()) {
-    const Value value(x.graph(), waiting.back());
-    waiting.pop_back();
-    if (!seen.insert(value.id()).second || is_softmax(value)) continue;
-    const OpKind kind = info(value.op()).kind;
-    if (kind == OpKind::Pointwise || kind == OpKind::View) {
-      waiting.insert(waiting.end(), value.node().operands.begin(), value.node().operands.end());
-    } else if (value.dtype() == DType::Bool) {
-      return true;
-    }
-  }
-  return false;
+  return std::ranges::any_of(producers_of(x), [](const Producer& each) { return each.result.dtype() == DType::Bool; });
 }
 
 bool follows_other_reduction(Value reduction) {
-  return std::ranges::any_of(reductions_before(reduction.operand(0)), [&](const EarlierReduction& earlier) {
+  return std::ranges::any_of(producers_of(reduction.operand(0)), [&](const Producer& earlier) {
+    if (!is_reduction(earlier.result)) return false;
     return earlier.is_permuted || earlier.result.shape() != reduction.shape() ||
            earlier.result.operand(0).shape() != reduction.operand(0).shape();
   });

@@ -9,6 +9,8 @@ namespace kiln::stablehlo {
 /// An input, a weight or the like, or a view of one.
 bool is_stored(Value x);
 
+bool is_reduction(Value x);
+
 /// The last step of a softmax, which must not fuse with a reduction after it.
 bool is_softmax(Value x);
 

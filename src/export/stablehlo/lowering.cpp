@@ -26,8 +26,8 @@ bool has_fixed_images(const Rewriting& at) {
 bool has_lone_window(const Rewriting& at, const Attributes& settings, const Shape& kernel) {
   const Window window = window_of(settings, kernel.size());
   for (size_t axis = 0; axis < kernel.size(); ++axis) {
-    const Dim padded = at.operands[0].shape()[axis + 2] + window.pad_before[axis] + window.pad_after[axis];
-    if (at.node.type.shape[axis + 2] == 1 && padded != (kernel[axis] - 1) * window.dilation[axis] + 1) return true;
+    const Dim slack = window_slack(window, axis, at.operands[0].shape()[axis + 2], kernel[axis]);
+    if (at.node.type.shape[axis + 2] == 1 && slack != 0) return true;
   }
   return false;
 }

@@ -519,7 +519,7 @@ class Translator : Emitter {
     if (x.op() == Op::Reshape && is_as_is(x.node())) return isolated(x.operand(0));
     if (is_softmax(x)) return barrier(pointwise(x), x.shape());
     if (info(x.op()).kind == OpKind::Pointwise) return pointwise(x);
-    if (x.op() >= Op::Sum && x.op() <= Op::Min) return reduction(x);
+    if (is_reduction(x)) return reduction(x);
     if (const std::optional<Value> layer = channels_last_layer(x)) {
       return layer->op() == Op::Conv ? convolution(*layer, x.type()) : pool(*layer, x.type());
     }
