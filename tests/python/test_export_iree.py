@@ -11,6 +11,7 @@ from torchkiln.cli import main
 from torchkiln.exporting import iree_compiler, iree_runner
 
 ARM_MACHINE = 183  # in an ELF header
+FUSION_FAULT = 'echo "m.mlir:1: error: operand #0 does not dominate this use"; exit 1'
 
 
 @pytest.fixture(scope="module")
@@ -39,6 +40,7 @@ def stand_in(tmp_path, monkeypatch):
         ('echo part > "$3"; sleep 60', "ran past its limit of 1 s", 3),
         ('echo part > "$3"; echo "m.mlir:1: error: no such op"; exit 1', "no such op", 1),
         ("exit 0", "wrote no file", 1),
+        (FUSION_FAULT, "does not dominate", 2),
     ],
 )
 def test_a_failure_leaves_the_old_file(program, stand_in, tmp_path, body, complaint, runs):
@@ -52,6 +54,15 @@ def test_a_failure_leaves_the_old_file(program, stand_in, tmp_path, body, compla
 def test_a_crash_is_tried_again(program, stand_in, tmp_path):
     stand_in('[ $runs -lt 3 ] && kill -ABRT $$; echo whole > "$3"')
     assert torchkiln.export(program, tmp_path / "m.vmfb").path.read_text() == "whole\n"
+
+
+def test_a_fault_in_fusion_is_tried_again_without_it_unless_the_user_chose(program, stand_in, tmp_path):
+    flag, path = "--iree-dispatch-creation-fuse-multi-use", tmp_path / "m.vmfb"
+    count = stand_in(f'case "$*" in *{flag}=false*) echo whole > "$3";; *) {FUSION_FAULT};; esac')
+    with pytest.raises(torchkiln.BackendError, match="does not dominate"):
+        torchkiln.export(program, path, compiler_flags=[f"{flag}=true"])
+    assert count() == 1
+    assert torchkiln.export(program, path).path.read_text() == "whole\n"
 
 
 @pytest.mark.parametrize(
