@@ -13,7 +13,8 @@ from torchkiln import backends, cli
 from torchkiln.backends.common import sgd_step
 from torchkiln.cli.check import as_numpy
 from torchkiln.cli.first_difference import first_difference
-from torchkiln.comparing import Report, Row, compare, contest, problem, summary
+from torchkiln.comparing import Report, Row, compare, runner, summary
+from torchkiln.comparing.case import make_case
 from torchkiln.comparing.page import save_html
 
 # Each of these takes from ten seconds to minutes.
@@ -32,12 +33,12 @@ def network():
     )
 
 
-def posed(train, normalizes=True):
+def case_of(train, normalizes=True):
     x = torch.randn(2, 3, 8, 8)
     example = torchkiln.Method((x, torch.tensor([1, 3])) if train else (x,))
     model = network().train(train)
     model[1] = model[1] if normalizes else nn.Identity()
-    return problem.pose(model, example, train, F.cross_entropy if train else None)
+    return make_case(model, example, train, F.cross_entropy if train else None)
 
 
 def verdict(prepare, case, folder, rtol=None):
@@ -46,7 +47,7 @@ def verdict(prepare, case, folder, rtol=None):
     job = backends.Job(copy.deepcopy(case.model), inputs, threads, folder, case.learning_rate or 0, {"trials": 8})
     with torch.no_grad():
         run = prepare(job)
-        return case.judge([[as_numpy(result).copy() for result in run(*call)] for call in case.calls], 0, rtol or 1e-4)[
+        return case.check([[as_numpy(result).copy() for result in run(*call)] for call in case.calls], 0, rtol or 1e-4)[
             1
         ]
 
@@ -63,7 +64,7 @@ def test_each_back_end_matches_eager(backend, train, tmp_path):
     if reason := backend.why_not():
         pytest.skip(reason)
     # ExecuTorch's own route has no kernel to train BatchNorm with.
-    case = posed(train, normalizes=not (train and backend.name == "executorch:stock"))
+    case = case_of(train, normalizes=not (train and backend.name == "executorch:stock"))
     torch._dynamo.reset()
     assert verdict(backend.prepare_training if train else backend.prepare, case, tmp_path, backend.rtol) == ""
 
@@ -77,8 +78,8 @@ def test_a_constant_answer_and_a_step_that_does_not_learn_are_wrong(tmp_path):
         job.learning_rate /= 2
         return sgd_step(job, job.model)
 
-    assert "result 0 differs" in verdict(constant, posed(False), tmp_path)
-    assert "a step lowers the loss by" in verdict(timid, posed(True), tmp_path)
+    assert "result 0 differs" in verdict(constant, case_of(False), tmp_path)
+    assert "a step lowers the loss by" in verdict(timid, case_of(True), tmp_path)
 
 
 def test_a_constant_answer_to_whole_numbers_is_wrong_too(tmp_path):
@@ -86,7 +87,7 @@ def test_a_constant_answer_to_whole_numbers_is_wrong_too(tmp_path):
         results = job.model(*job.inputs)
         return lambda ids: results
 
-    case = problem.pose(nn.Embedding(5, 3), torchkiln.Method((torch.tensor([[1, 4, 2]]),)), False, None)
+    case = make_case(nn.Embedding(5, 3), torchkiln.Method((torch.tensor([[1, 4, 2]]),)), False, None)
     assert "result 0 differs" in verdict(constant, case, tmp_path)
 
 
@@ -95,13 +96,13 @@ def test_a_wrong_a_crashing_a_hanging_and_a_failing_back_end_are_each_one_row(mo
         calls = iter(range(5))  # enough to be checked and warmed up
         return lambda x: job.model(x) if next(calls, None) is not None else time.sleep(1000)
 
-    ask = contest.Contender.ask
+    ask = runner.WorkerProcess.ask
 
-    def impatient(contender, request):
-        contender._timeout = 10 if request is True else 300
-        return ask(contender, request)
+    def impatient(worker, request):
+        worker._timeout = 10 if request is True else 300
+        return ask(worker, request)
 
-    monkeypatch.setattr(contest.Contender, "ask", impatient)
+    monkeypatch.setattr(runner.WorkerProcess, "ask", impatient)
     backends.register_backend("wrong", lambda job: lambda x: (x[:, 0, 0, :5],))
     backends.register_backend("crashing", lambda job: os.abort())
     backends.register_backend("hanging", hanging)
@@ -153,7 +154,7 @@ def test_the_fingerprint_follows_weights_settings_and_inputs():
     def fingerprint(slope=0.1, weight=1.0, value=1.0):
         model = nn.Sequential(nn.Linear(1, 1, bias=False), nn.LeakyReLU(slope))
         model[0].weight.data.fill_(weight)
-        return problem.pose(model, torchkiln.Method((torch.full((1, 1), value),)), False, None).fingerprint()
+        return make_case(model, torchkiln.Method((torch.full((1, 1), value),)), False, None).fingerprint()
 
     assert (
         len({fingerprint(), fingerprint(), fingerprint(slope=0.2), fingerprint(weight=2), fingerprint(value=2.0)}) == 4
@@ -162,14 +163,14 @@ def test_the_fingerprint_follows_weights_settings_and_inputs():
 
 def test_the_summary_takes_the_fastest_right_peer_at_no_lower_precision(tmp_path):
     def report_of(name, kiln_status):
-        heats = [
+        groups = [
             {"eager": [8, 8, 80], "kiln": [2, 2, 20], "wrong": [1, 1, 1], "onnxruntime_int8": [1, 1, 1]},
             {"eager": [4, 4, 4], "kiln": [1, 2, 1], "<b>": [3, 3, 2]},
         ]
         statuses = {"eager": "ok", "kiln": kiln_status, "wrong": "wrong", "onnxruntime_int8": "ok", "<b>": "ok"}
-        report = Report(name, False, [], 1, "CPU", [Row(*pair) for pair in statuses.items()], heats)
+        report = Report(name, False, [], 1, "CPU", [Row(*pair) for pair in statuses.items()], groups)
         known = [backends.Backend(key, "", print, rtol=0.25 if "int8" in key else None) for key in statuses]
-        contest._find_peers(report, known)
+        runner._find_peers(report, known)
         return report
 
     reports = [report_of("<script>a", "ok"), report_of("<script>b", "wrong")]

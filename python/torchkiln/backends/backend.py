@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from torchkiln.backends.keeping import Store, Write
+from torchkiln.backends.artifact_cache import ArtifactCache, Write
 
 
 @dataclass
@@ -26,7 +26,7 @@ class Job:
     shipped: list[Path] = field(default_factory=list)
     # The ids of other processes that it runs the model in, so that their memory is counted.
     processes: list[int] = field(default_factory=list)
-    store: Store | None = None
+    artifacts: ArtifactCache | None = None
 
     def file(self, name: str) -> Path:
         """The path for a file that a user would ship, and that so counts towards the reported size."""
@@ -38,8 +38,8 @@ class Job:
 
         They are told apart by the model, the inputs, the CPU, `tool`, and the versions of the installed `packages`.
         """
-        if self.store:
-            folder = self.store.files(tool, packages, write)
+        if self.artifacts:
+            folder = self.artifacts.files(tool, packages, write)
         else:
             write(folder := Path(tempfile.mkdtemp(dir=self.folder)))
         self.shipped[:] = folder.iterdir()

@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--rounds", type=at_least(1), default=7, metavar="N", help="turns for each back end (default: 7)")
     add("--timeout", type=at_least(1, float), default=600.0, metavar="S", help="for each back end (default: 600)")
     add("--trials", type=at_least(1), metavar="N", help="the budget of tvm_tuned (default: 256)")
-    add("--keep", type=Path, metavar="DIR", help="keep other runtimes' exported files here, and reuse them")
+    add("--keep", type=Path, metavar="DIR", help="cache other runtimes' exported files here")
     add("--json", type=Path, metavar="FILE", help="write the figures as JSON")
     add("--html", type=Path, metavar="FILE", help="write a page with charts")
 
@@ -66,19 +66,21 @@ def execute(options: argparse.Namespace) -> None:
         check_destination(path)
     need("torch", "Comparing runtimes")
     need("cloudpickle", "Comparing runtimes")
-    from torchkiln.cli.problems import problem_for
-    from torchkiln.comparing import contest, process
+    from torchkiln.cli.cases import case_for
+    from torchkiln.comparing import process, runner
 
-    chosen = contest.choose_backends(options.backends, options.train)
-    threads, extras = contest.thread_count(options.threads), {"trials": options.trials} if options.trials else {}
-    rules = contest.Rules(threads, options.atol, options.rtol, options.rounds, options.timeout, extras, options.keep)
+    chosen = runner.choose_backends(options.backends, options.train)
+    threads, extras = runner.thread_count(options.threads), {"trials": options.trials} if options.trials else {}
+    settings = runner.Settings(
+        threads, options.atol, options.rtol, options.rounds, options.timeout, extras, options.keep
+    )
     reports, failures = [], []
     with contextlib.closing(process.Launcher(threads)) as launcher:
         for name in options.models:
             try:
-                problem = problem_for(name, options)
+                case = case_for(name, options)
                 with _live_table() as show:
-                    reports.append(contest.hold(name, problem, chosen, rules, launcher, show))
+                    reports.append(runner.measure(name, case, chosen, settings, launcher, show))
             except Error as error:
                 if len(options.models) == 1:
                     raise

@@ -52,14 +52,15 @@ def compare(
     """
     need("torch", "Comparing runtimes")
     need("cloudpickle", "Comparing runtimes")
-    from torchkiln.comparing import contest, problem, process
+    from torchkiln.comparing import process, runner
+    from torchkiln.comparing.case import make_case
 
     if loss is not None and not train:
         raise InputError("loss= needs train=True.")
-    chosen = contest.choose_backends(backends, train)
-    threads, folder = contest.thread_count(threads), None if keep is None else Path(keep)
-    rules = contest.Rules(threads, atol, rtol, rounds, timeout, dict(options or {}), folder)
-    posed = problem.pose(model, Method(args, kwargs), train, loss)
+    chosen = runner.choose_backends(backends, train)
+    threads, folder = runner.thread_count(threads), None if keep is None else Path(keep)
+    settings = runner.Settings(threads, atol, rtol, rounds, timeout, dict(options or {}), folder)
+    case = make_case(model, Method(args, kwargs), train, loss)
     label = name or (model if isinstance(model, str) else type(model).__name__)
     with contextlib.closing(process.Launcher(threads)) as launcher:
-        return contest.hold(label, posed, chosen, rules, launcher, on_progress or (lambda report: None))
+        return runner.measure(label, case, chosen, settings, launcher, on_progress or (lambda report: None))

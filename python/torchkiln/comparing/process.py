@@ -22,7 +22,7 @@ from torchkiln.errors import BackendError
 _MAX_NOTE = 300
 
 
-class DroppedOut(Exception):
+class WorkerFailure(Exception):
     def __init__(self, status: Status, note: str) -> None:
         super().__init__(note)
         self.status = status
@@ -83,7 +83,7 @@ class Launcher:
         self._log.close()
 
 
-class Contender:
+class WorkerProcess:
     """It is stopped between its turns, so that its threads cannot spin through another's."""
 
     def __init__(self, launcher: Launcher, modules: Sequence[str], folder: Path, timeout: float) -> None:
@@ -97,11 +97,11 @@ class Contender:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.pid, number)
 
-    def _crash(self) -> DroppedOut:
+    def _crash(self) -> WorkerFailure:
         code = self.close()
         cause = f"it ended with status {code}" if code >= 0 else f"{signal.strsignal(-code)}"
         last_line = _last_words(self._log.read_bytes())
-        return DroppedOut("crashed", f"{cause}: {last_line}" if last_line else cause)
+        return WorkerFailure("crashed", f"{cause}: {last_line}" if last_line else cause)
 
     def _answers_in_time(self) -> bool:
         """It waits a second at a time, so that a suspended command or machine does not use up the limit."""
@@ -112,17 +112,17 @@ class Contender:
         try:
             message = cloudpickle.dumps(request)
         except Exception as error:  # whatever a closure holds
-            raise DroppedOut("failed", f"it cannot be sent to another process: {error}") from error
+            raise WorkerFailure("failed", f"it cannot be sent to another process: {error}") from error
         self._signal(signal.SIGCONT)
         try:
             self._connection.send_bytes(message)
             if not self._answers_in_time():
-                raise DroppedOut("timed out", f"no answer in {self._timeout:g} s")
+                raise WorkerFailure("timed out", f"no answer in {self._timeout:g} s")
             answer: dict[str, Any] | str = self._connection.recv()
         except (EOFError, OSError):
             raise self._crash() from None
         if isinstance(answer, str):
-            raise DroppedOut("failed", answer)
+            raise WorkerFailure("failed", answer)
         self._signal(signal.SIGSTOP)
         return answer
 

@@ -91,8 +91,8 @@ class Report:
     threads: int
     cpu: str
     rows: list[Row] = field(default_factory=list)
-    # For each heat, and each back end that ran in it, the milliseconds of each round's median call.
-    heats: list[dict[str, list[float]]] = field(default_factory=list)
+    # For each group, and each back end that ran in it, the milliseconds of each round's median call.
+    groups: list[dict[str, list[float]]] = field(default_factory=list)
 
     def __getitem__(self, backend: str) -> Row:
         for row in self.rows:
@@ -101,10 +101,10 @@ class Report:
         raise InputError(f"This report has no row '{backend}'. It has: {', '.join(row.backend for row in self.rows)}.")
 
     def speed_ups(self, backend: str, over: str = BASELINE) -> list[float]:
-        """In each round. Two that ran in different heats are related through eager."""
-        for heat in reversed(self.heats):
-            if backend in heat and over in heat:
-                return [theirs / ours for theirs, ours in zip(heat[over], heat[backend], strict=False)]
+        """In each round. Two that ran in different groups are related through eager."""
+        for group in reversed(self.groups):
+            if backend in group and over in group:
+                return [theirs / ours for theirs, ours in zip(group[over], group[backend], strict=False)]
         if BASELINE in (backend, over):
             raise InputError(f"'{over if backend == BASELINE else backend}' was not timed.")
         return [ours / theirs for ours, theirs in zip(self.speed_ups(backend), self.speed_ups(over), strict=False)]

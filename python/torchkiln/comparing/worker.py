@@ -51,16 +51,18 @@ def _answer(run: Runner, call: tuple[Any, ...]) -> tuple[list[Any], float]:
     return results, time.perf_counter() - start
 
 
-def _prepare(order: dict[str, Any]) -> tuple[Runner, tuple[Any, ...], dict[str, Any]]:
-    with order["problem"].open("rb") as file:  # written a moment ago by the parent, in a folder of its own
+def _prepare(request: dict[str, Any]) -> tuple[Runner, tuple[Any, ...], dict[str, Any]]:
+    with request["case"].open("rb") as file:  # written a moment ago by the parent, in a folder of its own
         model, calls, rate = pickle.load(file)
-    inputs, store = tuple(tensor.clone() for tensor in calls[0]), order["store"]
-    job = Job(model, inputs, order["threads"], order["folder"], rate or 0.0, order["options"], store=store)
+    inputs, artifacts = tuple(tensor.clone() for tensor in calls[0]), request["artifacts"]
+    job = Job(
+        model, inputs, request["threads"], request["folder"], rate or 0.0, request["options"], artifacts=artifacts
+    )
     start = time.perf_counter()
-    run = order["prepare"](job)
+    run = request["prepare"](job)
     preparing = time.perf_counter() - start
     answers, seconds = zip(*(_answer(run, call) for call in calls), strict=True)
-    reused = store and store.reused_seconds
+    reused = artifacts and artifacts.reused_seconds
     sizes = [path.stat().st_size for path in job.shipped if path.is_file()]
     return (
         run,
@@ -86,16 +88,16 @@ def _times(run: Runner, inputs: tuple[Any, ...], seconds: float, most: int = 100
     return times
 
 
-def _take_orders(connection: Connection) -> None:
+def _serve_requests(connection: Connection) -> None:
     baseline = _memory("VmRSS", [os.getpid()])
-    order = connection.recv()
+    request = connection.recv()
     # This process is killed, so what libraries unpack must lie where the parent clears up. Python's own choice is
     # settled first, since Inductor's cache goes by it.
     tempfile.gettempdir()
-    os.environ["TMPDIR"] = os.fspath(order["folder"])
-    torch.set_num_threads(order["threads"])
+    os.environ["TMPDIR"] = os.fspath(request["folder"])
+    torch.set_num_threads(request["threads"])
     torch.set_grad_enabled(False)
-    run, inputs, facts = _prepare(order)
+    run, inputs, facts = _prepare(request)
     _forget_peak_memory(facts["processes"])
     if facts["call_seconds"] < _LONG_CALL_SECONDS:
         _times(run, inputs, _WARM_UP_SECONDS, _WARM_UP_CALLS)
@@ -109,7 +111,7 @@ def _take_orders(connection: Connection) -> None:
 
 def serve(connection: Connection) -> None:
     try:
-        _take_orders(connection)
+        _serve_requests(connection)
     except EOFError:
         pass
     except (Exception, SystemExit) as error:  # whatever the back end raises is its row

@@ -1,4 +1,4 @@
-"""Other runtimes' exported files, kept from one comparison for the next."""
+"""Other runtimes' exported files, cached from one comparison to the next."""
 
 import contextlib
 import hashlib
@@ -18,7 +18,7 @@ Write = Callable[[Path], object]
 
 
 @dataclass
-class Store:
+class ArtifactCache:
     folder: Path
     # Stands for the model and its inputs.
     fingerprint: str
@@ -42,7 +42,7 @@ class Store:
             (draft / "files").mkdir(parents=True)
             start, reused = time.perf_counter(), self.reused_seconds or 0
             write(draft / "files")
-            # One tool may start from another's kept files.
+            # One tool may start from another's cached files.
             (draft / "seconds").write_text(str(time.perf_counter() - start + (self.reused_seconds or 0) - reused))
             with contextlib.suppress(OSError):  # another run was first
                 draft.rename(entry)

@@ -1,4 +1,4 @@
-"""A model in the one form that every back end takes, with PyTorch's answers to judge them by."""
+"""A model in the one form that every back end takes, with PyTorch's results to check them against."""
 
 import contextlib
 import copy
@@ -59,7 +59,7 @@ def _source_files(model: Any) -> list[Path]:
 
 
 @dataclass
-class Problem:
+class Case:
     model: Flat
     # Made in this order. In inference the second has other values, and in training it shows the first's update.
     calls: list[tuple[Any, ...]]
@@ -79,7 +79,7 @@ class Problem:
             digest.update(tensor.detach().contiguous().reshape(-1).view(torch.uint8).numpy())
         return digest.hexdigest()
 
-    def judge(self, got: Sequence[Sequence[Array]], atol: float, rtol: float) -> tuple[float, str]:
+    def check(self, got: Sequence[Sequence[Array]], atol: float, rtol: float) -> tuple[float, str]:
         """The largest error, and what is wrong if anything is."""
         if any(len(results) != len(wanted) for results, wanted in zip(got, self.expected, strict=True)):
             return np.inf, f"it gives {len(got[0])} results, and eager {len(self.expected[0])}"
@@ -125,7 +125,7 @@ def _step(model: Flat, loss: Any) -> float:
     return rate
 
 
-def _solve(model: Flat, calls: list[tuple[Any, ...]], train: bool) -> Problem:
+def _with_expected(model: Flat, calls: list[tuple[Any, ...]], train: bool) -> Case:
     own = copy.deepcopy(model)
     first, second = ([tensor.clone() for tensor in call] for call in calls)
     with torch.set_grad_enabled(train):
@@ -135,7 +135,7 @@ def _solve(model: Flat, calls: list[tuple[Any, ...]], train: bool) -> Problem:
     answer = _answer(results)
     rate = _step(own, results[0]) if train else None
     with torch.no_grad():
-        return Problem(model, calls, [answer, _answer(own(*second))], rate)
+        return Case(model, calls, [answer, _answer(own(*second))], rate)
 
 
 def _other_values(inputs: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -145,13 +145,13 @@ def _other_values(inputs: tuple[Any, ...]) -> tuple[Any, ...]:
     return inputs[0].roll(1, -1), *inputs[1:]
 
 
-def _first_solved(model: Flat, inputs: tuple[Any, ...], train: bool) -> Problem:
+def _with_two_calls(model: Flat, inputs: tuple[Any, ...], train: bool) -> Case:
     """A model that refuses other values is called twice with the same ones."""
     if not train:
         with contextlib.suppress(InputError), failing_in_pytorch():
-            return _solve(model, [inputs, _other_values(inputs)], train)
+            return _with_expected(model, [inputs, _other_values(inputs)], train)
     with failing_in_pytorch():
-        return _solve(model, [inputs, inputs], train)
+        return _with_expected(model, [inputs, inputs], train)
 
 
 def _without_dropout(model: Any) -> Any:
@@ -194,7 +194,7 @@ def _only_loss(model: Any, loss: Any) -> Any:
     return WithLoss(model, classifiers.cross_entropy if loss == CLASSIFY else loss, None, _nothing)
 
 
-def pose(model: Any, example: Method, train: bool, loss: Any) -> Problem:
+def make_case(model: Any, example: Method, train: bool, loss: Any) -> Case:
     model, example = _open(model, example, train, loss)
     if example.args is None and example.kwargs is None:
         raise InputError("Comparing needs inputs, as in torchkiln.compare(model, (x,)).")
@@ -204,9 +204,9 @@ def pose(model: Any, example: Method, train: bool, loss: Any) -> Problem:
     flat = Flat(model if loss is None else _only_loss(model, loss), call)
     with torch.random.fork_rng(devices=[]):
         before = torch.get_rng_state()
-        problem = _first_solved(flat, inputs, train)
+        case = _with_two_calls(flat, inputs, train)
         if not torch.equal(before, torch.get_rng_state()):
             raise InputError(
                 "The model draws random numbers, so runtimes cannot be checked against it. Turn dropout off."
             )
-    return problem
+    return case

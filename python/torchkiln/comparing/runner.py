@@ -16,9 +16,9 @@ import numpy as np
 
 from torchkiln import _cache, _core, _options
 from torchkiln.backends import Backend, all_backends, backend_named
-from torchkiln.backends.keeping import Store
-from torchkiln.comparing.problem import Problem
-from torchkiln.comparing.process import Contender, DroppedOut, Launcher
+from torchkiln.backends.artifact_cache import ArtifactCache
+from torchkiln.comparing.case import Case
+from torchkiln.comparing.process import Launcher, WorkerFailure, WorkerProcess
 from torchkiln.comparing.report import BASELINE, Report, Row
 from torchkiln.errors import BackendError, FileError, InputError
 
@@ -35,7 +35,7 @@ Show = Callable[[Report], None]
 
 
 @dataclass(frozen=True)
-class Rules:
+class Settings:
     threads: int
     atol: float
     rtol: float | None
@@ -53,20 +53,20 @@ class Rules:
             if self.keep:
                 self.keep.mkdir(parents=True, exist_ok=True)
         except OSError as error:
-            raise FileError(f"Cannot keep files in '{self.keep}': {error.strerror}.") from None
+            raise FileError(f"Cannot cache files in '{self.keep}': {error.strerror}.") from None
 
 
 @dataclass
 class _Entry:
     row: Row
-    contender: Contender
+    worker: WorkerProcess
     folder: Path
-    # Of its calls in the present heat.
+    # Of its calls in the present group.
     times: list[float] = field(default_factory=list)
 
     @property
     def stays(self) -> bool:
-        """Those that the others are measured against run in every heat."""
+        """Those that the others are measured against run in every group."""
         return self.row.backend == BASELINE or self.row.is_kiln
 
 
@@ -94,9 +94,9 @@ def _is_short_of_memory() -> bool:
         return False
 
 
-def _save_problem(problem: Problem, path: Path) -> None:
+def _save_case(case: Case, path: Path) -> None:
     """Classes that another process could not import, such as those of `file.py:Class`, go by value."""
-    names = {type(module).__module__ for module in problem.model.modules()} & sys.modules.keys()
+    names = {type(module).__module__ for module in case.model.modules()} & sys.modules.keys()
     homeless = [
         sys.modules[name]
         for name in names - cloudpickle.list_registry_pickle_by_value()
@@ -106,7 +106,7 @@ def _save_problem(problem: Problem, path: Path) -> None:
         for module in homeless:
             cloudpickle.register_pickle_by_value(module)
         with path.open("wb") as file:
-            cloudpickle.dump((problem.model, problem.calls, problem.learning_rate), file)
+            cloudpickle.dump((case.model, case.calls, case.learning_rate), file)
     except Exception as error:  # whatever the model holds
         raise InputError(f"The model cannot be sent to the back ends' processes: {error}") from error
     finally:
@@ -114,87 +114,87 @@ def _save_problem(problem: Problem, path: Path) -> None:
             cloudpickle.unregister_pickle_by_value(module)
 
 
-class _Contest:
+class _Runner:
     def __init__(
-        self, report: Report, problem: Problem, rules: Rules, launcher: Launcher, folder: Path, show: Show
+        self, report: Report, case: Case, settings: Settings, launcher: Launcher, folder: Path, show: Show
     ) -> None:
         self._report = report
-        self._problem = problem
-        self._rules = rules
+        self._case = case
+        self._settings = settings
         self._launcher = launcher
         self._folder = folder
         self._show = show
         self._entries: list[_Entry] = []
-        self._store = Store(rules.keep.absolute(), problem.fingerprint()) if rules.keep else None
-        homes = {type(module).__module__ for module in problem.model.modules()}
+        self._artifacts = ArtifactCache(settings.keep.absolute(), case.fingerprint()) if settings.keep else None
+        homes = {type(module).__module__ for module in case.model.modules()}
         self._modules = ["torch._dynamo", *sorted(name for name in homes if name.partition(".")[0] in _MODEL_LIBRARIES)]
-        _save_problem(problem, folder / "problem")
+        _save_case(case, folder / "case")
 
     def close(self) -> None:
         for entry in list(self._entries):
-            self._dismiss(entry)
+            self._close_worker(entry)
 
-    def _dismiss(self, entry: _Entry) -> None:
-        entry.contender.close()
+    def _close_worker(self, entry: _Entry) -> None:
+        entry.worker.close()
         self._entries.remove(entry)
         shutil.rmtree(entry.folder, ignore_errors=True)
-        if self._store:
-            self._store.discard_unfinished(entry.contender.pid)
+        if self._artifacts:
+            self._artifacts.discard_unfinished(entry.worker.pid)
 
     @contextlib.contextmanager
     def _watching(self, entry: _Entry) -> Iterator[None]:
         try:
             yield
-        except DroppedOut as failure:
+        except WorkerFailure as failure:
             if entry.row.backend == BASELINE:
                 raise BackendError(
                     f"There is nothing to compare with, as eager itself {failure.status}: {failure.note}"
                 ) from None
             entry.row.status, entry.row.note = failure.status, failure.note
-            self._dismiss(entry)
+            self._close_worker(entry)
         self._show(self._report)
 
-    def enter(self, backend: Backend) -> None:
+    def prepare(self, backend: Backend) -> None:
         if not all(entry.stays for entry in self._entries) and _is_short_of_memory():
-            self.race()
-        rules, row = self._rules, self._report[backend.name]
+            self.time_group()
+        settings, row = self._settings, self._report[backend.name]
         row.status = "preparing"
         self._show(self._report)
         folder = Path(tempfile.mkdtemp(dir=self._folder))
-        entry = _Entry(row, Contender(self._launcher, self._modules, folder, rules.timeout), folder)
+        entry = _Entry(row, WorkerProcess(self._launcher, self._modules, folder, settings.timeout), folder)
         self._entries.append(entry)
         prepare = backend.prepare_training if self._report.train else backend.prepare
-        order = {"prepare": prepare, "problem": self._folder / "problem", "folder": folder, "store": self._store}
+        request = {"prepare": prepare, "case": self._folder / "case", "folder": folder, "artifacts": self._artifacts}
         with self._watching(entry):
-            facts = entry.contender.ask(order | {"threads": rules.threads, "options": rules.options})
+            facts = entry.worker.ask(request | {"threads": settings.threads, "options": settings.options})
             row.compile_seconds, row.reused = facts["compile_seconds"], facts["reused"]
             row.file_bytes = facts["file_bytes"]
-            rtol = rules.rtol if rules.rtol is not None else backend.rtol or _RTOL
-            row.error, row.note = self._problem.judge(facts["answers"], rules.atol, rtol)
+            rtol = settings.rtol if settings.rtol is not None else backend.rtol or _RTOL
+            row.error, row.note = self._case.check(facts["answers"], settings.atol, rtol)
             row.status = "wrong" if row.note else "ok"
 
-    def race(self) -> None:
-        """One heat: the timed turns of all that are prepared."""
-        self._report.heats.append({})
+    def time_group(self) -> None:
+        """Times all that are prepared, in turns."""
+        self._report.groups.append({})
         for entry in self._entries:
             entry.times = []
-        for _ in range(self._rules.rounds):
+        for _ in range(self._settings.rounds):
             for entry in list(self._entries):
                 with self._watching(entry):
                     self._take_turn(entry)
         for entry in [entry for entry in self._entries if not entry.stays]:
-            self._dismiss(entry)
+            self._close_worker(entry)
 
     def _take_turn(self, entry: _Entry) -> None:
-        facts, row, heat = entry.contender.ask(True), entry.row, self._report.heats[-1]
+        facts, row, group = entry.worker.ask(True), entry.row, self._report.groups[-1]
         entry.times += facts["times"]
-        heat.setdefault(row.backend, []).append(1e3 * statistics.median(facts["times"]))
+        group.setdefault(row.backend, []).append(1e3 * statistics.median(facts["times"]))
         times = np.array(entry.times)
         row.p10_ms, row.median_ms, row.p90_ms = (1e3 * float(q) for q in np.percentile(times, (10, 50, 90)))
         row.total_seconds, row.calls, row.peak_bytes = float(times.sum()), len(times), facts["peak_bytes"]
         row.speed_up = self._report.speed_up(row.backend)
         if not entry.stays and times.min() > _STRAGGLER_SECONDS and row.speed_up < 1 / _STRAGGLER_FACTOR:
-            self._dismiss(entry)
+            self._close_worker(entry)
 
 
 def _note_close_calls(report: Report) -> None:
@@ -215,23 +215,23 @@ def _find_peers(report: Report, backends: Sequence[Backend]) -> None:
             row.speed_up_over_peer, row.peer = min(ratios)
 
 
-def hold(
-    name: str, problem: Problem, backends: Sequence[Backend], rules: Rules, launcher: Launcher, show: Show
+def measure(
+    name: str, case: Case, backends: Sequence[Backend], settings: Settings, launcher: Launcher, show: Show
 ) -> Report:
-    inputs = [f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}" for tensor in problem.calls[0]]
-    report = Report(name, problem.learning_rate is not None, inputs, rules.threads, _cache.cpu_name())
+    inputs = [f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}" for tensor in case.calls[0]]
+    report = Report(name, case.learning_rate is not None, inputs, settings.threads, _cache.cpu_name())
     for backend in backends:
         reason = backend.why_not(report.train)
         report.rows.append(Row(backend.name, "unavailable", reason) if reason else Row(backend.name))
     with (
         tempfile.TemporaryDirectory(prefix="kiln-") as folder,
-        contextlib.closing(_Contest(report, problem, rules, launcher, Path(folder), show)) as contest,
+        contextlib.closing(_Runner(report, case, settings, launcher, Path(folder), show)) as runner,
     ):
-        # Those that run in every heat come first.
+        # Those that run in every group come first.
         for backend in sorted(backends, key=lambda b: (b.name != BASELINE, not report[b.name].is_kiln)):
             if report[backend.name].status == "waiting":
-                contest.enter(backend)
-        contest.race()
+                runner.prepare(backend)
+        runner.time_group()
     _note_close_calls(report)
     _find_peers(report, backends)
     return report

@@ -9,7 +9,7 @@ from torch.utils import _pytree as pytree
 from torchkiln import models
 from torchkiln.capture.tracing import example_call
 from torchkiln.cli import examples, subject
-from torchkiln.comparing.problem import Problem, failing_in_pytorch, pose
+from torchkiln.comparing.case import Case, failing_in_pytorch, make_case
 from torchkiln.example import Method
 from torchkiln.models.named import NamedModel
 from torchkiln.training.classifiers import scores_of
@@ -37,14 +37,14 @@ def _with_labels(named: NamedModel, args: tuple[Any, ...], kwargs: dict[str, Any
     return Method(args, kwargs), None
 
 
-def problem_for(name: str, options: argparse.Namespace) -> Problem:
+def case_for(name: str, options: argparse.Namespace) -> Case:
     if models.is_file(name):
-        return pose(name, Method(), options.train, None)  # which refuses it
+        return make_case(name, Method(), options.train, None)  # which refuses it
     named = subject.open_named(name, options.task, pretrained=not options.seeded)
     call = example_call(examples.example_for(named, "forward", options.shape, {}))
     if options.batch_size:
         call = pytree.tree_map_only(torch.Tensor, lambda tensor: _with_batch(tensor, options.batch_size), call)
     if not options.train:
-        return pose(named.module, Method(*call), False, None)
+        return make_case(named.module, Method(*call), False, None)
     example, loss = _with_labels(named, *call)
-    return pose(named.module.train(), example, True, loss)
+    return make_case(named.module.train(), example, True, loss)
