@@ -10,6 +10,7 @@ import torch.nn.functional as F
 import torchkiln
 from helpers import assert_same
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torchkiln import backends, dynamo
 from torchkiln.dynamo import engine, settings
 
@@ -57,16 +58,14 @@ def test_the_name_is_an_entry_point():
 
 
 @torch.no_grad()
-def test_weights_are_read_on_every_call_unless_frozen(programs):
+def test_weights_are_read_on_every_call(programs):
     model, x = network().eval(), torch.randn(2, 3, 12, 12)
-    live, frozen, before = compiled(model), compiled(model, freeze=True), model(x)
-    assert_same(live(x), before)
-    assert_same(frozen(x), before)
-    model[0].weight.data *= 2
-    assert (model(x) - before).abs().max() > 1e-3
-    assert_same(live(x), model(x))
-    assert_same(frozen(x), before)
-    assert len(programs) == 2
+    run, before = compiled(model), model(x)
+    assert_same(run(x), before)
+    model[0].weight.data[0] *= 2
+    assert (model(x) - before).abs().max() > 1e-4
+    assert_same(run(x), model(x))
+    assert len(programs) == 1
 
 
 @torch.no_grad()
@@ -240,28 +239,27 @@ class Scaled(nn.Module):
         return self.inner(x).flip(self.axes[0]) * self.factor
 
 
-class Negated(Scaled):
-    def forward(self, x):
-        return -super().forward(x)
+def fused_step(model):
+    for parameter in model.parameters():
+        parameter.grad = torch.ones_like(parameter)
+    torch.optim.AdamW(model.parameters(), lr=0.1, fused=True).step()
 
 
 CHANGES = {
-    "a constant": lambda model: setattr(model[0], "factor", 3.0),
-    "a tuple": lambda model: setattr(model[0], "axes", (1, 0)),
-    "the mode": lambda model: model[1].train(),
-    "a class": lambda model: setattr(model[0], "__class__", Negated),
-    "a forward": lambda model: setattr(model[0], "forward", torch.sin),
+    "one element": lambda model: model[0].inner.weight[0, :1].add_(1),
+    "a statistic": lambda model: model[1].running_mean[:1].add_(1),
+    "a write through data": lambda model: model[0].inner.weight.data.mul_(2),
+    "new data": lambda model: setattr(model[0].inner.weight, "data", torch.randn(4, 4)),
+    "a state_dict": lambda model: model[0].load_state_dict(Scaled().state_dict()),
+    "a fused optimiser": fused_step,
     "a layer": lambda model: model.__setitem__(2, nn.Sigmoid()),
-    "one more layer": lambda model: model.append(nn.Sigmoid()),
     "a weight": lambda model: setattr(model[0].inner, "weight", nn.Parameter(torch.randn(4, 4))),
-    "a weight's shape": lambda model: setattr(model[0].inner, "bias", nn.Parameter(torch.randn(1))),
-    "a missing weight": lambda model: setattr(model[0].inner, "bias", None),
 }
 
 
 @pytest.mark.parametrize("change", CHANGES)
 @torch.no_grad()
-def test_a_frozen_model_that_is_rearranged_is_noticed(change):
+def test_a_frozen_model_that_is_changed_is_noticed(change):
     model, x = nn.Sequential(Scaled(), nn.BatchNorm1d(4), nn.Tanh()).eval(), torch.randn(3, 4)
     run = compiled(model, freeze=True)
     before = run(x), run(x)
@@ -271,7 +269,7 @@ def test_a_frozen_model_that_is_rearranged_is_noticed(change):
 
 
 @torch.no_grad()
-def test_a_frozen_models_guards_are_merged_and_do_not_recompile_or_keep_it_alive():
+def test_a_frozen_model_is_not_kept_alive():
     def call(model, x):
         return model(x)
 
@@ -279,14 +277,133 @@ def test_a_frozen_models_guards_are_merged_and_do_not_recompile_or_keep_it_alive
     for _ in range(3):
         model = nn.Sequential(Scaled(), nn.BatchNorm1d(4)).eval()
         assert_same(run(model, x), model(x), 1e-5)
-        model.train().eval()[0].unrelated = 1
-        assert_same(run(model, x), model(x), 1e-5)
-    (entry,) = torch._dynamo.eval_frame._debug_get_cache_entry_list(call.__code__)
-    assert "as it was traced" in str(entry.guard_manager) and "running_mean" not in str(entry.guard_manager)
     weight = weakref.ref(model[0].inner.weight)
     del model
     gc.collect()
     assert weight() is None
+
+
+class Cached(nn.Linear):
+    def __init__(self, kind):
+        super().__init__(4, 4)
+        if kind == "buffer":
+            self.register_buffer("cache", None)
+        self.cache = torch.zeros(64, 4)
+        torch._dynamo.mark_static_address(self.cache)
+
+    def forward(self, x):
+        return super().forward(x + self.cache.sum(0))
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("kind", ["buffer", "attribute"])
+def test_freezing_follows_a_cache_and_an_input_that_keep_their_addresses(kind, mode, programs):
+    with mode():
+        model, x = Cached(kind), torch.randn(3, 4)
+        torch._dynamo.mark_static_address(x)
+        run = compiled(model, freeze=True)
+        for step in range(6):
+            assert_same(run(x), model(x), 1e-5)
+            model.cache[step] = 1
+            x[0] += 1
+    assert len(programs) == (3 if (kind, mode) == ("buffer", torch.no_grad) else 1)
+
+
+@torch.no_grad()
+def test_a_buffer_that_each_call_replaces_stops_being_frozen(programs):
+    class Counter(Cached):
+        def forward(self, x):
+            self.cache = self.cache + 1
+            return super().forward(x)
+
+    ours, x = Counter("buffer"), torch.randn(3, 4)
+    ours.cache = torch.zeros(64, 4)
+    theirs, run = copy.deepcopy(ours), compiled(ours, freeze=True)
+    for _ in range(8):
+        assert_same(run(x), theirs(x), 1e-5)
+    assert len(programs) <= 4
+
+
+class Teacher(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.student, self.teacher = nn.Linear(4, 4), nn.Linear(4, 4).requires_grad_(False)
+
+    def forward(self, x):
+        with torch.no_grad():
+            for slow, fast in zip(self.teacher.parameters(), self.student.parameters(), strict=True):
+                slow.data = 0.7 * slow + 0.3 * fast
+        return self.student(x) - self.teacher(x)
+
+
+class Clipped(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+        self.register_buffer("mean", torch.zeros(4))
+
+    def forward(self, x):
+        self.weight.data = self.weight.data.clamp(-0.3, 0.3) * 0.9
+        y = super().forward(x - self.mean)
+        self.mean.data = 0.5 * self.mean + x.mean(0)
+        return y
+
+
+class Checkpointed(nn.Module):
+    def __init__(self, reentrant):
+        super().__init__()
+        self.stem, self.block = nn.Linear(4, 4), nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Tanh())
+        self.reentrant = reentrant
+
+    def forward(self, x):
+        return checkpoint(self.block, self.stem(x), use_reentrant=self.reentrant)
+
+
+@pytest.mark.parametrize(
+    "make, trains",
+    [
+        (Teacher, True),
+        (Teacher, False),
+        (Clipped, True),
+        (Clipped, False),
+        (lambda: Checkpointed(False), True),
+        (lambda: Checkpointed(True), True),
+    ],
+    ids=["teacher", "frozen teacher", "clipped", "frozen clipped", "checkpoint", "reentrant checkpoint"],
+)
+def test_state_that_the_call_changes_follows_eager(make, trains, programs, caplog):
+    theirs = make()
+    ours = copy.deepcopy(theirs)
+    run = compiled(ours, freeze=not trains)
+    for _ in range(3):
+        x = torch.randn(6, 4)
+        with torch.set_grad_enabled(trains):
+            results = run(x), theirs(x)
+        for result in results if trains else ():
+            (result * x).sum().backward()
+        torch.testing.assert_close(*results)
+        torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+        torch.testing.assert_close(*([p.grad for p in model.parameters()] for model in (ours, theirs)))
+    if isinstance(ours, Checkpointed):
+        assert "a checkpoint around a layer that changes state" in warnings_of(caplog)[0]
+    else:
+        assert programs
+
+
+def test_a_checkpoint_without_state_runs_on_the_engine(programs):
+    model, x = Checkpointed(False).eval(), torch.randn(6, 4, requires_grad=True)
+    assert_same(*(torch.autograd.grad(run(x).sum(), x) for run in (compiled(model, strict=True), model)), 1e-5)
+    assert len(programs) == 2
+
+
+def test_what_was_read_before_an_assignment_to_data_keeps_its_value():
+    def function(x, w):
+        before, view = x * w, w[1:]
+        w.data = x + 1
+        return before + view.sum(), w * 2
+
+    x, w = torch.randn(2, 4).unbind()
+    ours, theirs = w.clone(), w.clone()
+    assert_same((*compiled(function, strict=True)(x, ours), ours), (*function(x, theirs), theirs))
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 1e-2), ("int8", 2e-2)])

@@ -70,11 +70,17 @@ class Backend:
     rtol: float | None = None
     # Whether it takes so long to prepare that it runs only when asked for.
     is_slow: bool = False
+    # With "cuda" it is still prepared from a job on the CPU, but its function takes tensors on either device.
+    device: str = "cpu"
 
     def why_not(self, train: bool = False) -> str | None:
         """None if it is ready."""
+        import torch
+
         if train and self.prepare_training is None:
             return "it does not train"
         if missing := [module for module in self.needs if not _is_installed(module)]:
             return f"{' and '.join(missing)} not installed" + (f": {self.install}" if self.install else "")
+        if self.device == "cuda" and not torch.cuda.is_available():
+            return "PyTorch finds no CUDA device"
         return self.obstacle() if self.obstacle else None

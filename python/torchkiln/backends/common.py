@@ -18,16 +18,12 @@ def extra(name: str) -> str:
     return f"pip install 'torchkiln[{name}]'"
 
 
-def no_gpu() -> str | None:
-    return None if torch.cuda.is_available() else "PyTorch finds no CUDA device"
-
-
 def no_compiler() -> str | None:
     return None if shutil.which("g++") or shutil.which("clang++") else "it needs a C++ compiler"
 
 
 def arrays(tensors: Sequence[Any]) -> list[Any]:
-    return [tensor.detach().contiguous().numpy() for tensor in tensors]
+    return [tensor.detach().cpu().contiguous().numpy() for tensor in tensors]
 
 
 def listed(results: Any) -> list[Any]:
@@ -67,13 +63,30 @@ def sgd_step(job: Job, forward: Callable[..., Any]) -> Runner:
     return step
 
 
-def on_gpu(run: Runner, job: Job) -> Runner:
-    """The inputs are copied into tensors that stay on the device, and the results are copied back."""
-    bound = [tensor.cuda() for tensor in job.inputs]
+def _on_gpu(job: Job, prepare: Prepare) -> Runner:
+    job.model.cuda()
+    job.inputs = tuple(tensor.cuda() for tensor in job.inputs)
+    run = prepare(job)
 
     def call(*tensors: Any) -> list[Any]:
-        for place, tensor in zip(bound, tensors, strict=True):
-            place.copy_(tensor)
-        return [result.cpu() for result in listed(run(*bound))]
+        # By default cuDNN convolves float32 as TF32, which has float16's precision.
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            results = listed(run(*(tensor.cuda() for tensor in tensors)))
+        return results if any(tensor.is_cuda for tensor in tensors) else [result.cpu() for result in results]
 
     return call
+
+
+def on_gpu(prepare: Prepare) -> Prepare:
+    """For a back end on PyTorch's own tensors. Results come back to the CPU if the inputs came from there."""
+    return functools.partial(_on_gpu, prepare=prepare)
+
+
+def _through_host(job: Job, prepare: Prepare) -> Runner:
+    run = prepare(job)
+    return lambda *tensors: run(*(tensor.cpu() for tensor in tensors))
+
+
+def through_host(prepare: Prepare) -> Prepare:
+    """For a GPU runtime that copies its inputs to the device itself."""
+    return functools.partial(_through_host, prepare=prepare)

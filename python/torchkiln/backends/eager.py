@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from torchkiln.backends.backend import Backend, Job, Runner
-from torchkiln.backends.common import sgd_step
+from torchkiln.backends.common import on_gpu, sgd_step
 
 
 def _channels_last(job: Job) -> Runner:
@@ -23,5 +23,12 @@ BACKENDS = [
         "PyTorch with images and weights channels-last",
         _channels_last,
         lambda job: sgd_step(job, _channels_last(job)),
+    ),
+    Backend(
+        "eager_cuda",
+        "PyTorch on a GPU",
+        on_gpu(lambda job: job.model),
+        on_gpu(lambda job: sgd_step(job, job.model)),
+        device="cuda",
     ),
 ]

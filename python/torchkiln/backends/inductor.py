@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from torchkiln.backends.backend import Backend, Job, Runner
-from torchkiln.backends.common import exported_program, no_compiler, no_gpu, on_gpu, sgd_step
+from torchkiln.backends.common import exported_program, no_compiler, on_gpu, sgd_step
 from torchkiln.precision import BFLOAT16_RTOL
 
 
@@ -55,12 +55,11 @@ def _ahead_of_time(job: Job) -> Runner:
     return loaded
 
 
-def _cuda_graphs(job: Job) -> Runner:
-    job.model.cuda()
-    # By default cuDNN convolves float32 as TF32, which has float16's precision.
-    exact = torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
-    run: Runner = exact(on_gpu(_compiled(job, "cudagraphs"), job))
-    return run
+def _with_cuda_graphs(job: Job, backend: str = "inductor") -> Runner:
+    mode = "reduce-overhead" if backend == "inductor" else None
+    compiled = torch.compile(job.model, backend=backend, mode=mode, dynamic=False)
+    # The next replay overwrites a CUDA graph's results.
+    return lambda *tensors: [result.clone() for result in compiled(*tensors)]
 
 
 BACKENDS = [
@@ -86,5 +85,19 @@ BACKENDS = [
         rtol=BFLOAT16_RTOL,
     ),
     Backend("aot_inductor", "Inductor, compiled ahead of time to a package", _ahead_of_time, obstacle=no_compiler),
-    Backend("cudagraphs", "CUDA graphs over eager kernels (untested)", _cuda_graphs, obstacle=no_gpu),
+    Backend(
+        "cudagraphs",
+        "CUDA graphs over eager kernels",
+        on_gpu(lambda job: _with_cuda_graphs(job, "cudagraphs")),
+        device="cuda",
+    ),
+    Backend(
+        "inductor_cuda",
+        "Inductor on a GPU, with CUDA graphs for inference",
+        on_gpu(_with_cuda_graphs),
+        on_gpu(lambda job: sgd_step(job, _compiled(job))),
+        needs=("triton",),
+        install="pip install triton",
+        device="cuda",
+    ),
 ]

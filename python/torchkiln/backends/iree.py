@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from torchkiln.backends.backend import Backend, Job, Runner
-from torchkiln.backends.common import arrays, extra, listed, no_gpu, through_file
+from torchkiln.backends.common import arrays, extra, listed, through_file, through_host
 
 
 def _stock(job: Job) -> Runner:
@@ -41,11 +41,11 @@ BACKENDS = [
     ),
     Backend(
         "iree_cuda",
-        "Kiln's StableHLO in IREE on a GPU (untested)",
-        through_file(".vmfb", False, _CUDA),
-        through_file(".vmfb", True, _CUDA),
+        "Kiln's StableHLO in IREE on a GPU",
+        through_host(through_file(".vmfb", False, _CUDA)),
+        through_host(through_file(".vmfb", True, _CUDA)),
         _NEEDS,
         extra("iree"),
-        no_gpu,
+        device="cuda",
     ),
 ]

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from torchkiln.backends.backend import Backend, Job, Runner
-from torchkiln.backends.common import HALF_RTOL, arrays, extra, no_gpu, through_file
+from torchkiln.backends.common import HALF_RTOL, arrays, extra, through_file
 from torchkiln.errors import BackendError
 from torchkiln.exporting import export
 from torchkiln.precision import INT8_RTOL
@@ -65,32 +65,21 @@ def _only_convolves(model: Any) -> bool:
     return not any(node.op_type in ("Softmax", "LayerNormalization", "Attention") for node in model.graph.node)
 
 
-def _on_cpu(path: Path, job: Job) -> Runner:
-    session = _session(path, job, [("CPUExecutionProvider", {})])
+def _runner(session: Any) -> Runner:
+    """The session allocates its results on each call, so their shapes may change."""
     names = [port.name for port in session.get_inputs()]
     return lambda *tensors: session.run(None, dict(zip(names, arrays(tensors), strict=True)))
 
 
-def _on_gpu(job: Job, providers: list[Any]) -> Runner:
-    from onnxruntime import OrtValue
+def _on_cpu(path: Path, job: Job) -> Runner:
+    return _runner(_session(path, job, [("CPUExecutionProvider", {})]))
 
+
+def _with_providers(job: Job, providers: list[Any]) -> Runner:
     session = _session(export(job.model, job.inputs, job.file("model.onnx")).path, job, providers)
-    if session.get_overridable_initializers():
+    if len(session.get_inputs()) + len(session.get_overridable_initializers()) > len(job.inputs):
         raise BackendError("This back end does not keep a model's state between calls.")
-    binding = session.io_binding()
-    bound = [OrtValue.ortvalue_from_numpy(array, "cuda", 0) for array in arrays(job.inputs)]
-    for port, value in zip(session.get_inputs(), bound, strict=True):
-        binding.bind_ortvalue_input(port.name, value)
-    for port in session.get_outputs():
-        binding.bind_output(port.name, "cuda")
-
-    def call(*tensors: Any) -> Any:
-        for value, array in zip(bound, arrays(tensors), strict=True):
-            value.update_inplace(array)
-        session.run_with_iobinding(binding)
-        return binding.copy_outputs_to_cpu()
-
-    return call
+    return _runner(session)
 
 
 def _lacks(provider: str) -> str | None:
@@ -98,18 +87,19 @@ def _lacks(provider: str) -> str | None:
 
     if provider not in onnxruntime.get_available_providers():
         return f"this ONNX Runtime has no {provider}: pip install onnxruntime-gpu"
-    return no_gpu()
+    return None
 
 
 def _gpu_backend(name: str, summary: str, providers: list[Any], rtol: float | None = None) -> Backend:
     return Backend(
         name,
         f"Kiln's ONNX in {summary} (untested)",
-        functools.partial(_on_gpu, providers=providers),
+        functools.partial(_with_providers, providers=providers),
         needs=("onnxruntime",),
         install="pip install onnxruntime-gpu",
         obstacle=functools.partial(_lacks, providers[0][0]),
         rtol=rtol,
+        device="cuda",
     )
 
 

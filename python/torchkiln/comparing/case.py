@@ -4,7 +4,7 @@ import contextlib
 import copy
 import hashlib
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from torch.utils import _pytree as pytree
 
 from torchkiln import models
 from torchkiln._arrays import Array
-from torchkiln.capture.tracing import copied_call
+from torchkiln.capture.tracing import copied_call, example_call
 from torchkiln.capture.wrappers import WithLoss
 from torchkiln.cli.check import as_numpy, relative_error
 from torchkiln.errors import Error, InputError
@@ -194,10 +194,24 @@ def _only_loss(model: Any, loss: Any) -> Any:
     return WithLoss(model, classifiers.cross_entropy if loss == CLASSIFY else loss, None, _nothing)
 
 
+def _on_host(model: Any, example: Method) -> tuple[Any, Method]:
+    """Every back end starts from the CPU, and a GPU's moves its own copy."""
+    if any(tensor.is_cuda for tensor in (*model.parameters(), *model.buffers())):
+        model = copy.deepcopy(model).cpu()
+
+    def moved(value: Any) -> Any:
+        if isinstance(value, Mapping):  # a tokenizer's result is no container that PyTorch knows
+            return pytree.tree_map(moved, dict(value))
+        return value.cpu() if isinstance(value, torch.Tensor) and value.is_cuda else value
+
+    return model, Method(*pytree.tree_map(moved, example_call(example)))
+
+
 def make_case(model: Any, example: Method, train: bool, loss: Any) -> Case:
     model, example = _open(model, example, train, loss)
     if example.args is None and example.kwargs is None:
         raise InputError("Comparing needs inputs, as in torchkiln.compare(model, (x,)).")
+    model, example = _on_host(model, example)
     call = copied_call(example)
     inputs = tuple(leaf for leaf in pytree.tree_leaves(call) if isinstance(leaf, torch.Tensor))
     model = _without_dropout(model) if train else model

@@ -4,14 +4,18 @@ AOTAutograd turns Dynamo's graph into functional ATen graphs for inference, or f
 keeps what only PyTorch knows: custom backward functions, hooks, changes to inputs, and aliasing.
 """
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from functorch.compile import make_boxed_func
 from torch._dynamo.backends.common import aot_autograd
+from torch._functorch._aot_autograd.descriptors import PlainAOTInput
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from torchkiln.dynamo.guards import merge_module_guards
+from torchkiln.dynamo import checkpoints
+from torchkiln.dynamo.freezing import weight_places
 from torchkiln.dynamo.settings import Settings
 from torchkiln.dynamo.splitting import split
 
@@ -20,6 +24,18 @@ __all__ = ["backend"]
 
 def _facts() -> Any:
     return torch._guards.TracingContext.get().fw_metadata
+
+
+def _written() -> set[int]:
+    """The inputs that the graph being compiled changes."""
+    return {place for place, info in enumerate(_facts().input_info) if info.mutation_type.name != "NOT_MUTATED"}
+
+
+def _origins(graph: Any) -> list[set[int]]:
+    """For each input, its place in Dynamo's graph. AOTAutograd merges inputs that share memory."""
+    described = (node.meta["desc"] for node in graph.graph.find_nodes(op="placeholder"))
+    plain = (getattr(description, "base_of", description) for description in described)
+    return [{description.idx} if isinstance(description, PlainAOTInput) else set() for description in plain]
 
 
 def _with_traced_strides(graph: Any, run: Any) -> Any:
@@ -38,16 +54,19 @@ def backend(
 ) -> Any:
     """docs/torch-compile.md lists the `options`."""
     settings = Settings.from_options(options or {}, mode)
+    weights = weight_places(graph, inputs) if settings.freeze else set()
+    written_in_training: set[int] = set()
 
     def for_inference(graph: Any, inputs: Sequence[Any]) -> Any:
-        unchanged = set(_facts().static_input_indices) - set(_facts().mutated_inp_runtime_indices)
-        if settings.freeze and not _facts().mutated_inp_runtime_indices:
-            merge_module_guards()
-        return make_boxed_func(split(graph, settings, frozen=unchanged if settings.freeze else set()))
+        origins, written = _origins(graph), _written()
+        frozen = {place for place, of in enumerate(origins) if of & weights and place not in written}
+        return make_boxed_func(split(graph, settings, frozen=frozen))
 
     def for_forward(graph: Any, inputs: Sequence[Any]) -> Any:
         if settings.freeze:
             settings.warn_once("freeze has no effect while gradients are wanted. Call the model under torch.no_grad().")
+        origins = _origins(graph)
+        written_in_training.update(*(origins[place] for place in _written()))
         return make_boxed_func(split(graph, settings, first_saved=_facts().num_forward))
 
     def for_backward(graph: Any, inputs: Sequence[Any]) -> Any:
@@ -55,5 +74,16 @@ def backend(
         reads_memory = any("as_strided" in str(node.target) for node in graph.graph.nodes)
         return make_boxed_func(_with_traced_strides(graph, run) if reads_memory else run)
 
-    compile_graph = aot_autograd(fw_compiler=for_forward, bw_compiler=for_backward, inference_compiler=for_inference)
-    return compile_graph(graph, inputs)
+    compile_graph = aot_autograd(
+        fw_compiler=for_forward,
+        bw_compiler=for_backward,
+        inference_compiler=for_inference,
+        keep_inference_input_mutations=True,
+    )
+    # PyTorch's fused attention operators each belong to one device, and a GPU runtime is prepared from the CPU.
+    with sdpa_kernel(SDPBackend.MATH) if settings.uses_gpu else contextlib.nullcontext():
+        compiled = compile_graph(graph, inputs)
+    if not checkpoints.reads_any(graph, written_in_training):
+        return compiled
+    settings.leave_to_pytorch("a graph with a checkpoint around a layer that changes state")
+    return checkpoints.in_eager(graph)

@@ -114,7 +114,7 @@ class EngineSegment(PreparedOnDemand):
         segment, orders = self.segment, dict(zip(self.changing, kind, strict=True))
         module = segment.as_module([orders.get(place) for place in range(len(args))])
         try:
-            program = self._compile(module, {place: args[place] for place in segment.frozen})
+            program = self._compile(module, {place: args[place] for place in self.frozen})
         except (UnsupportedError, CaptureError) as error:
             self.settings.leave_to_pytorch(f"a part of the graph ({error})")
             plain = segment.as_module()

@@ -19,6 +19,20 @@ from torchkiln.dynamo.variants import PreparedOnDemand, Run
 from torchkiln.errors import BackendError, FileError
 
 
+def _host_copy(tensor: Any) -> Any:
+    return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+
+
+def _on_any_device(module: Any, tensor_places: Sequence[int]) -> None:
+    """What the graph creates goes where its inputs are, which need not be where they were traced."""
+    graph = module.graph
+    placeholders = graph.find_nodes(op="placeholder")
+    for node in [node for node in graph.nodes if "device" in node.kwargs]:
+        with graph.inserting_before(node):
+            like = [graph.call_function(getattr, (placeholders[place], "device")) for place in tensor_places[:1]]
+        node.update_kwarg("device", like[0] if like else "cpu")
+
+
 class _Specialized(torch.nn.Module):
     """The segment with its sizes and frozen weights filled in. It takes and gives only tensors."""
 
@@ -29,7 +43,7 @@ class _Specialized(torch.nn.Module):
         self._fixed = [None if isinstance(value, torch.Tensor) else value for value in args]
         self._weights = [p for p, value in enumerate(args) if isinstance(value, torch.Tensor) and p not in places]
         for place in self._weights:
-            self.register_buffer(f"weight_{place}", args[place].detach().clone())
+            self.register_buffer(f"weight_{place}", _host_copy(args[place]))
 
     def forward(self, *tensors: Any) -> tuple[Any, ...]:
         args = list(self._fixed)
@@ -53,7 +67,7 @@ class ForeignSegment(PreparedOnDemand):
 
     def _ranking(self, model: _Specialized, inputs: tuple[Any, ...], kind: tuple[Any, ...], threads: int) -> list[str]:
         exact = (b for b in backends.all_backends() if b.rtol is None and not b.is_slow and not b.why_not())
-        names = list(self.settings.backends or (backend.name for backend in exact))
+        names = list(self.settings.backends or (backend.name for backend in exact if backend.device == "cpu"))
         types = [(tensor.dtype, tensor.shape) for tensor in (*inputs, *model.buffers())]
         key = _cache.key_of(model.graph_module.code, kind, types, names, threads, _cache.cpu_name())
         path = _cache.folder("fastest") / f"{key}.json"
@@ -78,7 +92,10 @@ class ForeignSegment(PreparedOnDemand):
         ]
         pairs = zip(tensors, self.segment.results, strict=True)
         return [
-            tensor.to(nodes.value_of(node).dtype) if nodes.is_tensor(node) else tensor.item() for tensor, node in pairs
+            tensor.to(nodes.value_of(node).device, nodes.value_of(node).dtype)
+            if nodes.is_tensor(node)
+            else tensor.item()
+            for tensor, node in pairs
         ]
 
     def prepare(self, args: Sequence[Any], kind: tuple[Any, ...]) -> Run:
@@ -93,8 +110,10 @@ class ForeignSegment(PreparedOnDemand):
                 node.meta = {}
                 # The inputs are made contiguous, which a view may not have been traced for.
                 node.target = torch.ops.aten.reshape.default if node.target in nodes.AS_RESHAPE else node.target
+            if self.settings.uses_gpu:
+                _on_any_device(graph, [*places, *self.frozen])
             graph.recompile()
-            inputs = tuple(args[place].detach().clone(memory_format=torch.contiguous_format) for place in places)
+            inputs = tuple(_host_copy(args[place]) for place in places)
             own = Path(tempfile.mkdtemp(dir=folder.name))
             return backends.Job(_Specialized(graph, args, places).eval(), inputs, threads, own, options=self._options())
 

@@ -37,7 +37,12 @@ def is_view(node: Any) -> bool:
     is_alias = isinstance(target, torch._ops.OpOverload) and (
         target.is_view or target is torch.ops.aten._unsafe_view.default
     )
-    return is_alias and "as_strided" not in str(target)
+    return is_alias and not writes(node) and "as_strided" not in str(target)
+
+
+def writes(node: Any) -> bool:
+    """The graph is functional but for its last steps, which store the new values of its inputs."""
+    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
 
 
 def belongs_to_pytorch(node: Any) -> bool:
@@ -53,14 +58,22 @@ def belongs_to_pytorch(node: Any) -> bool:
     return bool(draws) or "as_strided" in str(call.target) or call.target.name().startswith("aten::_assert")
 
 
+def _values_around(node: Any) -> list[Any]:
+    return list(pytree.tree_leaves([value_of(other) for other in (node, *node.all_input_nodes)]))
+
+
+def devices_of(node: Any) -> set[str]:
+    return {value.device.type for value in _values_around(node) if isinstance(value, torch.Tensor)}
+
+
 def has_plain_values(node: Any) -> bool:
-    """Whether its operands and results could cross to the engine."""
-    values = pytree.tree_leaves([value_of(other) for other in (node, *node.all_input_nodes)])
+    """Whether its operands and results are of kinds that could cross to a runtime."""
+    values = _values_around(node)
     tensors = [value for value in values if isinstance(value, torch.Tensor)]
     sizes = [
         value for value in values if isinstance(value, torch.Tensor | torch.SymInt | torch.SymFloat | torch.SymBool)
     ]
-    is_plain = all(t.device.type == "cpu" and t.layout is torch.strided and t.dtype in _DTYPES for t in tensors)
+    is_plain = all(t.layout is torch.strided and t.dtype in _DTYPES for t in tensors)
     return is_plain and not any(map(free_unbacked_symbols, sizes))
 
 

@@ -46,6 +46,10 @@ class Settings:
             raise BackendError(f"The runtime '{settings.runtime}' cannot run here: {reason}")
         return settings
 
+    @property
+    def uses_gpu(self) -> bool:
+        return self.runtime not in ("kiln", "fastest") and backends.backend_named(self.runtime).device == "cuda"
+
     def warn_once(self, text: str) -> None:
         if text not in _said:
             _said.add(text)

@@ -43,6 +43,7 @@ class _Splitter:
         self._frozen = {placeholders[index] for index in frozen if nodes.is_tensor(placeholders[index])}
         self._sizes = self._size_sources(placeholders)
         self._saved = self._saved_images(first_saved)
+        self._devices = {"cpu", "cuda"} if settings.uses_gpu else {"cpu"}
         self._verdicts: dict[str, bool] = {}
         self._graph = Graph()
         self._copies: dict[Node, Node] = {}
@@ -67,6 +68,7 @@ class _Splitter:
             return set()
         results = graph.output_node().args[0]
         shown = set(_bases(result for result in results[:first_saved] if isinstance(result, Node)))
+        shown.update(_bases(operand for node in filter(nodes.writes, graph.nodes) for operand in node.all_input_nodes))
         saved = [node for node in _bases(results[first_saved:]) if node not in shown and nodes.is_tensor(node)]
         has_strided = any("as_strided" in str(node.target) for node in graph.nodes)
         return {
@@ -76,6 +78,8 @@ class _Splitter:
     def _is_supported(self, node: Node) -> bool:
         call = nodes.call_of(node)
         if not (isinstance(call.target, torch._ops.OpOverload) and nodes.has_plain_values(call)):
+            return False
+        if nodes.devices_of(call) - self._devices:
             return False
         if self._settings.runtime != "kiln":
             return True
@@ -94,6 +98,9 @@ class _Splitter:
             return False
         if node.target is operator.getitem:
             return node.args[0] in self._open
+        if others := nodes.devices_of(node) - self._devices:
+            self._settings.leave_to_pytorch(f"tensors on '{min(others)}' with runtime='{self._settings.runtime}'")
+            return False
         if all(map(self._is_supported, [node, *filter(nodes.is_view, Segment.views_under(node))])):
             return True
         self._settings.leave_to_pytorch(_describe(node))
@@ -111,6 +118,10 @@ class _Splitter:
         )
 
     def _close(self) -> None:
+        if not self._open:
+            return
+        # A call's results leave its segment together.
+        self._open |= {user: None for member in self._open for user in member.users if user.target is operator.getitem}
         results = [
             node
             for node in self._open
@@ -128,18 +139,25 @@ class _Splitter:
         for index, node in enumerate(results):
             self._copies[node] = self._graph.call_function(operator.getitem, (call, index))
 
+    def _write(self, node: Node) -> None:
+        """All that reads the old value must come first, and with `.data =` so must the views of it."""
+        self._close()
+        for user in node.args[0].users:
+            if nodes.is_view(user) and user < node:
+                self._copy(user)
+        self._copy(node)
+
     def run(self) -> Any:
         for node in self._module.graph.nodes:
             if nodes.is_view(node) or node in self._copies:
+                continue
+            if nodes.writes(node):
+                self._write(node)
                 continue
             if self._runs_in_kiln(node):
                 self._open[node] = None
                 continue
             if any(base in self._open for base in _bases(node.all_input_nodes)):
-                # A call's results leave its segment together.
-                self._open |= {
-                    user: None for member in self._open for user in member.users if user.target is operator.getitem
-                }
                 self._close()
             self._copy(node)
         return GraphModule(self._module, self._graph).forward
