@@ -84,6 +84,7 @@ def compile(
         model, example = named.module, example if methods else named.example_or(example)
         methods = {**(methods or {}), **named.methods_to_generate(cache_length)}
         options.metadata = {**named.metadata, **options.metadata}
+    options.metadata = models.metadata_of(model) | options.metadata
     return at_precision(_compile_module(model, example, methods or {}, options, stages))
 
 

@@ -77,12 +77,13 @@ def test_check_catches_a_difference_at_a_bound(kiln):
     assert "With n = 9, the result differs from PyTorch" in kiln("run net.py:Liar --shape n:1..9 --check", status=1)
 
 
-def test_a_zoo_model_out_of_reach_gets_seeded_weights_and_says_so(kiln, monkeypatch):
+def test_a_zoo_model_out_of_reach_is_refused_unless_seeded(kiln, monkeypatch):
     def unreachable(*args, **kwargs):
         raise OSError("no route")
 
     monkeypatch.setattr(torchvision.models.WeightsEnum, "get_state_dict", unreachable)
-    report = kiln("run torchvision:resnet18 --check")
+    assert "(no route). For random ones, give --seeded" in kiln("run torchvision:resnet18 --check", status=1)
+    report = kiln("run torchvision:resnet18 --check --seeded")
     assert all(part in report for part in ("seeded random weights", "matches PyTorch", "PyTorch eager"))
 
 

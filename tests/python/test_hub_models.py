@@ -79,7 +79,7 @@ def test_conversations_interleave_on_clones(llama, program):
     talks = {program: tokens(1, 5), program.clone(): tokens(1, 1)}
     for _ in range(2):
         for speaker, history in talks.items():
-            reply = torchkiln.generate(speaker, history, max_new_tokens=25)
+            reply = torchkiln.generate(speaker, history, 25, attention_mask=torch.ones_like(history))
             assert torch.equal(reply, continued(llama, history, 25)) and len(set(reply[0].tolist())) > 10
             assert torch.equal(speaker.cached_tokens()[: reply.shape[1] - 1], reply[0, :-1])
             talks[speaker] = torch.cat([reply, tokens(1, 3)], 1)
@@ -212,7 +212,9 @@ def test_a_sentence_model_pools_as_its_files_say(bert, tmp_path):
     model.save_pretrained(tmp_path)
     steps = ["Transformer", "Pooling", "Dense", "Normalize"]
     files = {
-        "modules.json": [{"path": step, "type": f"sentence_transformers.models.{step}"} for step in steps],
+        "modules.json": [
+            {"path": step.removeprefix("Transformer"), "type": f"sentence_transformers.models.{step}"} for step in steps
+        ],
         "Pooling/config.json": {f"pooling_mode_{mode}": True for mode in ("cls_token", "mean_tokens", "lasttoken")},
         "Dense/config.json": {"in_features": 96, "out_features": 5, "activation_function": "torch.nn.Tanh"},
     }
@@ -247,9 +249,9 @@ def test_the_command_line_says_what_it_chose(bert, capsys):
     chance = bert[0](torch.tensor([[2, 12, 13, 3]])).logits.softmax(1)[0, 1]
     assert f"{chance:6.1%}  warm" in printed.partition("soft clay")[2]
     shape = "input_ids=batch:1..3,len:1..20:int64"
-    assert main(["run", f"hf:{bert[1]}", "--task", "fill-mask", "--shape", shape, "--check"]) == 0
+    assert main(["run", f"hf:{bert[1]}", "--task", "fill-mask", "--shape", shape, "--check", "--seeded"]) == 0
     printed = capsys.readouterr()
-    assert "BertForMaskedLM" in printed.out and "len = 20" in printed.out and "has no weights for cls." in printed.err
+    assert "BertForMaskedLM" in printed.out and "len = 20" in printed.out and "seeded random weights" in printed.err
 
 
 def test_a_wrong_choice_is_named(bert):

@@ -119,10 +119,8 @@ def test_whisper_scores_and_generates():
         for batch, length in ((1, 1), (2, 9), (1, 40))
     ]
     match_at_every_size(program, model, calls, ["logits"])
-    start = torch.tensor([[50258, 50259, 50359, 50363]])  # transcribe English, with no timestamps
-    ours = torchkiln.generate(program, features[:1], 10, decoder_input_ids=start)
-    theirs = transformers.GenerationMixin.generate(model, features[:1], decoder_input_ids=start, max_new_tokens=10)
-    assert torch.equal(ours, theirs)
+    theirs = model.generate(features, max_new_tokens=10, return_dict_in_generate=True).sequences
+    assert torch.equal(torchkiln.generate(program, features, 10), theirs)
 
 
 def test_t5_scores_and_translates():

@@ -40,7 +40,7 @@ def _with_labels(named: NamedModel, args: tuple[Any, ...], kwargs: dict[str, Any
 def case_for(name: str, options: argparse.Namespace) -> Case:
     if models.is_file(name):
         return make_case(name, Method(), options.train, None)  # which refuses it
-    named = subject.open_named(name, options.task, pretrained=not options.seeded)
+    named = subject.open_named(name, options.task, not options.seeded, options.train)
     call = example_call(examples.example_for(named, "forward", options.shape, {}))
     if options.batch_size:
         call = pytree.tree_map_only(torch.Tensor, lambda tensor: _with_batch(tensor, options.batch_size), call)

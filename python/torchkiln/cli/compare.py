@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.live import Live
 
 from torchkiln._extras import need
-from torchkiln.cli import terminal
+from torchkiln.cli import subject, terminal
 from torchkiln.cli.compile import check_destination
 from torchkiln.cli.shapes import parse_shape
 from torchkiln.cli.trainee import at_least
@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--train", action="store_true", help="time a step of SGD; a classifier gets a cross-entropy loss")
     add("--shape", action="append", default=[], type=parse_shape, metavar="[NAME=]SIZES[:DTYPE]", help="set an input")
     add("--batch-size", type=at_least(1), metavar="N", help="the first size of every input (default: the example's)")
-    add("--seeded", action="store_true", help="give torchvision: and timm: models seeded weights, with no download")
+    subject.add_seeded_argument(parser)
     add("--task", metavar="NAME", help="chooses the class of an hf: model, as for kiln run")
     add("--threads", type=int, metavar="N", help="for every back end (default: as for kiln run)")
     add("--atol", type=at_least(0, float), default=0.0, metavar="X", help="absolute tolerance (default: 0)")

@@ -58,7 +58,7 @@ class Data:
         if image_format is None or not self.holds_images:
             return lambda indices: np.asarray(samples)[indices].astype(dtype, copy=False)
         channels, height, width = image_format.shape
-        if not isinstance(samples, list) and samples.shape[1:] == (height, width, channels):
+        if not isinstance(samples, list) and samples.shape[1:] == (height, width, channels) and not image_format.crops:
             return lambda indices: image_format.normalize(samples[indices]).astype(dtype, copy=False)
 
         def fitted(index: int) -> Array:

@@ -53,6 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--modules", type=_names, metavar="A,B", help="write DIR/<Class>.pte for these classes of FILE.py")
     add("--shape", action="append", default=[], type=parse_shape, metavar="[NAME=]SIZES[:DTYPE]", help="set an input")
     add("--task", metavar="NAME", help="for hf:, the task to load the model for")
+    subject.add_seeded_argument(parser)
     add("--check", action="store_true", help="run each file in its own runtime against PyTorch")
     add("--dump", action="store_true", help="also write the graph, and the target's own stages")
     add = parser.add_argument_group("training").add_argument
@@ -114,11 +115,12 @@ def _with_labels(example: Method) -> Method:
 def _source(name: str, options: argparse.Namespace) -> Source:
     optimizer = options.optimizer and Optimizer(options.optimizer, options.lr, options.momentum, options.weight_decay)
     training = Training(None if options.loss == "own" else CLASSIFY, optimizer) if options.train else None
+    models.check_seeded(name, options.seeded)
     if models.is_file(name):
         if options.shape:
             raise InputError(f"'{name}' is already captured, so --shape cannot change it.")
         return Source(name, Method(None), None, training)
-    named = subject.open_named(name, options.task)
+    named = subject.open_named(name, options.task, not options.seeded, options.train)
     from torchkiln.cli import examples  # needs PyTorch, which a file does not
 
     example = examples.example_for(named, "forward", options.shape, {})
@@ -126,7 +128,7 @@ def _source(name: str, options: argparse.Namespace) -> Source:
         training = Training(None, optimizer)
     if training and training.loss:
         example = _with_labels(example)
-    return Source(named.module.train(options.train), example, None, training, {"source": name})
+    return Source(named.module.train(options.train), example, None, training, {"source": name, **named.metadata})
 
 
 def _folder_names(names: list[str]) -> Iterator[str]:

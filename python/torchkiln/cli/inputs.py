@@ -77,7 +77,7 @@ def tokenized(texts: Sequence[str], named: NamedModel) -> dict[str, Array]:
         raise InputError(f"--text needs an hf: model with a tokenizer, and '{named.name}' has none.")
     if named.tokenizer.pad_token is None:
         named.tokenizer.pad_token = named.tokenizer.eos_token
-    encoded = named.tokenizer(list(texts), padding=len(texts) > 1)
+    encoded = named.tokenize(texts)
     if not encoded["input_ids"][0]:
         raise InputError("--text is empty.")
     return {name: np.array(rows, np.int64) for name, rows in encoded.items()}

@@ -14,6 +14,8 @@ from torchkiln._arrays import Array
 from torchkiln.cli import check, images, inputs, subject, tensor_files, terminal
 from torchkiln.errors import InputError
 from torchkiln.generation import generate
+from torchkiln.generation.rules import log_softmax
+from torchkiln.models.named import Scoring
 from torchkiln.program import CompiledMethod
 from torchkiln.specs import ProfileStep
 
@@ -34,8 +36,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--text", action="append", default=[], help="for an hf: model's tokenizer to read; several make a batch"
     )
+    parser.add_argument("--max-new-tokens", type=int, metavar="N", help="let a language model continue each --text")
     parser.add_argument(
-        "--max-new-tokens", type=int, metavar="N", help="let a language model continue each --text, greedily"
+        "--temperature", type=float, metavar="T", help="0 takes the likeliest tokens (default: as the model says)"
     )
     parser.add_argument(
         "--output", type=Path, metavar="FILE", help="write the results to a .npy, .npz or .safetensors file"
@@ -83,21 +86,22 @@ def _show_result(name: str, result: Array) -> None:
         terminal.say(f"{text}, from {result.min():.4g} to {result.max():.4g}")
 
 
-def _show_classes(logits: Array, classes: Sequence[str], samples: Sequence[str]) -> None:
+def _show_classes(logits: Array, classes: Sequence[str], samples: Sequence[str], scoring: Scoring) -> None:
     for sample, row in zip(samples, logits.astype(np.float64), strict=True):
-        weights = np.exp(row - row.max())
+        chances = np.exp(-np.logaddexp(0, -row) if scoring == "sigmoid" else log_softmax(row))
         terminal.say(sample)
         for index in np.argsort(-row, kind="stable")[:_TOP_CLASSES]:
-            terminal.say(f"  {weights[index] / weights.sum():6.1%}  {classes[index]}")
+            score = f"{row[index]:6.4g}" if scoring == "none" else f"{chances[index]:6.1%}"
+            terminal.say(f"  {score}  {classes[index]}")
 
 
-def _show_continuations(found: subject.Subject, texts: Sequence[str], count: int) -> None:
+def _show_continuations(found: subject.Subject, texts: Sequence[str], count: int, temperature: float | None) -> None:
     assert found.named is not None
     tokenizer = found.named.tokenizer
     for text in texts:
         with terminal.working("Generating"):
             start = time.perf_counter()
-            tokens = generate(found.program, tokenizer(text)["input_ids"], count)
+            tokens = generate(found.program, tokenizer(text)["input_ids"], count, temperature=temperature)
             seconds = time.perf_counter() - start
         terminal.say(tokenizer.decode(tokens.tolist(), skip_special_tokens=True))
         terminal.say(f"time:  {seconds:.3g} s for the whole text of {len(tokens)} tokens")
@@ -152,9 +156,11 @@ def execute(options: argparse.Namespace) -> None:
     generates = options.max_new_tokens is not None
     if generates and not options.text:
         raise InputError("--max-new-tokens needs a --text to continue.")
+    if options.temperature is not None and not generates:
+        raise InputError("--temperature applies only with --max-new-tokens.")
     found = subject.compile_subject(options, generates)
     if generates:
-        _show_continuations(found, options.text, options.max_new_tokens)
+        _show_continuations(found, options.text, options.max_new_tokens, options.temperature)
     method = found.program.clone().method(options.method)
     arrays = _first_inputs(found, method)
     with terminal.working("Running"):
@@ -165,7 +171,7 @@ def execute(options: argparse.Namespace) -> None:
     pictures = [str(path) for _, path in map(inputs.split_option, options.input) if images.is_image(path)]
     samples = pictures or options.text
     if samples and found.classes and results[0].shape == (len(samples), len(found.classes)):
-        _show_classes(results[0], found.classes, samples)
+        _show_classes(results[0], found.classes, samples, found.named.scoring if found.named else "softmax")
     if options.output:
         tensor_files.write_tensors(options.output, named_results)
     if options.check:

@@ -1,19 +1,19 @@
 """The model that a command works on, and the options that say how to compile it."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from torchkiln import compiler, models
 from torchkiln._arrays import Array
-from torchkiln._stages import Stages
+from torchkiln._stages import Stages, log
 from torchkiln.cli import calibration, inputs, pictures, terminal
 from torchkiln.cli.shapes import parse_shape
 from torchkiln.errors import InputError
 from torchkiln.example import Method
-from torchkiln.models.named import NamedModel
+from torchkiln.models.named import SEEDED, NamedModel
 from torchkiln.precision import PRECISIONS
 from torchkiln.program import Program
 
@@ -27,6 +27,12 @@ class Subject:
     # These two are None for a file.
     named: NamedModel | None = None
     example: Method | None = None
+
+
+def add_seeded_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--seeded", action="store_true", help="give a torchvision:, timm: or hf: model seeded random weights"
+    )
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,6 +52,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--task", metavar="NAME", help="for an hf: model, such as fill-mask (default: as its configuration says)"
     )
+    add_seeded_argument(parser)
     parser.add_argument(
         "--cache-length",
         type=int,
@@ -78,13 +85,19 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def open_named(name: str, task: str | None = None, pretrained: bool = True) -> NamedModel:
+def _warn_if_seeded(name: str, metadata: Mapping[str, str]) -> None:
+    if SEEDED.items() <= metadata.items():
+        log.warning("%s has seeded random weights, not pretrained ones.", name)
+
+
+def open_named(name: str, task: str | None = None, pretrained: bool = True, to_train: bool = False) -> NamedModel:
     stages = Stages()
     with terminal.working(f"Loading {name}"):
-        named = models.open_model(name, task, pretrained)
+        named = models.open_model(name, task, pretrained, to_train)
     stages.finished("load model")
     if named.summary:
         terminal.say(named.summary)
+    _warn_if_seeded(name, named.metadata)
     return named
 
 
@@ -94,6 +107,7 @@ def _open_file(options: argparse.Namespace, settings: dict[str, Any]) -> Subject
             raise InputError(f"'{options.model}' is already captured, so --{option.replace('_', '-')} cannot apply.")
     with terminal.working(f"Compiling {options.model}"):
         program = compiler.compile(options.model, **settings)
+    _warn_if_seeded(options.model, program.metadata)
     files = getattr(options, "input", [])
     if not files:
         return Subject(program, {})
@@ -104,9 +118,10 @@ def _open_file(options: argparse.Namespace, settings: dict[str, Any]) -> Subject
 
 def _compile_in_float32(options: argparse.Namespace, generates: bool) -> Subject:
     settings = {key: getattr(options, key) for key in ("threads", "winograd", "low_memory", "dump") if key in options}
+    models.check_seeded(options.model, options.seeded)
     if models.is_file(options.model):
         return _open_file(options, settings)
-    named = open_named(options.model, options.task)
+    named = open_named(options.model, options.task, not options.seeded)
     from torchkiln.cli import examples  # needs PyTorch, which a file does not
 
     files = getattr(options, "input", [])

@@ -84,7 +84,7 @@ def _classes_wanted(options: argparse.Namespace, data: Data | None, present: int
 
 
 def _compile_named(options: argparse.Namespace, data: Data | None) -> Trainer:
-    named = subject.open_named(options.model, options.task)
+    named = subject.open_named(options.model, options.task, not options.seeded, to_train=True)
     import torch
 
     from torchkiln.capture.diagnosis import explain
@@ -106,6 +106,8 @@ def _compile_named(options: argparse.Namespace, data: Data | None) -> Trainer:
     if is_classifier and (wanted := _classes_wanted(options, data, scores.shape[1])):
         classes, fresh = None, classifiers.replace_head(named.module, scores.shape[1], wanted)
         log.warning("A new head with %d classes takes the place of the model's own: %s.", wanted, ", ".join(fresh))
+    present = dict(named.module.named_parameters())
+    fresh += [name for name in named.new_weights if name in present]
     named.module.train()
     if options.trainable:
         classifiers.train_only(named.module, options.trainable)
@@ -125,7 +127,8 @@ def _compile_named(options: argparse.Namespace, data: Data | None) -> Trainer:
             kwargs,
             loss=CLASSIFY if is_classifier else None,
             dynamic_shapes=None if is_classifier else example.dynamic_shapes,
-            metadata={"source": options.model} | pictures.as_metadata(image_format, None if data else classes),
+            metadata={"source": options.model, **named.metadata}
+            | pictures.as_metadata(image_format, None if data else classes),
             **_settings(options),
         )
 
@@ -136,6 +139,7 @@ def compile_trainee(options: argparse.Namespace, data: Data | None = None) -> Tr
     if options.cache_length is not None:
         raise InputError("--cache-length is for generating, and does not apply to training.")
     models.check_task(options.model, options.task)
+    models.check_seeded(options.model, options.seeded)
     if not models.is_file(options.model):
         return _compile_named(options, data)
     for name in ("classes", "trainable", "shape"):

@@ -172,8 +172,8 @@ def _open(model: Any, example: Method, train: bool, loss: Any) -> tuple[Any, Met
         raise InputError(f"'{model}' holds no PyTorch model to compare with. Give the module, or the model's name.")
     if isinstance(model, str):
         if train:
-            return models.open_for_training(model, example, with_labels=loss is not None)
-        return models.open_with_example(model, example)
+            return models.open_for_training(model, example, with_labels=loss is not None)[:2]
+        return models.open_with_example(model, example)[:2]
     if isinstance(model, torch.export.ExportedProgram):
         is_given = example.args is not None or example.kwargs is not None
         return model.module(), example if is_given else Method(*model.example_inputs or (None,))

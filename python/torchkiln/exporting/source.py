@@ -37,11 +37,13 @@ class Source:
         seed: int | None = None,
     ) -> None:
         self._by_name = isinstance(model, str)
+        own: dict[str, str] = {}
         if self._by_name and not models.is_file(model):
             if training:
-                model, example = models.open_for_training(model, example, with_labels=training.loss is not None)
+                model, example, own = models.open_for_training(model, example, with_labels=training.loss is not None)
             else:
-                model, example = models.open_with_example(model, example)
+                model, example, own = models.open_with_example(model, example)
+        metadata = {**models.metadata_of(model), **own, **(metadata or {})}
         if isinstance(model, Trainer | Program) and training:
             raise InputError(
                 f"A {type(model).__name__} cannot be exported for training. Export the model, or a checkpoint's file."

@@ -1,11 +1,13 @@
 """The ways in which a program can score the token that comes next."""
 
 import abc
+from collections.abc import Sequence
 
 import numpy as np
 
 from torchkiln._arrays import Array
 from torchkiln.errors import InputError
+from torchkiln.generation.settings import Settings
 from torchkiln.program import CompiledMethod, Program
 from torchkiln.specs import Dim, TensorSpec
 
@@ -33,13 +35,14 @@ class Predictor(abc.ABC):
 
     @abc.abstractmethod
     def next_scores(self, tokens: Array) -> Array:
-        """Each call of a row has the tokens of the last, and more."""
+        """Fastest when `tokens` goes on from those of the last call."""
 
 
 class OwnCache(Predictor):
     """The methods that Kiln adds to a Hugging Face model. Their state also records which tokens it holds."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, rope_thresholds: Sequence[int]) -> None:
+        self._thresholds = rope_thresholds
         self._decode, self._held = program.method("decode"), program.method("cached_tokens")
         self._encode = program.methods.get("encode")
         self._encoded: list[Array] = []
@@ -52,13 +55,21 @@ class OwnCache(Predictor):
         if self._encode and source is not None:
             self._encoded, self._is_stale = self._encode.run_flat([source[None]]), True
 
+    def _last_threshold(self, length: int) -> int:
+        return max((threshold for threshold in self._thresholds if threshold < length), default=0)
+
     def next_scores(self, tokens: Array) -> Array:
-        held = self._held.run_flat([])[0][: 0 if self._is_stale else len(tokens) - 1]
+        held, threshold = self._held.run_flat([])[0], self._last_threshold(len(tokens))
+        is_stale = self._is_stale or threshold != self._last_threshold(int((held >= 0).sum()))
+        held, self._is_stale = held[: 0 if is_stale else len(tokens) - 1], False
         changed = np.flatnonzero(held != tokens[: len(held)])
-        self._is_stale = False
-        for start in range(changed[0] if changed.size else len(held), len(tokens), _MOST_AT_ONCE):
-            piece = tokens[None, start : start + _MOST_AT_ONCE]
-            scores: Array = self._decode.run_flat([piece, np.array(start, np.int64), *self._encoded])[0][0]
+        start = int(changed[0]) if changed.size else len(held)
+        while start < len(tokens):
+            # The model goes by a piece's last position, so each must end past the threshold.
+            end = max(start + _MOST_AT_ONCE, threshold + 1)
+            call = [tokens[None, start:end], np.array(start, np.int64), *self._encoded]
+            scores: Array = self._decode.run_flat(call)[0][0]
+            start = end
         return scores
 
 
@@ -130,34 +141,57 @@ class Recomputing(_Forward):
         return self._run(np.pad(tokens, (0, padding)), 0, len(tokens) - 1)
 
 
-class ModelsCache(_Forward):
-    """A model that keeps its own cache as state. Nothing says what that holds, so each row starts it afresh."""
+class Stateful(Recomputing):
+    """A model with state, which may be its own cache. Nothing says what that holds, so each row starts it afresh."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, rope_thresholds: Sequence[int]) -> None:
         super().__init__(program.method())
-        if _least(self._tokens.shape[-1]) > 1:
-            raise InputError(
-                f"generate() gives a model with a cache one token at a time, but this one takes {self._tokens}. "
-                "Compile it with one token, or with a dynamic length."
-            )
         self._program = program
-        self._position = 0
+        self._held = np.zeros(0, np.int64)
+        self._is_cache: bool | None = None
+        self._threshold = min(rope_thresholds, default=None)
+        self.limit, self._longest_call = None, self.limit
+
+    def _restart(self) -> None:
+        self._program.reset_state()
+        self._held = np.zeros(0, np.int64)
+
+    def _remembers(self) -> bool:
+        """Whether it can go on from the last call, a token at a time. State may as well be a counter or a table."""
+        scores = []
+        for first in (0, 1):
+            self._restart()
+            try:
+                self._run(np.array([first]), 0, 0)
+                scores.append(self._run(np.array([1]), 1, 0))
+            except InputError:
+                return False
+        return not np.array_equal(scores[0], scores[1])
 
     def begin(self, source: Array | None) -> None:
         super().begin(source)
-        self._program.reset_state()
-        self._position = 0
+        if self._is_cache is None:
+            self._is_cache = self._longest_call == 1 or self._remembers()
+            self.limit = self._threshold if self._is_cache else self._longest_call
+            if self._is_cache:
+                self.limit_text = f"past {self.limit}, LongRoPE outdates the model's own cache. Compile it without that"
+        self._restart()
 
     def next_scores(self, tokens: Array) -> Array:
-        at_once = min(_most(self._tokens.shape[-1]) or _MOST_AT_ONCE, _MOST_AT_ONCE)
-        for start in range(self._position, len(tokens), at_once):
+        if not self._is_cache:
+            self._restart()
+            return super().next_scores(tokens)
+        if not np.array_equal(self._held, tokens[:-1][: len(self._held)]):
+            self._restart()
+        at_once = min(self._longest_call or _MOST_AT_ONCE, _MOST_AT_ONCE)
+        for start in range(len(self._held), len(tokens), at_once):
             piece = tokens[start : start + at_once]
             scores = self._run(piece, start, len(piece) - 1)
-        self._position = len(tokens)
+        self._held = tokens
         return scores
 
 
-def predictor_for(program: Program) -> Predictor:
+def predictor_for(program: Program, settings: Settings) -> Predictor:
     if {"decode", "cached_tokens"} <= program.methods.keys():
-        return OwnCache(program)
-    return ModelsCache(program) if program.state_dict() else Recomputing(program.method())
+        return OwnCache(program, settings.rope_thresholds)
+    return Stateful(program, settings.rope_thresholds) if program.state_dict() else Recomputing(program.method())

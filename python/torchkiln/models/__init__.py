@@ -8,7 +8,7 @@ from torchkiln._extras import need
 from torchkiln._stages import log
 from torchkiln.errors import InputError
 from torchkiln.example import Method
-from torchkiln.models.named import NamedModel
+from torchkiln.models.named import SEEDED, NamedModel
 
 _ZOOS = ("torchvision:", "timm:", "hf:")
 
@@ -31,26 +31,37 @@ def check_task(model: Any, task: str | None) -> None:
         raise InputError("A task chooses the class of a model named hf:OWNER/NAME, and applies to no other.")
 
 
-def open_model(name: str, task: str | None = None, pretrained: bool = True) -> NamedModel:
-    """The model in evaluation mode, with pretrained weights where they can be fetched.
+def check_seeded(model: str, seeded: bool) -> None:
+    if seeded and not model.startswith(_ZOOS):
+        raise InputError(f"--seeded applies to torchvision:, timm: and hf: models, and '{model}' has its own weights.")
 
-    Without `pretrained`, a torchvision or timm model gets seeded weights at once.
+
+def open_model(name: str, task: str | None = None, pretrained: bool = True, to_train: bool = False) -> NamedModel:
+    """The model in evaluation mode.
+
+    Without `pretrained`, a published model gets seeded weights and metadata that says so. Only a model `to_train` may
+    have a head that its checkpoint lacks.
     """
     need("torch", f"Loading '{name}'")
     from torchkiln.models import hub, source_file, zoos
 
     check_task(name, task)
+    if not name.startswith(_ZOOS):
+        return source_file.open_class(name)
     prefix, _, rest = name.partition(":")
     if prefix == "hf":
-        return hub.open_hub_model(rest, task)
-    openers = {"torchvision": zoos.open_torchvision, "timm": zoos.open_timm}
-    return openers[prefix](rest, pretrained) if prefix in openers else source_file.open_class(name)
+        named = hub.open_hub_model(rest, task, pretrained, to_train)
+    else:
+        named = (zoos.open_timm if prefix == "timm" else zoos.open_torchvision)(rest, pretrained)
+    if not pretrained:
+        named.metadata |= SEEDED
+    return named
 
 
-def describe(model: Any, task: str | None = None) -> NamedModel:
+def describe(model: Any, task: str | None = None, to_train: bool = False) -> NamedModel:
     """`model` is a name, or a module from `transformers`."""
     if isinstance(model, str):
-        named = open_model(model, task)
+        named = open_model(model, task, to_train=to_train)
     else:
         from torchkiln.models import hub
 
@@ -60,9 +71,22 @@ def describe(model: Any, task: str | None = None) -> NamedModel:
     return named
 
 
-def open_with_example(name: str, given: Method) -> tuple[Any, Method]:
+def metadata_of(model: Any) -> dict[str, str]:
+    """The generation configuration of a `transformers` language model, or of the only one that a module holds."""
+    if "transformers.modeling_utils" not in sys.modules or not isinstance(model, sys.modules["torch"].nn.Module):
+        return {}
+    found = [module for module in model.modules() if is_transformer(module) and module.can_generate()]
+    if not found or not set(found) <= set(found[0].modules()):
+        return {}
+    from torchkiln.models import generation_config
+
+    return generation_config.metadata_of(found[0])
+
+
+def open_with_example(name: str, given: Method) -> tuple[Any, Method, dict[str, str]]:
+    """The module, its example, and the metadata for its program."""
     named = describe(name)
-    return named.module, named.example_or(given)
+    return named.module, named.example_or(given), named.metadata
 
 
 def _with_own_labels(named: NamedModel, labels: Any, like: str) -> Method:
@@ -73,9 +97,9 @@ def _with_own_labels(named: NamedModel, labels: Any, like: str) -> Method:
     )
 
 
-def open_for_training(name: str, given: Method, with_labels: bool) -> tuple[Any, Method]:
+def open_for_training(name: str, given: Method, with_labels: bool) -> tuple[Any, Method, dict[str, str]]:
     """As above, in training mode. The model's own example gains labels: as a loss's target, or for its own loss."""
-    named = describe(name)
+    named = describe(name, to_train=True)
     example = named.example_or(given)
     if with_labels and given.args is None and given.kwargs is None:
         torch = need("torch", f"Loading '{name}'")
@@ -86,4 +110,4 @@ def open_for_training(name: str, given: Method, with_labels: bool) -> tuple[Any,
         example = Method((batch, *example.args[1:], torch.zeros(len(batch), dtype=torch.int64)), example.kwargs, shapes)
     elif named.labels and example is named.example:
         example = _with_own_labels(named, *named.labels)
-    return named.module.train(), example
+    return named.module.train(), example, named.metadata

@@ -11,28 +11,12 @@ from torchkiln.capture.dynamic import suggested_dim
 from torchkiln.capture.wrappers import WRAPPED, OtherModule
 from torchkiln.errors import InputError
 from torchkiln.example import Method
-from torchkiln.generation.settings import Settings
+from torchkiln.models.generation_config import rope_thresholds
 from torchkiln.models.hub_inputs import made_up_tokens, position_limit
 
 _USUAL_CACHE_LENGTH = 2048
 _LEAST_CACHE_LENGTH = 4
 _PLAIN_LAYERS = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
-
-
-def settings_of(model: Any) -> Settings:
-    config = model.generation_config
-
-    def listed(name: str) -> list[int]:
-        value = getattr(config, name, None)
-        return [value] if isinstance(value, int) else list(value or ())
-
-    return Settings(
-        endings=listed("eos_token_id"),
-        padding=next(iter(listed("pad_token_id")), None),
-        decoder_start=next(iter(listed("decoder_start_token_id") + listed("bos_token_id")), 0),
-        banned=listed("suppress_tokens"),
-        banned_first=listed("begin_suppress_tokens"),
-    )
 
 
 def _cache_parameter(model: Any) -> str | None:
@@ -43,9 +27,10 @@ def _cache_parameter(model: Any) -> str | None:
 class _Store(torch.nn.Module):
     """The cache's tensors, and the token at each position, or -1 where there is none yet."""
 
-    def __init__(self, layers: Any, length: int) -> None:
+    def __init__(self, layers: Any, length: int, thresholds: list[int]) -> None:
         super().__init__()
         self.count = len(layers)
+        self.thresholds = [threshold for threshold in thresholds if threshold < length]
         self.register_buffer("tokens", torch.full((length,), -1), persistent=False)
         for index, layer in enumerate(layers):
             for name, like in (("keys", layer.keys), ("values", layer.values)):
@@ -67,6 +52,11 @@ class _Store(torch.nn.Module):
             (position >= 0) & (position <= (self.tokens >= 0).sum()),
             "The position must be from 0 to the number of tokens in the cache",
         )
+        for threshold in self.thresholds:
+            torch._assert_async(
+                (position == 0) | ((position + tokens.shape[0] > threshold) == (self.tokens[threshold] >= 0)),
+                f"LongRoPE encodes every position anew past {threshold} tokens, so cross that length from position 0",
+            )
         self.tokens.masked_fill_(torch.arange(length) >= position, -1)
         self.tokens.index_copy_(0, position + torch.arange(tokens.shape[0]), tokens)
         layers = [cache_utils.StaticLayer(length) for _ in range(self.count)]
@@ -180,7 +170,7 @@ def generation_methods(model: Any, source: Any, source_sizes: Any, cache_length:
     layers = getattr(getattr(cache, "self_attention_cache", cache), "layers", None)
     if not layers or not all(type(layer) in _PLAIN_LAYERS and layer.is_initialized for layer in layers):
         return _without_cache(model)
-    store, encoded = _Store(layers, length), []
+    store, encoded = _Store(layers, length, rope_thresholds(model.config)), []
     if has_encoder:
         encoded = [results.encoder_last_hidden_state]
         encoded += [part for layer in cache.cross_attention_cache.layers for part in (layer.keys, layer.values)]

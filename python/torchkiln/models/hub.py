@@ -1,23 +1,27 @@
 """Models from the Hugging Face hub, or from a folder in its layout. Only safetensors weights are read."""
 
 import contextlib
+import dataclasses
 import functools
+import json
 import os
 from collections.abc import Iterator
 from typing import Any
 
-import torch
-
 from torchkiln import defaults
 from torchkiln._extras import need
-from torchkiln._stages import log
 from torchkiln.capture.dynamic import name_of
 from torchkiln.errors import Error, FileError, InputError, UnsupportedError
+from torchkiln.models import sentence_config
 from torchkiln.models.hub_files import Repository
-from torchkiln.models.named import NamedModel
-from torchkiln.models.weights import seeded
-from torchkiln.models.zoos import describe_timm_model
+from torchkiln.models.named import NamedModel, Scoring, TextFormat
+from torchkiln.models.sentence_config import SentenceConfig
+from torchkiln.models.weights import pretrained_or_seeded, seeded
+from torchkiln.models.zoos import describe_timm_model, timm_shape
 
+_TEXT_FORMAT_KEY = "text format"
+# The tasks that a sentence-transformers model's own files apply to.
+_SENTENCE_TASKS = (None, "sentence-similarity", "text-classification")
 # The hub's names for tasks, and the `AutoModel` classes that may serve each.
 _TASKS = {
     "audio-classification": ("ForAudioClassification",),
@@ -42,17 +46,20 @@ _TASKS = {
 }
 
 
-def _open_timm(repository: Repository) -> NamedModel:
-    timm = need("timm", f"Loading 'hf:{repository.name}'")
-    repository.file("model.safetensors")  # without it timm would fall back to a pickle
-    source = "local-dir" if repository.is_folder else "hf-hub"
-    return describe_timm_model(
-        f"hf:{repository.name}", timm.create_model(f"{source}:{repository.name}", pretrained=True)
-    )
+def _open_timm(repository: Repository, pretrained: bool) -> NamedModel:
+    name = f"hf:{repository.name}"
+    timm = need("timm", f"Loading '{name}'")
+    if pretrained:
+        repository.file("model.safetensors")  # without it timm would fall back to a pickle
+    source = f"{'local-dir' if repository.is_folder else 'hf-hub'}:{repository.name}"
+    module = pretrained_or_seeded(name, functools.partial(timm.create_model, source), timm_shape, pretrained)
+    # timm leaves such a head random.
+    if pretrained and module.num_classes not in (0, stored := module.pretrained_cfg.get("num_classes", 0)):
+        raise FileError(f"'{name}' has weights for {stored} classes, but its model_args ask for {module.num_classes}.")
+    return describe_timm_model(name, module)
 
 
-def _class_for(transformers: Any, repository: Repository, task: str | None) -> Any:
-    config = transformers.AutoConfig.from_pretrained(repository.name, trust_remote_code=False)
+def _class_for(transformers: Any, config: Any, repository: Repository, task: str | None) -> Any:
     if task is not None:
         choices = [getattr(transformers, f"AutoModel{suffix}") for suffix in _TASKS[task]]
         if (found := next((auto for auto in choices if type(config) in auto._model_mapping), None)) is None:
@@ -87,58 +94,93 @@ def _size_text(sizes: dict[int, Any], tensor: Any) -> str:
     return ", ".join(name_of(sizes.get(axis)) or str(size) for axis, size in enumerate(tensor.shape))
 
 
-def describe_transformer(name: str, model: Any, repository: str | None = None) -> NamedModel:
-    """Leaves the model as it is."""
-    from torchkiln.models import decoders, hub_inputs
+def _scoring(config: Any, sentences: SentenceConfig | None) -> Scoring:
+    """As a cross-encoder names it, or else as the library's pipelines choose."""
+    activation = (
+        (sentences and sentences.activation)
+        or getattr(config, "sentence_transformers", {}).get("activation_fn")
+        or getattr(config, "sbert_ce_default_activation_function", None)
+    )
+    if activation:
+        return "sigmoid" if activation.endswith(".Sigmoid") else "none"
+    if config.problem_type == "regression":
+        return "none"
+    return "sigmoid" if config.problem_type == "multi_label_classification" or config.num_labels == 1 else "softmax"
 
-    inputs = hub_inputs.inputs_of(model, repository)
+
+def describe_transformer(
+    name: str, model: Any, repository: Repository | None = None, sentences: SentenceConfig | None = None
+) -> NamedModel:
+    """Leaves the model as it is."""
+    from torchkiln.models import decoders, generation_config, hub_inputs
+
+    inputs = hub_inputs.inputs_of(model, repository, sentences)
     named = NamedModel(name, model, preprocess=inputs.preprocess, tokenizer=inputs.tokenizer)
     named.summary = f"{name} is a {type(model).__name__}"
+    named.metadata = generation_config.metadata_of(model) if model.can_generate() else {}
     if not inputs.tensors:
         return named
     named.example = inputs.example(model)
-    named.metadata = defaults.as_metadata(inputs.defaults)
+    named.metadata |= defaults.as_metadata(inputs.defaults)
+    if sentences is not None:
+        named.text_format = TextFormat(sentences.prompt, inputs.max_length, sentences.lower_case)
+        named.metadata |= {_TEXT_FORMAT_KEY: json.dumps(dataclasses.asdict(named.text_format))}
     taken = (f"{key}[{_size_text(inputs.sizes[key], tensor)}]" for key, tensor in inputs.tensors.items())
     named.summary += f" that takes {', '.join(taken)}"
     if type(model).__name__.endswith(("ForImageClassification", "ForSequenceClassification")):
         named.classes = [model.config.id2label[index] for index in range(model.config.num_labels)]
+        named.scoring = _scoring(model.config, sentences)
     named.labels = hub_inputs.labels_for(model, inputs)
     if model.can_generate():
         main = model.main_input_name
-        named.metadata |= decoders.settings_of(model).as_metadata()
         named.generation_methods = functools.partial(
             decoders.generation_methods, model, inputs.tensors[main], inputs.sizes[main]
         )
     return named
 
 
-def _open_transformer(transformers: Any, repository: Repository, task: str | None) -> NamedModel:
-    name = f"hf:{repository.name}"
-    pools = task in (None, "sentence-similarity") and repository.has("modules.json")
+def _lower_case(tokenizer: Any) -> None:
+    """In the normalizer, which leaves special tokens alone."""
+    normalizers, core = need("tokenizers.normalizers", "A tokenizer"), tokenizer.backend_tokenizer
+    core.normalizer = normalizers.Sequence([normalizers.Lowercase(), *filter(None, [core.normalizer])])
+
+
+def _open_transformer(
+    transformers: Any, repository: Repository, task: str | None, pretrained: bool, to_train: bool
+) -> NamedModel:
+    from torchkiln.models import checkpoints
+
+    config = transformers.AutoConfig.from_pretrained(repository.name, trust_remote_code=False)
+    sentences = sentence_config.read(repository) if task in _SENTENCE_TASKS and repository.has("modules.json") else None
+    if task == "text-classification" and sentences and sentences.steps:
+        sentences = None
     # A cross-encoder lists its transformer alone.
-    pools = pools and any(entry["type"].endswith("Pooling") for entry in repository.json("modules.json"))
+    pools = bool(sentences and sentences.steps)
     if task == "sentence-similarity" and not pools:
         raise UnsupportedError(
             f"'{repository.name}' has no modules.json that says how to pool. Try 'feature-extraction'."
         )
-    model, report = _class_for(transformers, repository, "sentence-similarity" if pools else task).from_pretrained(
-        repository.name, use_safetensors=True, dtype=torch.float32, output_loading_info=True, trust_remote_code=False
-    )
-    if missing := sorted(key for key in report["missing_keys"] if not (pools and key.startswith("pooler."))):
-        more = f" and {len(missing) - 3} more" if len(missing) > 3 else ""
-        log.warning("%s has no weights for %s%s, which are seeded instead.", name, ", ".join(missing[:3]), more)
+    kind = _class_for(transformers, config, repository, "sentence-similarity" if pools else task)
+    new_weights: list[str] = []
+    if pretrained:
+        model, new_weights = checkpoints.pretrained_model(kind, repository, to_train)
+    else:
+        model = checkpoints.seeded_model(kind, config, repository)
     if hasattr(model.config, "use_cache"):
         model.config.use_cache = False
-    named = describe_transformer(name, model.eval(), repository.name)
-    if pools:
+    named = describe_transformer(f"hf:{repository.name}", model.eval(), repository, sentences)
+    named.new_weights = new_weights
+    if named.text_format.lower_case and named.tokenizer is not None:
+        _lower_case(named.tokenizer)
+    if sentences and pools:
         from torchkiln.models.sentences import SentenceEmbedding
 
-        named.module = SentenceEmbedding(model, repository).eval()
+        named.module = SentenceEmbedding(model, named.tokenizer, repository, sentences, pretrained).eval()
         named.summary += f", followed by {', '.join(named.module.steps)}"
     return named
 
 
-def open_hub_model(name: str, task: str | None = None) -> NamedModel:
+def open_hub_model(name: str, task: str | None, pretrained: bool, to_train: bool) -> NamedModel:
     if task is not None and task not in _TASKS:
         raise InputError(f"There is no task '{task}'. The tasks are: {', '.join(_TASKS)}.")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
@@ -148,8 +190,8 @@ def open_hub_model(name: str, task: str | None = None) -> NamedModel:
         config = repository.json("config.json")
         with seeded(), _quiet(transformers):
             if "architecture" in config and "pretrained_cfg" in config and task in (None, "image-classification"):
-                return _open_timm(repository)
-            return _open_transformer(transformers, repository, task)
+                return _open_timm(repository, pretrained)
+            return _open_transformer(transformers, repository, task, pretrained, to_train)
     except Error:
         raise
     except Exception as error:  # the hub's client, its HTTP library and both model libraries each have their own

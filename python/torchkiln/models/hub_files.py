@@ -7,7 +7,6 @@ from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
-from torchkiln._stages import log
 from torchkiln.errors import FileError
 
 
@@ -31,6 +30,7 @@ class Repository:
         return path
 
     def has(self, name: str) -> bool:
+        """False only if the hub says so, now or in its cache."""
         if self.is_folder:
             return (Path(self.name) / name).is_file()
         hub = importlib.import_module("huggingface_hub")
@@ -39,7 +39,11 @@ class Repository:
         except hub.errors.LocalEntryNotFoundError as error:
             status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
             if status != HTTPStatus.NOT_FOUND and hub.try_to_load_from_cache(self.name, name) is None:
-                log.warning("The hub is out of reach, so '%s' is taken to have no %s.", self.name, name)
+                cause = f"answered {status}" if status else "is out of reach"
+                raise FileError(
+                    f"Cannot tell whether '{self.name}' has a {name}, which would change its results: the hub "
+                    f"{cause}. Try again, or give a folder as hf:./NAME."
+                ) from error
             return False
         except hub.errors.EntryNotFoundError:
             return False

@@ -1,8 +1,10 @@
 """What a `transformers` model takes, going by its tokenizer or processor, or else by its configuration."""
 
 import dataclasses
+import functools
 import inspect
-from collections.abc import Callable, Mapping
+import json
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,7 +16,10 @@ from torchkiln._stages import log
 from torchkiln.capture.dynamic import suggested_dim, suggested_hint
 from torchkiln.capture.tracing import positional_parameters
 from torchkiln.defaults import Default
+from torchkiln.errors import FileError, UnsupportedError
 from torchkiln.example import Method
+from torchkiln.models.hub_files import Repository
+from torchkiln.models.sentence_config import SentenceConfig
 from torchkiln.models.weights import example_image
 
 _SENTENCES = ["A kiln is an oven that turns soft clay into hard pottery.", "It gets very hot."]
@@ -22,6 +27,12 @@ _TEXT_LENGTH = 12
 _DECODER_LENGTH = 5
 _IMAGE_SIDE = 224
 _SAMPLING_RATE = 16_000
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+_FILES = {
+    "AutoTokenizer": ("tokenizer_config.json", "tokenizer.json", "special_tokens_map.json", "added_tokens.json"),
+    "AutoImageProcessor": _PROCESSOR_FILES,
+    "AutoFeatureExtractor": _PROCESSOR_FILES,
+}
 _FILLS = {"attention_mask": 1, "token_type_ids": 0, "pixel_mask": 1}
 
 
@@ -33,6 +44,8 @@ class Inputs:
     defaults: dict[str, Default] = dataclasses.field(default_factory=dict)
     preprocess: Callable[[Any], Any] | None = None
     tokenizer: Any = None
+    # The length that texts are cut to, for a model that cuts them.
+    max_length: int | None = None
 
     def add(self, name: str, tensor: Any, sizes: Mapping[int, Any]) -> None:
         self.tensors[name], self.sizes[name] = tensor, dict(sizes)
@@ -46,11 +59,18 @@ class Inputs:
         return Method(tuple(leading), rest, self.sizes)
 
 
-def _processor(kind: str, repository: str | None) -> Any:
+def _processor(kind: str, repository: Repository | None) -> Any:
+    if repository is None:
+        return None
+    # Fetched here, because transformers goes without a file that it cannot fetch.
+    present = list(filter(repository.has, _FILES[kind]))
     try:
-        return repository and getattr(transformers, kind).from_pretrained(repository, trust_remote_code=False)
+        return getattr(transformers, kind).from_pretrained(repository.name, trust_remote_code=False)
     except Exception as error:  # each kind of processor has its own way to be absent
-        log.info("hf:%s has no usable %s: %s", repository, kind, str(error).strip().partition("\n")[0])
+        reason = str(error).strip().partition("\n")[0]
+        if present and isinstance(error, OSError | json.JSONDecodeError):
+            raise FileError(f"Cannot load the {kind} of 'hf:{repository.name}': {reason}") from error
+        (log.warning if present else log.info)("hf:%s has no usable %s: %s", repository.name, kind, reason)
         return None
 
 
@@ -66,7 +86,9 @@ def made_up_tokens(config: Any, length: int, decoder: bool = False) -> torch.Ten
     return torch.randint(vocabulary // 2, vocabulary, (2, length), generator=torch.Generator().manual_seed(0))
 
 
-def _add_text(inputs: Inputs, module: Any, repository: str | None, batch: Any) -> None:
+def _add_text(
+    inputs: Inputs, module: Any, repository: Repository | None, batch: Any, sentences: SentenceConfig | None
+) -> None:
     tokenizer = _processor("AutoTokenizer", repository)
     encoded = dict(tokenizer(_SENTENCES[:1] * 2, return_tensors="pt")) if tokenizer is not None else {}
     limit = position_limit(module.config)
@@ -82,29 +104,46 @@ def _add_text(inputs: Inputs, module: Any, repository: str | None, batch: Any) -
         encoded = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
         if getattr(module.config, "type_vocab_size", 0) > 1:
             encoded["token_type_ids"] = torch.zeros_like(tokens)
+    if sentences is not None:
+        stated = sentences.max_length or getattr(inputs.tokenizer, "model_max_length", None)
+        limit = inputs.max_length = min(
+            filter(None, (stated if stated and stated < 2**31 else None, limit)), default=None
+        )
     length = suggested_dim("length", limit)
     for name, tensor in encoded.items():
-        inputs.add(name, tensor, {0: batch, 1: length})
+        inputs.add(name, tensor[:, : limit and limit - 1].contiguous(), {0: batch, 1: length})
         if name in _FILLS:
             inputs.defaults[name] = Default(_FILLS[name], "input_ids", (0, 1))
 
 
-def _add_image(inputs: Inputs, module: Any, repository: str | None, batch: Any, count: int) -> None:
+def _pixels(processor: Any, parameters: Collection[str], image: Any) -> Any:
+    prepared = processor(images=image, return_tensors="pt")
+    for name in prepared.keys() & set(parameters) - {"pixel_values"}:
+        if name != "pixel_mask" or not prepared[name].all():
+            raise UnsupportedError(
+                f"The model's processor also makes its '{name}' from an image. Run the processor yourself, "
+                "and give its results in a .npz file."
+            )
+    return prepared["pixel_values"][0]
+
+
+def _add_image(inputs: Inputs, module: Any, repository: Repository | None, batch: Any, count: int) -> None:
     config = getattr(module.config, "vision_config", None) or getattr(module.config, "encoder", module.config)
     side = getattr(config, "image_size", None) or _IMAGE_SIDE
     shape = (getattr(config, "num_channels", 3), *([side] * 2 if isinstance(side, int) else side))
-    has_mask = "pixel_mask" in inspect.signature(module.forward).parameters
+    parameters = inspect.signature(module.forward).parameters
     if (processor := _processor("AutoImageProcessor", repository)) is not None:
-        inputs.preprocess = lambda image: processor(images=image, return_tensors="pt")["pixel_values"][0]
-        shape = tuple(inputs.preprocess(need("PIL.Image", "An image model").new("RGB", (640, 480))).shape)
+        inputs.preprocess = functools.partial(_pixels, processor, parameters)
+        blank = need("PIL.Image", "An image model").new("RGB", (640, 480))
+        shape = tuple(processor(images=blank, return_tensors="pt")["pixel_values"].shape[1:])
     plane = [suggested_hint("height"), suggested_hint("width")]
     inputs.add("pixel_values", example_image(shape, count), {0: batch, **dict(enumerate(plane, len(shape) - 1))})
-    if has_mask:
+    if "pixel_mask" in parameters:
         inputs.add("pixel_mask", torch.ones(count, *shape[-2:], dtype=torch.int64), dict(enumerate([batch, *plane])))
         inputs.defaults["pixel_mask"] = Default(1, "pixel_values", (0, 2, 3))
 
 
-def _add_sound(inputs: Inputs, module: Any, repository: str | None, batch: Any) -> None:
+def _add_sound(inputs: Inputs, module: Any, repository: Repository | None, batch: Any) -> None:
     name, config = module.main_input_name, module.config
     extractor = _processor("AutoFeatureExtractor", repository)
     rate = getattr(extractor, "sampling_rate", _SAMPLING_RATE)
@@ -126,7 +165,7 @@ def _add_sound(inputs: Inputs, module: Any, repository: str | None, batch: Any) 
         inputs.defaults["attention_mask"] = Default(1, name, (0, time))
 
 
-def inputs_of(module: Any, repository: str | None) -> Inputs:
+def inputs_of(module: Any, repository: Repository | None, sentences: SentenceConfig | None = None) -> Inputs:
     """Empty for a kind of input that Kiln does not know."""
     parameters = inspect.signature(module.forward).parameters
     has_decoder = "decoder_input_ids" in parameters and (module.can_generate() or module.base_model is module)
@@ -134,7 +173,7 @@ def inputs_of(module: Any, repository: str | None) -> Inputs:
     has_two_towers = hasattr(module, "get_text_features") and "pixel_values" in parameters
     inputs, batch = Inputs(), suggested_dim("batch")
     if module.main_input_name == "input_ids" or has_two_towers:
-        _add_text(inputs, module, repository, batch)
+        _add_text(inputs, module, repository, batch, sentences)
     if has_two_towers:
         _add_image(inputs, module, repository, suggested_dim("images"), 2)
     elif module.main_input_name == "pixel_values":
@@ -162,6 +201,6 @@ def labels_for(module: Any, inputs: Inputs) -> tuple[Any, str] | None:
         return torch.zeros(shape, dtype=torch.int64), like
     if not kind.endswith("Classification"):
         return None
-    if config.problem_type == "multi_label_classification":
+    if config.problem_type in ("multi_label_classification", "regression") and config.num_labels > 1:
         return None
     return torch.zeros(shape[:1], dtype=torch.int64 if config.num_labels > 1 else torch.float32), like

@@ -1,11 +1,26 @@
 """What opening a model by name gives."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from torchkiln.errors import InputError
 from torchkiln.example import Method
+
+# The metadata that marks a program whose weights are not the model's.
+SEEDED = {"weights": "seeded random, not pretrained"}
+
+# How a classifier's results become the scores that people read.
+Scoring = Literal["softmax", "sigmoid", "none"]
+
+
+@dataclass(frozen=True)
+class TextFormat:
+    """What a model does to a text besides tokenizing it."""
+
+    prompt: str = ""
+    max_length: int | None = None
+    lower_case: bool = False
 
 
 @dataclass
@@ -16,14 +31,24 @@ class NamedModel:
     # For an image model: from a Pillow image to one input without its batch axis, and the names of its classes.
     preprocess: Callable[[Any], Any] | None = None
     classes: Sequence[str] | None = None
+    scoring: Scoring = "softmax"
     tokenizer: Any = None
+    text_format: TextFormat = TextFormat()
+    # The weights of a head that the checkpoint lacks, in a model opened for training.
+    new_weights: Sequence[str] = ()
     # What Kiln chose on the user's behalf.
     summary: str = ""
-    metadata: Mapping[str, str] = field(default_factory=dict)
+    metadata: dict[str, str] = field(default_factory=dict)
     # For a model that gives its own loss: example `labels`, and the input whose leading sizes they share.
     labels: tuple[Any, str] | None = None
     # For a language model: from the cache's length to the methods that `generate` uses.
     generation_methods: Callable[[int | None], dict[str, Method]] | None = None
+
+    def tokenize(self, texts: Sequence[str]) -> Any:
+        """A padded batch, as lists."""
+        form = self.text_format
+        cut = {"truncation": True, "max_length": form.max_length} if form.max_length else {}
+        return self.tokenizer([form.prompt + text for text in texts], padding=len(texts) > 1, **cut)
 
     def require_example(self) -> Method:
         if self.example is None:

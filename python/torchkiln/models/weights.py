@@ -1,4 +1,4 @@
-"""Seeded weights for a model whose pretrained ones are out of reach."""
+"""A model's pretrained weights, or seeded random ones for a caller who asks."""
 
 import contextlib
 import socket
@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from torchkiln._stages import log
+from torchkiln.errors import FileError
 
 _FETCH_TIMEOUT_SECONDS = 15
 
@@ -52,20 +52,20 @@ def _fetched(name: str, create: Callable[[bool], Any]) -> Any:
             return create(True).eval()
     except Exception as error:  # each zoo and HTTP library has its own errors
         reason = (str(error).strip() or type(error).__name__).splitlines()[0][:120]
-        log.warning(
-            "%s has seeded random weights, because its pretrained ones could not be fetched (%s).", name, reason
-        )
+        raise FileError(
+            f"Cannot fetch the pretrained weights of '{name}' ({reason}). For random ones, give --seeded, "
+            "or in Python build the module yourself."
+        ) from error
     finally:
         socket.setdefaulttimeout(timeout)
-    return None
 
 
 def pretrained_or_seeded(
     name: str, create: Callable[[bool], Any], image_shape: Callable[[Any], tuple[int, ...]], pretrained: bool = True
 ) -> Any:
     """`create(pretrained)` builds the model."""
-    if pretrained and (module := _fetched(name, create)) is not None:
-        return module
+    if pretrained:
+        return _fetched(name, create)
     with seeded():
         module = create(False)
         return enliven(module, example_image(image_shape(module), batch=4))

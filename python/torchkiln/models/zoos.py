@@ -37,7 +37,7 @@ def open_torchvision(name: str, pretrained: bool = True) -> NamedModel:
     )
 
 
-def _timm_shape(module: Any) -> tuple[int, ...]:
+def timm_shape(module: Any) -> tuple[int, ...]:
     return tuple(module.pretrained_cfg.get("input_size", (3, 224, 224)))
 
 
@@ -48,13 +48,13 @@ def describe_timm_model(name: str, module: Any) -> NamedModel:
         info = data.ImageNetInfo(subset)
         classes = [info.index_to_description(index).partition(",")[0] for index in range(info.num_classes())]
     preprocess = data.create_transform(**data.resolve_model_data_config(module))
-    return NamedModel(name, module.eval(), Method((example_image(_timm_shape(module)),)), preprocess, classes)
+    return NamedModel(name, module.eval(), Method((example_image(timm_shape(module)),)), preprocess, classes)
 
 
 def open_timm(name: str, pretrained: bool = True) -> NamedModel:
     timm = need("timm", f"Loading 'timm:{name}'")
     _require_known("timm", name, timm.list_pretrained() if "." in name else timm.list_models())
     module = pretrained_or_seeded(
-        f"timm:{name}", lambda fetches: timm.create_model(name, pretrained=fetches), _timm_shape, pretrained
+        f"timm:{name}", lambda fetches: timm.create_model(name, pretrained=fetches), timm_shape, pretrained
     )
     return describe_timm_model(f"timm:{name}", module)

@@ -121,7 +121,9 @@ def compile_training(
 
         by_name = isinstance(model, str)
         if by_name:
-            model, example = models.open_for_training(model, example, with_labels=loss is not None)
+            model, example, own = models.open_for_training(model, example, with_labels=loss is not None)
+            options.metadata = own | options.metadata
+        options.metadata = models.metadata_of(model) | options.metadata
         if not isinstance(model, torch.nn.Module | torch.export.ExportedProgram):
             raise InputError(
                 "The model must be an nn.Module, an ExportedProgram, a file or a model's name, "
