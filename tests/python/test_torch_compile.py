@@ -137,7 +137,7 @@ def test_one_program_serves_every_size(programs):
         return y[: y.shape[0] // 2] * count + y.shape[0]
 
     run = compiled(function, dynamic=True, strict=True)
-    for rows, length, count in ((3, 10, 7), (4, 17, 2), (9, 6, 5)):
+    for rows, length, count in ((3, 11, 7), (4, 17, 2), (9, 7, 5)):
         x = torch.randn(rows, length)
         assert_same(run(x, count), function(x, count))
     assert len(programs) == 1
