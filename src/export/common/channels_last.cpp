@@ -8,6 +8,10 @@ namespace kiln::exporting {
 namespace {
 
 bool is_loose_permutation(Value x) { return x.op() == Op::Permute && !is_as_is(x.node()) && !is_constant_view(x); }
+bool is_fixed_permutation(Value x) { return x.op() == Op::Permute && is_as_is(x.node()); }
+bool is_image_layer(Op op) {
+  return op == Op::Conv || op == Op::ConvTranspose || op == Op::MaxPool || op == Op::AvgPool || op == Op::Resize;
+}
 const Sizes& order_of(Value permutation) { return permutation.attributes().integers("order"); }
 
 template <class List>
@@ -122,8 +126,7 @@ bool is_linear_result(Value x) {
 
 std::optional<Value> sink(const Rewriting& at, int64_t max_reordered) {
   const Op op = at.node.op;
-  if (op == Op::Conv || op == Op::ConvTranspose || op == Op::MaxPool || op == Op::AvgPool || op == Op::Resize)
-    return in_channels_last(at);
+  if (is_image_layer(op)) return in_channels_last(at);
   if (op == Op::Permute) return moved(at.operands[0], at.node.attributes.integers("order"));
   if (op == Op::MatMul && is_less(max_reordered, product(at.operands[1].shape())) == 0)
     return product_under(at.operands[0], at.operands[1]);
@@ -150,7 +153,12 @@ Graph sink_permutations(const Graph& graph, int64_t max_reordered) {
 }
 
 std::optional<Value> channels_last_layer(Value x) {
-  return x.op() == Op::Permute && is_as_is(x.node()) ? std::optional(x.operand(0)) : std::nullopt;
+  return is_fixed_permutation(x) ? std::optional(x.operand(0)) : std::nullopt;
+}
+
+bool is_inside_layer(Value x) {
+  if (is_image_layer(x.op())) return is_fixed_permutation(x.operand(0));
+  return is_fixed_permutation(x) && !is_image_layer(x.operand(0).op());
 }
 
 bool is_only_reshape(Value permutation) {

@@ -14,6 +14,8 @@ Graph sink_permutations(const Graph& graph, int64_t max_reordered = 1 << 20);
 /// channels-last data, so a target writes neither permutation.
 std::optional<Value> channels_last_layer(Value x);
 inline Value channels_last_data(Value layer) { return layer.operand(0).operand(0); }
+/// Whether `x` is such a layer or the permutation before it, neither of which can be written on its own.
+bool is_inside_layer(Value x);
 
 /// Whether a permutation moves only axes of size one.
 bool is_only_reshape(Value permutation);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "export/common/channels_last.h"
 #include "export/common/sizes.h"
 
 namespace kiln::exporting {
@@ -65,7 +66,8 @@ void Emitter::emit_shared_nodes(std::span<const Slot> inputs) {
     const Node& node = scope.graph[id];
     for (const NodeId operand : node.operands) depths[id] = std::max(depths[id], depths[operand] + 1);
     const bool is_shared = scope.uses[id] > 1 && info(node.op).kind != OpKind::View && !node.operands.empty();
-    if (!is_shared && !must_run(node) && depths[id] < kMaxDepth) continue;
+    const bool is_deep = depths[id] >= kMaxDepth && !is_inside_layer({scope.graph, id});
+    if (!is_shared && !must_run(node) && !is_deep) continue;
     slot({scope.graph, id});
     depths[id] = 0;
   }
