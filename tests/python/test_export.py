@@ -7,11 +7,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torchkiln
-from helpers import assert_same
+from helpers import Function, assert_same
 from torch import nn
 from torchkiln.cli import main
 from torchkiln.example import Method
-from torchkiln.exporting import checking, native
+from torchkiln.exporting import checking, native, onnx_runner
 from torchkiln.exporting.source import Source
 
 SOURCE = """
@@ -117,3 +117,58 @@ def test_one_failure_does_not_stop_the_other_models(tmp_path, capsys):
     printed = capsys.readouterr()
     assert "FAILED" in printed.out and "matches PyTorch" in printed.out and "no class 'Missing'" in printed.err
     assert sorted(path.name for path in (tmp_path / "out").rglob("*")) == ["Good", "inf.kiln", "inf_graph.txt"]
+
+
+def test_the_check_tries_other_integers(tmp_path, monkeypatch):
+    model, ids = nn.Embedding(9, 2), torch.tensor([1, 8, 8, 3])
+    torchkiln.export(model, (ids,), tmp_path / "m.kiln", check=True)
+    right = native.EngineRunner.run
+    monkeypatch.setattr(native.EngineRunner, "run", lambda runner, name, _: right(runner, name, [ids.numpy()]))
+    with pytest.raises(torchkiln.BackendError, match="with new random inputs"):
+        torchkiln.export(model, (ids,), tmp_path / "m.kiln", check=True)
+
+
+def test_the_check_keeps_to_integers_that_the_model_takes(tmp_path):
+    model, args = Function(lambda x, ids: x[ids - 1000]), (torch.randn(3), torch.tensor([1000, 1001, 1002, 1002]))
+    assert_same(torchkiln.export(model, args, tmp_path / "m.kiln", check=True).load()(*args), model(*args))
+
+
+@pytest.mark.parametrize("optimizes", [False, True])
+def test_a_relu_excuses_no_wrong_gradient(optimizes, tmp_path, monkeypatch):
+    model, args = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 3)), (torch.randn(6, 4), torch.arange(6) % 3)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1) if optimizes else None
+    options = {"train": True, "loss": F.cross_entropy, "optimizer": optimizer, "check": True}
+    torchkiln.export(model, args, tmp_path / "m.onnx", **options)
+    right = checking._InRuntime.__call__
+
+    def one_percent_off(*call):
+        outcome = right(*call)
+        return checking.Outcome(outcome.tensors, {name: 1.01 * value for name, value in outcome.changes.items()})
+
+    monkeypatch.setattr(checking._InRuntime, "__call__", one_percent_off)
+    with pytest.raises(torchkiln.BackendError, match="the update" if optimizes else "the gradient"):
+        torchkiln.export(model, args, tmp_path / "m.onnx", **options)
+
+
+def test_the_check_allows_a_relu_that_rounding_flips(tmp_path, monkeypatch):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.ones(2000))
+
+        def forward(self, x):
+            return (self.weight * x - 1).relu().sum()
+
+    x = torch.tensor([1.0] + [2.0] * 1999)
+    right = onnx_runner.OnnxRunner.run
+    monkeypatch.setattr(onnx_runner.OnnxRunner, "run", lambda file, name, xs: right(file, name, [xs[0] * 1.0000002]))
+    assert torchkiln.export(Model(), (x,), tmp_path / "m.onnx", train=True, check=True).path.exists()
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm.*is deprecated")
+@pytest.mark.parametrize("options", [{}, {"train": True, "loss": F.mse_loss}])
+def test_the_check_takes_weight_norm(options, tmp_path):
+    model, x = nn.utils.weight_norm(nn.Linear(4, 4)), torch.randn(2, 4)
+    args = (x, torch.randn(2, 4)) if options else (x,)
+    got = torchkiln.export(model, args, tmp_path / "m.onnx", check=True, **options).load()(*args)
+    assert_same(got[1] if options else got, model(x))

@@ -1,5 +1,6 @@
 """`--check`: compares a program with PyTorch over several calls, and at the bounds of its dynamic sizes."""
 
+import contextlib
 import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -11,7 +12,7 @@ from torchkiln import _arrays
 from torchkiln._arrays import Array
 from torchkiln.cli import inputs, terminal
 from torchkiln.cli.subject import Subject
-from torchkiln.errors import Error
+from torchkiln.errors import Error, InputError
 from torchkiln.precision import BFLOAT16_RTOL, INT8_RTOL
 from torchkiln.program import CompiledMethod
 from torchkiln.specs import Dim
@@ -24,6 +25,7 @@ _REDUCED_TOLERANCES = {"bf16": BFLOAT16_RTOL, "int8": INT8_RTOL}
 # An upper bound past this many elements of inputs and results is approached rather than reached.
 _MAX_ELEMENTS = 2**24
 _SEARCH_STEPS = 64
+_DRAWS = 4
 
 
 def as_numpy(value: Any) -> Array:
@@ -100,17 +102,38 @@ def _sizes_at_bounds(method: CompiledMethod) -> Iterator[list[int]]:
                 yield found
 
 
+def _new_inputs(method: CompiledMethod, first: list[Array], generator: np.random.Generator) -> tuple[str, list[Array]]:
+    """Only the method can say which whole numbers it takes, so it is tried on them."""
+    whole = [index for index, array in enumerate(first) if array.dtype.kind != "f" and array.size]
+    for _ in range(_DRAWS):
+        arrays = [inputs.varied(array, generator) for array in first]
+        if not whole:
+            return "new random inputs", arrays
+        if all(np.array_equal(arrays[index], first[index]) for index in whole):
+            continue
+        with contextlib.suppress(InputError):
+            call_with(method, method, arrays, in_torch=False)()
+            return "new random inputs", arrays
+    kept = [first[index] if index in whole else array for index, array in enumerate(arrays)]
+    return "new floats and the same integers", kept
+
+
 def calls_for(method: CompiledMethod, first: list[Array], count: int) -> Iterator[tuple[str, list[Array]]]:
+    """It may call `method`, and so change its state."""
     generator = np.random.default_rng(1)
     yield "the inputs above", first
     for _ in range(count - 1):
-        yield (
-            "new random inputs",
-            [inputs.made_up(a.dtype.name, a.shape, generator) if a.dtype.kind == "f" else a for a in first],
-        )
+        yield _new_inputs(method, first, generator)
     for sizes in _sizes_at_bounds(method) if method.signature.sizes else ():
         label = ", ".join(f"{dim.name} = {size}" for dim, size in zip(method.signature.sizes, sizes, strict=True))
         yield label, inputs.made_up_inputs(method, sizes, generator)
+
+
+def copy_of(module: Any, *others: Any) -> Any:
+    """Deep copies of all. `weight_norm` and pruning leave computed tensors on a module, which `deepcopy` refuses."""
+    held = (value for part in module.modules() for value in vars(part).values())
+    computed = {id(value): value.detach().clone() for value in held if getattr(value, "grad_fn", None) is not None}
+    return copy.deepcopy((module, *others), computed)
 
 
 def eager_method(subject: Subject, name: str) -> Callable[..., Any]:
@@ -118,7 +141,7 @@ def eager_method(subject: Subject, name: str) -> Callable[..., Any]:
     import torch
 
     assert subject.named is not None
-    module = copy.deepcopy(subject.named.module)
+    (module,) = copy_of(subject.named.module)
     function: Callable[..., Any] = torch.no_grad()(module if name == "forward" else getattr(module, name))
     return function
 
@@ -141,7 +164,7 @@ def check(subject: Subject, name: str, first: list[Array]) -> None:
     oracle = eager_method(subject, name) if in_torch else subject.program.clone().method(name).run_reference
     precision = subject.program.precision
     tolerance = max(tolerance_of(method), _REDUCED_TOLERANCES.get(precision, 0))
-    calls = list(calls_for(method, first, 3 if in_torch else 2))
+    calls = list(calls_for(subject.program.clone().method(name), first, 3 if in_torch else 2))
     worst, labels = 0.0, []
     # Made-up inputs may lie outside the ranges that int8 was calibrated for.
     for label, arrays in calls[:1] if precision == "int8" else calls:

@@ -11,7 +11,7 @@ from typing import Any
 
 from torchkiln import models
 from torchkiln._extras import need
-from torchkiln.cli import subject, terminal
+from torchkiln.cli import check, subject, terminal
 from torchkiln.cli.shapes import parse_shape
 from torchkiln.errors import Error, FileError, InputError
 from torchkiln.example import Method
@@ -88,7 +88,7 @@ def _gives_scores(module: Any, example: Method) -> bool:
     args, kwargs = copy.deepcopy(example_call(example))
     try:
         with torch.no_grad():
-            scores = scores_of(copy.deepcopy(module)(*args, **kwargs))
+            scores = scores_of(check.copy_of(module)[0](*args, **kwargs))
     except Exception as error:  # whatever the user's model raises
         raise explain("forward", error) from error
     return isinstance(scores, torch.Tensor) and scores.dim() == 2 and scores.shape[1] > 1

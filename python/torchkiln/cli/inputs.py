@@ -94,6 +94,18 @@ def made_up(dtype: str, shape: Sequence[int], generator: np.random.Generator) ->
     return np.asarray(generator.integers(0, 2, tuple(shape))).astype(dtype)
 
 
+def varied(example: Array, generator: np.random.Generator) -> Array:
+    """Other values. Whole numbers stay within the example's range, widened to 0 and 1, and distinct if they were."""
+    if example.dtype.kind == "f" or example.dtype == bool or not example.size:
+        return made_up(example.dtype.name, example.shape, generator)
+    low, high = min(int(example.min()), 0), max(int(example.max()), 1)
+    if np.unique(example).size == example.size and high - low < 2**62:
+        drawn = low + generator.choice(high - low + 1, example.size, replace=False)
+    else:
+        drawn = generator.integers(low, high, example.size, endpoint=True)
+    return drawn.astype(example.dtype).reshape(example.shape)
+
+
 def typical_size(dim: Dim, axis: int) -> int:
     wanted = 2 if axis == 0 else 32
     return max(dim.min, wanted if dim.max is None else min(wanted, dim.max))

@@ -1,8 +1,8 @@
 """`check=True`: runs a written file in its own runtime, against PyTorch."""
 
-import copy
 import functools
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,6 +24,13 @@ _GRADIENT_TOLERANCE = 1e-3
 # Rounding can flip the choice that one of these makes, which moves some gradients by a percent or two.
 _CHOOSING = {"clamp", "maximum", "minimum", "max", "min", "max_pool", "where"}
 _CHOOSING_TOLERANCE = 5e-2
+# How far it did is measured: the judge runs again with every number moved by this share, some ten times a layer's
+# rounding, both ways. A file may differ by a few times what the judge then does.
+_NUDGE = 1e-5
+_NUDGES = ((0, 1), (0, -1), (1, 1), (1, -1))  # seed and direction
+_SPREAD_FACTOR = 3
+
+_Calls = Sequence[tuple[CompiledMethod, str, list[Array]]]
 
 
 @dataclass
@@ -36,6 +43,19 @@ class Outcome:
 
 def _differences(after: Mapping[str, Array], before: Mapping[str, Array]) -> dict[str, Array]:
     return {name: _arrays.to_numpy(after[name]) - _arrays.to_numpy(value) for name, value in before.items()}
+
+
+class _Nudge:
+    def __init__(self, seed: int, direction: int) -> None:
+        self._generator = np.random.default_rng(seed)
+        self._direction = direction
+
+    def __call__(self, array: Array) -> Array:
+        if array.dtype.kind != "f":
+            return array
+        share = self._direction * max(_NUDGE, float(np.finfo(array.dtype).eps))
+        signs = self._generator.integers(0, 2, array.shape, np.int8) * 2 - 1
+        return np.asarray(array * (1 + share * signs.astype(array.dtype)), array.dtype)
 
 
 class _InRuntime:
@@ -66,13 +86,16 @@ class _InRuntime:
 class _InPyTorch:
     """On copies of the model, the loss and the optimiser."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, nudge: _Nudge | None) -> None:
         import torch
 
         model, training = source.original, source.training
         if isinstance(model, torch.export.ExportedProgram):
             model = model.module()
-        model, training = copy.deepcopy((model, training))
+        model, training = check.copy_of(model, training)
+        if nudge:
+            for parameter in model.parameters():
+                parameter.data.copy_(torch.from_numpy(nudge(check.as_numpy(parameter))))
         self._training = training
         self._model = source.step_of(model, training.loss) if training and training.loss else model
         self._parameters = dict(model.named_parameters(remove_duplicate=False)) if training else {}
@@ -133,54 +156,89 @@ def _first_inputs(source: Source, method: CompiledMethod) -> list[Array]:
     return [check.as_numpy(tensor) for tensor in tensors]
 
 
-def _judge(source: Source, program: Program, path_suffix: str, updates: bool) -> tuple[str, Any]:
-    model = source.original
+def _why_not_pytorch(source: Source, program: Program, path_suffix: str) -> str | None:
+    """The reason that Kiln's engine must be the judge, if there is one."""
     if any("random" in method.signature.operators for method in program.methods.values()):
         if not targets.target_for(path_suffix).DRAWS_AS_KILN:
             raise Error(f"A {path_suffix} file that draws random numbers cannot be checked. Turn dropout off.")
-        reason = "which draws the same random numbers"
-    elif isinstance(model, Program | Mapping) or models.is_file(model):
-        reason = "as there is no PyTorch module"
-    elif source.training and source.training.loss and not source.is_module:
-        reason = "as the loss was added after capture"
-    else:
-        return "PyTorch", None
-    return f"Kiln's engine ({reason})", _InRuntime(EngineRunner(program._core), program._core.methods(), updates)
+        return "which draws the same random numbers"
+    if isinstance(source.original, Program | Mapping) or models.is_file(source.original):
+        return "as there is no PyTorch module"
+    if source.training and source.training.loss and not source.is_module:
+        return "as the loss was added after capture"
+    return None
+
+
+def _errors(got: Outcome, expected: Outcome, changes: str | None) -> dict[str, float]:
+    errors = {"result": check.largest_error(got.tensors, expected.tensors)}
+    return errors | ({changes: _change_error(got.changes, expected.changes)} if changes else {})
+
+
+def _spreads(new_judge: Callable[[_Nudge | None], Any], calls: _Calls, changes: str | None) -> list[dict[str, float]]:
+    """For each call, how far the judge's own answers move when it is nudged."""
+    spreads: list[dict[str, float]] = [{} for _ in calls]
+    for nudge in itertools.starmap(_Nudge, _NUDGES):
+        judge, twin = new_judge(None), new_judge(nudge)
+        for (method, _, arrays), spread in zip(calls, spreads, strict=True):
+            errors = _errors(twin(method, list(map(nudge, arrays))), judge(method, arrays), changes)
+            spread |= {what: max(error, spread.get(what, 0)) for what, error in errors.items()}
+    return spreads
+
+
+def _bounds(method: CompiledMethod, what: str, has_stepped: bool) -> tuple[float, float]:
+    """The tolerance, and the most that the judge's own spread can raise it to."""
+    exact = check.tolerance_of(method)
+    # Adam turns noise into whole steps, so the weights, and then the results, drift apart.
+    if what == "result":
+        return exact, _CHOOSING_TOLERANCE if has_stepped else exact
+    tight = max(exact, _GRADIENT_TOLERANCE)
+    may_flip = what == "update" or _CHOOSING & set(method.signature.operators)
+    return tight, _CHOOSING_TOLERANCE if may_flip else tight
 
 
 def check_file(source: Source, written: ExportedFile, **runner_options: Any) -> str:
     """Says what matched, or raises BackendError."""
-    program = Program(source.model.to_program(_options.run_options(None, False)))
+    run_options = _options.run_options(None, False)
+    program = Program(source.model.to_program(run_options))
     has_optimizer = source.training is not None and source.training.optimizer is not None
     is_checkpoint = source.training is not None and written.path.suffix.lower() == ".kiln"
-    judge_name, judge = _judge(source, program, written.path.suffix, has_optimizer)
-    judge = judge or _InPyTorch(source)
-    worst, count = 0.0, 0
-    ours = _InRuntime(written.load(**runner_options).runner, written.methods, has_optimizer)
-    for method in program.methods.values():
-        calls = list(check.calls_for(method, _first_inputs(source, method), 2 if source.training else 3))
-        for label, arrays in calls[:1] if is_checkpoint and not has_optimizer else calls:
-            got = ours(method, arrays)
-            try:
-                expected = judge(method, arrays)
-            except (RuntimeError, ValueError, IndexError, AssertionError) as failure:
-                raise Error(f"With {label}, the file gives a result but PyTorch fails: {failure}") from failure
-            loose = _CHOOSING_TOLERANCE if _CHOOSING & set(method.signature.operators) else _GRADIENT_TOLERANCE
-            exact = check.tolerance_of(method)
-            loose = max(loose, exact)
-            errors = [("result", check.largest_error(got.tensors, expected.tensors), exact)]
-            if has_optimizer:
-                # Adam turns noise into whole steps, so the weights, and then the results, drift apart.
-                errors = [("result", errors[0][1], _CHOOSING_TOLERANCE if count else exact)]
-                errors.append(("update", _change_error(got.changes, expected.changes), _CHOOSING_TOLERANCE))
-            elif source.training and not is_checkpoint:
-                errors.append(("gradient", _change_error(got.changes, expected.changes), loose))
-            for what, error, tolerance in errors:
-                if not error <= tolerance:
-                    raise BackendError(
-                        f"'{written.path}' is wrong: with {label}, the {what} of {method.name}() differs from "
-                        f"{judge_name} by {error:.2g} of its size, past {tolerance:g}."
-                    )
-                worst = max(worst, error)
-            count += 1
-    return f"matches {judge_name} on {count} calls; largest error {worst:.1e}"
+    changes = "update" if has_optimizer else "gradient" if source.training and not is_checkpoint else None
+    reason = _why_not_pytorch(source, program, written.path.suffix)
+    judge_name = f"Kiln's engine ({reason})" if reason else "PyTorch"
+
+    def new_judge(nudge: _Nudge | None) -> Any:
+        if not reason:
+            return _InPyTorch(source, nudge)
+        engine = source.model.to_program(run_options)
+        return _InRuntime(EngineRunner(engine), engine.methods(), has_optimizer)
+
+    count = 1 if is_checkpoint and not has_optimizer else None
+    calls = [
+        (method, label, arrays)
+        for method in program.methods.values()
+        for label, arrays in itertools.islice(
+            check.calls_for(method, _first_inputs(source, method), 2 if source.training else 3), count
+        )
+    ]
+    spreads = functools.cache(lambda: _spreads(new_judge, calls, changes))
+    ours, judge = _InRuntime(written.load(**runner_options).runner, written.methods, has_optimizer), new_judge(None)
+    worst = 0.0
+    for index, (method, label, arrays) in enumerate(calls):
+        got = ours(method, arrays)
+        try:
+            expected = judge(method, arrays)
+        except (RuntimeError, ValueError, IndexError, AssertionError) as failure:
+            raise Error(f"With {label}, the file gives a result but PyTorch fails: {failure}") from failure
+        # The engine's weights cannot be nudged, so with integer inputs alone its spread is unknown.
+        has_spread = not reason or any(array.dtype.kind == "f" for array in arrays)
+        for what, error in _errors(got, expected, changes).items():
+            tolerance, most = _bounds(method, what, has_optimizer and index > 0)
+            if tolerance < error <= most:
+                tolerance = max(tolerance, _SPREAD_FACTOR * spreads()[index][what]) if has_spread else most
+            if not error <= tolerance:
+                raise BackendError(
+                    f"'{written.path}' is wrong: with {label}, the {what} of {method.name}() differs from "
+                    f"{judge_name} by {error:.2g} of its size, past {tolerance:.2g}."
+                )
+            worst = max(worst, error)
+    return f"matches {judge_name} on {len(calls)} calls; largest error {worst:.1e}"
