@@ -9,8 +9,9 @@ struct OnnxOptions {
   int opset = 20;
   /// Puts the weights in "<path>.data", as happens anyway past 2 GB.
   bool external_data = false;
-  /// Whether each state input has its initial value as a default. Some runtimes take such an input for a constant.
-  bool state_defaults = true;
+  /// Gives each state input its initial value as a default, which OpenVINO takes for a constant. Otherwise the caller
+  /// feeds the state, starting from `Model::state`.
+  bool state_defaults = false;
 };
 
 /// ONNX holds one graph a file, so the first method goes to `path` and each other to "<stem>.<method>.onnx".

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 import torchkiln
 import torchvision
 from executorch.extension import training
+from executorch.extension.pybindings import portable_lib
 from helpers import Function, assert_same, run_without_pytorch
 from torch import nn
 from torch.export import Dim
@@ -68,17 +69,15 @@ def test_dynamic_rows_in_the_callers_memory(examples):
         method.execute((torch.randn(4, 4),))
 
 
-@pytest.mark.parametrize(
-    ("function", "delegate"), [(lambda x: (x @ x).softmax(1), "xnnpack"), (lambda x: x.amax(1), None)]
-)
-def test_an_empty_batch_never_reaches_a_kernel_that_cannot_take_it(function, delegate, tmp_path):
+def test_an_empty_batch_never_reaches_a_kernel_that_cannot_take_it(tmp_path):
+    model = Function(lambda x: ((x @ x).softmax(1), x.amax(1), x[:, 0].T @ x[:, 1]))
     x, shapes = torch.randn(3, 2, 2), (({0: Dim("batch", max=4)},),)
-    run = torchkiln.export(
-        Function(function), (x,), tmp_path / "m.pte", dynamic_shapes=shapes, delegate=delegate
-    ).load()
+    run = torchkiln.export(model, (x,), tmp_path / "m.pte", dynamic_shapes=shapes).load()
     with pytest.raises(torchkiln.BackendError, match="index_select"):
         run(x[:0])
-    assert_same(run(x), function(x))
+    assert_same(run(x), model(x))
+    run = torchkiln.export(model, (x,), tmp_path / "portable.pte", dynamic_shapes=shapes, delegate=None).load()
+    assert_same([run(x[:0]), run(x)], [model(x[:0]), model(x)])
 
 
 def test_another_value_for_a_scalar_argument_is_refused(examples):
@@ -171,6 +170,14 @@ def test_state_starts_from_its_value_and_carries_over(methods, tmp_path):
         assert_same(stock.load_method(method).execute((x[1],)), expected)
         assert_same(program.methods[method](x[2]), expected)
         assert_same(x[1:], x[:1] * 2)
+
+
+def test_shared_state_fails_where_each_method_has_its_own_arena(tmp_path):
+    x = torch.ones(2)
+    path = torchkiln.export(Counter(), (x,), tmp_path / "m.pte", methods={"bump": (x,)}).path
+    with pytest.raises(RuntimeError):
+        portable_lib._load_for_executorch(str(path)).run_method("bump", (x,))  # a plain C++ Module
+    assert list(torchkiln.compile(path).methods) == ["forward", "bump"]
 
 
 def test_an_index_out_of_range_fails_and_leaves_the_state(tmp_path):

@@ -127,12 +127,15 @@ def test_random_windows_and_both_their_gradients(seed, tmp_path):
             assert_same(got[name], parameter.grad, 1e-4)
 
 
-def test_relu_stops_an_infinite_gradient(tmp_path):
+@pytest.mark.parametrize("through_a_layer", [False, True])
+def test_relu_stops_an_infinite_gradient(through_a_layer, tmp_path):
     class Model(nn.Linear):
         def forward(self, x):
-            return super().forward(x).relu().sqrt().sum()
+            y = super().forward(x).relu()
+            return (y @ torch.ones(8, 2) if through_a_layer else y).sqrt().sum()
 
-    model, x = Model(3, 8), torch.randn(5, 3)
+    model, x = Model(3, 8, bias=False), torch.randn(5, 3)
+    x[0] = 0
     model(x).backward()
     got = gradients_in_runtime(torchkiln.export(model, (x,), tmp_path / "m.pte", train=True), x)
     assert_same(got["weight"], model.weight.grad, 1e-4)

@@ -17,6 +17,7 @@ from torchkiln._files import replacing
 from torchkiln._stages import log
 from torchkiln.errors import BackendError, InputError
 
+_RELEASE = "3.14"  # whose faults the writer avoids
 _TRIES = 3
 _STACK_BYTES = 2**16  # for one dispatch: half of what IREE gives a worker thread
 _FUSE_SHARED = "--iree-dispatch-creation-fuse-multi-use"
@@ -72,7 +73,14 @@ class CompilerOptions:
 
 
 def find_compiler() -> str:
-    return str(need("iree.compiler.tools.binaries", "Compiling for IREE").find_tool("iree-compile"))
+    binaries = need("iree.compiler.tools.binaries", "Compiling for IREE")
+    version = need("iree.compiler.version", "Compiling for IREE").VERSION
+    if not version.startswith(f"{_RELEASE}."):
+        raise BackendError(
+            f"IREE is {version}, but Kiln knows only which patterns {_RELEASE} compiles wrongly: "
+            f"pip install 'torchkiln[iree]'"
+        )
+    return str(binaries.find_tool("iree-compile"))
 
 
 def _summary(output: str) -> str:

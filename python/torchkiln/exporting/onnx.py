@@ -25,7 +25,7 @@ def write(
     *,
     opset: int = 20,
     external_data: bool = False,
-    state_defaults: bool = True,
+    state_defaults: bool = False,
 ) -> None:
     if not isinstance(opset, int) or not 0 <= opset < 2**31:
         raise InputError(f"opset is {opset!r}, but must be a whole number such as 20.")
@@ -42,10 +42,9 @@ def add_arguments(group: argparse._ArgumentGroup) -> None:
     group.add_argument("--opset", type=int, metavar="N", help="13 to 24 (default: 20)")
     group.add_argument("--external-data", action="store_true", help="put the weights in FILE.data even below 2 GB")
     group.add_argument(
-        "--no-state-defaults",
-        dest="state_defaults",
-        action="store_false",
-        help="make state a required input, with its initial values in <stem>.state.npz",
+        "--state-defaults",
+        action=argparse.BooleanOptionalAction,
+        help="for ONNX Runtime alone: keep the initial state in the file, not in <stem>.state.npz",
     )
 
 

@@ -60,6 +60,7 @@ std::optional<Value> for_every_target(const Rewriting& at) {
   const Op op = at.node.op;
   if (op == Op::Detach || op == Op::Overwrite) return at.operands.back();
   if (is_as_is(at.node)) return std::nullopt;
+  if (op == Op::MatMul && depends_on_data(at.graph, at.operands[0].size(-1))) return product_with_depth(at);
   if (op == Op::CheckIndex) return checked_indices(at);
   return op == Op::Div || op == Op::Rem ? checked_division(at) : std::nullopt;
 }
@@ -132,6 +133,16 @@ Value computed_in(const Rewriting& at, DType dtype) {
 bool only_moves(Op op) {
   return op == Op::Reshape || op == Op::Permute || op == Op::Slice || op == Op::UpdateSlice || op == Op::Concat ||
          op == Op::Flip || op == Op::Take || op == Op::Gather;
+}
+
+std::optional<Value> product_with_depth(const Rewriting& at) {
+  if (at.operands[0].size(-1).bounds().min > 0) return std::nullopt;
+  const auto deeper = [](Value x, int axis) {
+    Shape after(x.rank(), 0);
+    after[x.axis(axis)] = 1;
+    return pad(x, Shape(x.rank(), 0), after, 0);
+  };
+  return matmul(deeper(at.operands[0], -1), deeper(at.operands[1], -2));
 }
 
 Value with_rank(Value x, size_t rank) {

@@ -30,6 +30,9 @@ bool only_moves(Op op);
 /// Whether the operator takes bool as it is.
 inline bool is_logic(Op op) { return op == Op::Not || (op >= Op::And && op <= Op::NotEqual); }
 
+/// A matrix product that may have no terms, with one more that is zero. BLAS aborts on the first, and XNNPACK fails.
+std::optional<Value> product_with_depth(const Rewriting& at);
+
 /// With axes of size one in front.
 Value with_rank(Value x, size_t rank);
 

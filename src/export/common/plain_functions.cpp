@@ -17,15 +17,25 @@ Value with_sign_of(Value x, Value magnitude) { return where(x < 0, -magnitude, m
 // Tells -0 from 0.
 Value has_sign_bit(Value x) { return (x < 0) | (1 / x < 0); }
 
-// In these two, the quotient cancels the error of rounding `u`.
+// Below this, float32 takes a series: the logarithm of XNNPACK, for one, has no correct digit just beside 1.
+constexpr double kSeriesLimit = 0.25;
+
+// In float64, the quotient in each of these two cancels the error of rounding `u`.
 Value plain_log1p(Value x) {
   const Value u = x + 1;
-  return where(equal(u, 1) | equal(u, HUGE_VAL), x, log(u) * (x / (u - 1)));
+  if (x.dtype() == DType::Float64) return where(equal(u, 1) | equal(u, HUGE_VAL), x, log(u) * (x / (u - 1)));
+  const Value twice = x / (x * 0.5 + 1);  // the result is 2 atanh(twice / 2)
+  const Value square = twice * twice;
+  return where(abs(x) < kSeriesLimit, twice * (((square * (1.0 / 448) + 1.0 / 80) * square + 1.0 / 12) * square + 1),
+               log(u));
 }
 
 Value plain_expm1(Value x) {
   const Value u = exp(x);
-  return where(equal(u, 1), x, where(abs(x) < 1, (u - 1) * (x / log(u)), u - 1));
+  if (x.dtype() == DType::Float64) return where(equal(u, 1), x, where(abs(x) < 1, (u - 1) * (x / log(u)), u - 1));
+  Value series = x * (1.0 / 720);
+  for (const double factorial : {120, 24, 6, 2, 1}) series = (series + 1 / factorial) * x;
+  return where(abs(x) < kSeriesLimit, series, u - 1);
 }
 
 // Half of e^|x|, which is finite for a little longer than e^|x| is.

@@ -65,7 +65,7 @@ pte::Method translate_method(Method method, const State& state, const StateLayou
   result.name = method.name;
   finished("partition", [&] { return to_text(result); });
   plan_memory(result, edge);
-  if (!layout.offsets.empty()) result.arena_bytes.push_back(layout.bytes + kAlignment);
+  if (!layout.offsets.empty()) result.arena_bytes.push_back((layout.shared.empty() ? layout.bytes : 0) + kAlignment);
   result.argument_nesting = arguments_of(method).nesting;
   result.result_nesting = results_of(method).nesting;
   finished("memory", [&] { return to_text(result); });
@@ -78,8 +78,14 @@ pte::Program translate(const Module& module, const Options& options) {
   const StateLayout layout = lay_out_state(module);
   pte::Program program;
   for (const Method& method : module.methods) {
+    require<InputError>(!method.name.starts_with(pte::kSharedStateMethod),
+                        "A method for ExecuTorch cannot be called '{}'.", method.name);
     program.methods.push_back(translate_method(method, module.state, layout, options));
     if (method.gradient_count > 0) describe_training(method, program);
+  }
+  if (!layout.shared.empty()) {
+    program.methods.push_back(returning(std::string(pte::kSharedStateMethod), {true}));
+    program.methods.back().arena_bytes = {kAlignment, layout.bytes + kAlignment};
   }
   return program;
 }

@@ -186,6 +186,27 @@ Value pad_with_tensor(const Rewriting& at) {
                at.operands[1]);
 }
 
+// These kernels take no empty tensor, so an axis that is empty on some call gets one element for that call.
+// An extreme of nothing is still refused, as in PyTorch.
+std::optional<Value> with_filled_axes(const Rewriting& at) {
+  if (is_as_is(at.node)) return std::nullopt;
+  const Op op = at.node.op;
+  std::vector<Value> operands(at.operands.begin(), at.operands.end());
+  const Value x = operands[0];
+  const Shape none(x.rank(), 0);
+  Shape added = none;
+  for (int axis = 0; axis < x.rank(); ++axis) {
+    const bool is_filled = op == Op::Take ? axis == at.node.attributes.integer("axis")
+                                          : op == Op::Prod || at.node.type.shape[axis] == x.size(axis);
+    if (is_filled && x.size(axis).bounds().min <= 0) added[axis] = max(1 - x.size(axis), 0);
+  }
+  if (added == none) return std::nullopt;
+  operands[0] = pad(x, none, added, 1);
+  Value result = as_is(op, operands, at.node.attributes);
+  for (int axis = 0; axis < result.rank(); ++axis) result = slice(result, axis, 0, at.node.type.shape[axis]);
+  return result;
+}
+
 bool is_bilinear(const Rewriting& at) {
   return at.node.type.rank() == 4 && at.node.attributes.text("mode") == "linear" && resizes_by_ratio(at) &&
          is_static(at.node.attributes.dims("size"));
@@ -210,9 +231,16 @@ std::optional<Value> lower_node(const Rewriting& at, Lowering lowering) {
     case Op::AvgPool: return lower_pool(at, is_delegated);
     case Op::AvgPoolGrad: return lower_average_gradient(at, is_delegated);
     case Op::MatMul:
+      if (const std::optional<Value> deeper = is_delegated ? std::nullopt : product_with_depth(at)) return deeper;
       return is_delegated ? lower_delegated_product(at.operands[0], at.operands[1])
                           : lower_portable_product(at.operands[0], at.operands[1], at.node.type.shape);
     case Op::ArgSort: return is_as_is(at.node) ? std::nullopt : std::optional(stable_sort(at));
+    case Op::Prod:
+    case Op::Max:
+    case Op::Min:
+    case Op::ArgMax:
+    case Op::ArgMin:
+    case Op::Take: return with_filled_axes(at);
     case Op::Pow: return lower_power(at);
     case Op::Pad: return uniform_value(at.operands[1]) ? std::nullopt : std::optional(pad_with_tensor(at));
     case Op::Rem:
@@ -233,25 +261,48 @@ std::optional<Value> lower_node(const Rewriting& at, Lowering lowering) {
   }
 }
 
-// For each node, whether it could be infinite where the layers before it are finite, as the slope of a root at zero is.
-std::vector<bool> may_be_singular(const Graph& graph) {
+// Whether it can be infinite for ordinary operands, as the slope of a root at zero is. `is_count` is by node.
+bool has_pole(Value x, const std::vector<bool>& is_count) {
+  switch (x.op()) {
+    case Op::Div: return !is_count[x.operand(1).id()] && !is_guarded(x.operand(1));
+    case Op::Rsqrt: return !is_guarded(x.operand(0));
+    case Op::Pow: return uniform_value(x.operand(1)).value_or(-1) < 0;
+    case Op::Log:
+    case Op::Log1p:
+    case Op::Tan:
+    case Op::Atanh: return true;
+    default: return is_control(x.op());
+  }
+}
+
+// For each node, whether it follows a pole, or with no layer between them a quotient or power that could overflow.
+std::vector<bool> may_be_singular(Graph& graph) {
+  std::vector<bool> is_count;
+  std::vector<bool> follows_pole;
   std::vector<bool> singular;
-  for (const Node& node : graph.nodes()) {
+  for (NodeId id = 0; id < graph.size(); ++id) {
+    const Node& node = graph[id];
     const Op op = node.op;
-    const bool divides = op == Op::Div && graph[node.operands[1]].op != Op::Constant;
-    const bool has_pole = divides || op == Op::Pow || op == Op::Rsqrt || op == Op::Log || op == Op::Log1p ||
-                          op == Op::Exp || op == Op::Tan || op == Op::Atanh || is_control(op);
+    const bool is_real = is_floating(node.type.dtype);
     const std::span operands = std::span(node.operands).subspan(op == Op::MaxPoolGrad ? 1 : 0);
+    const auto follows = [&](const std::vector<bool>& marks) {
+      return std::ranges::any_of(operands, [&](NodeId operand) { return marks[operand]; });
+    };
+    const bool is_data = op == Op::Input || op == Op::State || op == Op::Random;
+    is_count.push_back(!is_real || (!is_data && std::ranges::all_of(
+                                                    node.operands, [&](NodeId operand) { return is_count[operand]; })));
+    follows_pole.push_back(is_real && (has_pole({graph, id}, is_count) || follows(follows_pole)));
+    const bool divides = op == Op::Div && graph[node.operands[1]].op != Op::Constant;
+    const bool grows = divides || op == Op::Pow || op == Op::Rsqrt || op == Op::Exp;
     const bool is_layer = op >= Op::MatMul && op <= Op::ConvWeightGrad;
-    singular.push_back(is_floating(node.type.dtype) && !is_layer &&
-                       (has_pole || std::ranges::any_of(operands, [&](NodeId id) { return singular[id]; })));
+    singular.push_back(follows_pole.back() || (is_real && !is_layer && (grows || follows(singular))));
   }
   return singular;
 }
 
 // The gradients of ReLU and max-pooling choose by comparing, which would split the delegate at every layer.
 // Multiplying by 0 or 1 is the same for a gradient that is finite.
-Graph choose_by_multiplying(const Graph& graph) {
+Graph choose_by_multiplying(Graph& graph) {
   const std::vector<bool> singular = may_be_singular(graph);
   return rewrite(graph, [&](const Rewriting& at) -> std::optional<Value> {
     const Op op = at.node.op;

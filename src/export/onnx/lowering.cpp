@@ -18,7 +18,8 @@ DType kernel_dtype(const Rewriting& at) {
   if (dtype == DType::Bool && (is_logic(op) || op == Op::Broadcast)) return dtype;
   if (dtype < DType::Int32) return DType::Int32;
   const bool lacks_half = op == Op::Put || op == Op::Scatter || op == Op::ScatterReduce || op == Op::CumSum ||
-                          op == Op::CumProd || op == Op::Log1p || op == Op::Expm1 || op == Op::Atan2;
+                          op == Op::CumProd || op == Op::Log1p || op == Op::Expm1 || op == Op::Atan2 ||
+                          op == Op::Sigmoid || op == Op::Sum || op == Op::Prod;
   return dtype == DType::BFloat16 || (dtype == DType::Float16 && lacks_half) ? DType::Float32 : dtype;
 }
 
@@ -50,13 +51,21 @@ Value sort_keeping_nan(const Rewriting& at) {
   return order_of(where(is_nan(x), 0x1p130, minimum(cast(x, DType::Float64), 0x1p129)));
 }
 
+// OpenVINO narrows int64 without a word, to int32 or float32, and would then draw only zeros.
+Value checked_random(const Rewriting& at) {
+  const Value large = binary(Op::And, slice(at.operands[0], 0, 1, 1), Dim(1)) + Dim((1 << 30) + 1);
+  require_true(reshape(equal(binary(Op::Rem, large * large - 1, large), large - 1), {}),
+               "Random numbers need 64-bit integers");
+  return plain_random(at);
+}
+
 bool has_composite(const Rewriting& at, int opset) {
   const Node& node = at.node;
   switch (node.op) {
     case Op::Clamp:
     case Op::LogSoftmax: return true;
     case Op::HardSwish: return opset >= 14;
-    case Op::LayerNorm: return opset >= 17;
+    case Op::LayerNorm: return opset >= 17 && node.type.dtype != DType::Float64;  // its statistics are float32
     case Op::Gelu:
     case Op::GeluTanh: return opset >= 20;
     case Op::Attention: return opset >= 23 && node.type.rank() == 4 && at.operands.size() == 3;
@@ -77,7 +86,7 @@ std::optional<Value> lower_node(const Rewriting& at, int opset) {
   if (dtype == DType::Float64 && lacks_float64(op)) return in_plainer_operators(at);
   const bool meets_nan = is_floating(dtype) && !is_as_is(at.node);
   switch (op) {
-    case Op::Random: require_opset(18); return plain_random(at);
+    case Op::Random: require_opset(18); return checked_random(at);
     case Op::Trunc:
     case Op::Rsqrt:
     case Op::Expm1:

@@ -32,7 +32,6 @@ constexpr std::pair<Op, std::string_view> kDirect[] = {
     {Op::Acosh, "Acosh"},
     {Op::Atanh, "Atanh"},
     {Op::Erf, "Erf"},
-    {Op::Sigmoid, "Sigmoid"},
     {Op::Not, "Not"},
     {Op::Add, "Add"},
     {Op::Sub, "Sub"},
@@ -62,6 +61,17 @@ std::vector<Setting> window_settings(const Window& window, const Shape& kernel) 
   return settings;
 }
 
+Slot* smallest_result(const Graph& graph, MethodResults& results) {
+  std::multimap<double, Slot*> by_size;
+  const auto add = [&](Slot& slot, NodeId id) {
+    if (product(graph[id].type.shape) != 0) by_size.emplace(product(graph[id].type.shape).bounds().max, &slot);
+  };
+  for (size_t i = 0; i < graph.outputs.size(); ++i) add(results.outputs[i], graph.outputs[i]);
+  for (auto& [index, slot] : results.changed_inputs) add(slot, graph.input_writes.at(index));
+  for (auto& [name, slot] : results.state) add(slot, graph.state_writes.at(name));
+  return by_size.empty() ? nullptr : by_size.begin()->second;
+}
+
 class Translator : Emitter {
  public:
   Translator(Document& document, Refusals& refusals)
@@ -78,7 +88,8 @@ class Translator : Emitter {
     for (const Node& node : graph.nodes()) {
       if (node.op == Op::State) add_state(node.attributes.text("name"), state.at(node.attributes.text("name")).value);
     }
-    const MethodResults results = emit_method(method, inputs);
+    MethodResults results = emit_method(method, inputs);
+    if (Slot* result = smallest_result(graph, results)) *result = after_checks(*result);
     const std::vector<std::string> names = result_names(method);
     auto name = names.begin();
     for (size_t i = 0; i < graph.outputs.size(); ++i) output(*name++, results.outputs[i], graph[graph.outputs[i]].type);
@@ -227,6 +238,26 @@ class Translator : Emitter {
     return step("Clip", {slot(x.operand(0)), bound(low), bound(high)});
   }
 
+  // ONNX Runtime's Sigmoid is off by 1e-7, which is all of a small result: its logarithm is -inf from -18 down.
+  Slot logistic(Value x) {
+    const Slot one = slot(scalar(x.graph(), x.dtype(), 1.0));
+    return step("Reciprocal", {step("Add", {step("Exp", {step("Neg", operand_slots(x))}), one})});
+  }
+
+  // SiLU can bear that error, and runtimes fuse it with the layer before.
+  std::optional<Slot> self_gated(Value x) {
+    for (const size_t side : {0, 1}) {
+      const Value gate = x.operand(side);
+      const Value data = x.operand(1 - side);
+      if (!absorbs(gate, Op::Sigmoid)) continue;
+      const Value seen = gate.operand(0);
+      const bool is_scaled =
+          seen.op() == Op::Mul && seen.operand(0).id() == data.id() && uniform_value(seen.operand(1));
+      if (seen.id() == data.id() || is_scaled) return step("Mul", {slot(data), step("Sigmoid", {slot(seen)})});
+    }
+    return std::nullopt;
+  }
+
   Slot resized(Value x) {
     const std::string& mode = x.attributes().text("mode");
     const bool is_nearest = mode.starts_with("nearest");
@@ -272,11 +303,19 @@ class Translator : Emitter {
     return step("ScatterElements", {slot(x.operand(0)), slot(indices), slot(x.operand(2))}, settings);
   }
 
-  // ONNX has no assertion, but it has an error for an index that is out of range.
+  // ONNX has no assertion, but it has an error for an index that is out of range. OpenVINO's Gather ignores that.
   Slot assertion(Value x) {
-    const Slot result = step("Gather", {integers({0}), slot(x.operand(0))});
+    const Slot index = slot(x.operand(0));
+    const Slot row = reshaped(index, {1});
+    checked_ = step("GatherElements", {checked_ ? *checked_ : integers({0}), row});
     body_->steps.back().note = x.attributes().text("what");
-    return result;
+    return index;
+  }
+
+  // A copy that needs the checks, since OpenVINO drops whatever no output needs.
+  Slot after_checks(Slot value) {
+    if (!checked_) return value;
+    return step("Gather", {step("Unsqueeze", {value, integers({0})}), step("Squeeze", {*checked_, integers({0})})});
   }
 
   std::vector<Slot> emit_loop(Value x) override {
@@ -288,14 +327,16 @@ class Translator : Emitter {
     inputs.insert(inputs.end(), operands.begin(), operands.begin() + carried);
     const auto body = std::make_shared<Body>();
     Body* outer = std::exchange(body_, body.get());
+    const std::optional<Slot> checked_outside = std::exchange(checked_, std::nullopt);
     input("", {DType::Int64, {}});
     input("", {DType::Bool, {}});
     for (int64_t i = 0; i < carried; ++i) operands[i] = input("", x.operand(i).type());
     std::vector<Slot> results = emit_subgraph(round, operands);
     std::copy_n(results.begin(), carried, operands.begin());
-    output("", emit_subgraph(test, operands)[0], {DType::Bool, {}});
+    output("", after_checks(emit_subgraph(test, operands)[0]), {DType::Bool, {}});
     for (size_t i = 0; i < results.size(); ++i) output("", results[i], round[round.outputs[i]].type);
     body_ = outer;
+    checked_ = checked_outside;
     for (Slot& result : results) result = new_slot("Loop");
     body_->steps.push_back({"Loop", inputs, results, {{"body", body}}});
     return results;
@@ -306,6 +347,7 @@ class Translator : Emitter {
     const auto axis = [&] { return Setting("axis", settings.integer("axis")); };
     if (const std::optional<Value> total = absorbed_mean(x)) return mean(*total);
     if (const std::optional<Slot> layer = x.op() == Op::Add ? with_bias(x) : std::nullopt) return *layer;
+    if (const std::optional<Slot> gated = x.op() == Op::Mul ? self_gated(x) : std::nullopt) return *gated;
     if (x.op() == Op::MatMul && is_gemm(x)) return gemm(x, std::nullopt);
     if (const auto* direct = std::ranges::find(kDirect, x.op(), &std::pair<Op, std::string_view>::first);
         direct != std::end(kDirect)) {
@@ -316,6 +358,7 @@ class Translator : Emitter {
       case Op::State: return state_.at(settings.text("name"));
       case Op::Iota: return step("Range", {integer(0), size(x.size(0)), integer(1)});
       case Op::Cast: return step("Cast", operand_slots(x), {{"to", element_type(x.dtype())}});
+      case Op::Sigmoid: return logistic(x);
       case Op::Rem: return step("Mod", operand_slots(x), {{"fmod", int64_t{1}}});
       case Op::Sum: return reduction("ReduceSum", x);
       case Op::Prod: return reduction("ReduceProd", x);
@@ -365,6 +408,8 @@ class Translator : Emitter {
 
   Document& document_;
   Body* body_;
+  /// A zero that exists once every check so far has passed.
+  std::optional<Slot> checked_;
   std::map<std::string, Slot> state_;
   std::map<std::string, Slot> constants_;
 };

@@ -15,6 +15,9 @@ namespace kiln::pte {
 constexpr std::string_view kGradientsPrefix = "__et_training_gradients_index_";
 constexpr std::string_view kParametersPrefix = "__et_training_parameters_index_";
 constexpr std::string_view kNamesPrefix = "__et_training_fqn_";
+/// The last method, which does nothing and alone asks for the whole arena of the state that the others share. They then
+/// load only where arenas are shared, since each is as large as any method needs.
+constexpr std::string_view kSharedStateMethod = "kiln_needs_shared_arenas";
 
 /// Where the runtime puts a planned tensor. Arenas count from 1.
 struct Place {

@@ -41,8 +41,10 @@ class ProgramReader {
       named_[text_of(named->key())] = segment(named->segment());
     }
     Program program;
-    for (uint32_t i = 0; i < count_of(root_->methods()); ++i)
-      program.methods.push_back(method(*root_->methods()->Get(i)));
+    const uint32_t count = count_of(root_->methods());
+    const bool shares = count > 0 && text_of(root_->methods()->Get(count - 1)->name()) == kSharedStateMethod;
+    const Sizes shared_arenas = shares ? arenas_of(*root_->methods()->Get(count - 1)) : Sizes();
+    for (uint32_t i = 0; i < count; ++i) program.methods.push_back(method(*root_->methods()->Get(i), shared_arenas));
     expect(!program.methods.empty(), "there is no method");
     return program;
   }
@@ -236,11 +238,18 @@ class ProgramReader {
     return delegate;
   }
 
-  Method method(const wire::Method& stored) {
-    Method method{.name = text_of(stored.name()), .arena_bytes = numbers_of(stored.arena_bytes())};
-    if (!method.arena_bytes.empty()) method.arena_bytes.erase(method.arena_bytes.begin());
-    for (int64_t bytes : method.arena_bytes)
-      expect(bytes >= 0 && bytes <= kMaxElements, "an arena has {} bytes", bytes);
+  Sizes arenas_of(const wire::Method& stored) {
+    Sizes arenas = numbers_of(stored.arena_bytes());
+    if (!arenas.empty()) arenas.erase(arenas.begin());
+    for (int64_t bytes : arenas) expect(bytes >= 0 && bytes <= kMaxElements, "an arena has {} bytes", bytes);
+    return arenas;
+  }
+
+  Method method(const wire::Method& stored, const Sizes& shared_arenas) {
+    Method method{.name = text_of(stored.name()), .arena_bytes = arenas_of(stored)};
+    for (size_t i = 0; i < std::min(method.arena_bytes.size(), shared_arenas.size()); ++i) {
+      method.arena_bytes[i] = std::max(method.arena_bytes[i], shared_arenas[i]);
+    }
     if (const wire::Nesting* nesting = stored.nesting()) {
       method.argument_nesting = text_of(nesting->arguments());
       method.result_nesting = text_of(nesting->results());

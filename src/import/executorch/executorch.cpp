@@ -181,7 +181,9 @@ Module import_program(const Program& program, int64_t seed) {
   try {
     for (const Method& method : program.methods) {
       const auto describes = [&](std::string_view prefix) { return method.name.starts_with(prefix); };
-      if (std::ranges::any_of(std::array{kGradientsPrefix, kParametersPrefix, kNamesPrefix}, describes)) continue;
+      if (std::ranges::any_of(std::array{kGradientsPrefix, kParametersPrefix, kNamesPrefix, kSharedStateMethod},
+                              describes))
+        continue;
       module.methods.push_back(MethodImporter(method, module.state).run());
       if (!module.methods.back().graph.state_writes.contains(kRandomState)) continue;
       module.state.try_emplace(kRandomState, StateEntry{tensor_of<int64_t>(DType::Int64, {2}, {seed, 0})});
