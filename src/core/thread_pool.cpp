@@ -4,6 +4,7 @@
 
 #include <array>
 #include <atomic>
+#include <cfenv>
 #include <chrono>
 #include <condition_variable>
 #include <mutex>
@@ -30,6 +31,25 @@ void relax() {
 #endif
 }
 
+// A thread's rounding mode, and whether it flushes denormals.
+#if defined(__x86_64__)
+uint64_t float_mode() {
+  constexpr uint32_t kExceptionFlags = 0x3f;
+  return __builtin_ia32_stmxcsr() & ~kExceptionFlags;
+}
+void set_float_mode(uint64_t mode) { __builtin_ia32_ldmxcsr(static_cast<uint32_t>(mode)); }
+#elif defined(__aarch64__)
+uint64_t float_mode() {
+  uint64_t mode = 0;
+  asm volatile("mrs %0, fpcr" : "=r"(mode));
+  return mode;
+}
+void set_float_mode(uint64_t mode) { asm volatile("msr fpcr, %0" : : "r"(mode)); }
+#else
+uint64_t float_mode() { return std::fegetround(); }
+void set_float_mode(uint64_t mode) { std::fesetround(static_cast<int>(mode)); }
+#endif
+
 // A job is open while its number is odd. A helper signs in before it looks at a job, and the caller waits only
 // for those signed in, so a helper that the system has descheduled delays nobody.
 class Crew {
@@ -41,6 +61,7 @@ class Crew {
     if (!started_) start_helpers();
     task_ = task;
     call_ = call;
+    float_mode_ = float_mode();
     for (int slot = 0; slot < std::ssize(queues_); ++slot) {
       const Range own = share(count, std::ssize(queues_), slot);
       queues_[slot].next.store(own.begin, std::memory_order_relaxed);
@@ -115,7 +136,10 @@ class Crew {
       if (job == seen) continue;
       seen = job;
       ++signed_in_;
-      if (job_ == job) drain(slot);
+      if (job_ == job) {
+        if (float_mode() != float_mode_) set_float_mode(float_mode_);
+        drain(slot);
+      }
       --signed_in_;
     }
   }
@@ -130,6 +154,8 @@ class Crew {
   std::atomic<int> sleepers_ = 0;
   const void* task_ = nullptr;
   ThreadPool::Call call_ = nullptr;
+  /// The caller's, which helpers take on so that a result does not depend on the thread.
+  uint64_t float_mode_ = 0;
 };
 
 // Crews live as long as the process. A forked child has none of their threads, so it forgets them.

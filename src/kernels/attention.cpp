@@ -7,6 +7,8 @@ namespace {
 
 // A strip's scores stay in L1.
 constexpr int64_t kStripScores = 5000;
+// Rounding grows with the length of a sum, so one over many keys is taken in blocks.
+constexpr int64_t kBlockDepth = 768;
 
 // Some rows of a matrix, if they are contiguous.
 Prefetch source_of(Pixels<const float> matrix, Range rows, int64_t columns) {
@@ -53,20 +55,24 @@ void Attention::multiply(Pixels<const float> a, int64_t rows, const Packed& b, i
                          Rows<float> c, bool accumulate, Prefetch ahead) const {
   for (int64_t panel = 0; rows > 0 && panel < b.panels.count() && b.panels.first(panel) < columns; ++panel) {
     const Range pieces = share(ahead.count, b.panels.count(), panel);
-    machine_.micro->multiply_panel({.rows = rows,
-                                    .columns = b.panels.columns(panel),
-                                    .a = {a.first, a.row_stride},
-                                    .a_step = a.column_stride,
-                                    .segments = kOneSegment,
-                                    .segment_count = 1,
-                                    .depth = depth,
-                                    .b = b.first + b.panels.first(panel) * b.depth,
-                                    .b_stride = b.panels.padded(panel),
-                                    .c = {c.first + b.panels.first(panel), c.stride},
-                                    .accumulate = accumulate,
-                                    .next_b = {static_cast<const char*>(ahead.first) + pieces.begin * ahead.stride,
-                                               ahead.bytes, pieces.size(), ahead.stride},
-                                    .c_is_near = c.stride == weight_stride_});
+    PanelProduct product{.rows = rows,
+                         .columns = b.panels.columns(panel),
+                         .a_step = a.column_stride,
+                         .segments = kOneSegment,
+                         .segment_count = 1,
+                         .b_stride = b.panels.padded(panel),
+                         .c = {c.first + b.panels.first(panel), c.stride},
+                         .next_b = {static_cast<const char*>(ahead.first) + pieces.begin * ahead.stride, ahead.bytes,
+                                    pieces.size(), ahead.stride},
+                         .c_is_near = c.stride == weight_stride_};
+    for (int64_t first = 0; first == 0 || first < depth; first += kBlockDepth) {
+      product.a = {a.first + first * a.column_stride, a.row_stride};
+      product.b = b.first + b.panels.first(panel) * b.depth + first * product.b_stride;
+      product.depth = std::min(kBlockDepth, depth - first);
+      product.accumulate = accumulate || first > 0;
+      machine_.micro->multiply_panel(product);
+      product.next_b = {};
+    }
   }
 }
 

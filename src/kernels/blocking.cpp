@@ -16,6 +16,8 @@ constexpr double kStraggle = 0.15;
 constexpr int64_t kShallowDepth = 32;
 constexpr int64_t kMaxBlockRows = 512;
 constexpr int64_t kMaxPartialSums = int64_t{1} << 21;
+// Blocks of the depth add up in float32 and parts in float64, so this bounds the rounding of a long product.
+constexpr int64_t kMaxBlocksInPart = 256;
 
 double finish_time(const ProductSizes& sizes, const Blocking& blocking, const Panels& panels, const Machine& machine) {
   const auto rows = static_cast<double>(divide_up(sizes.rows, blocking.row_blocks));
@@ -54,15 +56,17 @@ Blocking choose_blocking(const ProductSizes& sizes, const Machine& machine) {
   const bool is_shallow = sizes.depth <= kShallowDepth && sizes.columns > kShallowDepth * panels.width() / 4;
   const int64_t least_row_blocks = divide_up(sizes.rows, is_shallow ? machine.micro->tile_rows : most_rows);
   const int64_t most_parts = std::min(sizes.depth_blocks, kMaxPartialSums / (sizes.batch * sizes.rows * sizes.columns));
-  Blocking best{least_row_blocks, 1, 1};
+  const int64_t least_parts = divide_up(sizes.depth_blocks, kMaxBlocksInPart);
+  Blocking best{least_row_blocks, 1, least_parts};
   if (machine.threads() == 1) return best;
   double best_time = std::numeric_limits<double>::infinity();
   const auto column_choices = candidates(1, panels.count(), machine.threads());
   for (int64_t row_blocks :
        candidates(least_row_blocks, divide_up(sizes.rows, machine.micro->tile_rows), machine.threads())) {
     for (int64_t column_groups : column_choices) {
-      for (int64_t parts : {1, machine.threads(), 4 * machine.threads()}) {
-        if (parts > std::max<int64_t>(most_parts, 1)) break;
+      for (int64_t multiple : {1, machine.threads(), 4 * machine.threads()}) {
+        const int64_t parts = round_up(least_parts, multiple);
+        if (parts > std::max(most_parts, least_parts)) break;
         const Blocking blocking{row_blocks, column_groups, parts};
         const double time = finish_time(sizes, blocking, panels, machine);
         if (time >= best_time) continue;

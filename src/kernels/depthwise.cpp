@@ -127,6 +127,9 @@ class NarrowGroups : public Layer {
 };
 
 // Each task sums over its own rows, and the tasks' sums are then added in order.
+// Each task has its own sums, whose rounding grows with their length.
+constexpr int64_t kMaxTaskPixels = 8192;
+
 class DepthwiseWeightGradient : public Layer {
  public:
   DepthwiseWeightGradient(const ConvShape& shape, const Machine& machine)
@@ -135,7 +138,8 @@ class DepthwiseWeightGradient : public Layer {
         rows_(shape.batch * shape.height().output),
         taps_(shape.height().taps * shape.width().taps),
         tap_stride_(round_up(shape.groups, kMaxLanes)),
-        tasks_(std::clamp<int64_t>(rows_, 1, machine.threads())),
+        tasks_(std::clamp<int64_t>(rows_, 1,
+                                   round_up(rows_ * shape.width().output / kMaxTaskPixels + 1, machine.threads()))),
         sums_(scratch_.add(taps_ * tap_stride_, tasks_)) {}
 
   std::string name() const override {

@@ -1,4 +1,6 @@
 // A contraction as panels of B times blocks of A's rows.
+#include <array>
+
 #include "core/format.h"
 #include "kernels/blocking.h"
 #include "kernels/panel_weights.h"
@@ -315,12 +317,17 @@ class Gemm : public Layer {
   int64_t bias_start(int64_t entry) const { return bias_per_batch_ ? entry * columns() : 0; }
 
   void add_partial_sums(const LayerCall& call) const {
+    constexpr int64_t kStrip = 64;
     const auto cycles = static_cast<double>(batch() * rows() * columns() * blocking_.depth_parts) / 4;
     machine_.split(batch() * rows(), cycles, [&](Range range, int) {
       for (int64_t row = range.begin; row < range.end; ++row) {
         const auto part = [&](int64_t number) { return partial_sums_.in(call.scratch, number) + row * columns(); };
-        for (int64_t number = 1; number < blocking_.depth_parts; ++number) {
-          micro_.finish_row(part(0), columns(), {.addend = part(number)});
+        for (int64_t first = 0; first < columns(); first += kStrip) {
+          const int64_t count = std::min(kStrip, columns() - first);
+          std::array<double, kStrip> totals{};
+          for (int64_t number = 0; number < blocking_.depth_parts; ++number)
+            micro_.add_column_sums(part(number) + first, 1, count, totals.data());
+          for (int64_t i = 0; i < count; ++i) part(0)[first + i] = static_cast<float>(totals[i]);
         }
         const int64_t offset = c_batch_.offset(row / rows()) + c_rows_.offset(row % rows());
         micro_.finish_row(part(0), columns(), shifted(call.epilogue, bias_start(row / rows()), offset));

@@ -108,6 +108,12 @@ struct Pixels {
   int64_t column_stride;
 };
 
+/// The least and the greatest of some pixels' largest magnitudes over their channels. A NaN counts as above infinity.
+struct Magnitudes {
+  float least;
+  float greatest;
+};
+
 /// One square of pixels through a Winograd transform. The image side holds only `rows` by `columns` of the square,
 /// and its `first` is the first pixel that it holds.
 struct TileTransform {
@@ -329,6 +335,7 @@ struct Microkernels {
   /// Adds the sum of the rows to `totals`.
   void (*add_up_rows)(Rows<const float>, int64_t rows, int64_t columns, float* totals);
 
+  Magnitudes (*measure_pixels)(Pixels<const float>, int64_t rows, int64_t columns, int64_t channels);
   WinogradKernels winograd[kWinogradVariants];
   void (*depthwise_row)(const DepthwiseRow&);
   void (*max_pool_row)(const PoolRow&);

@@ -17,13 +17,13 @@ namespace {
   float top = fold_lanes(tops, [](Vec a, Vec b) { return at_least(a, b); });
   const bool all_masked = row.kind == SoftmaxKind::Safe && top == -kInfinity;
   if (all_masked) top = 0;
-  Vec sums{};
-  for_each_vector(row.length, [&](int64_t i, Part part) {
+  float total[1];
+  sum_along(row.length, total, [&](int64_t i, Part part, Vec* sums) {
     const Vec weight = exponential_term(part.load(row.y + i) - top);
     if (row.kind != SoftmaxKind::Log) part.store(row.y + i, weight);
-    sums += part.keep(weight, 0);
+    sums[0] += part.keep(weight, 0);
   });
-  const float sum = sum_of_lanes(sums);
+  const float sum = total[0];
   if (row.kind == SoftmaxKind::Log) {
     const float shift = __builtin_logf(sum);
     for_each_vector(row.length,
@@ -61,15 +61,19 @@ namespace {
   for (int64_t row = 0; row < block.rows; ++row) {
     float* scores = block.scores.first + row * block.scores.stride;
     const Vec top = splat(block.factors[row]);
-    Vec sums{};
+    double total = 0;
     int64_t i = 0;
-    for (const int64_t length = length_of(row); i < length; i += kLanes) {
-      const Vec weights = decay((load(scores + i) - top) * scale);
-      store(scores + i, weights);
-      sums += weights;
+    for (const int64_t length = length_of(row); i < length;) {
+      Vec sums{};
+      for (const int64_t end = smaller(i + kMaxFloatTerms * kLanes, length); i < end; i += kLanes) {
+        const Vec weights = decay((load(scores + i) - top) * scale);
+        store(scores + i, weights);
+        sums += weights;
+      }
+      total += sum_of_lanes(sums);
     }
     for (; i < length_of(block.rows - 1); i += kLanes) store(scores + i, Vec{});
-    const float sum = sum_of_lanes(sums);
+    const auto sum = static_cast<float>(total);
     block.factors[row] = sum == 0 && block.safe ? 0 : 1 / sum;
   }
 }
@@ -87,28 +91,27 @@ struct Moments {
 template <int kRows>
 KILN_INLINE void find_moments(const float* x, int64_t length, float epsilon, Moments (&moments)[kRows]) {
   const float share = 1 / static_cast<float>(length);
-  Vec sums[kRows] = {};
-  for_each_vector(length, [&](int64_t i, Part part) {
+  float totals[kRows];
+  sum_along(length, totals, [&](int64_t i, Part part, Vec* sums) {
     KILN_UNROLL
     for (int row = 0; row < kRows; ++row) sums[row] += part.load(x + row * length + i);
   });
   KILN_UNROLL
-  for (int row = 0; row < kRows; ++row) moments[row].rough_mean = sum_of_lanes(sums[row]) * share;
-  Vec errors[kRows] = {};
-  Vec squares[kRows] = {};
-  for_each_vector(length, [&](int64_t i, Part part) {
+  for (int row = 0; row < kRows; ++row) moments[row].rough_mean = totals[row] * share;
+  float errors_and_squares[2 * kRows];
+  sum_along(length, errors_and_squares, [&](int64_t i, Part part, Vec* sums) {
     KILN_UNROLL
     for (int row = 0; row < kRows; ++row) {
       __builtin_prefetch(x + (kRows + row) * length + i);
       const Vec centred = part.keep(part.load(x + row * length + i) - moments[row].rough_mean, 0);
-      errors[row] += centred;
-      squares[row] += centred * centred;
+      sums[row] += centred;
+      sums[kRows + row] += centred * centred;
     }
   });
   KILN_UNROLL
   for (int row = 0; row < kRows; ++row) {
-    const float correction = moments[row].correction = sum_of_lanes(errors[row]) * share;
-    const float variance = sum_of_lanes(squares[row]) * share - correction * correction;
+    const float correction = moments[row].correction = errors_and_squares[row] * share;
+    const float variance = errors_and_squares[kRows + row] * share - correction * correction;
     moments[row].inverse_deviation = 1 / __builtin_sqrtf((variance < 0 ? 0 : variance) + epsilon);
   }
 }
@@ -142,9 +145,10 @@ KILN_INLINE void normalize_some(const LayerNormRows& block, int64_t first) {
 }
 
 [[gnu::flatten]] void softmax_gradient_row(const float* y, float* gradient, int64_t length, float scale) {
-  Vec sums{};
-  for_each_vector(length, [&](int64_t i, Part part) { sums += part.load(y + i) * part.load(gradient + i); });
-  const float mean = sum_of_lanes(sums);
+  float total[1];
+  sum_along(length, total,
+            [&](int64_t i, Part part, Vec* sums) { sums[0] += part.load(y + i) * part.load(gradient + i); });
+  const float mean = total[0];
   for_each_vector(length, [&](int64_t i, Part part) {
     part.store(gradient + i, (part.load(gradient + i) - mean) * part.load(y + i) * scale);
   });
@@ -155,15 +159,14 @@ KILN_INLINE void normalize_some(const LayerNormRows& block, int64_t first) {
   Moments found[1];
   find_moments(row.x, row.length, row.epsilon, found);
   const Moments moments = found[0];
-  Vec sums{};
-  Vec projections{};
-  for_each_vector(row.length, [&](int64_t i, Part part) {
+  float totals[2];
+  sum_along(row.length, totals, [&](int64_t i, Part part, Vec* sums) {
     const Vec gradient = part.load(row.dy + i) * part.load(row.weight + i);
-    sums += gradient;
-    projections += gradient * part.keep(moments.normal(part.load(row.x + i)), 0);
+    sums[0] += gradient;
+    sums[1] += gradient * part.keep(moments.normal(part.load(row.x + i)), 0);
   });
-  const float mean = sum_of_lanes(sums) / static_cast<float>(row.length);
-  const float projection = sum_of_lanes(projections) / static_cast<float>(row.length);
+  const float mean = totals[0] / static_cast<float>(row.length);
+  const float projection = totals[1] / static_cast<float>(row.length);
   for_each_vector(row.length, [&](int64_t i, Part part) {
     const Vec gradient = part.load(row.dy + i) * part.load(row.weight + i);
     part.store(row.dx + i,

@@ -163,12 +163,31 @@ KILN_INLINE void add_rows(const RowCombination& sum, int64_t first) {
 }
 
 template <Element kElement>
-void combine_rows_of(const RowCombination& sum) {
+void combine_block(const RowCombination& sum, int64_t row, int64_t end) {
   for_each_vector(words_of<kElement>(sum) * per_word(kElement),
                   [&](int64_t i, Part part) { part.store(sum.y + i, Vec{}); });
-  int64_t row = 0;
-  for (; row + kStreams <= sum.count; row += kStreams) add_rows<kElement, kStreams>(sum, row);
-  for (; row < sum.count; ++row) add_rows<kElement, 1>(sum, row);
+  for (; row + kStreams <= end; row += kStreams) add_rows<kElement, kStreams>(sum, row);
+  for (; row < end; ++row) add_rows<kElement, 1>(sum, row);
+}
+
+// Many rows go in blocks, whose sums carry into float64.
+template <Element kElement>
+void combine_rows_of(const RowCombination& sum) {
+  constexpr int64_t kStripColumns = 4096;
+  if (sum.count <= kMaxFloatTerms) return combine_block<kElement>(sum, 0, sum.count);
+  double totals[kStripColumns];
+  for (int64_t first = 0; first < sum.columns; first += kStripColumns) {
+    RowCombination strip = sum;
+    strip.matrix.first += first / per_word(kElement);
+    strip.y += first;
+    strip.columns = smaller(kStripColumns, sum.columns - first);
+    for (int64_t i = 0; i < strip.columns; ++i) totals[i] = 0;
+    for (int64_t row = 0; row < sum.count; row += kMaxFloatTerms) {
+      combine_block<kElement>(strip, row, smaller(row + kMaxFloatTerms, sum.count));
+      for (int64_t i = 0; i < strip.columns; ++i) totals[i] += strip.y[i];
+    }
+    for (int64_t i = 0; i < strip.columns; ++i) strip.y[i] = static_cast<float>(totals[i]);
+  }
 }
 
 void combine_rows(const RowCombination& sum) {
@@ -179,14 +198,14 @@ void combine_rows(const RowCombination& sum) {
 
 template <int kRows>
 KILN_INLINE void dot_some(Rows<const float> matrix, int64_t first, const float* x, int64_t depth, float* y) {
-  Vec sums[kRows] = {};
-  for_each_vector(depth, [&](int64_t i, Part part) {
+  float totals[kRows];
+  sum_along(depth, totals, [&](int64_t i, Part part, Vec* sums) {
     const Vec factor = part.load(x + i);
     KILN_UNROLL
     for (int r = 0; r < kRows; ++r) sums[r] += factor * part.load(matrix.first + (first + r) * matrix.stride + i);
   });
   KILN_UNROLL
-  for (int r = 0; r < kRows; ++r) y[first + r] = sum_of_lanes(sums[r]);
+  for (int r = 0; r < kRows; ++r) y[first + r] = totals[r];
 }
 
 void dot_rows(Rows<const float> matrix, int64_t rows, const float* x, int64_t depth, float* y) {

@@ -14,6 +14,7 @@ Microkernels make_table(Extensions extensions) {
   add_bf16_kernels(table, extensions);
   add_encoding_kernels(table);
   add_streaming_kernels(table);
+  add_magnitude_kernels(table);
   add_winograd_kernels(table);
   add_depthwise_kernels(table);
   add_pooling_kernels(table);

@@ -216,6 +216,25 @@ KILN_INLINE float sum_of_lanes(Vec v) {
   return fold_lanes(v, [](Vec a, Vec b) { return a + b; });
 }
 
+/// A float32 sum of this many terms is within about 1e-5 even when they are equal, and so all round the same way.
+constexpr int64_t kMaxFloatTerms = 512;
+
+/// Sums over `length` elements, to which `add(index, part, sums)` adds one vector each. Long ones carry into float64.
+template <int kCount, class Add>
+KILN_INLINE void sum_along(int64_t length, float (&totals)[kCount], Add add) {
+  constexpr int64_t kBlock = kMaxFloatTerms * kLanes;
+  double carried[kCount] = {};
+  for (int64_t first = 0; first < length; first += kBlock) {
+    Vec sums[kCount] = {};
+    for_each_vector(smaller(kBlock, length - first),
+                    [&](int64_t i, Part part) __attribute__((always_inline)) { add(first + i, part, sums); });
+    KILN_UNROLL
+    for (int i = 0; i < kCount; ++i) carried[i] += sum_of_lanes(sums[i]);
+  }
+  KILN_UNROLL
+  for (int i = 0; i < kCount; ++i) totals[i] = static_cast<float>(carried[i]);
+}
+
 template <class Function>
 KILN_INLINE Vec each_lane(Vec x, Function function) {
   for (int i = 0; i < kLanes; ++i) x[i] = function(x[i]);
@@ -255,6 +274,7 @@ void add_integer_kernels(Microkernels& table, Extensions extensions);
 void add_bf16_kernels(Microkernels& table, Extensions extensions);
 void add_encoding_kernels(Microkernels& table);
 void add_streaming_kernels(Microkernels& table);
+void add_magnitude_kernels(Microkernels& table);
 void add_winograd_kernels(Microkernels& table);
 void add_depthwise_kernels(Microkernels& table);
 void add_pooling_kernels(Microkernels& table);
