@@ -1,3 +1,4 @@
+#include "core/integers.h"
 #include "import/rules.h"
 
 namespace kiln::aten {
@@ -15,15 +16,20 @@ struct Statistics {
   Dim count;
 };
 
-// Both sums come from one pass. They are taken about the first element, so that a large mean cancels before it can
-// swamp the variance.
+// The mean of a sixteenth of the elements, which lies within four standard deviations of the mean of all.
+Value rough_mean(Value x, const Sizes& axes) {
+  const auto length = [&](int64_t axis) { return x.size(axis).is_constant() ? x.size(axis).constant() : 0; };
+  const auto longest = std::ranges::max_element(axes, {}, length);
+  if (longest != axes.end() && length(*longest) > 1) x = slice(x, *longest, 0, divide_up(length(*longest), 16));
+  return mean(x, axes);
+}
+
+// Both sums come from one pass. They are taken about a rough mean, so that a large mean cancels before it can swamp
+// the variance.
 Statistics statistics_of(Value x, const Sizes& axes) {
-  Value origin = detach(x);
+  const Value origin = rough_mean(detach(x), axes);
   Dim count = 1;
-  for (int64_t axis : axes) {
-    origin = x.size(axis) == 0 ? sum(origin, {axis}) : slice(origin, axis, 0, 1);
-    count = count * x.size(axis);
-  }
+  for (int64_t axis : axes) count = count * x.size(axis);
   const Value shifted = x - origin;
   const Value total = sum(shifted, axes);
   const Value squares = sum(shifted * shifted, axes);

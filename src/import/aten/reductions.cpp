@@ -71,7 +71,9 @@ Value variance(const AtenCall& call) {
   const Sizes axes = reduced_axes(call);
   Dim count = 1;
   for (int64_t axis : axes) count = count * x.size(axis);
-  const Value centred = x - mean(x, axes);
+  // Centring again removes the rounding of a mean that dwarfs the spread.
+  const Value shifted = x - detach(mean(x, axes));
+  const Value centred = shifted - mean(shifted, axes);
   const double correction = call.real_or("correction", call.flag_or("unbiased", true) ? 1 : 0);
   return sum(centred * centred, axes) / maximum(scalar(x.graph(), x.dtype(), count) - correction, 0);
 }
