@@ -2,7 +2,7 @@
 #include <limits>
 
 #include "core/format.h"
-#include "kernels/winograd_tiles.h"
+#include "kernels/direct_tiles.h"
 
 namespace kiln::kernels {
 namespace {
@@ -23,6 +23,7 @@ class Winograd : public Layer {
         shape_(shape),
         variant_(variant),
         tiles_(shape, variant),
+        direct_(DirectTiles::forward(tiles_, options, machine)),
         panels_(shape.outputs, micro_),
         prepacked_(options.prepacked),
         late_weights_(!prepacked_ && tiles_.count() <= kMaxTilesForLateWeights),
@@ -34,21 +35,46 @@ class Winograd : public Layer {
     choose_groups();
     input_stride_ = WinogradTiles::point_stride((shares_inputs_ ? tiles_.count() : block_tiles) * tile_stride_);
     sum_stride_ = WinogradTiles::point_stride(block_tiles * sum_width());
+    unsafe_ = scratch_.add<bool>(tiles_.count());
+    // The direct pass comes last, and takes over the memory of all that follows here.
+    direct_scratch_ = scratch_.add<std::byte>(0);
+    const int64_t least_bytes = scratch_.bytes() + direct_.scratch_bytes();
     inputs_ = scratch_.add(tiles_.points() * input_stride_, shares_inputs_ ? 1 : machine.threads());
     sums_ = scratch_.add(tiles_.points() * sum_stride_, machine.threads());
     if (late_weights_) packing_ = scratch_.add(tiles_.points() * slice_stride(), machine.threads());
-    if (!late_weights_ && !prepacked_) packing_ = scratch_.add(Winograd::packed_floats());
+    if (!late_weights_ && !prepacked_) packing_ = scratch_.add(transformed_floats());
+    scratch_.add<std::byte>(std::max<int64_t>(least_bytes - scratch_.bytes(), 0));
   }
 
   std::string name() const override {
     return message("winograd_f{}_{}x{}", variant_.outputs, variant_.taps, variant_.taps);
   }
-  std::string packing_name() const override { return message("{} in panels of {}", name(), panels_.width()); }
-  int64_t packed_floats() const override { return panels_.count() * tiles_.points() * packed_stride(); }
+  std::string packing_name() const override {
+    return message("{} in panels of {}, then {}", name(), panels_.width(), direct_.packer().packing_name());
+  }
+  int64_t packed_floats() const override { return transformed_floats() + direct_.packer().packed_floats(); }
 
   void pack(const float* weights, float* packed) const override {
+    transform_all_weights(weights, packed);
+    direct_.packer().pack(weights, packed + transformed_floats());
+  }
+
+  Prefetch first_weights(const float* packed, int slot) const override {
+    const int64_t group = shares_inputs_ ? machine_.own_tasks(groups_ * blocks_, slot).begin / blocks_ : 0;
+    return group < groups_ ? point_weights(packed, panels_of(group).begin, 0) : Prefetch();
+  }
+
+  void run(const LayerCall& call) const override {
+    run_safe_tiles(call);
+    direct_.convolve({call.x, call.weights + (prepacked_ ? transformed_floats() : 0), call.y, call.epilogue,
+                      direct_scratch_.in(call.scratch)},
+                     unsafe_.in(call.scratch));
+  }
+
+ private:
+  void transform_all_weights(const float* weights, float* packed) const {
     const int64_t slices = divide_up(shape_.inputs, slice_inputs_);
-    machine_.split(panels_.count() * slices, static_cast<double>(packed_floats()) / 4, [&](Range range, int) {
+    machine_.split(panels_.count() * slices, static_cast<double>(transformed_floats()) / 4, [&](Range range, int) {
       for (int64_t i = range.begin; i < range.end; ++i) {
         const int64_t panel = i / slices;
         const int64_t first = i % slices * slice_inputs_;
@@ -59,21 +85,15 @@ class Winograd : public Layer {
     });
   }
 
-  Prefetch first_weights(const float* packed, int slot) const override {
-    const int64_t group = shares_inputs_ ? machine_.own_tasks(groups_ * blocks_, slot).begin / blocks_ : 0;
-    return group < groups_ ? point_weights(packed, panels_of(group).begin, 0) : Prefetch();
-  }
-
-  void run(const LayerCall& request) const override {
-    LayerCall call = request;
+  void run_safe_tiles(LayerCall call) const {
     if (!prepacked_ && !late_weights_) {
-      pack(call.weights, packing_.in(call.scratch));
+      transform_all_weights(call.weights, packing_.in(call.scratch));
       call.weights = packing_.in(call.scratch);
     }
     if (shares_inputs_) {
       float* inputs = inputs_.in(call.scratch);
       machine_.split(tiles_.count(), static_cast<double>(tiles_.points() * input_stride_) / 4,
-                     [&](Range range, int) { transform_inputs(call.x, range, inputs + range.begin * tile_stride_); });
+                     [&](Range range, int) { transform_inputs(call, range, inputs + range.begin * tile_stride_); });
       machine_.pool.run(groups_ * blocks_, [&](int64_t task, int slot) {
         const Range block = share(tiles_.count(), blocks_, task % blocks_);
         const bool is_last = task + 1 >= machine_.own_tasks(groups_ * blocks_, slot).end;
@@ -84,7 +104,7 @@ class Winograd : public Layer {
     }
     machine_.pool.run(blocks_, [&](int64_t task, int slot) {
       const Range block = share(tiles_.count(), blocks_, task);
-      transform_inputs(call.x, block, inputs_.in(call.scratch, slot));
+      transform_inputs(call, block, inputs_.in(call.scratch, slot));
       const int64_t afterwards = task + 1 >= machine_.own_tasks(blocks_, slot).end ? -1 : 0;
       for (int64_t group = 0; group < groups_; ++group) {
         run_group(call, block, inputs_.in(call.scratch, slot), group, group + 1 < groups_ ? group + 1 : afterwards,
@@ -93,7 +113,7 @@ class Winograd : public Layer {
     });
   }
 
- private:
+  int64_t transformed_floats() const { return panels_.count() * tiles_.points() * packed_stride(); }
   int64_t packed_stride() const { return WinogradTiles::point_stride(shape_.inputs * panels_.width()); }
   const float* packed_at(const float* packed, int64_t panel, int64_t point) const {
     return packed + (panel * tiles_.points() + point) * packed_stride();
@@ -113,7 +133,7 @@ class Winograd : public Layer {
     shares_inputs_ =
         late_weights_ || (count < shape_.outputs && count <= 256) || count < 2 * threads * micro_.tile_rows;
     const int64_t floats_per_tile = tiles_.points() * (panels_.width() + (shares_inputs_ ? 0 : tile_stride_));
-    const int64_t least = (packed_floats() > l2_floats() ? 4 : 2) * int64_t{micro_.tile_rows};
+    const int64_t least = (transformed_floats() > l2_floats() ? 4 : 2) * int64_t{micro_.tile_rows};
     const int64_t most = std::max(l2_floats() / 2 / floats_per_tile, shares_inputs_ ? 64 : least);
     blocks_ = late_weights_ ? 1 : divide_up(count, most);
     if (!shares_inputs_) blocks_ = round_up(blocks_, threads);
@@ -133,9 +153,11 @@ class Winograd : public Layer {
     if (shares_inputs_) groups_ = std::min(round_up(groups_, 2 * int64_t{machine_.threads()}), panels_.count());
   }
 
-  void transform_inputs(const float* x, Range block, float* to) const {
+  void transform_inputs(const LayerCall& call, Range block, float* to) const {
     for (int64_t tile = block.begin; tile < block.end; ++tile) {
-      tiles_.transform_input(x, tile, {0, shape_.inputs}, to + (tile - block.begin) * tile_stride_, input_stride_);
+      // An unsafe tile is a row of each product like any other, but its sums are dropped.
+      unsafe_.in(call.scratch)[tile] = !tiles_.is_safe_input(micro_, call.x, tile);
+      tiles_.transform_input(call.x, tile, {0, shape_.inputs}, to + (tile - block.begin) * tile_stride_, input_stride_);
     }
   }
 
@@ -230,6 +252,7 @@ class Winograd : public Layer {
     }
     const int64_t column = panels_.first(panels.begin);
     for (int64_t tile = block.begin; tile < block.end; ++tile) {
+      if (unsafe_.in(call.scratch)[tile]) continue;
       const int64_t offset = tiles_.output_offset(tile) + column;
       variant_.output({tiles_.at_points<const float>(sums + (tile - block.begin) * width, sum_stride_),
                        {call.y + offset, shape_.height().y, shape_.width().y},
@@ -243,6 +266,7 @@ class Winograd : public Layer {
   ConvShape shape_;
   WinogradKernels variant_;
   WinogradTiles tiles_;
+  DirectTiles direct_;
   Panels panels_;
   bool prepacked_;
   bool late_weights_;
@@ -256,6 +280,8 @@ class Winograd : public Layer {
   int64_t groups_;
   int64_t input_stride_;
   int64_t sum_stride_;
+  Area<bool> unsafe_;
+  Area<std::byte> direct_scratch_;
   Area<> inputs_, sums_, packing_;
 };
 
@@ -265,8 +291,18 @@ constexpr double kTransformCycles = 5;
 constexpr double kWeightTransformCycles = 0.45;
 constexpr double kMemoryFloatsPerCycle = 1.5;
 
-// Eight points round four times as badly as six, and save little where the transforms are most of the work.
-constexpr int64_t kMinInputsForLargeTiles = 64;
+// Eight points round four times as badly as six, and save little where the transforms are most of the work. A deep
+// network amplifies each layer's rounding, so a 3x3 window takes them only in a heavy layer on a large image: a network
+// can afford few of those, and they gain the most.
+bool suits_eight_points(const ConvShape& shape) {
+  constexpr int64_t kMinInputs = 64;
+  constexpr int64_t kMinPixels = 10'000;
+  constexpr double kMinProducts = 1e9;
+  const int64_t pixels = shape.height().output * shape.width().output;
+  const double products =
+      static_cast<double>(pixels) * static_cast<double>(shape.taps() * shape.inputs * shape.outputs);
+  return shape.inputs >= kMinInputs && (shape.width().taps > 3 || (pixels >= kMinPixels && products >= kMinProducts));
+}
 
 // `rate` is in products a cycle, and `density` in weights a word.
 double product_cycles(double rows, double weights, double rate, double density = 1) {
@@ -278,12 +314,17 @@ double product_cycles(double rows, double weights, double rate, double density =
 }  // namespace
 
 const WinogradKernels* choose_winograd(const ConvShape& shape, const LayerOptions& options, const Machine& machine) {
-  const auto is_plain = [&](const ConvAxis& axis) { return axis.stride == 1 && axis.dilation == 1; };
+  // A window that is all padding must give exactly zero, which the guard does not see to.
+  const auto is_plain = [&](const ConvAxis& axis) {
+    return axis.stride == 1 && axis.dilation == 1 && axis.pad < axis.taps && axis.output - axis.pad <= axis.input;
+  };
   const int64_t taps = shape.width().taps;
   if (shape.groups != 1 || !shape.is_planar() || shape.x_channel != 1 || shape.height().taps != taps ||
       !is_plain(shape.height()) || !is_plain(shape.width()) || shape.inputs == 0) {
     return nullptr;
   }
+  // The transforms would turn an infinite weight's results into NaN.
+  if (options.prepacked && !options.finite_weights) return nullptr;
   const auto lanes = static_cast<double>(machine.micro->lanes);
   const double rate = products_per_cycle(*machine.micro);
   const auto inputs = static_cast<double>(round_up(shape.inputs, machine.micro->lanes));
@@ -294,7 +335,7 @@ const WinogradKernels* choose_winograd(const ConvShape& shape, const LayerOption
                                       stored, options.rounds_on(machine) ? 2 * rate : rate, per_word(options.weights));
   const WinogradKernels* best = nullptr;
   for (const WinogradKernels& variant : machine.micro->winograd) {
-    if (variant.taps != taps || (variant.points > 6 && shape.inputs < kMinInputsForLargeTiles)) continue;
+    if (variant.taps != taps || (variant.points > 6 && !suits_eight_points(shape))) continue;
 
     const WinogradTiles tiles(shape, variant);
     const auto count = static_cast<double>(tiles.count());

@@ -1,6 +1,6 @@
 // At each point, the weights' gradient is the transformed inputs, transposed, times the transformed gradient.
 #include "core/format.h"
-#include "kernels/winograd_tiles.h"
+#include "kernels/direct_tiles.h"
 
 namespace kiln::kernels {
 namespace {
@@ -21,6 +21,7 @@ class WinogradWeightGradient : public Layer {
         shape_(shape),
         variant_(variant),
         tiles_(shape, variant),
+        direct_(DirectTiles::weight_gradient(tiles_, machine)),
         panels_(shape.outputs, micro_),
         slices_(divide_up(shape.inputs, kSliceInputs)),
         rounds_(divide_up(tiles_.count(),
@@ -30,13 +31,16 @@ class WinogradWeightGradient : public Layer {
         sum_stride_(WinogradTiles::point_stride(kSliceInputs * panels_.width())),
         inputs_(scratch_.add(tiles_.points() * input_stride_, slices_)),
         gradients_(scratch_.add(tiles_.points() * gradient_stride_, panels_.count())),
-        sums_(scratch_.add(tiles_.points() * sum_stride_, machine.threads())) {}
+        sums_(scratch_.add(tiles_.points() * sum_stride_, machine.threads())),
+        unsafe_(scratch_.add<bool>(tiles_.count())),
+        direct_scratch_(scratch_.add<std::byte>(direct_.scratch_bytes())) {}
 
   std::string name() const override {
     return message("winograd_gradient_f{}_{}x{}", variant_.outputs, variant_.taps, variant_.taps);
   }
 
   void run(const LayerCall& call) const override {
+    const bool* unsafe = unsafe_.in(call.scratch);
     for (int64_t number = 0; number < rounds_; ++number) {
       const Range round = share(tiles_.count(), rounds_, number);
       const auto cycles = static_cast<double>(round.size() * tiles_.points() * (shape_.inputs + shape_.outputs)) / 4;
@@ -46,11 +50,14 @@ class WinogradWeightGradient : public Layer {
       // Later rounds add to what the earlier ones wrote.
       Epilogue epilogue = call.epilogue;
       if (number > 0) epilogue.addend = call.y;
-      if (number + 1 < rounds_) epilogue.activation = Activation::None;
+      if (number + 1 < rounds_ || std::count(unsafe, unsafe + tiles_.count(), true) > 0)
+        epilogue.activation = Activation::None;
       machine_.pool.run(slices_ * panels_.count(), [&](int64_t task, int slot) {
         run_block(call, epilogue, round.size(), task / panels_.count(), task % panels_.count(), slot);
       });
     }
+    direct_.add_weight_gradient({call.x, call.weights, call.y, call.epilogue, direct_scratch_.in(call.scratch)},
+                                unsafe);
   }
 
  private:
@@ -58,18 +65,33 @@ class WinogradWeightGradient : public Layer {
     return {slice * kSliceInputs, std::min((slice + 1) * kSliceInputs, shape_.inputs)};
   }
 
+  // An unsafe tile becomes zeros, which add nothing.
   void transform_tile(const LayerCall& call, int64_t tile, int64_t place) const {
+    const Pixels<const float> dy{call.weights + tiles_.output_offset(tile), shape_.height().y, shape_.width().y};
+    const Range rows = tiles_.output_rows(tile);
+    const Range columns = tiles_.output_columns(tile);
+    const bool is_safe = tiles_.is_safe_input(micro_, call.x, tile) &&
+                         is_safe_to_mix(micro_, dy, rows.size(), columns.size(), shape_.outputs);
+    unsafe_.in(call.scratch)[tile] = !is_safe;
     for (int64_t slice = 0; slice < slices_; ++slice) {
-      tiles_.transform_input(call.x, tile, inputs_of(slice), inputs_.in(call.scratch, slice) + place * kSliceInputs,
-                             input_stride_);
+      float* to = inputs_.in(call.scratch, slice) + place * kSliceInputs;
+      if (is_safe) {
+        tiles_.transform_input(call.x, tile, inputs_of(slice), to, input_stride_);
+      } else {
+        tiles_.clear(kSliceInputs, to, input_stride_);
+      }
     }
     for (int64_t panel = 0; panel < panels_.count(); ++panel) {
-      variant_.output_gradient(
-          {{call.weights + tiles_.output_offset(tile) + panels_.first(panel), shape_.height().y, shape_.width().y},
-           tiles_.at_points(gradients_.in(call.scratch, panel) + place * panels_.padded(panel), gradient_stride_),
-           tiles_.output_rows(tile),
-           tiles_.output_columns(tile),
-           panels_.columns(panel)});
+      float* to = gradients_.in(call.scratch, panel) + place * panels_.padded(panel);
+      if (is_safe) {
+        variant_.output_gradient({{dy.first + panels_.first(panel), dy.row_stride, dy.column_stride},
+                                  tiles_.at_points(to, gradient_stride_),
+                                  rows,
+                                  columns,
+                                  panels_.columns(panel)});
+      } else {
+        tiles_.clear(panels_.padded(panel), to, gradient_stride_);
+      }
     }
   }
 
@@ -110,6 +132,7 @@ class WinogradWeightGradient : public Layer {
   ConvShape shape_;
   WinogradKernels variant_;
   WinogradTiles tiles_;
+  DirectTiles direct_;
   Panels panels_;
   int64_t slices_;
   int64_t rounds_;
@@ -117,6 +140,8 @@ class WinogradWeightGradient : public Layer {
   int64_t gradient_stride_;
   int64_t sum_stride_;
   Area<> inputs_, gradients_, sums_;
+  Area<bool> unsafe_;
+  Area<std::byte> direct_scratch_;
 };
 
 }  // namespace

@@ -2,6 +2,7 @@
 
 #include "harness.h"
 #include "ir/windows.h"
+#include "kernels/convolution.h"
 
 namespace kiln::testing {
 namespace {
@@ -93,9 +94,59 @@ int64_t expect_close_with_winograd(Builder build) {
 TEST(Convolution, IsExactOnOddShapes) { expect_exact_on_odd_shapes(forward); }
 TEST(Convolution, TransposedIsExactOnOddShapes) { expect_exact_on_odd_shapes(transposed); }
 TEST(Convolution, WeightGradientIsExactOnOddShapes) { expect_exact_on_odd_shapes(weight_gradient); }
-TEST(Winograd, EveryVariantIsClose) { EXPECT_EQ(expect_close_with_winograd(forward), 4); }
+TEST(Winograd, IsClose) { EXPECT_GE(expect_close_with_winograd(forward), 3); }
 TEST(Winograd, TransposedIsClose) { EXPECT_GE(expect_close_with_winograd(transposed), 3); }
 TEST(Winograd, WeightGradientIsClose) { EXPECT_GE(expect_close_with_winograd(weight_gradient), 2); }
+
+Tensor result_of(const kernels::Layer& layer, const Tensor& x, const Tensor& weights, const Sizes& shape) {
+  const Tensor y = Tensor::empty(DType::Float32, shape);
+  const Tensor scratch = Tensor::empty(DType::UInt8, {layer.scratch_bytes()});
+  layer.run({x.data<float>(), weights.data<float>(), y.data<float>(), {}, scratch.bytes()});
+  return y;
+}
+
+// The cost model takes some variants only for layers too large to test.
+TEST(Winograd, EveryVariantMatchesDirectConvolution) {
+  constexpr int64_t kSide = 17;
+  constexpr int64_t kChannels = 19;
+  Case test(0);
+  const Sizes image{kSide, kSide, kChannels};
+  const Tensor x = test.whole_numbers(image);
+  const Tensor dy = test.whole_numbers(image);
+  x.data<float>()[0] = NAN;
+  for (const kernels::Microkernels& set : all_instruction_sets()) {
+    const kernels::Machine machine{&set, ThreadPool(2)};
+    for (const kernels::WinogradKernels& variant : set.winograd) {
+      const int64_t taps = variant.taps;
+      const auto axis = [&](int64_t pixel_step, int64_t tap_step) {
+        return kernels::ConvAxis{.input = kSide,
+                                 .output = kSide,
+                                 .taps = taps,
+                                 .pad = taps / 2,
+                                 .x = pixel_step * kChannels,
+                                 .w = tap_step * kChannels * kChannels,
+                                 .y = pixel_step * kChannels};
+      };
+      const kernels::ConvShape shape{.batch = 1,
+                                     .groups = 1,
+                                     .inputs = kChannels,
+                                     .outputs = kChannels,
+                                     .axes = {kernels::ConvAxis{}, axis(kSide, taps), axis(1, 1)},
+                                     .x_channel = 1,
+                                     .w_output = 1,
+                                     .w_input = kChannels};
+      const Tensor weights = test.whole_numbers({taps, taps, kChannels, kChannels});
+      const kernels::LayerOptions direct{.winograd = false};
+      EXPECT_LE(relative_error(result_of(*plan_winograd(shape, variant, {}, machine), x, weights, image),
+                               result_of(*plan_convolution(shape, direct, machine), x, weights, image)),
+                1e-4);
+      EXPECT_LE(
+          relative_error(result_of(*plan_winograd_weight_gradient(shape, variant, machine), x, dy, weights.shape()),
+                         result_of(*plan_weight_gradient(shape, direct, machine), x, dy, weights.shape())),
+          1e-4);
+    }
+  }
+}
 
 TEST(Convolution, KeepsANaNInEveryWindowPositionAndLane) {
   constexpr int64_t kChannels = 19;
@@ -113,18 +164,30 @@ TEST(Convolution, KeepsANaNInEveryWindowPositionAndLane) {
   }
 }
 
-TEST(Winograd, NeverLosesANaN) {
-  // It may spread, so the results that should be NaN are compared alone.
-  for (int seed = 0; seed < 12; ++seed) {
+// An image with a rectangle of zeros, and one element that is not finite.
+Value damaged_image(Case& test, const Sizes& shape, float value) {
+  const Tensor image = test.whole_numbers(shape);
+  const int64_t top = test.pick(0, shape[2] - 1);
+  const int64_t left = test.pick(0, shape[3] - 1);
+  for (int64_t i = 0; i < image.size(); ++i) {
+    if (i / shape[3] % shape[2] >= top && i % shape[3] >= left) image.data<float>()[i] = 0;
+  }
+  image.data<float>()[test.pick(0, image.size() - 1)] = value;
+  return test.input(image);
+}
+
+TEST(Winograd, KeepsWhatIsNotFiniteInItsWindow) {
+  for (int seed = 0; seed < 18; ++seed) {
     Case test(seed);
-    const Tensor image = test.whole_numbers({1, 48, 14, 14});
-    image.data<float>()[test.pick(0, image.size() - 1)] = NAN;
-    const Value x = test.input(image);
-    const Attributes window = attributes_of({{1, 1}, {1, 1}, {1, 1}, {1, 1}});
-    const Value y = clamp(
-        test.graph.add(Op::Conv, {x, test.weights({48, 48, 3, 3})}, window.with("groups", int64_t{1})), 0, HUGE_VAL);
-    const Value reached = test.graph.add(Op::MaxPool, {sum(x, {1})}, window.with("kernel", Shape{3, 3}));
-    test.expect_match({where(equal(reached, reached), 0, y)}, 0, true);
+    const Convolution conv = winograd_candidate(test);
+    const float value = seed % 2 == 0 ? NAN : INFINITY;
+    const Value x = damaged_image(test, conv.x, value);
+    const Value dy = damaged_image(test, conv.result(), 1);
+    const Attributes kernel = conv.attributes.with("kernel", Shape(conv.weights.begin() + 2, conv.weights.end()));
+    const Value y = seed % 3 == 0 ? test.graph.add(Op::ConvWeightGrad, {x, dy}, kernel)
+                                  : test.with_epilogue(
+                                        test.graph.add(Op::Conv, {x, test.weights(conv.weights)}, conv.attributes), 1);
+    test.expect_match({y}, 3e-4, true);
   }
 }
 

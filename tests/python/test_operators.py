@@ -38,14 +38,6 @@ def test_norms_stay_accurate_when_the_mean_dwarfs_the_spread():
     assert_same(torchkiln.compile(function, (x,))(x), [y.float() for y in function(x.double())], 2e-5)
 
 
-def test_winograd_can_be_turned_off_to_keep_a_nan_in_its_place():
-    x = torch.randn(1, 64, 28, 28)
-    x[0, 3, 10, 10] = torch.nan
-    model = torch.nn.Conv2d(64, 64, 3, padding=1)
-    assert "winograd" in "".join(step.kernel for step in torchkiln.compile(model, (x,)).profile(x))
-    check(model, (x,), winograd=False)
-
-
 def test_a_spectrogram_of_any_length_and_complex_results():
     def spectrum(x):
         return torch.stft(x, 16, 6, window=torch.hann_window(16), return_complex=True)
