@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torchkiln import _core, _options, models
 from torchkiln import precision as precisions
@@ -13,6 +13,9 @@ from torchkiln.example import Method
 from torchkiln.program import Program
 from torchkiln.training import data_parallel as parallel
 from torchkiln.training.trainer import Trainer
+
+if TYPE_CHECKING:
+    from torchkiln.capture.eager import EagerCall
 
 
 def compile(
@@ -31,6 +34,7 @@ def compile(
     winograd: bool = True,
     low_memory: bool = False,
     seed: int | None = None,
+    verify: bool = True,
     dump: str | os.PathLike[str] | None = None,
 ) -> Program:
     """Compiles a model for Kiln's engine. The weights are copied, and nothing of the caller's changes.
@@ -53,6 +57,7 @@ def compile(
         winograd: False keeps a NaN or an infinity from spreading to neighbouring results, at some cost in speed.
         low_memory: True keeps no second, packed copy of the weights, at some cost in speed.
         seed: For dropout and other random operators. By default `torch.initial_seed()`.
+        verify: Runs a module's example twice in PyTorch and in the program, and raises CaptureError if they differ.
         dump: A folder to write the graph to after each stage.
     """
     stages = Stages(dump)
@@ -85,12 +90,26 @@ def compile(
         methods = {**(methods or {}), **named.methods_to_generate(cache_length)}
         options.metadata = {**named.metadata, **options.metadata}
     options.metadata = models.metadata_of(model) | options.metadata
-    return at_precision(_compile_module(model, example, methods or {}, options, stages))
+    return at_precision(_compile_module(model, example, methods or {}, options, stages, verify))
 
 
 def _compile_module(
-    model: Any, example: Method, methods: Mapping[str, Any], options: _core.CompileOptions, stages: Stages
+    model: Any, example: Method, methods: Mapping[str, Any], options: _core.CompileOptions, stages: Stages, verify: bool
 ) -> Program:
+    from torchkiln.capture.eager import one_at_a_time
+    from torchkiln.verify.replay import replay
+
+    with one_at_a_time:  # another thread's replay would change the state that this one is reading
+        core, calls = _compile_methods(model, example, methods, options, stages)
+        if verify and calls:
+            replay(core, calls)
+            stages.finished("verify")
+    return Program(core)
+
+
+def _compile_methods(
+    model: Any, example: Method, methods: Mapping[str, Any], options: _core.CompileOptions, stages: Stages
+) -> tuple[_core.Program, list["EagerCall"]]:
     """The methods that Kiln adds for `generate` only make it faster, so the model compiles without them if it must."""
     from torchkiln import capture
     from torchkiln.capture.wrappers import OtherModule
@@ -101,13 +120,13 @@ def _compile_module(
         try:
             both = exported + capture.capture_methods(model, Method(None), added)
             stages.finished("capture")
-            return Program(_core.compile(both, options))
+            return _core.compile(both, options), exported.calls
         except (CaptureError, UnsupportedError) as error:
-            program = Program(_core.compile(exported, options))
+            core = _core.compile(exported, options)
             log.warning("The KV cache is left out, so generate() will read every token at each step. %s", error)
-            return program
+            return core, exported.calls
     stages.finished("capture")
-    return Program(_core.compile(exported, options))
+    return _core.compile(exported, options), exported.calls
 
 
 def load(

@@ -37,6 +37,7 @@ class MethodImporter {
   Method run(MissingOperators& missing) {
     method_.name = source_.method;
     Json structure;
+    find_trained();
     structure["arguments"] = read_inputs();
     define_numbers();
     import_nodes(scope_, missing);
@@ -64,6 +65,7 @@ class MethodImporter {
       symbol.min = std::max<int64_t>(range.at("min_val").get<int64_t>(), 0);
     if (range.value("max_val", Json()).is_number()) symbol.max = range.at("max_val");
     if (symbol.min == 2) symbol.min = 1;  // tracing assumes 2 or more, and PyTorch then admits 1
+    symbol.min = std::max(symbol.min, program_.value("kiln_least_sizes", Json::object()).value(name, int64_t{0}));
     require(symbol.min <= symbol.max, "the size {} has no values", name);
     return symbol;
   }
@@ -121,6 +123,22 @@ class MethodImporter {
     }
   }
 
+  // Whether a weight that takes no gradient lies in the memory of one that does. A tensor with no name of its own is
+  // the parameter itself, reached through a list.
+  bool is_frozen_twin(const std::string& name) const {
+    return trained_.contains(source_.weights.at(name).data) && name.find("lifted_tensor_") == std::string::npos;
+  }
+
+  void find_trained() {
+    for (const Json& spec : items_of(graph_module_.at("signature").at("input_specs"))) {
+      if (tag_of(spec) != "parameter") continue;
+      const auto found = source_.weights.find(content_of(spec).at("parameter_name").get<std::string>());
+      if (found != source_.weights.end() &&
+          scope_.metadata_of(content_of(spec).at("arg")).at("requires_grad").get<bool>())
+        trained_.insert(found->second.data);
+    }
+  }
+
   void add_weight(const std::string& kind, const Json& spec) {
     const auto name = spec.at(kind + "_name").get<std::string>();
     const auto found = source_.weights.find(name);
@@ -134,7 +152,8 @@ class MethodImporter {
       const Value value = context_.graph.read_state(stored, {found->second.dtype, to_shape(found->second.shape)});
       state_.emplace(stored, Held{value, TensorRef(value)});
     }
-    TensorRef& tensor = state_.at(stored).tensor;
+    TensorRef tensor = state_.at(stored).tensor;
+    if (!entry.requires_grad && is_frozen_twin(name)) tensor = tensor.view(detach(tensor.read()));
     if (!scope_.is_complex(spec.at("arg"))) return scope_.define(spec.at("arg"), tensor);
     for (Part part : scope_.parts_of(spec.at("arg")))
       scope_.define(spec.at("arg"), tensor.view(squeeze(slice(tensor.read(), -1, static_cast<int64_t>(part), 1), {-1})),
@@ -264,6 +283,7 @@ class MethodImporter {
   std::map<std::string, std::pair<const Json*, Value>> numbers_;
   std::map<std::string, Held> state_;
   std::map<std::string, std::string> state_names_;
+  std::set<const std::byte*> trained_;
 };
 
 Module import_methods(const std::vector<ExportedSource>& sources, int64_t seed) {

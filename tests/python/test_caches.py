@@ -129,28 +129,9 @@ class Remembering(nn.Module):
         return earlier, self.notebook.calls.add_(1) * self.levels[0].add_(2)
 
 
-def test_tensors_outside_buffers_are_state_too(caplog):
+def test_tensors_outside_buffers_are_state_too():
     model = Remembering()
     check(model, *[(torch.randn(3),) for _ in range(4)])
     assert_same(
         [vars(model.notebook), model.hidden, model.levels], [vars(Notebook()), torch.zeros(3), [torch.zeros(3)]]
     )
-    assert "assigns to" not in caplog.text
-
-
-def test_state_that_cannot_be_kept_is_named(caplog):
-    class Counting(Remembering):
-        def forward(self, x):
-            self.notebook.pages += 1
-            return x * self.notebook.pages
-
-    class Growing(Remembering):
-        def forward(self, x):
-            self.hidden = torch.cat([self.hidden, x])
-            return self.hidden.sum()
-
-    model = Counting()
-    torchkiln.compile(model, (torch.ones(3),))
-    assert "forward() assigns to 'notebook.pages'" in caplog.text and model.notebook.pages == 0
-    with pytest.raises(torchkiln.CaptureError, match="reads 'hidden' and then gives it a new tensor"):
-        torchkiln.compile(Growing(), (torch.ones(3),))

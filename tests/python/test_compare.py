@@ -12,7 +12,7 @@ from torch import nn
 from torchkiln import backends, cli
 from torchkiln.backends.common import sgd_step
 from torchkiln.cli.check import as_numpy
-from torchkiln.cli.first_difference import first_difference
+from torchkiln.verify.first_difference import first_difference
 from torchkiln.comparing import Report, Row, compare, runner, summary
 from torchkiln.comparing.case import make_case
 from torchkiln.comparing.page import save_html

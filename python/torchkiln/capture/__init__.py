@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from torchkiln import _core
+from torchkiln.capture.audit import Audit, Capture
 from torchkiln.capture.serialize import serialize
 from torchkiln.capture.tracing import trace
 from torchkiln.capture.wrappers import MethodOf, OtherModule
@@ -30,7 +30,9 @@ def _module_for(model: Any, name: str, given: Method) -> Any:
     return model if name == "forward" else MethodOf(model, name)
 
 
-def capture_methods(model: Any, example: Method, methods: Mapping[str, Any] | None) -> list[_core.ExportedMethod]:
+def capture_methods(
+    model: Any, example: Method, methods: Mapping[str, Any] | None, for_training: bool = False
+) -> Capture:
     if isinstance(model, torch.export.ExportedProgram):
         model = {"forward": model}
     if (
@@ -40,10 +42,13 @@ def capture_methods(model: Any, example: Method, methods: Mapping[str, Any] | No
     ):
         if example.dynamic_shapes is not None or methods:
             raise InputError("An ExportedProgram is already captured, so its shapes and methods cannot be chosen here.")
-        return [serialize(name, program) for name, program in model.items()]
+        return Capture(serialize(name, program) for name, program in model.items())
     if not isinstance(model, torch.nn.Module):
         raise InputError(
             "The model must be an nn.Module, an ExportedProgram, a file or a model's name, but is a "
             f"{type(model).__name__}."
         )
-    return [trace(name, _module_for(model, name, given), given) for name, given in _examples(example, methods).items()]
+    examples = _examples(example, methods).items()
+    return Audit(for_training).run(
+        lambda audit: [trace(name, _module_for(model, name, given), given, audit) for name, given in examples]
+    )

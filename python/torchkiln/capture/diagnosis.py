@@ -1,13 +1,20 @@
 """Turns a failure of `torch.export` into its cause, the user's line and the likely fix."""
 
+import contextlib
+import itertools
+import sys
 import traceback
+from collections.abc import Callable
 from pathlib import Path
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
 
 import torch
 
 from torchkiln.errors import CaptureError
 
 _LIBRARY_FOLDERS = (str(Path(torch.__file__).parent) + "/", str(Path(__file__).parent.parent) + "/")
+_STANDARD_LIBRARY = str(Path(traceback.__file__).parent) + "/"
 
 # The first entry with a sign that appears in the error wins.
 _FIXES = (
@@ -33,14 +40,52 @@ _FIXES = (
 _GENERAL_FIX = "Check that the model runs on these example inputs in plain PyTorch, then rewrite the line that fails."
 
 
-def _user_line(error: BaseException) -> str:
-    for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        if not frame.filename.startswith((*_LIBRARY_FOLDERS, "<frozen")) and Path(frame.filename).name not in (
-            "contextlib.py",
-            "inspect.py",
-        ):
+def _user_line(frames: traceback.StackSummary) -> str:
+    for frame in reversed(frames):
+        is_standard = frame.filename.startswith(_STANDARD_LIBRARY) and "-packages" not in frame.filename
+        if not (is_standard or frame.filename.startswith((*_LIBRARY_FOLDERS, "<frozen"))):
             return f"\n  At {Path(frame.filename).name}:{frame.lineno}: {frame.line}"
     return ""
+
+
+def present_line() -> str:
+    """The line of the model that is running."""
+    return _user_line(traceback.extract_stack())
+
+
+class Change(NamedTuple):
+    line: str  # the model's own, for a message
+    point: tuple[CodeType, int]  # the innermost one
+
+
+def find_change(probe: Callable[[], Any], run: Callable[[], Any]) -> Change | None:
+    """Where `probe` first gives something else. Changes during an operator, when other threads run, are left out."""
+    last, found = probe(), None
+    previous: list[tuple[FrameType, int]] = []
+
+    def follow(frame: FrameType, event: str, argument: Any) -> Any:
+        nonlocal last, found, previous
+        if found:
+            return None
+        with torch._C.DisableTorchFunction():
+            now = probe()
+        in_operator = any(each.f_code.co_name in ("__torch_function__", "__torch_dispatch__") for each, _ in previous)
+        if now != last and previous and not in_operator:
+            line = _user_line(traceback.StackSummary.extract(entry for entry in reversed(previous)))
+            found = Change(line, (previous[0][0].f_code, previous[0][1]))
+        last = now
+        stack = traceback.walk_stack(frame.f_back if event == "return" else frame)
+        previous = list(itertools.takewhile(lambda entry: entry[0] is not outermost, stack))
+        return follow
+
+    outermost, tracer = sys._getframe(), sys.gettrace()
+    sys.settrace(follow)
+    try:
+        with contextlib.suppress(Exception):  # whatever the model raises: the caller has its own error to give
+            run()
+    finally:
+        sys.settrace(tracer)
+    return found
 
 
 def explain(method: str, error: Exception) -> CaptureError:
@@ -48,6 +93,5 @@ def explain(method: str, error: Exception) -> CaptureError:
     fix = next((fix for signs, fix in _FIXES if any(sign in text for sign in signs)), _GENERAL_FIX)
     first_paragraph = text.strip().split("\n\n")[0].splitlines()[:8]
     cause = "\n    ".join(line[:400] for line in first_paragraph)
-    return CaptureError(
-        f"torch.export could not capture {method}().\n  Cause: {cause}{_user_line(error)}\n  Fix: {fix}"
-    )
+    line = _user_line(traceback.extract_tb(error.__traceback__))
+    return CaptureError(f"torch.export could not capture {method}().\n  Cause: {cause}{line}\n  Fix: {fix}")

@@ -13,8 +13,18 @@ from unittest import mock
 import torch
 from torch._subclasses.fake_tensor import is_fake
 
+from torchkiln.capture.diagnosis import present_line
+from torchkiln.errors import CaptureError
+
 _LAYERS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 _KEYS = (torch._C.DispatchKey.CompositeImplicitAutograd, torch._C.DispatchKey.Autograd)
+
+
+def _refuse_gradient(_: Any) -> None:
+    raise CaptureError(
+        f"The model takes a gradient through a recurrent layer, which cannot be captured.{present_line()}\n"
+        "  Fix: Write the layer as a loop over its cell, such as nn.LSTMCell."
+    )
 
 
 def _shapes_only(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -25,6 +35,8 @@ def _shapes_only(original: Callable[..., Any]) -> Callable[..., Any]:
         states = [initial] if isinstance(initial, torch.Tensor) else initial
         # The results keep their place in the autograd graph, which is searched for custom backward functions.
         history = sum(tensor.sum() for tensor in (x, *states, *weights))
+        if history.grad_fn is not None:
+            history.grad_fn.register_prehook(_refuse_gradient)
         steps_first = x.transpose(0, 1) if batch_first else x
         y = x.new_zeros(*steps_first.shape[:2], states[0].shape[2] * (2 if bidirectional else 1)) + history
         return y.transpose(0, 1) if batch_first else y, *(x.new_zeros(state.shape) + history for state in states)

@@ -1,6 +1,7 @@
 """An `ExportedProgram` as JSON and borrowed weights, with no archive and no pickle in between."""
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -24,7 +25,7 @@ def _name_containers(spec: Any) -> None:
         _name_containers(child)
 
 
-def _graph_json(program: torch.export.ExportedProgram) -> str:
+def _graph_json(program: torch.export.ExportedProgram, least_sizes: Mapping[str, int]) -> str:
     _name_containers(program.call_spec.in_spec)
     _name_containers(program.call_spec.out_spec)
     serializer = serde.GraphModuleSerializer(program.graph_signature, program.module_call_graph)
@@ -35,13 +36,16 @@ def _graph_json(program: torch.export.ExportedProgram) -> str:
         schema_version=schema.SchemaVersion(*schema.SCHEMA_VERSION),
         guards_code=program._guards_code,
     )
-    text = json.dumps(serde._dataclass_to_dict(serialized), cls=serde.EnumEncoder, allow_nan=False)
+    fields = serde._dataclass_to_dict(serialized) | {"kiln_least_sizes": dict(least_sizes)}
+    text = json.dumps(fields, cls=serde.EnumEncoder, allow_nan=False)
     return text.replace(f"{WRAPPED}.", "").replace(f",{WRAPPED},", ",,")
 
 
-def serialize(name: str, program: torch.export.ExportedProgram) -> _core.ExportedMethod:
+def serialize(
+    name: str, program: torch.export.ExportedProgram, least_sizes: Mapping[str, int] | None = None
+) -> _core.ExportedMethod:
     try:
-        exported = _core.ExportedMethod(name, _graph_json(program))
+        exported = _core.ExportedMethod(name, _graph_json(program, least_sizes or {}))
     except (serde.SerializeError, NotImplementedError) as error:
         cause = error.__cause__ or error
         raise CaptureError(f"PyTorch cannot serialise the graph of {name}(): {str(cause).splitlines()[0]}") from error

@@ -5,6 +5,7 @@ differently. So such a graph is accepted only if a trace at a size of exactly on
 """
 
 import itertools
+import math
 import re
 from collections.abc import Callable, Collection
 from typing import Any
@@ -13,6 +14,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from torchkiln.capture.dynamic import Call, DynamicAxis, tensors_of, traced_inputs
+from torchkiln.capture.snapshot import SYMBOLIC
 
 _SIZE = r"L\[\S+\.size\(\)\[(\d+)\]"
 _EXCLUDES_ONE = re.compile(rf"{_SIZE} (?:!= 1|> 1|>= 2)\b|\b(?:1 !=|1 <|2 <=) {_SIZE}")
@@ -78,7 +80,7 @@ def _through_copies(value: Any, values: dict[Any, int]) -> Any:
     return value
 
 
-def _have_same_steps(general: Any, single: Any) -> bool:
+def have_same_steps(general: Any, single: Any) -> bool:
     values = _symbol_values(general, single)
     ours, theirs = _steps(general, values), _steps(single, {})
     counterpart = dict(zip(ours, theirs, strict=False))
@@ -87,9 +89,12 @@ def _have_same_steps(general: Any, single: Any) -> bool:
         mine, other = _through_copies(mine, values), _through_copies(other, {})
         if not isinstance(mine, torch.fx.Node):
             return bool(mine == other)
+        if isinstance(number := mine.meta.get("val"), SYMBOLIC) and not isinstance(other, torch.fx.Node):
+            value = number.node.expr.xreplace(values)
+            return bool(value) == other if isinstance(number, torch.SymBool) else math.isclose(value, other)
         if mine.op == "placeholder":
             return bool(mine.name == getattr(other, "name", None))
-        return counterpart.get(mine, other) is other  # a size is a node in one and a number in the other
+        return counterpart.get(mine, other) is other
 
     def same_step(mine: Any, other: Any) -> bool:
         left, right = (pytree.tree_leaves((node.args, node.kwargs)) for node in (mine, other))
@@ -126,7 +131,7 @@ def _admitting_one(export: Export, outcome: Any, call: Call, axes: list[DynamicA
     try:
         general = outcome if serves else export(_resized(call, axes, places, to_one=False), True)
         if not all(
-            _have_same_steps(general, export(_resized(call, axes, ones, to_one=True), False)) for ones in subsets
+            have_same_steps(general, export(_resized(call, axes, ones, to_one=True), False)) for ones in subsets
         ):
             return None
     except Exception:  # whatever the model raises: the first attempt's outcome stands

@@ -1,6 +1,7 @@
 """Captures a model's forward pass in training mode and in evaluation mode."""
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -10,7 +11,9 @@ import torch
 from torchkiln import _core
 from torchkiln._stages import log
 from torchkiln.capture import dynamic
+from torchkiln.capture.audit import Audit, Capture
 from torchkiln.capture.custom_backward import refusing_custom_backward
+from torchkiln.capture.recorder import Recorder, preserving
 from torchkiln.capture.tracing import copied_call, example_call, positional_parameters, trace
 from torchkiln.capture.wrappers import MethodOf, WithLoss
 from torchkiln.errors import CaptureError, InputError
@@ -19,13 +22,14 @@ from torchkiln.example import Method
 
 @contextlib.contextmanager
 def _evaluating(model: Any) -> Iterator[None]:
-    modes = {module: module.training for module in model.modules()}
-    try:
-        model.eval()
+    """A model may override `train` to change more than its flags."""
+    recorder = Recorder()
+    with preserving([model], recorder):
+        with recorder:
+            model.eval()
+        if recorder.has_written:
+            raise CaptureError("its weights are not the same: eval() changes them in place.")
         yield
-    finally:
-        for module, mode in modes.items():
-            module.training = mode
 
 
 def _with_dynamic_batch(model: Any, example: Method) -> Method:
@@ -35,17 +39,18 @@ def _with_dynamic_batch(model: Any, example: Method) -> Method:
     return Method(*call, dynamic.automatic(model, call, lambda tensor: [0] if tensor.shape[:1] == batch else []))
 
 
-def _trace_any_batch(name: str, model: Any, example: Method) -> _core.ExportedMethod:
+def _trace_any_batch(name: str, model: Any, example: Method, audit: Audit) -> _core.ExportedMethod:
+    traced = functools.partial(trace, name, model, audit=audit, in_evaluation_mode=name != "step")
     if example.dynamic_shapes is not None:
-        return trace(name, model, example)
+        return traced(example)
     try:
         widened = _with_dynamic_batch(model, example)
     except (TypeError, ValueError):  # the arguments do not fit, which the plain trace explains
-        return trace(name, model, example)
+        return traced(example)
     try:
-        return trace(name, model, widened)
+        return traced(widened)
     except CaptureError:
-        exported = trace(name, model, example)
+        exported = traced(example)
     log.warning(
         "The model could not be captured with a dynamic batch, so %s() takes only the example's batch size.", name
     )
@@ -65,7 +70,7 @@ def _without_target(model: Any, wrapper: Any, example: Method) -> Method:
     return Method(args[:-1], kwargs, dict(inspect.signature(model.forward).bind(*by_position, **rest).arguments))
 
 
-def capture_training(model: Any, example: Method, loss: Any, summarize: Any = None) -> list[_core.ExportedMethod]:
+def capture_training(model: Any, example: Method, loss: Any, summarize: Any = None) -> Capture:
     args, _ = example_call(example)
     if example.args is None and example.kwargs is None:
         raise InputError(
@@ -78,21 +83,28 @@ def capture_training(model: Any, example: Method, loss: Any, summarize: Any = No
     if not any(module.training for module in model.modules()):
         log.warning("The model is in evaluation mode and will train in it, with no dropout and with BatchNorm frozen.")
     wrapper = MethodOf(model, "forward") if loss is None else WithLoss(model, loss, len(args) - 1, summarize)
-    with refusing_custom_backward(wrapper, model):
-        methods = [_trace_any_batch("step", wrapper, example)]
-    try:
-        with _evaluating(wrapper):
-            methods.append(
-                _trace_any_batch(
-                    "predict", model, example if loss is None else _without_target(model, wrapper, example)
+    failures: list[CaptureError] = []
+
+    def capture(audit: Audit) -> list[_core.ExportedMethod]:
+        with refusing_custom_backward(wrapper, model):
+            methods = [_trace_any_batch("step", wrapper, example, audit)]
+        try:
+            with _evaluating(wrapper):
+                own_example = example if loss is None else _without_target(model, wrapper, example)
+                methods.append(_trace_any_batch("predict", model, own_example, audit))
+                methods.append(
+                    methods[-1].renamed("evaluate")
+                    if loss is None
+                    else _trace_any_batch("evaluate", wrapper, example, audit)
                 )
-            )
-            methods.append(
-                methods[-1].renamed("evaluate") if loss is None else _trace_any_batch("evaluate", wrapper, example)
-            )
-    except CaptureError as error:
-        log.warning("The trainer can step but not evaluate, because in evaluation mode %s", error)
-    return methods
+        except CaptureError as error:
+            failures.append(error)
+        return methods
+
+    captured = Audit(for_training=True).run(capture)
+    if failures:
+        log.warning("The trainer can step but not evaluate, because in evaluation mode %s", failures[0])
+    return captured
 
 
 def parameter_names(model: Any, loss: Any) -> dict[int, str]:

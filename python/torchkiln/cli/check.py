@@ -147,7 +147,7 @@ def eager_method(subject: Subject, name: str) -> Callable[..., Any]:
 
 
 def _first_difference(subject: Subject, method: CompiledMethod, arrays: Sequence[Array], tolerance: float) -> str:
-    from torchkiln.cli.first_difference import first_difference  # needs PyTorch
+    from torchkiln.verify.first_difference import first_difference  # needs PyTorch
 
     assert subject.named is not None
     call = method.signature.unflatten([_arrays.to_torch(array.copy()) for array in arrays])

@@ -29,6 +29,7 @@ def export(
     check: bool = False,
     metadata: Mapping[str, str] | None = None,
     seed: int | None = None,
+    verify: bool = True,
     dump: str | os.PathLike[str] | None = None,
     **options: Any,
 ) -> ExportedFile:
@@ -38,7 +39,7 @@ def export(
         model: As for `torchkiln.compile`, or a `Program` or `Trainer`.
         args: Example positional arguments. Where the model needs none, the path may take their place.
         path: The file to write. An existing one is replaced atomically.
-        kwargs, dynamic_shapes, methods, metadata, seed: As for `torchkiln.compile`.
+        kwargs, dynamic_shapes, methods, metadata, seed, verify: As for `torchkiln.compile`.
         train: Writes a training step, which returns the results and then the gradients. Each module trains in the
             mode that it is in now. A .kiln file is then a checkpoint.
         loss, max_grad_norm: As for `torchkiln.compile_training`.
@@ -57,7 +58,7 @@ def export(
         raise InputError("max_grad_norm= needs optimizer=.")
     check_request(Path(path), optimizer is not None, options)
     training = Training(loss, optimizer, max_grad_norm) if train else None
-    source = Source(model, Method(args, kwargs, dynamic_shapes), methods, training, metadata, seed)
+    source = Source(model, Method(args, kwargs, dynamic_shapes), methods, training, metadata, seed, verify=verify)
     written = write_file(source, Path(path), None if dump is None else Path(dump), options)
     if check:
         from torchkiln.exporting.checking import check_file

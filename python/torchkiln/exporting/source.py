@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torchkiln import _core, _options, models
 from torchkiln._extras import need
@@ -15,6 +15,9 @@ from torchkiln.example import Method
 from torchkiln.program import Program
 from torchkiln.training.compiler import CLASSIFY, _loss_after_capture, _training_options, compile_training
 from torchkiln.training.trainer import Trainer
+
+if TYPE_CHECKING:
+    from torchkiln.capture.audit import Capture
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,9 @@ class Source:
         training: Training | None = None,
         metadata: Mapping[str, str] | None = None,
         seed: int | None = None,
+        verify: bool = True,
     ) -> None:
+        self._verify = verify
         self._by_name = isinstance(model, str)
         own: dict[str, str] = {}
         if self._by_name and not models.is_file(model):
@@ -90,6 +95,7 @@ class Source:
             dynamic_shapes=self.example.dynamic_shapes,
             metadata=self._options.metadata,
             seed=self._options.seed,
+            verify=self._verify,
             **vars(self.training),
         )
 
@@ -98,7 +104,13 @@ class Source:
         if not (isinstance(model, Program) or models.is_file(model)):
             exported = self._captured()
             self._stages.finished("capture")
-            return _core.Model.from_methods(exported, self._options)
+            imported = _core.Model.from_methods(exported, self._options)
+            if self._verify and self.is_module:
+                from torchkiln.verify.replay import replay_model
+
+                replay_model(imported, exported.calls)
+                self._stages.finished("verify")
+            return imported
         what = "A Program" if isinstance(model, Program) else f"'{model}'"
         if self.example.dynamic_shapes is not None or self.methods:
             raise InputError(f"{what} is already captured, so its shapes and methods cannot be chosen here.")
@@ -106,7 +118,7 @@ class Source:
             return _core.Model(model._core)
         return _core.Model.from_file(os.fspath(model), self.training is not None, self._options)
 
-    def _captured(self) -> list[_core.ExportedMethod]:
+    def _captured(self) -> "Capture":
         need("torch", "Exporting a PyTorch model")
         from torchkiln.capture import capture_methods
         from torchkiln.capture.custom_backward import refusing_custom_backward
@@ -115,7 +127,7 @@ class Source:
             return capture_methods(self.original, self.example, self.methods)
         step = self.step_of(self.original, self.training.loss)
         with refusing_custom_backward(step, self.original):
-            return capture_methods(step, self.example, self.methods)
+            return capture_methods(step, self.example, self.methods, for_training=True)
 
     def step_of(self, module: Any, loss: Any) -> Any:
         """The module whose first result is the loss."""

@@ -81,6 +81,7 @@ def compile_training(
     metadata: Mapping[str, str] | None = None,
     winograd: bool = True,
     seed: int | None = None,
+    verify: bool = True,
     dump: str | os.PathLike[str] | None = None,
 ) -> Trainer:
     """Compiles a whole training step. Each module trains in the mode that it is in now.
@@ -100,7 +101,7 @@ def compile_training(
         data_parallel: Whether to average gradients over `torch.distributed`'s processes. By default, if there are any.
         precision: With "bf16", products round their operands on a CPU that multiplies bfloat16, as under autocast,
             and `to_program` gives bfloat16 weights. The parameters stay float32.
-        threads, metadata, winograd, seed, dump: As for `torchkiln.compile`.
+        threads, metadata, winograd, seed, verify, dump: As for `torchkiln.compile`.
     """
     stages = Stages(dump)
     options = _options.compile_options(_options.run_options(threads, winograd), stages, metadata, seed)
@@ -115,9 +116,11 @@ def compile_training(
         core = _core.compile_training_file(os.fspath(model), training, options)
     else:
         torch = need("torch", "Compiling a PyTorch model")
+        from torchkiln.capture.audit import Capture
         from torchkiln.capture.serialize import serialize
         from torchkiln.capture.training import capture_training, parameter_names
         from torchkiln.training import classifiers
+        from torchkiln.verify.replay import replay_training
 
         by_name = isinstance(model, str)
         if by_name:
@@ -138,10 +141,13 @@ def compile_training(
             methods = capture_training(model, example, loss, summarize)
         else:
             training.loss = _loss_after_capture("An ExportedProgram", example, loss, summarize)
-            methods, training.same_in_both_modes = [serialize("step", model)], True
+            methods, training.same_in_both_modes = Capture([serialize("step", model)]), True
         stages.finished("capture")
         training.precision = _core.precision_named(precision)
         core = _core.compile_training(methods, training, options)
+        if verify and isinstance(model, torch.nn.Module):
+            replay_training(methods)
+            stages.finished("verify")
     _heap.release_freed()
     parallel.join(core, data_parallel)
     return Trainer(core, followed)

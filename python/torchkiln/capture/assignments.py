@@ -1,0 +1,163 @@
+"""Watches one trace for what the model changes, and turns its assignments into writes that the graph records.
+
+`torch.export` forgets most assignments, and runs some in-place steps on a plain tensor for real.
+"""
+
+import collections
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.utils import _pytree as pytree
+
+from torchkiln.capture.generators import refusing_seeds
+from torchkiln.capture.recorder import flat, is_dense
+from torchkiln.capture.snapshot import SYMBOLIC, Snapshot
+from torchkiln.capture.tensor_watch import TensorWatch
+from torchkiln.capture.wrappers import WRAPPED
+
+_PROMOTED = "kiln_state_"
+
+
+@dataclass
+class Effects:
+    """What one call does to the places of a `Snapshot`."""
+
+    # Given a tensor of the same type. Those that hold one tensor both before and after have the same number.
+    assigned: dict[str, int] = field(default_factory=dict)
+    written: set[str] = field(default_factory=set)  # in place
+    read: set[str] = field(default_factory=set)
+    # Sets of places that the assignments leave in the same memory.
+    aliased: list[set[str]] = field(default_factory=list)
+    # The changes that no program can repeat, and those of them that store a dynamic size or a number from the data.
+    others: list[str] = field(default_factory=list)
+    varying: set[str] = field(default_factory=set)
+
+
+def _memory(tensor: torch.Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def _version(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def _has_same_type(old: Any, new: Any) -> bool:
+    if not (is_dense(old) and is_dense(new) and old.dtype == new.dtype):
+        return False
+    return list(old.shape) == [size.node.hint if isinstance(size, torch.SymInt) else size for size in new.shape]
+
+
+def _remove_torchs_buffer_hook() -> None:
+    """It writes assigned buffers back one after another, and finds them by a name and a position that may be wrong."""
+    hooks = torch.nn.modules.module._global_buffer_registration_hooks
+    for key in [key for key, hook in hooks.items() if getattr(hook, "__module__", "").startswith("torch._functorch")]:
+        del hooks[key]
+
+
+def _write_back(pairs: list[tuple[torch.Tensor, torch.Tensor]], results: Any) -> Any:
+    if not pairs:
+        return results
+    results = pytree.tree_map_only(torch.Tensor, torch.clone, results)
+    for old, value in [(old, new.detach().clone()) for old, new in pairs]:
+        for ours, theirs in zip(old.shape, value.shape, strict=True):
+            torch._check(ours == theirs)
+        old.detach().copy_(value)
+    return results
+
+
+class _Watched(torch.nn.Module):
+    """Holds the promoted tensors as its buffers, so that tracing cannot take their values for constants."""
+
+    def __init__(self, model: torch.nn.Module, promoted: list[torch.Tensor]) -> None:
+        super().__init__()
+        self.add_module(WRAPPED, model)
+        for index, tensor in enumerate(promoted):
+            self.register_buffer(f"{_PROMOTED}{index}", tensor, persistent=False)
+
+    def registered(self) -> list[torch.Tensor]:
+        named = (*self.named_parameters(remove_duplicate=False), *self.named_buffers(remove_duplicate=False))
+        return [tensor for _, tensor in named]
+
+
+def _call(model: torch.nn.Module, watch: TensorWatch, args: Any, kwargs: Any) -> tuple[Any, Effects]:
+    before = Snapshot(model)
+    try:
+        before.substitute(lambda _, value: watch.traced.get(id(value), value))
+        held = {path: tensor for path, tensor in before.tensors.items() if is_dense(tensor)}
+        marks = {path: (_version(tensor), tensor.shape) for path, tensor in held.items()}
+        with watch, refusing_seeds():
+            results = model(*args, **kwargs)
+        after = Snapshot(model)
+    finally:
+        before.restore()
+    results = pytree.tree_map_only(torch.Tensor, watch.present, results)
+    after.values.update({path: watch.present(tensor) for path, tensor in after.tensors.items()})
+    effects = Effects(written={path for path, tensor in held.items() if _version(tensor) != marks[path][0]})
+    effects.others = [path for path, tensor in held.items() if tensor.shape != marks[path][1]]
+    pairs: dict[tuple[int, int], tuple[torch.Tensor, torch.Tensor]] = {}
+    for path in before.changed_in(after):
+        old, new = before.values.get(path), after.values.get(path)
+        if path in held and _has_same_type(old, new):
+            pairs[id(old), id(new)] = held[path], after.values[path]
+            effects.assigned[path] = hash((id(old), id(new)))
+        else:
+            effects.others.append(path)
+            effects.varying |= {path} if isinstance(new, SYMBOLIC) else set()
+    moved = {id(value) for value in (*flat(new for _, new in pairs.values()), *pytree.tree_leaves(results))}
+    effects.read = {path for path, tensor in held.items() if id(tensor) in watch.read or id(tensor) in moved}
+    sharing = collections.defaultdict(set)
+    for path in held.keys() & after.tensors.keys():
+        if is_dense(after.values[path]):
+            sharing[_memory(after.values[path])].add(path)
+    effects.aliased = [paths for paths in sharing.values() if len({effects.assigned.get(path) for path in paths}) > 1]
+    # The others are traced again once they have been promoted, if anything reads them.
+    kept = [(old, new) for old, new in pairs.values() if isinstance(old, FakeTensor) and not is_expanded(old)]
+    return _write_back(kept + watch.rebound_among(pytree.tree_leaves((args, kwargs))), results), effects
+
+
+def is_expanded(tensor: torch.Tensor) -> bool:
+    return any(stride == 0 and size > 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+def _name_promoted(program: Any, names: list[str]) -> None:
+    for spec in program.graph_signature.input_specs:
+        if spec.target and spec.target.startswith(_PROMOTED):
+            name = names[int(spec.target.removeprefix(_PROMOTED))]
+            program.constants[name] = program.constants.pop(spec.target)
+            spec.target = name
+
+
+def export_watched(
+    model: torch.nn.Module, state: Mapping[str, torch.Tensor], export: Callable[[torch.nn.Module], Any]
+) -> tuple[Any, Effects]:
+    """Traces with the tensors of `state` in their places, and leaves the model as it was."""
+    snapshot = Snapshot(model)
+    watch, found = TensorWatch(), []
+    try:
+        snapshot.substitute(state.get)
+        registered = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
+        promoted = {id(tensor): path for path, tensor in reversed(list(state.items())) if id(tensor) not in registered}
+        wrapper = _Watched(model, [state[path] for path in promoted.values()])
+        real = wrapper.registered()
+
+        @functools.wraps(model.forward)
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            _remove_torchs_buffer_hook()
+            watch.begin(real, wrapper.registered())
+            results, effects = _call(model, watch, args, kwargs)
+            found.append(effects)
+            return results
+
+        wrapper.forward = forward
+        program = export(wrapper)
+    finally:
+        watch.undo()
+        snapshot.restore()
+    _name_promoted(program, list(promoted.values()))
+    constants = {_memory(tensor) for tensor in program.constants.values() if is_dense(tensor)}
+    found[-1].read |= {path for path, t in snapshot.tensors.items() if is_dense(t) and _memory(t) in constants}
+    return program, found[-1]

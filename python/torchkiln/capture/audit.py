@@ -1,0 +1,244 @@
+"""Decides what becomes of each change that a model makes to itself: it is state, it is harmless, or it is refused."""
+
+import collections
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+from torch.utils import _pytree as pytree
+
+from torchkiln import _core
+from torchkiln.capture import dynamic
+from torchkiln.capture.assignments import Effects, is_expanded
+from torchkiln.capture.eager import EagerCall, one_at_a_time
+from torchkiln.capture.generators import SharedGenerators
+from torchkiln.capture.recorder import Recorder, geometry, is_dense, preserving
+from torchkiln.capture.snapshot import Snapshot, is_same
+from torchkiln.errors import CaptureError
+
+_KEEP_IN_A_BUFFER = (
+    "Keep it in a buffer that exists from the start and keeps its shape and dtype, and choose with torch.where in "
+    "place of `if`. If only the first call sets it, call the model once before compiling."
+)
+
+
+class Capture(list[_core.ExportedMethod]):
+    """Captured methods, and the calls to replay them against."""
+
+    def __init__(self, methods: Iterable[_core.ExportedMethod], calls: Iterable[EagerCall] = ()) -> None:
+        super().__init__(methods)
+        self.calls = list(calls)
+
+
+@dataclass(frozen=True)
+class _Traced:
+    call: EagerCall
+    effects: Effects
+
+
+def _span(tensor: torch.Tensor) -> range:
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return range(tensor.data_ptr(), tensor.data_ptr() + ((last + 1) * tensor.element_size() if tensor.numel() else 0))
+
+
+def _overlapping(tensors: dict[str, torch.Tensor]) -> dict[str, list[str]]:
+    """For each place, the others that may share its memory."""
+    spans = [(_span(t), path) for path, t in tensors.items() if type(t) in (torch.Tensor, torch.nn.Parameter)]
+    found: dict[str, list[str]] = collections.defaultdict(list)
+    unfinished: list[tuple[range, str]] = []
+    for span, path in sorted((pair for pair in spans if pair[0]), key=lambda pair: pair[0].start):
+        unfinished = [pair for pair in unfinished if pair[0].stop > span.start]
+        for _, other in unfinished:
+            found[path].append(other)
+            found[other].append(path)
+        unfinished.append((span, path))
+    return found
+
+
+def _copy(tensor: torch.Tensor) -> torch.Tensor:
+    copy = tensor.detach().clone()
+    return torch.nn.Parameter(copy, tensor.requires_grad) if isinstance(tensor, torch.nn.Parameter) else copy
+
+
+def _described(value: Any) -> Any:
+    return (value.shape, value.dtype) if isinstance(value, torch.Tensor) else value
+
+
+class Audit:
+    """Covers all the methods of one model, since each may read what another changes."""
+
+    def __init__(self, for_training: bool) -> None:
+        self.for_training = for_training
+        # What to trace as state in each of these places: a plain tensor itself, or a copy with memory of its own.
+        self.state: dict[str, torch.Tensor] = {}
+        self._traced: list[_Traced] = []
+        self._copied: set[str] = set()
+
+    def add(self, call: EagerCall, effects: Effects) -> None:
+        self._traced.append(_Traced(call, effects))
+
+    def run(self, capture: Callable[["Audit"], list[_core.ExportedMethod]]) -> Capture:
+        """`capture` traces every method, and is called again if the traces show more state."""
+        with one_at_a_time:
+            generators = SharedGenerators()
+            methods = capture(self)
+            while self._revise():
+                self._traced.clear()
+                methods = capture(self)
+            generators.check([traced.call for traced in self._traced])
+            self._check_aliases()
+            for traced in self._traced:
+                if traced.effects.others:
+                    self._check_harmless(traced)
+            return Capture(methods, (traced.call for traced in self._traced))
+
+    @property
+    def _models(self) -> list[torch.nn.Module]:
+        return [traced.call.model for traced in self._traced]
+
+    def _union(self, places: Callable[[Effects], Iterable[str]]) -> set[str]:
+        return {path for traced in self._traced for path in places(traced.effects)}
+
+    def _tensors(self) -> dict[str, torch.Tensor]:
+        return {path: tensor for path, tensor in Snapshot(*self._models).tensors.items() if is_dense(tensor)}
+
+    def _kept(self, tensors: dict[str, torch.Tensor]) -> list[str]:
+        """The places that are state. An assignment to a plain attribute that nothing reads is left out."""
+        registered = {id(tensor) for model in self._models for tensor in (*model.parameters(), *model.buffers())}
+        read = self._union(lambda effects: effects.read) | self.state.keys()
+        assigned, written = self._union(lambda effects: effects.assigned), self._union(lambda effects: effects.written)
+        return [
+            path
+            for path, tensor in tensors.items()
+            if path in written or (path in assigned and (path in read or id(tensor) in registered))
+        ]
+
+    def _revise(self) -> bool:
+        assigned = self._union(lambda effects: effects.assigned)
+        if not assigned and not self._union(lambda effects: effects.written):
+            return False
+        tensors, before = self._tensors(), dict(self.state)
+        registered = {id(tensor) for model in self._models for tensor in (*model.parameters(), *model.buffers())}
+        overlapping, copies = _overlapping(tensors), {}
+
+        def fate(path: str) -> tuple[Any, ...]:
+            return id(tensors[path]), *(traced.effects.assigned.get(path) for traced in self._traced)
+
+        for path in self._kept(tensors):
+            tensor = tensors[path]
+            parts_ways = any(fate(other) != fate(path) for other in overlapping[path])
+            if path in assigned and path not in self._copied and (parts_ways or is_expanded(tensor)):
+                self.state[path] = copies.setdefault(fate(path), _copy(tensor))
+                self._copied.add(path)
+            elif id(tensor) not in registered:
+                self.state.setdefault(path, tensor)
+        return any(tensor is not before.get(path) for path, tensor in self.state.items())
+
+    def _check_aliases(self) -> None:
+        """State is copied where PyTorch would share it, which shows only if it is also written in place."""
+        written = self._union(lambda effects: effects.written)
+        if not (self.for_training or self._union(lambda effects: effects.assigned)):
+            return
+        tensors = self._tensors()
+        overlapping, kept = _overlapping(tensors), set(self._kept(tensors))
+        written |= {path for path, tensor in tensors.items() if self.for_training and _is_trained(tensor)}
+        for traced in self._traced:
+            assigned = kept & traced.effects.assigned.keys()
+            groups = traced.effects.aliased + [{path, *overlapping[path]} for path in assigned & self._copied]
+            for group in groups:
+                if group & written and group & assigned and len(group) > 1:
+                    path = min(group & assigned)
+                    self._refuse(
+                        traced.call,
+                        path,
+                        f"assigns to '{path}', which shares memory with '{min(group - {path})}' on some calls, "
+                        "and one of them is changed in place",
+                        "Give each its own memory with clone().",
+                    )
+        read = self._union(lambda effects: effects.read)
+        for path, tensor in tensors.items():
+            for other in overlapping[path] if self.for_training and _is_trained(tensor) else ():
+                twin = tensors[other]
+                is_followed = twin.data_ptr() == tensor.data_ptr() and geometry(twin) == geometry(tensor)
+                is_used = other in read or any(twin is buffer for buffer in self._models[0].buffers())
+                is_used = is_used or isinstance(twin, torch.nn.Parameter)
+                if (
+                    twin is not tensor
+                    and is_used
+                    and (_is_trained(twin) or not is_followed)
+                    and other not in self._copied
+                ):
+                    raise CaptureError(
+                        f"The parameter '{path}' shares memory with '{other}', which would not follow its updates. "
+                        "Use the one parameter in both places, or give each its own memory with clone()."
+                    )
+
+    def _outcome(self, call: EagerCall, recorder: Recorder, kept: list[str], label: str) -> list[int]:
+        """What the results, arguments and state are computed from."""
+        arguments = call.arguments()
+        for position, tensor in enumerate(dynamic.tensors_of(arguments)):
+            recorder.label(tensor, (label, position))
+        recorder.begin_call(label)
+        results = call.run(arguments, recorder)
+        state = Snapshot(*self._models).values
+        return list(map(recorder.number_of, pytree.tree_leaves((results, arguments, [state.get(p) for p in kept]))))
+
+    def _check_harmless(self, traced: _Traced) -> None:
+        """A lazily filled table or a stored result may be left out: the model settles after one call, and no method
+        then computes anything differently."""
+        tensors, effects = self._tensors(), traced.effects
+        kept = self._kept(tensors)
+        moving = [tensors[path] for path in kept]
+        if self.for_training and not traced.call.in_evaluation_mode:
+            moving += filter(_is_trained, tensors.values())
+        culprit = min(effects.others, key=lambda path: path.rpartition(".")[2].startswith("_"))
+        for later in (other.call for other in self._traced):
+            recorder = Recorder()
+            try:
+                with preserving(self._models, recorder):
+                    expected = self._outcome(later, recorder, kept, "now")
+                with preserving(self._models, recorder) as preserved:
+                    for tensor in moving:
+                        recorder.label(tensor, ("earlier", id(tensor)))
+                    self._outcome(traced.call, recorder, kept, "earlier")
+                    preserved.restore_tensors()
+                    for tensor in moving:
+                        recorder.label(tensor, None)
+                    once = Snapshot(*self._models)
+                    settled = dict(once.values)
+                    once.substitute(lambda path, value: _for_next_call(path, value, tensors, kept, effects))
+                    is_harmless = self._outcome(later, recorder, kept, "now") == expected
+                    twice = Snapshot(*self._models).values if later is traced.call else settled
+            except Exception as error:  # whatever the model raises
+                self._refuse(traced.call, culprit, f"changes '{culprit}', and then fails in PyTorch: {error}")
+            unsettled = [
+                path
+                for path in {**settled, **twice}
+                if not is_same(_described(settled.get(path)), _described(twice.get(path)))
+                and not (path in effects.varying and is_same(twice.get(path), once.values.get(path)))
+            ]
+            if unsettled:
+                path = next((path for path in effects.others if path in unsettled), culprit)
+                self._refuse(traced.call, path, f"changes '{path}' on every call, which a program cannot do")
+            if not is_harmless:
+                names = ", ".join(f"'{path}'" for path in dict.fromkeys([culprit, *effects.others[:4]]))
+                what = f"changes {names}, and later calls of {later.name}() depend on it, which a program cannot keep"
+                self._refuse(traced.call, culprit, what)
+
+    def _refuse(self, call: EagerCall, path: str, what: str, fix: str = _KEEP_IN_A_BUFFER) -> NoReturn:
+        change = call.first_change(Snapshot(*self._models).probe(path))
+        raise CaptureError(f"{call.name}() {what}.{change.line if change else ''}\n  Fix: {fix}")
+
+
+def _is_trained(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, torch.nn.Parameter) and tensor.requires_grad
+
+
+def _for_next_call(path: str, value: Any, initial: dict[str, torch.Tensor], kept: list[str], effects: Effects) -> Any:
+    """State starts afresh, and a number that varies is as if the earlier call had had other arguments."""
+    if path in kept and path not in effects.others:
+        return initial[path]
+    if path in effects.varying and isinstance(value, int | float):
+        return not value if isinstance(value, bool) else value + 1
+    return value

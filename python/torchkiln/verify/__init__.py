@@ -1,0 +1,1 @@
+"""Checks a captured model against eager PyTorch. Its modules need PyTorch."""
