@@ -255,7 +255,7 @@ def test_a_gradient_through_a_recurrent_layer_is_refused():
     [
         (lambda x: x / (x.shape[0] - 1 if x.shape[0] > 1 else 1), 2),
         (lambda x: x.mean() if x.shape[0] else x.new_zeros(()), 1),
-        (lambda x: x + (x.flip(0) if x.shape[0] > 1 else x.flip(0)), 1),
+        (lambda x: x + (x.flip(0) if x.shape[0] > 1 else torch.flip(x, [0])), 1),
     ],
 )
 def test_a_size_that_takes_another_branch_is_refused(function, least, size):
