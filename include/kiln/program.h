@@ -15,7 +15,7 @@ namespace kiln {
 struct RunOptions {
   /// Zero means KILN_THREADS, or else the cores that the affinity mask and the cgroup allow.
   int threads = 0;
-  /// Winograd convolution is faster, but spreads a NaN or an infinity to neighbouring results.
+  /// Winograd convolution is faster, but rounds a little more than direct convolution.
   bool winograd = true;
   /// Keeps no second, packed copy of the weights, and packs them on every call instead.
   bool low_memory = false;

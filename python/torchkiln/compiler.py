@@ -54,7 +54,7 @@ def compile(
         calibration: For "int8", typical batches: each a tensor, a tuple of arguments or a dict of keyword arguments.
             With them, the layers multiply in 8 bits too.
         metadata: Strings to keep with the program and its file.
-        winograd: False keeps a NaN or an infinity from spreading to neighbouring results, at some cost in speed.
+        winograd: False convolves directly, which is slower and rounds a little less.
         low_memory: True keeps no second, packed copy of the weights, at some cost in speed.
         seed: For dropout and other random operators. By default `torch.initial_seed()`.
         verify: Runs a module's example twice in PyTorch and in the program, and raises CaptureError if they differ.

@@ -18,7 +18,7 @@ Runs a .kiln, .pt2 or .pte file, and times it.
   --method NAME         default: forward
   --threads N           default: KILN_THREADS, or the cores that the process may use
   --repeat N            timed calls (default: as many as fit in half a second; 0 for none)
-  --no-winograd         keep a NaN from spreading to its neighbours; slower
+  --no-winograd         convolve directly, with less rounding; slower
   --low-memory          keep no packed copy of the weights; slower
 )";
 
