@@ -37,7 +37,7 @@ MethodSpec describe(const Method& method) {
   }
   for (const auto& [index, id] : graph.input_writes) spec.changed_inputs.push_back(index);
   for (const Node& node : graph.nodes()) {
-    if (node.op > Op::Constant) ++spec.operators[to_text(node.op)];
+    if (!has_trait(node.op, Trait::Leaf)) ++spec.operators[to_text(node.op)];
   }
   return spec;
 }

@@ -7,6 +7,8 @@
 namespace kiln {
 namespace {
 
+[[noreturn]] void refuse(Op op) { fail<UnsupportedError>("The operator {} has no gradient.", op); }
+
 // A normalised value is one multiply-add from its input, which is kept anyway, so it is not worth keeping too.
 // The attribute stops the copy from being merged with the original.
 Value recomputed(Value x) {
@@ -25,6 +27,8 @@ Value through_unary(Op op, Value g, Value x, Value y) {
     case Op::Exp: return g * y;
     case Op::Expm1: return g * (y + 1);
     case Op::Log: return g / x;
+    case Op::Log2: return g / (x * std::numbers::ln2);
+    case Op::Log10: return g / (x * std::numbers::ln10);
     case Op::Log1p: return g / (x + 1);
     case Op::Sin: return g * unary(Op::Cos, x);
     case Op::Cos: return g * -unary(Op::Sin, x);
@@ -40,11 +44,14 @@ Value through_unary(Op op, Value g, Value x, Value y) {
     case Op::Atanh: return g / (1 - x * x);
     case Op::Erf: return g * exp(-(x * x)) * (2 * std::numbers::inv_sqrtpi);
     case Op::Sigmoid: return g * (y * (1 - y));
-    case Op::Silu: return g * unary(Op::SiluSlope, recomputed(x));
-    case Op::Gelu: return g * unary(Op::GeluSlope, recomputed(x));
+    case Op::Silu: return g * unary(Op::SiluGrad, recomputed(x));
+    case Op::Gelu: return g * unary(Op::GeluGrad, recomputed(x));
     case Op::HardSwish: return where(x <= -3, 0, where(x < 3, g * (x / 3 + 0.5), g));
     case Op::Cast: return g;
-    default: return full_like(x, 0);  // the roundings
+    case Op::Floor:
+    case Op::Round:
+    case Op::Trunc: return full_like(x, 0);
+    default: refuse(op);
   }
 }
 
@@ -76,11 +83,12 @@ std::pair<Value, Value> through_binary(Op op, Value g, Value a, Value b, Value y
       return {where(equal(b, 0), 0, g * (b * pow(a, b - 1))), g * where(equal(a, 0) & (b >= 0), 0, y * log(a))};
     case Op::Maximum: return {share(a < b), share(b < a)};
     case Op::Minimum: return {share(a > b), share(b > a)};
-    default: {
+    case Op::Atan2: {
       const Value radius = a * a + b * b;
       const Value scaled = where(equal(radius, 0), 0, g / radius);
       return {scaled * b, scaled * -a};
     }
+    default: refuse(op);
   }
 }
 
@@ -99,9 +107,9 @@ void where_rule(const Backward& back) {
 }  // namespace
 
 GradientRule pointwise_gradient(Op op) {
-  if ((op >= Op::Neg && op <= Op::Sigmoid) || op == Op::Cast || op == Op::Silu || op == Op::Gelu || op == Op::HardSwish)
+  if (has_trait(op, Trait::Function) || op == Op::Cast || op == Op::Silu || op == Op::Gelu || op == Op::HardSwish)
     return unary_rule;
-  if (op >= Op::Add && op <= Op::Minimum) return binary_rule;
+  if (has_trait(op, Trait::Arithmetic | Trait::BinaryFunction)) return binary_rule;
   if (op == Op::Overwrite) return [](const Backward& back) { back.contribute(0, back.incoming()); };
   if (op == Op::Clamp) return clamp_rule;
   return op == Op::Where ? where_rule : nullptr;

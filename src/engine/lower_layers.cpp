@@ -152,7 +152,7 @@ bool is_in_open_loop(const Lowering& lowering, NodeId id, const Type& type) {
 bool lower_layer(Lowering& lowering, NodeId id) {
   const Node& node = lowering.graph()[id];
   const Op op = plain_form(node.op);
-  if (node.type.dtype != DType::Float32 || op < Op::MatMul || op > Op::ConvWeightGrad) return false;
+  if (node.type.dtype != DType::Float32 || !has_trait(op, Trait::Contraction)) return false;
   if (op != node.op && !lowering.is_constant(lowering.view(node.operands[1]))) return false;
   lowering.hold(id, op == Op::MatMul ? open_matmul(lowering, node) : open_convolution(lowering, node));
   return true;

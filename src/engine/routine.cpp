@@ -19,7 +19,7 @@ constexpr int64_t kNoValue = -1;
 // The rewrites that only the engine wants.
 Graph prepare(const Graph& graph) {
   const auto stays = [](const Node& node) {
-    return is_control(node.op) || node.op == Op::ScatterReduce || runs_whole(node);
+    return is_control(node.op) || has_trait(node.op, Trait::Direct) || runs_whole(node);
   };
   const auto hoist = [](const Graph& from) { return hoist_over_views(from, true); };
   Graph result = expand_composites(graph, stays);

@@ -7,7 +7,7 @@
 namespace kiln {
 
 /// Whether the node stops a graph from being planned as one piece.
-constexpr bool is_control(Op op) { return op == Op::Measure || op == Op::Cond || op == Op::While; }
+inline bool is_control(Op op) { return has_trait(op, Trait::Control); }
 
 /// Whether the node matters though nothing reads it: it gives a symbol its value, or may refuse the call.
 inline bool must_run(const Node& node) { return node.op == Op::Measure || node.attributes.flag("kept"); }

@@ -1,5 +1,6 @@
 #include "ir/expansions.h"
 
+#include <cmath>
 #include <numbers>
 
 #include "ir/builder.h"
@@ -14,6 +15,14 @@ Value widened(Value x) { return cast(x, std::max(x.dtype(), DType::Float32)); }
 
 // Subtracting the maximum changes neither the result nor its gradient.
 Value row_maximum(Value x, int64_t axis) { return x.size(axis) == 0 ? x : detach(reduce(Op::Max, x, {axis})); }
+
+// A quotient of logarithms misses the whole number at an exact power. So the nearest power is divided out first.
+Value logarithm(Value operand, double base) {
+  const Value x = widened(operand);
+  const double range = std::floor((x.dtype() == DType::Float64 ? 1022 : 126) / std::log2(base));
+  const Value whole = unary(Op::Round, clamp(log(x) / std::log(base), -range, range));
+  return cast(whole + log(x / binary(Op::Pow, base, whole)) / std::log(base), operand.dtype());
+}
 
 }  // namespace
 
@@ -38,6 +47,15 @@ Value attention_score_gradient(std::span<const Value> operands, const Attributes
 }
 
 namespace expansions {
+
+Value log2(std::span<const Value> operands, const Attributes& /*attributes*/) { return logarithm(operands[0], 2); }
+
+Value log10(std::span<const Value> operands, const Attributes& /*attributes*/) { return logarithm(operands[0], 10); }
+
+// Only a reciprocal tells the two zeros apart. No arithmetic shows a NaN's sign.
+Value sign_bit(std::span<const Value> operands, const Attributes& /*attributes*/) {
+  return (operands[0] < 0) | (1 / operands[0] < 0);
+}
 
 Value clamp(std::span<const Value> operands, const Attributes& attributes) {
   Value x = operands[0];
@@ -99,13 +117,13 @@ Value attention(std::span<const Value> operands, const Attributes& attributes) {
   return cast(matmul(attention_weights(operands, attributes), widened(operands[2])), operands[0].dtype());
 }
 
-Value silu_slope(std::span<const Value> operands, const Attributes& /*attributes*/) {
+Value silu_grad(std::span<const Value> operands, const Attributes& /*attributes*/) {
   const Value x = widened(operands[0]);
   const Value gate = sigmoid(x);
   return cast(gate * (1 + x * (1 - gate)), operands[0].dtype());
 }
 
-Value gelu_slope(std::span<const Value> operands, const Attributes& /*attributes*/) {
+Value gelu_grad(std::span<const Value> operands, const Attributes& /*attributes*/) {
   const Value x = widened(operands[0]);
   const Value density = exp(x * x * -0.5) * (std::numbers::inv_sqrtpi / std::numbers::sqrt2);
   return cast(0.5 * (1 + unary(Op::Erf, x * (1 / std::numbers::sqrt2))) + x * density, operands[0].dtype());

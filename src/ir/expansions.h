@@ -24,8 +24,9 @@ namespace expansions {
 
 using Expansion = Value(std::span<const Value> operands, const Attributes& attributes);
 
+Expansion log2, log10, sign_bit;
 Expansion clamp, silu, gelu, gelu_tanh, hardswish, softmax, log_softmax, layer_norm, normalize, attention;
-Expansion silu_slope, gelu_slope, layer_norm_grad, attention_grad, scatter_reduce;
+Expansion silu_grad, gelu_grad, layer_norm_grad, attention_grad, scatter_reduce;
 Expansion resize;                            // resize.cpp
 Expansion cond;                              // control.cpp
 Expansion quantized_matmul, quantized_conv;  // quantized.cpp

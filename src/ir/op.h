@@ -8,23 +8,12 @@
 
 namespace kiln {
 
-/// Every operator has one result. `op.cpp` declares each one's name, operands, attributes, shape rule and expansion.
-// clang-format off
+/// Every operator has one result. The values have no order: ask for a `Trait`.
 enum class Op : uint8_t {
-  Input, State, Constant, Size, Iota, Random,
-  Neg, Abs, Floor, Round, Trunc, Sqrt, Rsqrt, Exp, Expm1, Log, Log1p, Sin, Cos, Tan, Asin, Acos, Atan, Sinh, Cosh,
-  Tanh, Asinh, Acosh, Atanh, Erf, Sigmoid, Not, Cast, Detach,
-  Add, Sub, Mul, Div, Rem, Pow, Atan2, Maximum, Minimum, And, Or, Xor, Equal, NotEqual, Less, LessEqual,
-  Where, Overwrite,
-  Sum, Prod, Max, Min, ArgMax, ArgMin, CumSum, CumProd, ArgSort,
-  Reshape, Permute, Broadcast, Slice, UpdateSlice, Concat, Flip, Pad,
-  CheckIndex, Take, Put, Gather, Scatter,
-  MatMul, Conv, ConvTranspose, ConvWeightGrad, MaxPool, MaxPoolIndex, MaxPoolGrad, AvgPool, AvgPoolGrad,
-  Clamp, Silu, Gelu, GeluTanh, HardSwish, Softmax, LogSoftmax, LayerNorm, Normalize, Attention, Resize,
-  SiluSlope, GeluSlope, LayerNormGrad, AttentionGrad,
-  ScatterReduce, Suppress, Measure, Cond, While, QuantizedMatMul, QuantizedConv,
+#define KILN_OP(op, ...) op,
+#include "ir/op_table.h"
+#undef KILN_OP
 };
-// clang-format on
 
 struct Type {
   DType dtype = DType::Float32;
@@ -53,10 +42,51 @@ enum class OpKind : uint8_t {
   Other,
 };
 
+/// What passes and targets may assume of an operator. One with no traits is refused wherever it lacks its own rule.
+enum class Trait : uint32_t {
+  None = 0,
+  /// Names a stored tensor, and computes nothing.
+  Leaf = 1 << 0,
+  /// Makes its elements from its attributes.
+  Generator = 1 << 1,
+  /// A mathematical function of one number.
+  Function = 1 << 2,
+  /// Add, subtract, multiply and divide.
+  Arithmetic = 1 << 3,
+  /// Any other mathematical function of two numbers.
+  BinaryFunction = 1 << 4,
+  Bitwise = 1 << 5,
+  Comparison = 1 << 6,
+  Activation = 1 << 7,
+  /// Combines the elements along `axes`.
+  Reduction = 1 << 8,
+  /// Picks a position along `axis`.
+  ArgReduction = 1 << 9,
+  Scan = 1 << 10,
+  /// Copies elements to places that its attributes fix.
+  Movement = 1 << 11,
+  /// Its second operand holds indices into its first.
+  Indexed = 1 << 12,
+  /// Sums products: a matrix product or a convolution.
+  Contraction = 1 << 13,
+  Convolution = 1 << 14,
+  Pooling = 1 << 15,
+  /// See control.h.
+  Control = 1 << 16,
+  /// Its operands' dtypes are part of its meaning, so it cannot be computed in a wider one.
+  MixedTypes = 1 << 17,
+  /// A composite that the reference interpreter runs whole, since its expansion is slower or less exact.
+  Direct = 1 << 18,
+};
+
+constexpr Trait operator|(Trait a, Trait b) {
+  return static_cast<Trait>(static_cast<uint32_t>(a) | static_cast<uint32_t>(b));
+}
+
 struct OpInfo {
-  Op op;
   std::string_view name;
   OpKind kind;
+  Trait traits;
   int min_operands;
   int max_operands;
   /// Throws ShapeError. It checks all that a kernel relies on, since files are verified with it.
@@ -66,6 +96,10 @@ struct OpInfo {
 };
 
 const OpInfo& info(Op op);
+/// Whether the operator has any of `traits`.
+inline bool has_trait(Op op, Trait traits) {
+  return (static_cast<uint32_t>(info(op).traits) & static_cast<uint32_t>(traits)) != 0;
+}
 /// Throws UnsupportedError for an unknown name.
 Op op_named(std::string_view name);
 

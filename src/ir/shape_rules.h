@@ -13,10 +13,12 @@ using Rule = Type(const Signature&);
 
 // shape_rules.cpp
 Rule declared, constant, size, iota, random;
-Rule arithmetic, floating, bitwise, cast, comparison, where, same_types, clamp;
+Rule arithmetic, floating, bitwise, cast, comparison, where, same_types, clamp, sign_bit;
 Rule reduction, selecting_reduction, arg_reduction, scan, arg_sort;
 Rule reshape, permute, broadcast, slice, update_slice, concat, pad;
-Rule check_index, take, put, gather, scatter, scatter_reduce, suppress;
+Rule check_index, take, put, gather, scatter, scatter_reduce, non_max_suppression;
+/// For an operator that has a name and nothing else yet.
+Rule reserved;
 
 // control.cpp
 Rule measure, cond, loop;

@@ -192,8 +192,8 @@ struct PoolGradientRow {
 // clang-format off
 enum class Arithmetic : uint8_t {
   Add, Sub, Mul, Div, MulAdd, Maximum, Minimum, Clamp, Equal, NotEqual, Less, LessEqual, Where,
-  Neg, Abs, Sqrt, Rsqrt, Exp, Erf, Tanh, Sigmoid, Silu, Gelu, GeluTanh, HardSwish, SiluSlope, GeluSlope,
-  Log, Log1p, Sin, Cos, Pow, Floor, Round, Trunc,
+  Neg, Abs, Sqrt, Rsqrt, Exp, Erf, Tanh, Sigmoid, Silu, Gelu, GeluTanh, HardSwish, SiluGrad, GeluGrad,
+  Log, Log1p, Log2, Log10, Sin, Cos, Pow, Floor, Round, Trunc,
 };
 // clang-format on
 constexpr int kArithmeticCount = static_cast<int>(Arithmetic::Trunc) + 1;

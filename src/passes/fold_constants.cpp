@@ -19,7 +19,7 @@ int64_t elements_in(const Node& node) { return product(node.type.shape).constant
 
 bool is_too_costly(const Graph& graph, const Node& node) {
   const Op op = plain_form(node.op);
-  const bool multiplies = (op >= Op::MatMul && op <= Op::ConvWeightGrad) || op == Op::Attention;
+  const bool multiplies = has_trait(op, Trait::Contraction) || op == Op::Attention;
   if (!multiplies) return false;
   const Node& first = graph[node.operands[0]];
   const Node& second = graph[node.operands[1]];

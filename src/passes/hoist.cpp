@@ -13,7 +13,7 @@ constexpr int kMaxEpilogue = 4;
 constexpr size_t kMaxViews = 4;
 
 bool suits_an_epilogue(Op op) {
-  return op == Op::Add || op == Op::Mul || op == Op::Sigmoid || (op >= Op::Clamp && op <= Op::HardSwish);
+  return op == Op::Add || op == Op::Mul || op == Op::Sigmoid || has_trait(op, Trait::Activation);
 }
 
 // The one axis of `shape`, aligned to the right of `rank` axes, that is longer than one; -1 for none.
@@ -60,7 +60,7 @@ class Hoister {
   bool ends_a_layer(Value x, int steps = kMaxEpilogue) const {
     if (shared_.contains(x.id())) return false;
     const Op op = plain_form(x.op());
-    if (op >= Op::MatMul && op <= Op::ConvTranspose) return true;
+    if (has_trait(op, Trait::Contraction) && op != Op::ConvWeightGrad) return true;
     return steps > 0 && (op == Op::Add || op == Op::Mul) &&
            (ends_a_layer(x.operand(0), steps - 1) || ends_a_layer(x.operand(1), steps - 1));
   }

@@ -15,14 +15,16 @@ using Implementation = void (*)(const Call&);
 
 Implementation implementation_of(Op op) {
   if (info(op).kind == OpKind::Pointwise) return pointwise;
-  if (op <= Op::Random) return source;
-  if (op <= Op::Min) return reduction;
-  if (op <= Op::ArgSort) return along_axis;
-  if (op <= Op::Pad) return movement;
-  if (op <= Op::Scatter || op == Op::ScatterReduce) return indexing;
-  if (op == Op::Suppress) return suppression;
+  if (has_trait(op, Trait::Leaf | Trait::Generator)) return source;
+  if (has_trait(op, Trait::Reduction)) return reduction;
+  if (has_trait(op, Trait::ArgReduction | Trait::Scan) || op == Op::ArgSort) return along_axis;
+  if (has_trait(op, Trait::Movement)) return movement;
+  if (has_trait(op, Trait::Indexed) || op == Op::CheckIndex) return indexing;
+  if (has_trait(op, Trait::Convolution)) return convolution;
+  if (has_trait(op, Trait::Pooling)) return pooling;
+  if (op == Op::NonMaxSuppression) return suppression;
   if (op == Op::MatMul) return matmul;
-  return op <= Op::ConvWeightGrad ? convolution : pooling;
+  fail<UnsupportedError>("The reference interpreter has no operator {}.", op);
 }
 
 Tensor evaluate_composite(Op op, const Attributes& attributes, std::span<const Tensor> operands) {
@@ -64,7 +66,7 @@ Tensor evaluate(Op op, const Attributes& attributes, std::span<const Tensor> ope
   const Sizes shape = kiln::evaluate(type.shape, {});
   if (op == Op::Reshape) return operands[0].reshaped(shape);
   if (op == Op::Detach || op == Op::Overwrite) return operands.back();
-  if (info(op).expand != nullptr && op != Op::ScatterReduce) return evaluate_composite(op, attributes, operands);
+  if (info(op).expand != nullptr && !has_trait(op, Trait::Direct)) return evaluate_composite(op, attributes, operands);
   Tensor result = Tensor::empty(type.dtype, shape);
   if (result.size() > 0) implementation_of(op)({op, attributes, operands, result});
   return result;

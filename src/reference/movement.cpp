@@ -118,7 +118,8 @@ void movement(const Call& call) {
       strides[call.axis()] *= -1;
       return read_view(call, (1 - call[0].shape()[call.axis()]) * strides[call.axis()], strides);
     case Op::Concat: return concat(call);
-    default: return pad(call);
+    case Op::Pad: return pad(call);
+    default: fail<UnsupportedError>("The reference interpreter has no operator {}.", call.op);
   }
 }
 

@@ -28,6 +28,9 @@ double apply(Op op, double a, double b) {
     case Op::Expm1: return std::expm1(a);
     case Op::Log: return std::log(a);
     case Op::Log1p: return std::log1p(a);
+    case Op::Log2: return std::log2(a);
+    case Op::Log10: return std::log10(a);
+    case Op::SignBit: return std::signbit(a);
     case Op::Sin: return std::sin(a);
     case Op::Cos: return std::cos(a);
     case Op::Tan: return std::tan(a);

@@ -31,7 +31,7 @@ class Passes : public ::testing::Test {
               1e-6);
     std::vector<std::string> names;
     for (const Node& node : module.methods[0].graph.nodes()) {
-      if (node.op > Op::Constant) names.push_back(to_text(node.op));
+      if (!has_trait(node.op, Trait::Leaf)) names.push_back(to_text(node.op));
     }
     return join(names, " ");
   }

@@ -139,8 +139,9 @@ std::optional<Value> sink(const Rewriting& at, int64_t max_reordered) {
   // A transformer's residual stream takes the order of its layers, or each of their results would be permuted.
   const auto leads_too = [&](Value x) { return x.shape() == at.node.type.shape && is_linear_result(x); };
   if (is_pointwise && !is_only_reshape(*leader) && std::ranges::any_of(at.operands, leads_too)) return std::nullopt;
-  const bool takes_any_order =
-      is_pointwise || (op >= Op::Sum && op <= Op::CumSum) || (op >= Op::Broadcast && op <= Op::Pad) || op == Op::Take;
+  const bool takes_any_order = is_pointwise || has_trait(op, Trait::Reduction | Trait::ArgReduction) ||
+                               op == Op::CumSum || (has_trait(op, Trait::Movement) && op != Op::Permute) ||
+                               op == Op::Take;
   if (!takes_any_order || leader->rank() != at.node.type.rank()) return std::nullopt;
   return under(at, *leader);
 }

@@ -13,7 +13,7 @@ bool is_empty(const Type& type) { return std::ranges::count(type.shape, Dim(0)) 
 // Runtimes disagree most about tensors with no elements, so they are kept out of every operator.
 std::optional<Value> without_empty_tensors(const Rewriting& at) {
   const Node& node = at.node;
-  if (node.op <= Op::Constant || is_control(node.op)) return std::nullopt;
+  if (has_trait(node.op, Trait::Leaf | Trait::Control)) return std::nullopt;
   if (is_empty(node.type) && is_static(node.type.shape)) {
     return constant(at.graph, Tensor::empty(node.type.dtype, evaluate(node.type.shape, {})));
   }
@@ -115,14 +115,14 @@ DType widened_dtype(const Rewriting& at) {
   const Op op = at.node.op;
   const DType dtype = working_dtype(at);
   const bool copies = only_moves(op) || op == Op::Broadcast || op == Op::Where;
-  if (op <= Op::Random || op == Op::Cast || op >= Op::Suppress || copies) return dtype;
+  if (has_trait(op, Trait::Leaf | Trait::Generator | Trait::MixedTypes) || copies) return dtype;
   if (dtype == DType::Bool && is_logic(op)) return dtype;
   return std::max(dtype, is_floating(dtype) ? DType::Float32 : DType::Int32);
 }
 
 Value computed_in(const Rewriting& at, DType dtype) {
   const Op op = at.node.op;
-  const bool is_indexed = (op >= Op::Take && op <= Op::Scatter) || op == Op::ScatterReduce;
+  const bool is_indexed = has_trait(op, Trait::Indexed);
   std::vector<Value> operands(at.operands.begin(), at.operands.end());
   for (size_t i = 0; i < operands.size(); ++i) {
     if (!(op == Op::Where && i == 0) && !(is_indexed && i == 1)) operands[i] = cast(operands[i], dtype);

@@ -28,7 +28,7 @@ Value computed_in(const Rewriting& at, DType dtype);
 /// Whether the operator only moves elements about, with no arithmetic and no filling.
 bool only_moves(Op op);
 /// Whether the operator takes bool as it is.
-inline bool is_logic(Op op) { return op == Op::Not || (op >= Op::And && op <= Op::NotEqual); }
+inline bool is_logic(Op op) { return has_trait(op, Trait::Bitwise) || op == Op::Equal || op == Op::NotEqual; }
 
 /// A matrix product that may have no terms, with one more that is zero. BLAS aborts on the first, and XNNPACK fails.
 std::optional<Value> product_with_depth(const Rewriting& at);

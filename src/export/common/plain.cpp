@@ -20,7 +20,7 @@ Value place_of_extreme(const Rewriting& at) {
 Value in_plainer_operators(const Rewriting& at) {
   const Op op = at.node.op;
   if (info(op).expand != nullptr) return info(op).expand(at.operands, at.node.attributes);
-  if (op >= Op::MaxPool && op <= Op::AvgPoolGrad) return plain_pooling(at);
+  if (has_trait(op, Trait::Pooling)) return plain_pooling(at);
   switch (op) {
     case Op::Random: return plain_random(at);
     case Op::ArgMax:

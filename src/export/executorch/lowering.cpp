@@ -30,12 +30,12 @@ bool is_fixed(const Rewriting& at) {
 DType kernel_dtype(const Rewriting& at, bool is_delegated) {
   const Op op = at.node.op;
   const DType dtype = working_dtype(at);
-  const bool computes = op > Op::Random && op != Op::Cast && op != Op::Broadcast && op != Op::Pad && op != Op::Where &&
-                        op < Op::ScatterReduce && !only_moves(op);
+  const bool computes = !has_trait(op, Trait::Leaf | Trait::Generator | Trait::MixedTypes) && op != Op::Broadcast &&
+                        op != Op::Pad && op != Op::Where && op != Op::ScatterReduce && !only_moves(op);
   if (!computes) return dtype;
   if (dtype == DType::Bool) return is_logic(op) ? dtype : DType::Int32;
   const bool is_layer = op == Op::Conv || op == Op::ConvTranspose || op == Op::MatMul;
-  const bool has_half = (op >= Op::Add && op <= Op::Div) || (op >= Op::Equal && op <= Op::LessEqual) ||
+  const bool has_half = has_trait(op, Trait::Arithmetic | Trait::Comparison) ||
                         (dtype == DType::Float16 && (op == Op::Clamp || (is_layer && is_delegated)));
   return is_floating(dtype) && !has_half ? std::max(dtype, DType::Float32) : dtype;
 }
@@ -223,7 +223,7 @@ std::optional<Value> lower_node(const Rewriting& at, Lowering lowering) {
     case Op::UpdateSlice:
     case Op::MaxPoolIndex:
     case Op::MaxPoolGrad:
-    case Op::Suppress: return in_plainer_operators(at);
+    case Op::NonMaxSuppression: return in_plainer_operators(at);
     case Op::Conv:
     case Op::ConvTranspose:
     case Op::ConvWeightGrad: return lower_convolution(at, lowering);
@@ -250,7 +250,7 @@ std::optional<Value> lower_node(const Rewriting& at, Lowering lowering) {
     case Op::LogSoftmax: return plainer_if(dtype != DType::Float32, at);
     case Op::HardSwish: return plainer_if(!is_delegated, at);
     case Op::Resize: return plainer_if(!is_delegated || !is_bilinear(at), at);
-    case Op::GeluSlope: return is_delegated ? gelu_slope(at.operands[0]) : in_plainer_operators(at);
+    case Op::GeluGrad: return is_delegated ? gelu_slope(at.operands[0]) : in_plainer_operators(at);
     case Op::Softmax: {
       const int last = at.node.type.rank() - 1;
       if (at.node.attributes.flag("safe")) return unsafe_softmax(at);
@@ -269,6 +269,8 @@ bool has_pole(Value x, const std::vector<bool>& is_count) {
     case Op::Pow: return uniform_value(x.operand(1)).value_or(-1) < 0;
     case Op::Log:
     case Op::Log1p:
+    case Op::Log2:
+    case Op::Log10:
     case Op::Tan:
     case Op::Atanh: return true;
     default: return is_control(x.op());
@@ -294,7 +296,7 @@ std::vector<bool> may_be_singular(Graph& graph) {
     follows_pole.push_back(is_real && (has_pole({graph, id}, is_count) || follows(follows_pole)));
     const bool divides = op == Op::Div && graph[node.operands[1]].op != Op::Constant;
     const bool grows = divides || op == Op::Pow || op == Op::Rsqrt || op == Op::Exp;
-    const bool is_layer = op >= Op::MatMul && op <= Op::ConvWeightGrad;
+    const bool is_layer = has_trait(op, Trait::Contraction);
     singular.push_back(follows_pole.back() || (is_real && !is_layer && (grows || follows(singular))));
   }
   return singular;

@@ -26,7 +26,7 @@ std::optional<std::string> pointwise_kernel(Op op) {
     default: break;
   }
   const bool has_same_name =
-      (op >= Op::Neg && op <= Op::Sigmoid) || op == Op::Mul || (op >= Op::Atan2 && op <= Op::Minimum);
+      (has_trait(op, Trait::Function | Trait::BinaryFunction) && op != Op::Rem && op != Op::Pow) || op == Op::Mul;
   return has_same_name ? std::optional(message("{}.out", op)) : std::nullopt;
 }
 

@@ -103,7 +103,8 @@ Slot Translator::emit(Value x) {
       x.op() == Op::Permute && !exporting::channels_last_layer(x) && exporting::is_only_reshape(x);
   if (x.op() == Op::Reshape || only_reshapes) return view(slot(x.operand(0)), x.type());
   const std::optional<Slot> result = lowering_.delegates ? delegated(x) : std::nullopt;
-  if (result || (x.op() >= Op::Prod && x.op() <= Op::ArgMin)) refuse_if_empty(x.operand(0).shape());
+  if (result || (has_trait(x.op(), Trait::Reduction | Trait::ArgReduction) && x.op() != Op::Sum))
+    refuse_if_empty(x.operand(0).shape());
   return result ? *result : portable(x);
 }
 

@@ -14,7 +14,7 @@ using namespace exporting;
 DType kernel_dtype(const Rewriting& at) {
   const Op op = at.node.op;
   const DType dtype = working_dtype(at);
-  if (op <= Op::Random || op == Op::Cast || op >= Op::Suppress || only_moves(op)) return dtype;
+  if (has_trait(op, Trait::Leaf | Trait::Generator | Trait::MixedTypes) || only_moves(op)) return dtype;
   if (dtype == DType::Bool && (is_logic(op) || op == Op::Broadcast)) return dtype;
   if (dtype < DType::Int32) return DType::Int32;
   const bool lacks_half = op == Op::Put || op == Op::Scatter || op == Op::ScatterReduce || op == Op::CumSum ||
@@ -24,8 +24,10 @@ DType kernel_dtype(const Rewriting& at) {
 }
 
 bool lacks_float64(Op op) {
-  return (op >= Op::Tan && op <= Op::Erf && op != Op::Tanh) || (op >= Op::Conv && op <= Op::AvgPoolGrad) ||
-         (op >= Op::Gelu && op <= Op::HardSwish) || op == Op::Attention || op == Op::Resize;
+  using enum Op;
+  constexpr Op kSingleOnly[] = {Tan,   Asin, Acos, Atan,     Sinh,      Cosh,      Asinh, Acosh,
+                                Atanh, Erf,  Gelu, GeluTanh, HardSwish, Attention, Resize};
+  return has_trait(op, Trait::Convolution | Trait::Pooling) || std::ranges::count(kSingleOnly, op) > 0;
 }
 
 std::optional<Value> lower_pool(const Rewriting& at) {

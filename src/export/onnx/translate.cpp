@@ -351,7 +351,7 @@ class Translator : Emitter {
     if (x.op() == Op::MatMul && is_gemm(x)) return gemm(x, std::nullopt);
     if (const auto* direct = std::ranges::find(kDirect, x.op(), &std::pair<Op, std::string_view>::first);
         direct != std::end(kDirect)) {
-      const bool is_bitwise = x.op() >= Op::And && x.op() <= Op::Xor && x.dtype() != DType::Bool;
+      const bool is_bitwise = has_trait(x.op(), Trait::Bitwise) && x.op() != Op::Not && x.dtype() != DType::Bool;
       return step((is_bitwise ? "Bitwise" : "") + std::string(direct->second), operand_slots(x));
     }
     switch (x.op()) {

@@ -41,7 +41,7 @@ bool is_stored(Value x) {
   return info(x.op()).kind == OpKind::Source;
 }
 
-bool is_reduction(Value x) { return x.op() >= Op::Sum && x.op() <= Op::Min; }
+bool is_reduction(Value x) { return has_trait(x.op(), Trait::Reduction); }
 
 bool is_softmax(Value x) { return x.op() == Op::Div && x.operand(0).op() == Op::Exp && x.operand(1).op() == Op::Sum; }
 

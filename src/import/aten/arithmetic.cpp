@@ -1,5 +1,4 @@
 #include <cmath>
-#include <numbers>
 
 #include "import/rules.h"
 
@@ -114,8 +113,6 @@ Value round_of(Value x) { return unary(Op::Round, x); }
 Value fraction_of(Value x) { return x - trunc_of(x); }
 Value reciprocal_of(Value x) { return 1 / x; }
 Value square_of(Value x) { return x * x; }
-Value log2_of(Value x) { return log(x) / std::numbers::ln2; }
-Value log10_of(Value x) { return log(x) / std::numbers::ln10; }
 Value exp2_of(Value x) { return binary(Op::Pow, 2, x); }
 
 constexpr ImportRule kRules[] = {
@@ -188,8 +185,8 @@ constexpr ImportRule kRules[] = {
     {"sign sgn", formula<sign_of>},
     {"reciprocal", formula<reciprocal_of>},
     {"square", formula<square_of>},
-    {"log2", formula<log2_of>},
-    {"log10", formula<log10_of>},
+    {"log2", function<Op::Log2>},
+    {"log10", function<Op::Log10>},
     {"exp2", formula<exp2_of>},
 };
 

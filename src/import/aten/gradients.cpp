@@ -85,7 +85,7 @@ Results layer_norm_backward(const AtenCall& call) {
 
 Results gelu_backward(const AtenCall& call) {
   require<UnsupportedError>(call.text_or("approximate", "none") == "none", "it is the tanh form");  // which decomposes
-  return call.tensor("grad_output") * unary(Op::GeluSlope, call.tensor("self"));
+  return call.tensor("grad_output") * unary(Op::GeluGrad, call.tensor("self"));
 }
 
 Results group_norm_backward(const AtenCall& call) {
@@ -108,7 +108,7 @@ constexpr ImportRule kRules[] = {
     {"gelu_backward", gelu_backward},
     {"silu_backward",
      [](const AtenCall& call) -> Results {
-       return call.tensor("grad_output") * unary(Op::SiluSlope, call.tensor("self"));
+       return call.tensor("grad_output") * unary(Op::SiluGrad, call.tensor("self"));
      }},
     {"native_layer_norm_backward", layer_norm_backward},
     {"native_group_norm_backward", group_norm_backward},

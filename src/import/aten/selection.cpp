@@ -126,7 +126,7 @@ Results unique(const AtenCall& call) {
 
 Results suppress_boxes(const AtenCall& call) {
   const Value order = along(Op::ArgSort, call.tensor("scores"), 0, {{"descending", flag(true)}});
-  const Value stays = call.graph().add(Op::Suppress, {take(call.tensor("dets"), order, 0)},
+  const Value stays = call.graph().add(Op::NonMaxSuppression, {take(call.tensor("dets"), order, 0)},
                                        {{"threshold", call.real("iou_threshold")}});
   return take(order, positions_of_true(stays, call.count_of(stays)), 0);
 }

@@ -98,8 +98,7 @@ Results real_angle(const AtenCall& call) {
   return where(x < 0, pi, where(equal(x, x), 0, x));
 }
 
-// Only a reciprocal tells the two zeros apart.
-Value sign_bit(Value x) { return is_floating(x.dtype()) ? (x < 0) | (1 / x < 0) : x < 0; }
+Value sign_bit(Value x) { return is_floating(x.dtype()) ? unary(Op::SignBit, x) : x < 0; }
 
 Results copy_sign(const AtenCall& call) {
   const Value size = abs(call.operand("self", call.dtype()));

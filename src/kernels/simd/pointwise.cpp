@@ -38,10 +38,12 @@ KILN_INLINE Vec apply(Vec a, Vec b, Vec c) {
     case Arithmetic::Gelu: return gelu(a);
     case Arithmetic::GeluTanh: return gelu_tanh(a);
     case Arithmetic::HardSwish: return hardswish(a);
-    case Arithmetic::SiluSlope: return silu_slope(a);
-    case Arithmetic::GeluSlope: return gelu_slope(a);
+    case Arithmetic::SiluGrad: return silu_slope(a);
+    case Arithmetic::GeluGrad: return gelu_slope(a);
     case Arithmetic::Log: return each_lane(a, [](float x) { return __builtin_logf(x); });
     case Arithmetic::Log1p: return each_lane(a, [](float x) { return __builtin_log1pf(x); });
+    case Arithmetic::Log2: return each_lane(a, [](float x) { return __builtin_log2f(x); });
+    case Arithmetic::Log10: return each_lane(a, [](float x) { return __builtin_log10f(x); });
     case Arithmetic::Sin: return each_lane(a, [](float x) { return __builtin_sinf(x); });
     case Arithmetic::Cos: return each_lane(a, [](float x) { return __builtin_cosf(x); });
     case Arithmetic::Pow: return power(a, b);
