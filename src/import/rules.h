@@ -83,8 +83,6 @@ Value dropout(const AtenCall& call, Value x, double probability, const Shape& ma
 Value absolute_power_sum(Value x, double power, const Sizes& axes);
 Value python_remainder(Value a, Value b);
 Value floor_quotient(Value a, Value b);
-/// Half precision as float32.
-Value widened(Value x);
 /// In the recorded shape, which says whether reduced axes stay.
 Value as_recorded(const AtenCall& call, Value x, size_t index = 0);
 /// torch.matmul, which takes a vector on either side.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <optional>
 
 #include "ir/graph.h"
@@ -69,6 +70,9 @@ inline Value detach(Value x) { return is_floating(x.dtype()) ? unary(Op::Detach,
 inline Value full_like(Value x, double value) { return full(x.graph(), x.type(), value); }
 
 Value cast(Value x, DType dtype);
+/// Half precision as float32. A formula of several steps works in that and rounds once, as PyTorch's kernels do.
+inline DType widened(DType dtype) { return is_floating(dtype) ? std::max(dtype, DType::Float32) : dtype; }
+inline Value widened(Value x) { return cast(x, widened(x.dtype())); }
 Value where(Value mask, const Operand& a, const Operand& b);
 Value clamp(Value x, double min, double max);
 Value sign(Value x);

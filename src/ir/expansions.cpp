@@ -10,9 +10,6 @@ namespace {
 
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
-// Half-precision composites work in float32 and round once, as PyTorch's do.
-Value widened(Value x) { return cast(x, std::max(x.dtype(), DType::Float32)); }
-
 // Subtracting the maximum changes neither the result nor its gradient.
 Value row_maximum(Value x, int64_t axis) { return x.size(axis) == 0 ? x : detach(reduce(Op::Max, x, {axis})); }
 

@@ -10,8 +10,6 @@ Value as_recorded(const AtenCall& call, Value x, size_t index) {
   return reshape(cast(x, type.dtype), type.shape);
 }
 
-Value widened(Value x) { return is_floating(x.dtype()) ? cast(x, std::max(x.dtype(), DType::Float32)) : x; }
-
 // The root's slope at zero is infinite, but PyTorch gives a zero norm a zero gradient.
 Value absolute_power_sum(Value x, double power, const Sizes& axes) {
   if (power == 0) return sum(cast(not_equal(x, 0), x.dtype()), axes);
