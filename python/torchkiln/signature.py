@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -13,6 +13,36 @@ from torchkiln.errors import FileError, InputError
 from torchkiln.specs import dim_of, tensor_spec_of
 
 Result = TypeVar("Result")
+
+
+class _Layout(NamedTuple):
+    """How an input lay in memory at capture, where the model's results depend on that."""
+
+    tensor: int
+    order: list[int] | None = None
+    strides: list[int] | None = None
+
+    def check_against(self, shape: Sequence[Any]) -> None:
+        axes = range(len(self.strides or ())) if self.order is None else sorted(self.order)
+        if list(axes) != list(range(len(shape))):
+            raise ValueError("a layout does not fit its input")
+
+    def require(self, view: Array, label: str) -> None:
+        expected = self.order or self.strides or []
+        if view.ndim != len(expected) or not view.size:
+            return  # the program itself refuses a wrong rank
+        if self.order is None:
+            steps = zip(view.shape, view.strides, expected, strict=True)
+            fits = all(size == 1 or stride == step * view.itemsize for size, stride, step in steps)
+            wanted = f"with the strides {expected}"
+        else:
+            fits = view.transpose(expected).flags.c_contiguous
+            wanted = "contiguous" if expected == sorted(expected) else f"dense, with its axes in the order {expected}"
+        if not fits:
+            raise InputError(
+                f"{label} lies in memory otherwise than the example did, and the model's results depend on that: it "
+                f"reads strides, or writes through reshape() or contiguous(). Pass it {wanted}."
+            )
 
 
 class Signature:
@@ -30,7 +60,10 @@ class Signature:
             self._trees = {argument["name"]: argument["tree"] for argument in nesting["arguments"]}
             self._names = {a["position"]: a["name"] for a in nesting["arguments"] if a["position"] is not None}
             self._result = nesting["result"]
-        except (ValueError, KeyError, TypeError, RecursionError) as error:
+            self._layouts = [_Layout(**layout) for layout in nesting.get("layouts", ())]
+            for layout in self._layouts:
+                layout.check_against(self.inputs[layout.tensor].shape)
+        except (ValueError, LookupError, TypeError, RecursionError) as error:
             raise FileError(f"The description of {self.name}()'s arguments is damaged: {error!r}") from None
         self._dtypes = {spec.name: spec.dtype for spec in self.inputs if spec.name in self._trees}
         self.defaults = {
@@ -84,6 +117,8 @@ class Signature:
     def run(self, runner: Callable[[list[Array]], Result], tensors: Sequence[Any]) -> Result:
         """Hands the tensors to the extension, copying only those that are not contiguous."""
         views = [_arrays.view_of(tensor, label) for tensor, label in zip(tensors, self._labels, strict=True)]
+        for layout in self._layouts:
+            layout.require(views[layout.tensor], self._labels[layout.tensor])
         arrays = [_arrays.dense(view) for view in views]
         for index in self._bfloat16:
             if (

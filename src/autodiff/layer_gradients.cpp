@@ -57,22 +57,28 @@ void avg_pool_gradient_rule(const Backward& back) {
 }
 
 void softmax_rule(const Backward& back) {
-  back.contribute(0, back.result() * (back.incoming() - sum(back.incoming() * back.result(), {back.axis()})));
+  const Value g = widened(back.incoming());
+  const Value y = widened(back.result());
+  back.contribute(0, y * (g - sum(g * y, {back.axis()})));
 }
 
 void log_softmax_rule(const Backward& back) {
-  back.contribute(0, back.incoming() - exp(back.result()) * sum(back.incoming(), {back.axis()}));
+  const Value g = widened(back.incoming());
+  back.contribute(0, g - exp(widened(back.result())) * sum(g, {back.axis()}));
 }
 
 void layer_norm_rule(const Backward& back) {
   const Value weight = back.input(1);
   back.contribute(0, back.graph().add(Op::LayerNormGrad, {back.input(0), weight, back.incoming()}, back.attributes()));
+  const Value g = widened(back.incoming());
+  const Type row{g.dtype(), weight.shape()};
   const Value normal =
-      back.graph().add(Op::LayerNorm, {back.input(0), full_like(weight, 1), full_like(weight, 0)}, back.attributes());
+      back.graph().add(Op::LayerNorm, {widened(back.input(0)), full(back.graph(), row, 1), full(back.graph(), row, 0)},
+                       back.attributes());
   // Both sums before either is reshaped, so that they share a pass.
   const Sizes rows = axis_range(0, normal.rank() - 1);
-  const Value weight_gradient = sum(back.incoming() * normal, rows);
-  const Value bias_gradient = sum(back.incoming(), rows);
+  const Value weight_gradient = sum(g * normal, rows);
+  const Value bias_gradient = sum(g, rows);
   back.contribute(1, weight_gradient);
   back.contribute(2, bias_gradient);
 }

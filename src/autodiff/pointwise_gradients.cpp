@@ -55,8 +55,16 @@ Value through_unary(Op op, Value g, Value x, Value y) {
   }
 }
 
+// A derivative of several steps is rounded once, when it is contributed.
+Value working(Op op, Value x) {
+  const bool is_one_step = op == Op::Neg || op == Op::Cast || op == Op::Add || op == Op::Sub || op == Op::Mul;
+  return is_one_step ? x : widened(x);
+}
+
 void unary_rule(const Backward& back) {
-  back.contribute(0, through_unary(back.result().op(), back.incoming(), back.input(0), back.result()));
+  const Op op = back.result().op();
+  back.contribute(
+      0, through_unary(op, working(op, back.incoming()), working(op, back.input(0)), working(op, back.result())));
 }
 
 // The result shows where the bounds held as well as the input does, and using it lets a layer apply the clamp itself.
@@ -93,8 +101,9 @@ std::pair<Value, Value> through_binary(Op op, Value g, Value a, Value b, Value y
 }
 
 void binary_rule(const Backward& back) {
-  const auto [left, right] =
-      through_binary(back.result().op(), back.incoming(), back.input(0), back.input(1), back.result());
+  const Op op = back.result().op();
+  const auto [left, right] = through_binary(op, working(op, back.incoming()), working(op, back.input(0)),
+                                            working(op, back.input(1)), working(op, back.result()));
   back.contribute(0, left);
   back.contribute(1, right);
 }

@@ -25,30 +25,31 @@ void product_rule(const Backward& back) {
   const Value moved = permute(back.input(0), order);
   Shape shape(moved.shape().begin(), moved.shape().end() - std::ssize(reduced));
   shape.push_back(product(std::span(moved.shape()).last(axes.size())));
-  const Value rows = reshape(moved, shape);
+  const Value rows = widened(reshape(moved, shape));
   const Value others = products_before(rows) * flipped(products_before(flipped(rows, -1)), -1);
-  back.contribute(0, back.incoming() * permute(reshape(others, moved.shape()), inverse_order(order)));
+  back.contribute(0, widened(back.incoming()) * permute(reshape(others, moved.shape()), inverse_order(order)));
 }
 
 // Before a line's first zero, each result divides by its factor. That zero's own gradient comes from the products
 // that leave it out, and nothing after it has any effect.
 void running_product_rule(const Backward& back) {
-  const Value x = back.input(0);
+  const Value x = widened(back.input(0));
+  const Value g = widened(back.incoming());
   const Value is_zero = equal(x, 0);
   const Value zeros_so_far = along(Op::CumSum, cast(is_zero, DType::Int64), back.axis());
   const Value is_first_zero = is_zero & equal(zeros_so_far, 1);
   const Value factors = where(is_first_zero, 1, x);
   const Value products = along(Op::CumProd, factors, back.axis());
-  const Value before = sums_from_the_end(back.incoming() * back.result(), back.axis()) / factors;
-  const Value at_zero = sums_from_the_end(back.incoming() * products, back.axis());
+  const Value before = sums_from_the_end(g * widened(back.result()), back.axis()) / factors;
+  const Value at_zero = sums_from_the_end(g * products, back.axis());
   back.contribute(0, where(equal(zeros_so_far, 0), before, where(is_first_zero, at_zero, 0)));
 }
 
 // Equal extremes share the gradient.
 void extreme_rule(const Backward& back) {
   const Value x = back.input(0);
-  const Value wins = cast(equal(x, back.result()) | not_equal(x, x), x.dtype());
-  back.contribute(0, wins * (back.incoming() / sum(wins, back.attributes().integers("axes"))));
+  const Value wins = cast(equal(x, back.result()) | not_equal(x, x), widened(x.dtype()));
+  back.contribute(0, wins * (widened(back.incoming()) / sum(wins, back.attributes().integers("axes"))));
 }
 
 void concat_rule(const Backward& back) {

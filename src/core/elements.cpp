@@ -14,7 +14,7 @@ struct Float16 {
   static Float16 from(float value) {
     const auto sign = static_cast<uint16_t>(std::signbit(value) ? 0x8000 : 0);
     const float magnitude = std::fabs(value);
-    if (std::isnan(value)) return {0x7e00};
+    if (std::isnan(value)) return {static_cast<uint16_t>(sign | 0x7e00)};
     if (magnitude >= 65520.0F) return {static_cast<uint16_t>(sign | 0x7c00)};
     if (magnitude < 0x1p-14F) return {static_cast<uint16_t>(sign | std::lrint(magnitude * 0x1p24F))};
     const uint32_t rebased = std::bit_cast<uint32_t>(magnitude) - (112U << 23);

@@ -90,7 +90,7 @@ Value AtenCall::read(const Json& tensor, bool is_index) const {
   if (part_ == Part::Imaginary && (!is_index || is_floating(value.dtype()))) return full_like(value, 0);
   const bool converts = scope_.mode().autocasts && is_floating(value.dtype()) && value.dtype() != DType::Float64 &&
                         has_result(0) && (dtype() == DType::Float32 || is_narrowed_by_autocast(node_.at("target")));
-  return converts ? cast(value, dtype()) : value;
+  return cast(value, converts ? dtype() : shown(value.dtype()));
 }
 
 Value AtenCall::tensor(std::string_view name) const {
@@ -207,7 +207,8 @@ Sizes AtenCall::per_axis(std::string_view name, size_t count, int64_t fallback) 
 Type AtenCall::result_type(size_t index) const {
   const std::vector<const Json*> results = tensor_results(node_);
   require<ShapeError>(index < results.size() && results[index] != nullptr, "its result {} is not a tensor", index);
-  return scope_.type_of(*results[index]);
+  const Type type = scope_.type_of(*results[index]);
+  return {shown(type.dtype), type.shape};
 }
 
 size_t AtenCall::result_count() const { return tensor_results(node_).size(); }
@@ -228,7 +229,7 @@ bool AtenCall::knows_result_shape() const {
                               [&](const Json& size) { return scope_.new_symbol(size).has_value(); });
 }
 
-DType AtenCall::dtype() const { return dtype_from_schema(first_result().at("dtype")); }
+DType AtenCall::dtype() const { return shown(dtype_from_schema(first_result().at("dtype"))); }
 
 Dim AtenCall::storage_start() const {
   return scope_.number(scope_.metadata_of(scope_.origin_of(content_of(get("self")))).at("storage_offset"));

@@ -17,10 +17,11 @@ enum class Part : uint8_t { Real, Imaginary };
 class AtenCall {
  public:
   /// The call shows one `part` of each complex argument. The imaginary part of a real one is zero.
-  AtenCall(Scope& scope, const nlohmann::json& node, Part part = Part::Real)
-      : scope_(scope), node_(node), part_(part) {}
+  /// If it `widens`, it shows half-precision arguments and results as float32.
+  AtenCall(Scope& scope, const nlohmann::json& node, Part part = Part::Real, bool widens = false)
+      : scope_(scope), node_(node), part_(part), widens_(widens) {}
 
-  AtenCall imaginary() const { return {scope_, node_, Part::Imaginary}; }
+  AtenCall imaginary() const { return {scope_, node_, Part::Imaginary, widens_}; }
 
   Graph& graph() const;
   /// Whether the argument is there and not None.
@@ -93,11 +94,13 @@ class AtenCall {
   const nlohmann::json& get(std::string_view name) const;
 
   const nlohmann::json& first_result() const;
+  DType shown(DType dtype) const { return widens_ ? widened(dtype) : dtype; }
   Value read(const nlohmann::json& tensor, bool is_index) const;
 
   Scope& scope_;
   const nlohmann::json& node_;
   Part part_;
+  bool widens_;
   mutable std::set<std::string_view> read_;
 };
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/elements.h"
+#include "import/layouts.h"
 #include "import/nodes.h"
 #include "import/schema.h"
 #include "import/structure.h"
@@ -46,6 +47,7 @@ class MethodImporter {
     context_.graph.origin = std::make_shared<const Origin>();
     structure["result"] = read_outputs();
     record_writes();
+    structure["layouts"] = required_layouts(scope_.json(), input_arguments_);
     method_.structure = write_json(structure);
     method_.graph = remove_dead_nodes(context_.graph);
     return std::move(method_);
@@ -90,6 +92,8 @@ class MethodImporter {
     const Value input = context_.graph.add_input(scope_.type_of(argument));
     inputs_.push_back({input, TensorRef(input)});
     scope_.define(argument, inputs_.back().tensor);
+    input_arguments_.resize(inputs_.size() - 1);
+    input_arguments_.push_back(&argument);
     method_.input_names.push_back(path.name);
     input_sources_[path.source] = input;
     return {{"tensor", inputs_.size() - 1}};
@@ -278,6 +282,7 @@ class MethodImporter {
   Scope scope_;
   Method method_;
   std::vector<Held> inputs_;
+  std::vector<const Json*> input_arguments_;
   std::map<std::string, Value> input_sources_;
   /// The arguments that are dynamic ints, by the same kind of name.
   std::map<std::string, std::pair<const Json*, Value>> numbers_;

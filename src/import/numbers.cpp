@@ -19,9 +19,10 @@ Value apply(Value a, Value b) {
   return kSwapped ? binary(kOp, b, a) : binary(kOp, a, b);
 }
 
+// An int stays as it is, since a float would lose its low bits.
 template <Op kOp>
-Value apply_to_real(Value a, Value /*b*/) {
-  return unary(kOp, as_real(a));
+Value rounded(Value a, Value /*b*/) {
+  return is_floating(a.dtype()) ? unary(kOp, a) : a;
 }
 
 const std::map<std::string_view, Arithmetic>& python_operators() {
@@ -48,11 +49,11 @@ const std::map<std::string_view, Arithmetic>& python_operators() {
       {"sym_not", [](Value a, Value) { return ~a; }},
       {"pos", [](Value a, Value) { return a; }},
       {"sym_float", [](Value a, Value) { return a; }},
-      {"sym_int", apply_to_real<Op::Trunc>},
-      {"trunc", apply_to_real<Op::Trunc>},
-      {"floor", apply_to_real<Op::Floor>},
-      {"ceil", [](Value a, Value) { return -unary(Op::Floor, -as_real(a)); }},
-      {"_sym_sqrt", apply_to_real<Op::Sqrt>}};
+      {"sym_int", rounded<Op::Trunc>},
+      {"trunc", rounded<Op::Trunc>},
+      {"floor", rounded<Op::Floor>},
+      {"ceil", [](Value a, Value) { return -rounded<Op::Floor>(-a, a); }},
+      {"_sym_sqrt", [](Value a, Value) { return sqrt(as_real(a)); }}};
   return operators;
 }
 

@@ -96,8 +96,13 @@ class ResultWriter {
 };
 
 std::vector<Value> run_rule(Scope& scope, const Json& node, const FoundRule& found, Part part = Part::Real) {
-  const AtenCall call(scope, node, part);
+  const AtenCall call(scope, node, part, found.rule->widens);
   std::vector<Value> values = found.rule->import(call).values;
+  const std::vector<const Json*> results = tensor_results(node);
+  for (size_t i = 0; found.rule->widens && i < std::min(values.size(), results.size()); ++i) {
+    if (results[i] == nullptr || values[i].id() < 0 || values[i].dtype() != DType::Float32) continue;
+    values[i] = cast(values[i], dtype_from_schema(scope.metadata_of(*results[i]).at("dtype")));
+  }
   if (found.in_place) call.ignore({"out"});
   call.require_all_read();
   return values;

@@ -28,7 +28,8 @@ const RuleTable& rule_table(bool for_complex) {
       table_of({arithmetic_rules(), activation_rules(), view_rules(),       assembly_rules(),      indexing_rules(),
                 reduction_rules(),  product_rules(),    window_rules(),     normalization_rules(), loss_rules(),
                 random_rules(),     selection_rules(),  scattering_rules(), ranking_rules(),       special_rules(),
-                sampling_rules(),   recurrent_rules(),  matrix_rules(),     gradient_rules(),      fourier_rules()});
+                sampling_rules(),   recurrent_rules(),  matrix_rules(),     gradient_rules(),      fourier_rules(),
+                resampling_rules()});
   static const RuleTable complex = table_of({complex_rules(), fourier_rules()});
   return for_complex ? complex : real;
 }

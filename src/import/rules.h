@@ -36,7 +36,13 @@ struct ImportRule {
   std::string_view operators;
   Results (*import)(const AtenCall&);
   Aliasing aliasing = Aliasing::None;
+  bool widens = false;
 };
+
+/// A rule of several steps. It sees half precision as float32, and its results are rounded once.
+constexpr ImportRule in_float32(std::string_view operators, Results (*import)(const AtenCall&)) {
+  return {operators, import, Aliasing::None, true};
+}
 
 struct FoundRule {
   const ImportRule* rule = nullptr;
@@ -68,6 +74,7 @@ Rules scattering_rules();
 Rules ranking_rules();
 Rules special_rules();
 Rules sampling_rules();
+Rules resampling_rules();
 Rules recurrent_rules();
 Rules matrix_rules();
 Rules gradient_rules();
@@ -81,6 +88,7 @@ bool is_linear(const ImportRule& rule);
 Value log_sigmoid(Value x);
 Value dropout(const AtenCall& call, Value x, double probability, const Shape& mask_shape);
 Value absolute_power_sum(Value x, double power, const Sizes& axes);
+Value hypotenuse(Value a, Value b);
 Value python_remainder(Value a, Value b);
 Value floor_quotient(Value a, Value b);
 /// In the recorded shape, which says whether reduced axes stay.
@@ -111,6 +119,9 @@ Value run_numbers(Value starts, const Dim& length);
 Value batched(Value x, size_t spatial_rank);
 Attributes convolution_attributes(const AtenCall& call, Value weights, bool transposed, bool names_padding);
 Attributes average_pool_attributes(const AtenCall& call, size_t rank);
+
+/// Linear or cubic resizing of uint8, in the fixed-point arithmetic of PyTorch's kernel.
+Value resize_bytes(const AtenCall& call, bool cubic, bool antialias);
 
 /// As `repeat`, but a fixed and modest number of rounds is written out, which every target can run.
 std::vector<Value> repeat_or_unroll(const Dim& rounds, std::vector<Value> operands, int64_t carried,

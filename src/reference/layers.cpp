@@ -1,4 +1,5 @@
 #include <cmath>
+#include <limits>
 
 #include "ir/windows.h"
 #include "reference/operators.h"
@@ -93,12 +94,43 @@ std::vector<PoolWindow> pool_windows(const Attributes& attributes, const Sizes& 
 }
 
 // As in PyTorch: the first of equals, but the last NaN. -1 for a window that lies wholly in the padding.
-int64_t winner(const PoolWindow& window, const double* channel) {
+template <class Number>
+int64_t winner(const PoolWindow& window, const Number* channel) {
   int64_t best = -1;
   for (int64_t position : window.positions) {
     if (best < 0 || channel[position] > channel[best] || std::isnan(channel[position])) best = position;
   }
   return best;
+}
+
+template <class Number>
+void pool(const Call& call) {
+  const bool backward = call.op == Op::MaxPoolGrad || call.op == Op::AvgPoolGrad;
+  const Sizes& wide = backward ? call.result.shape() : call[0].shape();
+  const Sizes& narrow = backward ? call.operands.back().shape() : call.result.shape();
+  const std::vector<PoolWindow> windows = pool_windows(call.attributes, wide, narrow);
+  const std::vector<Number> x = elements_of<Number>(call[0]);
+  const std::vector<Number> dy = elements_of<Number>(call.operands.back());
+  std::vector<Number> result(call.result.size());
+  using Limits = std::numeric_limits<Number>;
+  const Number nothing = Limits::has_infinity ? -Limits::infinity() : Limits::lowest();
+  const int64_t channel_size = element_count(spatial_part(wide));
+  for (int64_t i = 0; i < element_count(narrow); ++i) {
+    const PoolWindow& window = windows[i % windows.size()];
+    const int64_t start = i / std::ssize(windows) * channel_size;
+    if (call.op == Op::AvgPool || call.op == Op::AvgPoolGrad) {
+      const auto divisor = static_cast<Number>(window.divisor);
+      for (int64_t position : window.positions)
+        result[backward ? start + position : i] += backward ? dy[i] / divisor : x[start + position];
+      if (!backward && !window.positions.empty()) result[i] /= divisor;
+      continue;
+    }
+    const int64_t best = winner(window, &x[start]);
+    if (call.op == Op::MaxPool) result[i] = best < 0 ? nothing : x[start + best];
+    if (call.op == Op::MaxPoolIndex) result[i] = static_cast<Number>(best);
+    if (call.op == Op::MaxPoolGrad && best >= 0) result[start + best] += dy[i];
+  }
+  call.store(result);
 }
 
 }  // namespace
@@ -141,29 +173,7 @@ void convolution(const Call& call) {
 }
 
 void pooling(const Call& call) {
-  const bool backward = call.op == Op::MaxPoolGrad || call.op == Op::AvgPoolGrad;
-  const Sizes& wide = backward ? call.result.shape() : call[0].shape();
-  const Sizes& narrow = backward ? call.operands.back().shape() : call.result.shape();
-  const std::vector<PoolWindow> windows = pool_windows(call.attributes, wide, narrow);
-  const std::vector<double> x = elements_of<double>(call[0]);
-  const std::vector<double> dy = elements_of<double>(call.operands.back());
-  std::vector<double> result(call.result.size());
-  const int64_t channel_size = element_count(spatial_part(wide));
-  for (int64_t i = 0; i < element_count(narrow); ++i) {
-    const PoolWindow& window = windows[i % windows.size()];
-    const int64_t start = i / std::ssize(windows) * channel_size;
-    if (call.op == Op::AvgPool || call.op == Op::AvgPoolGrad) {
-      for (int64_t position : window.positions) {
-        result[backward ? start + position : i] += (backward ? dy[i] : x[start + position]) / window.divisor;
-      }
-      continue;
-    }
-    const int64_t best = winner(window, &x[start]);
-    if (call.op == Op::MaxPool) result[i] = best < 0 ? -HUGE_VAL : x[start + best];
-    if (call.op == Op::MaxPoolIndex) result[i] = static_cast<double>(best);
-    if (call.op == Op::MaxPoolGrad && best >= 0) result[start + best] += dy[i];
-  }
-  call.store(result);
+  with_number_type(call[0].dtype(), [&]<class Number>(Number) { pool<Number>(call); });
 }
 
 }  // namespace kiln::reference

@@ -45,6 +45,7 @@ double apply(Op op, double a, double b) {
     case Op::Atanh: return std::atanh(a);
     case Op::Erf: return std::erf(a);
     case Op::Sigmoid: return 1 / (1 + std::exp(-a));
+    case Op::Neg: return -a;
     case Op::Abs: return std::fabs(a);
     case Op::Div: return a / b;
     case Op::Rem: return std::fmod(a, b);
@@ -58,6 +59,7 @@ int64_t apply(Op op, int64_t a, int64_t b) {
   require<InputError>(b != 0 || (op != Op::Div && op != Op::Rem), "An integer is divided by zero");
   switch (op) {
     case Op::Abs: return a < 0 ? times(a, int64_t{-1}) : a;
+    case Op::Neg: return times(a, int64_t{-1});
     case Op::Not: return ~a;
     case Op::Div: return b == -1 ? times(a, b) : a / b;
     case Op::Rem: return b == -1 ? 0 : a % b;
@@ -73,7 +75,6 @@ template <class Number>
 Number element(const Call& call, Number a, Number b, Number c) {
   switch (call.op) {
     case Op::Cast: return a;
-    case Op::Neg: return times(a, Number{-1});
     case Op::Add: return plus(a, b);
     case Op::Sub: return plus(a, times(b, Number{-1}));
     case Op::Mul: return times(a, b);

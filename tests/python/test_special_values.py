@@ -45,7 +45,6 @@ def pairs(values):
 def test_elementwise_floats(dtype, rtol):
     unary = {name: lambda x, _, function=function: function(x) for name, function in named(UNARY).items()}
     values = torch.tensor(FLOATS).to(dtype)
-    values[0] = values[0].abs()  # Kiln does not read the sign of a NaN
     assert_each_matches(unary | named(BINARY), *pairs(values), rtol=rtol)
 
 

@@ -10,8 +10,16 @@ constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 Value bounded(Value x, double min, double max) {
   if (is_floating(x.dtype())) return clamp(x, min, max);
-  x = maximum(x, x.dtype() == DType::UInt8 ? std::max(min, 0.0) : min);
-  return max < kInfinity ? minimum(x, max) : x;
+  return max < kInfinity ? minimum(maximum(x, min), max) : maximum(x, min);
+}
+
+// Integer bounds stay integers, since a double holds only 53 bits of them.
+Results hard_tanh(const AtenCall& call) {
+  const Value x = call.self();
+  if (is_floating(x.dtype())) return clamp(x, call.real_or("min_val", -1), call.real_or("max_val", 1));
+  const bool is_below_range = x.dtype() == DType::UInt8 && call.real_or("min_val", -1) < 0;
+  return minimum(is_below_range ? x : maximum(x, call.operand_or("min_val", x.dtype(), -1)),
+                 call.operand_or("max_val", x.dtype(), 1));
 }
 
 // Each branch sees only the inputs that choose it, so the other cannot overflow and poison the gradient.
@@ -57,40 +65,39 @@ Results softmax(const AtenCall& call) {
 constexpr ImportRule kRules[] = {
     {"relu", [](const AtenCall& call) -> Results { return bounded(call.self(), 0, kInfinity); }},
     {"relu6", [](const AtenCall& call) -> Results { return bounded(call.self(), 0, 6); }},
-    {"hardtanh",
-     [](const AtenCall& call) -> Results {
-       return bounded(call.self(), call.real_or("min_val", -1), call.real_or("max_val", 1));
-     }},
-    {"hardsigmoid", [](const AtenCall& call) -> Results { return clamp(call.self() + 3, 0, 6) / 6; }},
+    {"hardtanh", hard_tanh},
+    in_float32("hardsigmoid", [](const AtenCall& call) -> Results { return clamp(call.self() + 3, 0, 6) / 6; }),
     {"hardswish", [](const AtenCall& call) -> Results { return unary(Op::HardSwish, call.self()); }},
     {"silu", [](const AtenCall& call) -> Results { return unary(Op::Silu, call.self()); }},
-    {"mish", [](const AtenCall& call) -> Results { return call.self() * tanh(soft_plus(call.self(), 1, 20)); }},
+    in_float32("mish",
+               [](const AtenCall& call) -> Results { return call.self() * tanh(soft_plus(call.self(), 1, 20)); }),
     {"gelu", gelu},
-    {"leaky_relu", leaky_relu},
+    in_float32("leaky_relu", leaky_relu),
     {"prelu", parametric_relu},
-    {"elu",
-     [](const AtenCall& call) -> Results {
-       return exponential_unit(call.self(), call.real_or("alpha", 1), call.real_or("scale", 1),
-                               call.real_or("input_scale", 1));
-     }},
-    {"selu",
-     [](const AtenCall& call) -> Results {
-       return exponential_unit(call.self(), 1.6732632423543772, 1.0507009873554805, 1);
-     }},
-    {"celu",
-     [](const AtenCall& call) -> Results {
-       return exponential_unit(call.self(), call.real_or("alpha", 1), 1, 1 / call.real_or("alpha", 1));
-     }},
-    {"softplus",
-     [](const AtenCall& call) -> Results {
-       return soft_plus(call.self(), call.real_or("beta", 1), call.real_or("threshold", 20));
-     }},
-    {"log_sigmoid", [](const AtenCall& call) -> Results { return log_sigmoid(call.self()); }},
-    {"threshold",
-     [](const AtenCall& call) -> Results {
-       return where(call.self() <= call.real("threshold"), call.real("value"), call.self());
-     }},
-    {"glu", gated_linear_unit},
+    in_float32("elu",
+               [](const AtenCall& call) -> Results {
+                 return exponential_unit(call.self(), call.real_or("alpha", 1), call.real_or("scale", 1),
+                                         call.real_or("input_scale", 1));
+               }),
+    in_float32("selu",
+               [](const AtenCall& call) -> Results {
+                 return exponential_unit(call.self(), 1.6732632423543772, 1.0507009873554805, 1);
+               }),
+    in_float32("celu",
+               [](const AtenCall& call) -> Results {
+                 return exponential_unit(call.self(), call.real_or("alpha", 1), 1, 1 / call.real_or("alpha", 1));
+               }),
+    in_float32("softplus",
+               [](const AtenCall& call) -> Results {
+                 return soft_plus(call.self(), call.real_or("beta", 1), call.real_or("threshold", 20));
+               }),
+    in_float32("log_sigmoid", [](const AtenCall& call) -> Results { return log_sigmoid(call.self()); }),
+    in_float32("threshold",
+               [](const AtenCall& call) -> Results {
+                 return where(call.self() <= call.operand("threshold", call.dtype()),
+                              call.operand("value", call.dtype()), call.self());
+               }),
+    in_float32("glu", gated_linear_unit),
     {"softmax.int _softmax", softmax<Op::Softmax>},
     {"_safe_softmax", softmax<Op::Softmax, true>},
     {"log_softmax.int _log_softmax", softmax<Op::LogSoftmax>},

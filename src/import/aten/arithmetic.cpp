@@ -7,9 +7,6 @@ namespace {
 
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
-// Half-precision arithmetic works in float32, so that a Python number beside it is not rounded first.
-DType working(DType dtype) { return is_floating(dtype) ? std::max(dtype, DType::Float32) : dtype; }
-
 template <Op kOp>
 Results function(const AtenCall& call) {
   return unary(kOp, cast(call.self(), call.dtype()));
@@ -17,7 +14,7 @@ Results function(const AtenCall& call) {
 
 template <Value (*kFormula)(Value)>
 Results formula(const AtenCall& call) {
-  return cast(kFormula(cast(call.self(), working(call.dtype()))), call.dtype());
+  return cast(kFormula(cast(call.self(), widened(call.dtype()))), call.dtype());
 }
 
 template <Value (*kFormula)(Value)>
@@ -25,9 +22,10 @@ Results rounding(const AtenCall& call) {
   return is_floating(call.dtype()) ? kFormula(call.self()) : call.self();
 }
 
+// Half precision works in float32, so that a Python number beside it is not rounded first.
 template <Value (*kFormula)(Value, Value)>
 Results combine(const AtenCall& call) {
-  const DType dtype = working(call.dtype());
+  const DType dtype = widened(call.dtype());
   return cast(kFormula(call.operand("self", dtype), call.operand("other", dtype)), call.dtype());
 }
 
@@ -38,7 +36,7 @@ Value apply(Value a, Value b) {
 
 template <Op kOp, bool kSwapped = false>
 Results add(const AtenCall& call) {
-  const DType dtype = working(call.dtype());
+  const DType dtype = widened(call.dtype());
   Value second = call.operand(kSwapped ? "self" : "other", dtype);
   if (call.has("alpha") && call.literal("alpha") != 1) second = second * call.operand("alpha", dtype);
   return cast(binary(kOp, call.operand(kSwapped ? "other" : "self", dtype), second), call.dtype());
@@ -151,9 +149,9 @@ constexpr ImportRule kRules[] = {
        return where(call.tensor("mask"), call.operand("value", call.dtype()), call.self());
      }},
     {"clamp clamp.Tensor clip clip.Tensor clamp_min clamp_min.Tensor clamp_max clamp_max.Tensor", clamp_between},
-    {"lerp.Scalar lerp.Tensor", lerp},
-    {"addcmul", add_combination<Op::Mul>},
-    {"addcdiv", add_combination<Op::Div>},
+    in_float32("lerp.Scalar lerp.Tensor", lerp),
+    in_float32("addcmul", add_combination<Op::Mul>),
+    in_float32("addcdiv", add_combination<Op::Div>),
     {"neg negative", function<Op::Neg>},
     {"abs absolute", function<Op::Abs>},
     {"bitwise_not", function<Op::Not>},
@@ -205,7 +203,9 @@ Value python_remainder(Value a, Value b) {
 Value floor_quotient(Value a, Value b) {
   const Value remainder = binary(Op::Rem, a, b);
   const Value quotient = (a - remainder) / b - cast(overshoots(remainder, b), a.dtype());
-  return is_floating(a.dtype()) ? unary(Op::Round, where(equal(b, 0), a / b, quotient)) : quotient;
+  if (!is_floating(a.dtype())) return quotient;
+  // A zero takes the sign of the true quotient.
+  return unary(Op::Round, where(equal(b, 0), a / b, where(equal(quotient, 0), a / b * 0, quotient)));
 }
 
 Rules arithmetic_rules() { return kRules; }

@@ -38,11 +38,7 @@ Complex conjugate(const Complex& z) { return {z.real, z.imaginary ? std::optiona
 
 Value squared_length(const Complex& z) { return z.real * z.real + z.imaginary_or_zero() * z.imaginary_or_zero(); }
 
-// With a gradient of zero at zero.
-Value length_of(const Complex& z) {
-  const Value square = squared_length(z);
-  return where(equal(square, 0), 0, sqrt(where(equal(square, 0), 1, square)));
-}
+Value length_of(const Complex& z) { return hypotenuse(z.real, z.imaginary_or_zero()); }
 
 Value angle_of(const Complex& z) { return binary(Op::Atan2, z.imaginary_or_zero(), z.real); }
 
@@ -52,7 +48,10 @@ Complex from_polar(Value length, Value angle) {
 
 Complex quotient(const Complex& a, const Complex& b) {
   if (!b.imaginary) return a.map([&](Value part) { return part / b.real; });
-  return times(a, conjugate(b)).map([square = squared_length(b)](Value part) { return part / square; });
+  // Dividing by the larger part first keeps the products within range.
+  const Value top = detach(maximum(abs(b.real), abs(*b.imaginary)));
+  const Complex unit = b.map([&](Value part) { return part / top; });
+  return times(a, conjugate(unit)).map([&, square = squared_length(unit)](Value part) { return part / square / top; });
 }
 
 template <Complex (*kFormula)(const Complex&, const Complex&)>

@@ -105,13 +105,13 @@ constexpr ImportRule kRules[] = {
     {"max_pool2d_with_indices_backward", max_pool_backward<2>},
     {"max_pool3d_with_indices_backward", max_pool_backward<3>},
     {"embedding_dense_backward", embedding_backward},
-    {"gelu_backward", gelu_backward},
-    {"silu_backward",
-     [](const AtenCall& call) -> Results {
-       return call.tensor("grad_output") * unary(Op::SiluGrad, call.tensor("self"));
-     }},
-    {"native_layer_norm_backward", layer_norm_backward},
-    {"native_group_norm_backward", group_norm_backward},
+    in_float32("gelu_backward", gelu_backward),
+    in_float32("silu_backward",
+               [](const AtenCall& call) -> Results {
+                 return call.tensor("grad_output") * unary(Op::SiluGrad, call.tensor("self"));
+               }),
+    in_float32("native_layer_norm_backward", layer_norm_backward),
+    in_float32("native_group_norm_backward", group_norm_backward),
 };
 
 }  // namespace

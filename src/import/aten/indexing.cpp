@@ -45,10 +45,11 @@ Results embedding(const AtenCall& call) {
 // Shortens the rows that are about to be looked up, as `max_norm` asks.
 Results renormalize_rows(const AtenCall& call) {
   const Value indices = check_index(flatten(call.tensor("indices")), call.self().size(0), true, "embedding index");
-  const Value rows = take(call.self(), indices, 0);
+  const Value rows = widened(take(call.self(), indices, 0));
   const Value lengths = absolute_power_sum(rows, call.real("norm_type"), {1});
   const double most = call.real("max_norm");
-  return put(call.self(), indices, where(lengths > most, rows * (most / (lengths + 1e-7)), rows), 0, false);
+  return put(call.self(), indices, cast(where(lengths > most, rows * (most / (lengths + 1e-7)), rows), call.dtype()), 0,
+             false);
 }
 
 Results index_select(const AtenCall& call) {

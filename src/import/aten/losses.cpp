@@ -11,7 +11,6 @@ Value total(Value x) { return reshape(sum(x, axis_range(0, x.rank())), {}); }
 
 Value reduced(const AtenCall& call, Value losses) {
   if (reduction_of(call) == Reduction::None) return cast(losses, call.dtype());
-  losses = cast(losses, std::max(losses.dtype(), DType::Float32));
   return cast(reduction_of(call) == Reduction::Sum ? total(losses) : total(losses) / product(losses.shape()),
               call.dtype());
 }
@@ -99,17 +98,20 @@ Results divergence(const AtenCall& call) {
 }
 
 constexpr ImportRule kRules[] = {
-    {"cross_entropy_loss", cross_entropy},
-    {"nll_loss nll_loss_nd nll_loss2d",
-     [](const AtenCall& call) -> Results { return label_loss(call, call.self(), 0); }},
-    {"mse_loss", [](const AtenCall& call) -> Results { return reduced(call, difference(call) * difference(call)); }},
-    {"l1_loss", [](const AtenCall& call) -> Results { return reduced(call, abs(difference(call))); }},
-    {"smooth_l1_loss", smooth_l1},
-    {"huber_loss",
-     [](const AtenCall& call) -> Results { return reduced(call, huber(difference(call), call.real_or("delta", 1))); }},
-    {"binary_cross_entropy", binary_cross_entropy},
-    {"binary_cross_entropy_with_logits", binary_cross_entropy_with_logits},
-    {"kl_div", divergence},
+    in_float32("cross_entropy_loss", cross_entropy),
+    in_float32("nll_loss nll_loss_nd nll_loss2d",
+               [](const AtenCall& call) -> Results { return label_loss(call, call.self(), 0); }),
+    in_float32("mse_loss",
+               [](const AtenCall& call) -> Results { return reduced(call, difference(call) * difference(call)); }),
+    in_float32("l1_loss", [](const AtenCall& call) -> Results { return reduced(call, abs(difference(call))); }),
+    in_float32("smooth_l1_loss", smooth_l1),
+    in_float32("huber_loss",
+               [](const AtenCall& call) -> Results {
+                 return reduced(call, huber(difference(call), call.real_or("delta", 1)));
+               }),
+    in_float32("binary_cross_entropy", binary_cross_entropy),
+    in_float32("binary_cross_entropy_with_logits", binary_cross_entropy_with_logits),
+    in_float32("kl_div", divergence),
 };
 
 }  // namespace

@@ -145,8 +145,8 @@ Results log_determinant(const AtenCall& call) {
 }
 
 constexpr ImportRule kRules[] = {
-    {"cdist _cdist_forward _euclidean_dist", distances_between},
-    {"pdist _pdist_forward", distances_within},
+    in_float32("cdist _cdist_forward _euclidean_dist", distances_between),
+    in_float32("pdist _pdist_forward", distances_within),
     {"linalg_inv linalg_inv_ex inverse", inverse},
     {"linalg_solve linalg_solve_ex _linalg_solve_ex", solve},
     {"linalg_solve_triangular", solve_triangular},

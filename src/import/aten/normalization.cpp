@@ -122,7 +122,8 @@ Results group_norm(const AtenCall& call) {
   const double epsilon = call.real_or("eps", 1e-5);
   const Value normal =
       normalized_rows(rows, scalar(x.graph(), x.dtype(), 1.0), scalar(x.graph(), x.dtype(), 0.0), epsilon);
-  const Value result = reshape(normal, x.shape()) * per_channel(call, "weight", x, 1) + per_channel(call, "bias", x, 0);
+  Value result = reshape(normal, x.shape()) * per_channel(call, "weight", x, 1);
+  if (call.has("bias")) result = result + per_channel(call, "bias", x, 0);
   return with_row_statistics(call, result, rows, epsilon);
 }
 
@@ -137,7 +138,7 @@ Results weight_norm(const AtenCall& call) {
   const Value direction = call.tensor("v");
   Sizes axes = axis_range(0, direction.rank());
   if (const int64_t kept = call.integer_or("dim", 0); kept != -1) std::erase(axes, direction.axis(kept));
-  return direction * (call.tensor("g") / cast(absolute_power_sum(widened(direction), 2, axes), direction.dtype()));
+  return direction * (call.tensor("g") / absolute_power_sum(direction, 2, axes));
 }
 
 constexpr ImportRule kRules[] = {
@@ -149,9 +150,9 @@ constexpr ImportRule kRules[] = {
     {"instance_norm",
      [](const AtenCall& call) { return normalize_channels(call, call.flag_or("use_input_stats", true), false); }},
     {"layer_norm native_layer_norm", layer_norm},
-    {"group_norm native_group_norm", group_norm},
+    in_float32("group_norm native_group_norm", group_norm),
     {"rms_norm", rms_norm},
-    {"_weight_norm", weight_norm},
+    in_float32("_weight_norm", weight_norm),
 };
 
 }  // namespace

@@ -28,13 +28,16 @@ Results linear(const AtenCall& call) {
 }
 
 Results add_product(const AtenCall& call) {
-  Value result =
-      multiply_matrices(first_given(call, {"mat1", "batch1", "mat"}), first_given(call, {"mat2", "batch2", "vec"}));
+  const Value left = first_given(call, {"mat1", "batch1", "mat"});
+  // A half-precision product may overflow before it is scaled or summed.
+  const bool goes_on = call.has("alpha") || left.rank() > std::max<int>(static_cast<int>(call.result_rank()), 2);
+  const DType dtype = goes_on ? widened(left.dtype()) : left.dtype();
+  Value result = multiply_matrices(cast(left, dtype), cast(first_given(call, {"mat2", "batch2", "vec"}), dtype));
   if (result.rank() > static_cast<int>(call.result_rank())) result = squeeze(sum(result, {0}), {0});  // addbmm
   if (call.has("alpha")) result = result * call.operand("alpha", result.dtype());
-  const Value addend = call.self();
-  if (call.literal("beta") == 0) return result;  // even a NaN in the addend is ignored
-  return result + (call.has("beta") ? addend * call.operand("beta", result.dtype()) : addend);
+  const Value addend = cast(call.self(), dtype);
+  if (call.literal("beta") == 0) return cast(result, left.dtype());  // even a NaN in the addend is ignored
+  return cast(result + (call.has("beta") ? addend * call.operand("beta", dtype) : addend), left.dtype());
 }
 
 Results bilinear(const AtenCall& call) {
@@ -91,16 +94,19 @@ AttentionCall read_attention(const AtenCall& call) {
     operand = broadcast(operand, shape);
   }
   if (const std::optional<Value> mask = call.optional_tensor("attn_mask")) {
-    const Value zero = scalar(call.graph(), query.dtype(), 0.0);
-    operands.push_back(mask->dtype() == DType::Bool ? where(*mask, zero, -HUGE_VAL) : cast(*mask, query.dtype()));
+    // A float32 mask may hold what half precision cannot.
+    const DType dtype = mask->dtype() == DType::Float32 ? widened(query.dtype()) : query.dtype();
+    for (Value& operand : operands) operand = cast(operand, dtype);
+    const Value zero = scalar(call.graph(), dtype, 0.0);
+    operands.push_back(mask->dtype() == DType::Bool ? where(*mask, zero, -HUGE_VAL) : cast(*mask, dtype));
   }
   const bool is_fixed = call.has("scale") ? call.literal("scale").has_value() : query.size(-1).is_constant();
   double scale = 1;
   if (is_fixed) {
     scale = call.has("scale") ? call.real("scale") : 1 / std::sqrt(static_cast<double>(query.size(-1).constant()));
   } else {
-    operands[0] = operands[0] * (call.has("scale") ? call.operand("scale", query.dtype())
-                                                   : rsqrt(scalar(call.graph(), query.dtype(), query.size(-1))));
+    operands[0] = operands[0] * (call.has("scale") ? call.operand("scale", operands[0].dtype())
+                                                   : rsqrt(scalar(call.graph(), operands[0].dtype(), query.size(-1))));
   }
   return {operands, {{"scale", scale}, {"causal", flag(call.flag_or("is_causal", false))}}};
 }
@@ -108,9 +114,9 @@ AttentionCall read_attention(const AtenCall& call) {
 Results attention(const AtenCall& call) {
   const auto [operands, attributes] = read_attention(call);
   const double probability = call.real_or("dropout_p", 0);
-  if (probability == 0) return call.graph().add(Op::Attention, operands, attributes);
+  if (probability == 0) return cast(call.graph().add(Op::Attention, operands, attributes), call.dtype());
   const Value weights = cast(attention_weights(operands, attributes), operands[0].dtype());
-  return matmul(dropout(call, weights, probability, weights.shape()), operands[2]);
+  return cast(matmul(dropout(call, weights, probability, weights.shape()), operands[2]), call.dtype());
 }
 
 // Also gives the logarithm of each row's softmax divisor, which is zero where the whole row is masked.
@@ -129,10 +135,10 @@ Results flash_attention_backward(const AtenCall& call) {
       call.has("scale") ? call.literal("scale").has_value() : call.tensor("query").size(-1).is_constant(),
       "its scale is dynamic");
   auto [operands, attributes] = read_attention(call);
-  operands.push_back(call.tensor("grad_out"));
+  operands.push_back(call.operand("grad_out", operands[0].dtype()));
   std::vector<Value> gradients;
   for (int64_t of = 0; of < 3; ++of)
-    gradients.push_back(call.graph().add(Op::AttentionGrad, operands, attributes.with("of", of)));
+    gradients.push_back(cast(call.graph().add(Op::AttentionGrad, operands, attributes.with("of", of)), call.dtype()));
   for (size_t of = 1; of < 3; ++of) {
     Shape shape = call.result_type(of).shape;
     if (shape == gradients[of].shape()) continue;
@@ -144,8 +150,8 @@ Results flash_attention_backward(const AtenCall& call) {
 
 constexpr ImportRule kRules[] = {
     {"linear", linear},
-    {"bilinear", bilinear},
-    {"_trilinear", trilinear},
+    in_float32("bilinear", bilinear),
+    in_float32("_trilinear", trilinear),
     {"matmul mm bmm mv dot",
      [](const AtenCall& call) -> Results {
        return multiply_matrices(call.self(), first_given(call, {"other", "mat2", "vec", "tensor"}));

@@ -1,4 +1,5 @@
 // The draws have PyTorch's distributions, but come from Kiln's own generator.
+#include <cmath>
 #include <numbers>
 
 #include "import/rules.h"
@@ -34,6 +35,16 @@ Shape drawn_shape(const AtenCall& call) {
   return call.result_type().shape;
 }
 
+// Two draws give 48 bits, where one would leave gaps in a wide range and ties in a long permutation.
+Value fine_draw(const AtenCall& call, const Shape& shape) {
+  const Value coarse = cast(call.random(shape), DType::Float64);
+  return coarse + cast(call.random(shape), DType::Float64) * 0x1p-24;
+}
+
+Value draw_for_result(const AtenCall& call) {
+  return call.dtype() == DType::Float64 ? fine_draw(call, drawn_shape(call)) : call.random(drawn_shape(call));
+}
+
 template <bool kFromSelf>
 Results bernoulli(const AtenCall& call) {
   const Value probability = call.operand_or(kFromSelf ? "self" : "p", DType::Float32, 0.5);
@@ -42,7 +53,7 @@ Results bernoulli(const AtenCall& call) {
 
 Results uniform(const AtenCall& call) {
   const double from = call.real_or("from", 0);
-  Value draw = call.random(drawn_shape(call));
+  Value draw = draw_for_result(call);
   // Rounding to a narrower type could otherwise reach 1.
   if (call.dtype() < DType::Float32) draw = minimum(draw, call.dtype() == DType::Float16 ? 1 - 0x1p-11 : 1 - 0x1p-8);
   return cast(draw * (call.real_or("to", 1) - from) + from, call.dtype());
@@ -61,23 +72,28 @@ Results random_leaky_relu(const AtenCall& call) {
 
 // The Box-Muller transform.
 Results normal(const AtenCall& call) {
-  const Value radius = sqrt(log(1 - call.random(drawn_shape(call))) * -2);
-  const Value draw = radius * unary(Op::Cos, call.random(drawn_shape(call)) * (2 * std::numbers::pi));
+  const Value radius = sqrt(log(1 - draw_for_result(call)) * -2);
+  const Value draw = radius * unary(Op::Cos, draw_for_result(call) * (2 * std::numbers::pi));
   const DType dtype = std::max(call.dtype(), DType::Float32);
   const Value value = cast(draw, dtype) * call.operand_or("std", dtype, 1) + call.operand_or("mean", dtype, 0);
   return cast(binary(Op::Overwrite, value * 0, value), call.dtype());  // PyTorch's gradient for both is zero
 }
 
-// Two draws give 48 bits, where one would leave gaps in a wide range and ties in a long permutation.
-Value fine_draw(const AtenCall& call, const Shape& shape) {
-  const Value coarse = cast(call.random(shape), DType::Float64);
-  return coarse + cast(call.random(shape), DType::Float64) * 0x1p-24;
-}
-
 Results whole_numbers(const AtenCall& call) {
   const Value low = call.operand_or("low", DType::Int64, 0);
-  const Value range = cast(call.operand("high", DType::Int64) - low, DType::Float64);
-  return cast(low + cast(fine_draw(call, drawn_shape(call)) * range, DType::Int64), call.dtype());
+  const Value high = call.operand("high", DType::Int64);
+  const auto real = [](Value x) { return cast(x, DType::Float64); };
+  const auto whole = [](Value x) { return cast(x, DType::Int64); };
+  const Value draw = fine_draw(call, drawn_shape(call));
+  const Value narrow = low + whole(draw * real(high - low));
+  constexpr double kMostNarrow = 0x1p32;
+  if (uniform_value(high).value_or(HUGE_VAL) - uniform_value(low).value_or(-HUGE_VAL) <= kMostNarrow)
+    return cast(narrow, call.dtype());
+  // A further draw fills the gaps between the first one's values. The range may not fit in int64, but its half does.
+  const Value range = real(high) - real(low);
+  const Value gap = maximum(range * 0x1p-48, 2);
+  const Value wide = low + whole(draw * range * 0.5) * 2 + whole(real(call.random(drawn_shape(call))) * gap);
+  return cast(where(range <= kMostNarrow, narrow, where((wide >= low) & (wide < high), wide, low)), call.dtype());
 }
 
 Value exponential_draw(const AtenCall& call, const Shape& shape) {

@@ -175,43 +175,6 @@ Results deformable_convolution(const AtenCall& call) {
   return reshape(products, result) + spread(call.tensor("bias"), 1, 4);
 }
 
-// When shrinking, the filter widens to cover every source pixel.
-Value resize_smoothly(Value x, int axis, const Dim& size, double factor, bool aligned, bool cubic) {
-  Graph& graph = x.graph();
-  const Dim extent = x.size(axis);
-  if (size == extent) return x;
-  const auto number = [&](const Dim& value) { return scalar(graph, x.dtype(), value); };
-  Value scale = factor > 0 ? scalar(graph, x.dtype(), 1 / factor) : number(extent) / size;
-  if (aligned) scale = where(number(size) > 1, number(extent - 1) / max(size - 1, 1), 0);
-  const Value stretch = maximum(scale, 1);
-  const int64_t radius = cubic ? 2 : 1;
-  const Dim taps = 2 * radius * max(ceil_divide(extent, aligned ? max(size - 1, 1) : size), 1) + 1;
-  const Value centre = unsqueeze((cast(iota(graph, size), x.dtype()) + 0.5) * scale, 1);
-  const Value positions =
-      maximum(floor_of(centre - stretch * Dim(radius) + 0.5), 0) + cast(iota(graph, taps), x.dtype());
-  const Value distance = abs((positions - centre + 0.5) / stretch);
-  const Value shape = cubic ? where(distance < 1, cubic_near(distance, -0.5), cubic_far(distance, -0.5)) : 1 - distance;
-  const Value inside = (positions < extent) & (distance < Dim(radius));
-  Value weights = where(inside, shape, 0);
-  weights = weights / where(equal(sum(weights, {1}), 0), 1, sum(weights, {1}));
-  const auto lined_up = [&](Value table) { return axis == x.rank() - 1 ? table : unsqueeze(table, -1); };
-  const Value read = take(x, cast(minimum(positions, extent - 1), DType::Int64), axis);
-  return squeeze(sum(where(lined_up(inside), read, 0) * lined_up(weights), {axis + 1}), {axis + 1});
-}
-
-template <bool kCubic>
-Results resize_with_antialiasing(const AtenCall& call) {
-  require<UnsupportedError>(is_floating(call.dtype()), "it resizes integers; convert the image to floats first");
-  std::vector<double> factors{call.real_or("scales_h", 0), call.real_or("scales_w", 0)};
-  if (call.has("scale_factors")) factors = call.reals("scale_factors");
-  Value x = widened(call.self());
-  for (int axis : {3, 2}) {
-    x = resize_smoothly(x, axis, call.result_type().shape.at(axis), factors.at(axis - 2),
-                        call.flag_or("align_corners", false), kCubic);
-  }
-  return cast(x, call.dtype());
-}
-
 // Where each tap of each window lies in a padded, flattened image: [taps, windows].
 struct Patches {
   Shape margins;
@@ -258,9 +221,7 @@ Results fold_patches(const AtenCall& call) {
 constexpr ImportRule kRules[] = {
     {"grid_sampler grid_sampler_2d grid_sampler_3d", grid_sample},
     {"torchvision::roi_align", roi_align},
-    {"torchvision::deform_conv2d", deformable_convolution},
-    {"_upsample_bilinear2d_aa _upsample_bilinear2d_aa.vec", resize_with_antialiasing<false>},
-    {"_upsample_bicubic2d_aa _upsample_bicubic2d_aa.vec", resize_with_antialiasing<true>},
+    in_float32("torchvision::deform_conv2d", deformable_convolution),
     {"im2col", unfold_patches},
     {"col2im", fold_patches},
 };

@@ -77,18 +77,19 @@ Results embedding_bag(const AtenCall& call) {
   if (const int64_t padding = call.integer_or("padding_idx", -1);
       padding >= 0 || (kWrapsPadding && call.has("padding_idx")))
     bag = where(equal(indices, padding < 0 ? table.size(0) + padding : padding), bags, bag);
-  Value rows = looked_up(call, table, indices);
-  if (call.has("per_sample_weights")) rows = rows * unsqueeze(flatten(call.tensor("per_sample_weights")), 1);
-  const Value empty = full(graph, {table.dtype(), {bags + 1, table.size(1)}}, 0);
+  Value rows = widened(looked_up(call, table, indices));
+  if (call.has("per_sample_weights"))
+    rows = rows * unsqueeze(flatten(call.operand("per_sample_weights", rows.dtype())), 1);
+  const Value empty = full(graph, {rows.dtype(), {bags + 1, table.size(1)}}, 0);
   const Value counts = unsqueeze(put(full(graph, {DType::Int64, {bags + 1}}, 0), bag, full_like(bag, 1), 0, true), 1);
   Value result = put(empty, bag, rows, 0, true);
   const int64_t mode = call.integer_or("mode", Sum);
-  if (mode == Mean) result = result / cast(maximum(counts, 1), table.dtype());
+  if (mode == Mean) result = result / cast(maximum(counts, 1), rows.dtype());
   if (mode == Max) {
     const Value start = where(counts > 0, -HUGE_VAL, empty);
     result = scatter_with("amax", start, broadcast(unsqueeze(bag, 1), rows.shape()), rows, 0);
   }
-  return {slice(result, 0, 0, bags), Value(), Value(), Value()};
+  return {cast(slice(result, 0, 0, bags), table.dtype()), Value(), Value(), Value()};
 }
 
 Results histogram(const AtenCall& call) {
@@ -109,8 +110,8 @@ Results histogram(const AtenCall& call) {
 }
 
 constexpr ImportRule kRules[] = {
-    {"scatter_reduce.two scatter.reduce scatter.value_reduce", scatter_reduce},
-    {"index_reduce", index_reduce},
+    in_float32("scatter_reduce.two scatter.reduce scatter.value_reduce", scatter_reduce),
+    in_float32("index_reduce", index_reduce),
     {"put", put_flat},
     {"embedding_bag _embedding_bag _embedding_bag_forward_only", embedding_bag<false>},
     {"embedding_bag.padding_idx", embedding_bag<true>},

@@ -35,20 +35,26 @@ Value erfc_of(Value x) {
 }
 
 // Newton's method from Winitzki's approximation. The last step alone carries the gradient, and that exactly.
-Value erfinv_of(Value x) {
+// Only float64 comes so near to one that the residual needs erfc.
+Results inverse_erf(const AtenCall& call) {
+  const Value x = cast(call.self(), DType::Float64);
   constexpr double kShape = 0.147;
-  const Value logarithm = unary(Op::Log1p, -(x * x));
+  const Value logarithm = unary(Op::Log1p, -x) + unary(Op::Log1p, x);
   const Value middle = 2 / (pi * kShape) + logarithm * 0.5;
-  Value y = sign(x) * sqrt(sqrt(middle * middle - logarithm / kShape) - middle);
+  Value y = sign(x) * sqrt(abs(sqrt(middle * middle - logarithm / kShape) - middle));
   for (int step = 0; step < 5; ++step) {
     y = detach(y);
-    y = y - (unary(Op::Erf, y) - x) * exp(y * y) * (0.5 / inv_sqrtpi);
+    Value residual = unary(Op::Erf, y) - x;
+    if (call.dtype() == DType::Float64)
+      residual = where(abs(y) > 2, sign(x) * ((1 - abs(x)) - erfc_of(abs(y))), residual);
+    y = y - residual * exp(y * y) * (0.5 / inv_sqrtpi);
   }
-  return where(equal(abs(x), 1), sign(x) * HUGE_VAL, y);
+  return cast(where(equal(abs(x), 1), sign(x) * HUGE_VAL, y), call.dtype());
 }
 
 Value is_pole(Value x) { return (x <= 0) & equal(x, unary(Op::Floor, x)); }
-Value angle_in_period(Value x) { return (x - unary(Op::Floor, x)) * pi; }
+// From the nearest whole number, which is exact on both sides of it.
+Value angle_in_period(Value x) { return (x - unary(Op::Round, x)) * pi; }
 
 // Stirling's series, reached by the recurrence and, below zero, by reflection.
 Value log_gamma(Value x) {
@@ -59,8 +65,9 @@ Value log_gamma(Value x) {
   const Value series =
       polynomial(1 / (z * z), {-691.0 / 360360, 1.0 / 1188, -1.0 / 1680, 1.0 / 1260, -1.0 / 360, 1.0 / 12});
   const Value direct = (z - 0.5) * log(z) - z + 0.5 * std::log(2 * pi) + series / z - skipped;
-  const Value reflected = log(pi / unary(Op::Sin, angle_in_period(where(reflects, x, 0.5)))) - direct;
-  return where(is_pole(x) | equal(x, HUGE_VAL), HUGE_VAL, where(reflects, reflected, direct));
+  const Value reflected = std::log(pi) - log(abs(unary(Op::Sin, angle_in_period(where(reflects, x, 0.5))))) - direct;
+  const Value exact = binary(Op::Overwrite, direct, where(equal(x, 1) | equal(x, 2), 0, direct));
+  return where(is_pole(x) | equal(x, HUGE_VAL), HUGE_VAL, where(reflects, reflected, exact));
 }
 
 Value digamma(Value x) {
@@ -105,14 +112,19 @@ Results copy_sign(const AtenCall& call) {
   return where(sign_bit(call.operand("other", call.dtype())), -size, size);
 }
 
-// Scaled, so that the squares cannot overflow.
-Results hypotenuse(const AtenCall& call) {
-  const Value a = widened(call.operand("self", call.dtype()));
-  const Value b = widened(call.operand("other", call.dtype()));
-  const Value top = detach(maximum(abs(a), abs(b)));
-  const Value scale = where(equal(top, 0), 1, top);
-  const Value length = sqrt((a / scale) * (a / scale) + (b / scale) * (b / scale)) * scale;
-  return cast(where(equal(abs(a), HUGE_VAL) | equal(abs(b), HUGE_VAL), HUGE_VAL, length), call.dtype());
+Value sinc(Value x) {
+  const Value angle = where(equal(x, 0), 1, x) * pi;
+  return where(equal(x, 0), 1, unary(Op::Sin, angle) / angle);
+}
+
+// PyTorch's decomposition is constant where `self` is zero, and so has no gradient there.
+template <Op kLog>
+Results times_logarithm(const AtenCall& call) {
+  const Value x = call.operand("self", call.dtype());
+  const Value y = call.operand("other", call.dtype());
+  const Value vanishes = equal(x, 0) & (y <= (kLog == Op::Log ? 0 : -1));
+  const Value product = x * unary(kLog, where(vanishes, 1, y));
+  return binary(Op::Overwrite, where(vanishes, 0, product), where(equal(x, 0) & equal(y, y), 0, product));
 }
 
 template <bool kLargest>
@@ -134,9 +146,18 @@ Results shift(const AtenCall& call) {
               call.dtype());
 }
 
+// A power of two that brings `a` and `b` to where their squares neither overflow nor vanish.
+Value range_scale(Value a, Value b) {
+  const bool is_double = a.dtype() == DType::Float64;
+  const double limit = is_double ? 0x1p450 : 0x1p50;
+  const Value top = detach(maximum(abs(a), abs(b)));
+  const Value one = scalar(a.graph(), a.dtype(), 1.0);
+  return where(top > limit, is_double ? 0x1p-600 : 0x1p-70, where(top < 1 / limit, is_double ? 0x1p600 : 0x1p90, one));
+}
+
 constexpr ImportRule kRules[] = {
     {"erfc special_erfc", in_double<erfc_of>},
-    {"erfinv special_erfinv", in_double<erfinv_of>},
+    {"erfinv special_erfinv", inverse_erf},
     {"lgamma special_gammaln", in_double<log_gamma>},
     {"digamma special_digamma special_psi", in_double<digamma>},
     {"i0 special_i0", in_double<bessel_i0>},
@@ -144,7 +165,16 @@ constexpr ImportRule kRules[] = {
     {"angle", real_angle},
     {"signbit", [](const AtenCall& call) -> Results { return sign_bit(call.self()); }},
     {"copysign.Tensor copysign.Scalar", copy_sign},
-    {"hypot", hypotenuse},
+    in_float32("hypot",
+               [](const AtenCall& call) -> Results {
+                 return hypotenuse(call.operand("self", call.dtype()), call.operand("other", call.dtype()));
+               }),
+    in_float32("sinc special_sinc",
+               [](const AtenCall& call) -> Results { return sinc(cast(call.self(), call.dtype())); }),
+    in_float32("xlogy.Tensor xlogy.Scalar_Self xlogy.Scalar_Other special_xlogy special_xlogy.self_scalar "
+               "special_xlogy.other_scalar",
+               times_logarithm<Op::Log>),
+    in_float32("special_xlog1py special_xlog1py.self_scalar special_xlog1py.other_scalar", times_logarithm<Op::Log1p>),
     {"fmax", extreme_of_numbers<true>},
     {"fmin", extreme_of_numbers<false>},
     {"bitwise_left_shift.Tensor bitwise_left_shift.Tensor_Scalar __lshift__.Tensor __lshift__.Scalar", shift<true>},
@@ -152,6 +182,16 @@ constexpr ImportRule kRules[] = {
 };
 
 }  // namespace
+
+// With a gradient of zero at zero.
+Value hypotenuse(Value a, Value b) {
+  const Value scale = range_scale(widened(a), widened(b));
+  const Value x = widened(a) * scale;
+  const Value y = widened(b) * scale;
+  const Value square = x * x + y * y;
+  const Value length = where(equal(square, 0), 0, sqrt(where(equal(square, 0), 1, square))) / scale;
+  return cast(where(equal(abs(a), HUGE_VAL) | equal(abs(b), HUGE_VAL), HUGE_VAL, length), a.dtype());
+}
 
 Rules special_rules() { return kRules; }
 

@@ -80,6 +80,23 @@ Results reshape_as_recorded(const AtenCall& call) {
   return reshape(call.self(), call.result_type().shape);
 }
 
+// A dynamic size that the trace kept would go where it is one, and the result would then have another rank.
+Results squeeze_axes(const AtenCall& call) {
+  const Value x = call.self();
+  const Shape kept = call.result_type().shape;
+  Sizes axes = call.has("dim") ? call.integers("dim") : axis_range(0, x.rank());
+  if (x.rank() == 0) axes.clear();
+  const auto is_one = [&](int64_t axis) { return x.size(axis) == 1; };
+  const bool keeps_all_others = x.rank() - std::ranges::count_if(axes, is_one) == std::ssize(kept);
+  for (int64_t axis : axes) {
+    if (x.size(axis).is_constant()) continue;
+    const bool stays = keeps_all_others || std::ranges::count(kept, x.size(axis)) > 0;
+    const Dim goes = Dim::apply(Dim::Function::Equal, x.size(axis), 1);
+    call.require_on_call(stays ? Dim::apply(Dim::Function::Equal, goes, 0) : goes);
+  }
+  return reshape(x, kept);
+}
+
 Results expand(const AtenCall& call) {
   call.ignore({"other"});
   return broadcast(call.self(), call.result_type().shape);
@@ -223,7 +240,8 @@ Results convert(const AtenCall& call) {
 using enum Aliasing;
 
 constexpr ImportRule kRules[] = {
-    {"view _unsafe_view view_as unflatten.int unsqueeze squeeze squeeze.dim squeeze.dims", reshape_as_recorded, Always},
+    {"view _unsafe_view view_as unflatten.int unsqueeze", reshape_as_recorded, Always},
+    {"squeeze squeeze.dim squeeze.dims", squeeze_axes, Always},
     {"reshape reshape_as flatten.using_ints ravel", reshape_as_recorded, WhenPossible},
     {"contiguous to.dtype to.dtype_layout to.device to.other type_as", convert, WhenPossible},
     {"clone _to_copy lift_fresh_copy", convert},

@@ -79,6 +79,9 @@ template <size_t kRank>
 Results average_pool(const AtenCall& call) {
   const Attributes attributes = average_pool_attributes(call, kRank);
   const Value x = cast(batched(call.self(), kRank), is_floating(call.dtype()) ? call.dtype() : DType::Float64);
+  if (call.dtype() == DType::Int64)
+    require_true(abs(x) * product(attributes.dims("kernel")) < 0x1p53,
+                 "Average pooling is given integers whose sum may pass 2^53");
   return like_input(call, cast(call.graph().add(Op::AvgPool, {x}, attributes), call.dtype()));
 }
 
@@ -91,7 +94,25 @@ Results adaptive_average_pool(const AtenCall& call) {
   return like_input(call, call.graph().add(Op::AvgPool, {x}, {{"adaptive", extents}}));
 }
 
+// Where a fractional scale leaves a size the same or doubles it, PyTorch's kernel for channels-last images picks
+// other pixels than its general one does. Which of them runs depends on a layout that Kiln does not keep.
+void require_one_reading(const AtenCall& call, const Shape& size, int axis) {
+  const Shape input = call.self().shape();
+  if (size.size() == 1) return;
+  const auto is_times = [&](int64_t factor) {
+    return Dim::apply(Dim::Function::Equal, size[axis - 2], input[axis] * factor);
+  };
+  const Dim is_general = 1 - nearest_ignores_scale(input, size, axis);
+  const Dim is_ambiguous =
+      min(min(is_less(3, input[1]), is_less(1, input[axis])), min(is_general, max(is_times(1), is_times(2))));
+  if (is_ambiguous != 1) return call.require_on_call(1 - is_ambiguous);
+  require_true(scalar(call.graph(), DType::Bool, 0.0),
+               "PyTorch's nearest resizing by this fraction depends on the memory layout (give the size instead)");
+}
+
 Results resize(const AtenCall& call, const std::string& mode) {
+  if (call.dtype() == DType::UInt8 && call.self().rank() == 4 && !mode.starts_with("nearest"))
+    return resize_bytes(call, mode == "cubic", false);
   const size_t rank = call.self().axis(2) > 0 ? call.self().rank() - 2 : 0;
   std::vector<double> scales{call.real_or("scales_d", 0), call.real_or("scales_h", 0),
                              call.real_or("scales_w", call.real_or("scales", 0))};
@@ -99,6 +120,7 @@ Results resize(const AtenCall& call, const std::string& mode) {
   if (call.has("scale_factors")) scales = call.reals("scale_factors");
   for (int axis = 0; mode == "nearest" && axis < std::ssize(scales); ++axis) {  // for targets that resize by themselves
     const bool is_fraction = scales[axis] != std::floor(scales[axis]);
+    if (is_fraction && scales[axis] > 1) require_one_reading(call, recorded_extents(call, rank), axis + 2);
     if (is_fraction && nearest_ignores_scale(call.self().shape(), recorded_extents(call, rank), axis + 2) == 1)
       scales[axis] = 0;
   }
