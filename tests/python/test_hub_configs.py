@@ -138,6 +138,17 @@ def test_only_a_head_to_train_may_lack_weights(tmp_path):
         torchkiln.compile_training(name)
 
 
+def test_a_checkpoint_may_lack_a_weight_that_inference_does_not_read(tmp_path):
+    sizes = {"conv_dim": [8], "conv_stride": [40], "conv_kernel": [40], "num_conv_pos_embeddings": 4}
+    config = transformers.Wav2Vec2Config(**SIZES, **sizes, num_hidden_layers=1, num_attention_heads=2)
+    model, sound = transformers.Wav2Vec2ForCTC(config).eval(), torch.randn(1, 400)
+    del model.wav2vec2.masked_spec_embed
+    model.save_pretrained(tmp_path)
+    ours = models.open_model(f"hf:{tmp_path}").module
+    assert_same(ours(sound).logits, model(sound).logits)
+    assert not hasattr(ours.wav2vec2, "masked_spec_embed")
+
+
 def test_seeded_weights_mark_the_file(tmp_path, capsys):
     save_bert(tmp_path, transformers.BertForSequenceClassification)
     (tmp_path / "model.safetensors").unlink()

@@ -117,7 +117,7 @@ def generate(
     )
     choose, predictor = Sampler(settings, seed), predictor_for(program, settings)
     if predictor.has_encoder:
-        sources = prompts.sources(input_ids, attention_mask)
+        sources = prompts.sources(input_ids, attention_mask, settings)
         rows = prompts.decoder_prompts(decoder_input_ids, settings, len(sources))
     elif decoder_input_ids is not None:
         raise InputError("decoder_input_ids applies only to an encoder-decoder model.")

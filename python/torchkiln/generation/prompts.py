@@ -46,8 +46,8 @@ def _masked(rows: Array, attention_mask: Any) -> list[Row]:
     if attention_mask is None:
         return list(map(whole_row, rows))
     mask = _tokens_of(attention_mask, "attention_mask") != 0
-    if mask.shape != rows.shape or not mask.any(axis=1).all():
-        raise InputError(f"attention_mask must have the shape {list(rows.shape)}, and keep something of each row.")
+    if mask.shape != rows.shape[:2] or not mask.any(axis=1).all():
+        raise InputError(f"attention_mask must have the shape {list(rows.shape[:2])}, and keep something of each row.")
     return list(map(Row, rows, mask))
 
 
@@ -60,11 +60,12 @@ def prompts(input_ids: Any, attention_mask: Any, settings: Settings) -> list[Row
     return _masked(rows, attention_mask)
 
 
-def sources(input_ids: Any, attention_mask: Any) -> list[Row]:
+def sources(input_ids: Any, attention_mask: Any, settings: Settings) -> list[Row]:
     """The encoder's input for each row."""
     if isinstance(input_ids, list | tuple) or _arrays.view_of(input_ids, "input_ids").dtype.kind != "f":
         return _masked(_tokens_of(input_ids, "input_ids"), attention_mask)
-    return list(map(whole_row, _arrays.view_of(input_ids, "input_ids")))
+    # A speech model with task tokens reads a whole window, padding and all.
+    return _masked(_arrays.view_of(input_ids, "input_ids"), None if settings.task_token_ids else attention_mask)
 
 
 def decoder_prompts(decoder_input_ids: Any, settings: Settings, batch: int) -> list[Row]:

@@ -5,10 +5,14 @@ from typing import Any
 
 import torch
 import transformers
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 from torchkiln._stages import log
+from torchkiln.capture.tracing import example_call
 from torchkiln.errors import FileError
 from torchkiln.models.hub_files import Repository
+from torchkiln.models.named import NamedModel
 
 
 def _listed(names: list[str]) -> str:
@@ -33,8 +37,8 @@ def seeded_model(kind: Any, config: Any, repository: Repository) -> Any:
     return _read_generation_config(model.float(), repository)
 
 
-def pretrained_model(kind: Any, repository: Repository, to_train: bool) -> tuple[Any, list[str]]:
-    """The model, and the weights of its head that the checkpoint lacks. Only a model to train may have any."""
+def pretrained_model(kind: Any, repository: Repository) -> tuple[Any, list[str]]:
+    """The model, and the weights that its checkpoint lacks."""
     model, report = kind.from_pretrained(
         repository.name, use_safetensors=True, dtype=torch.float32, output_loading_info=True, trust_remote_code=False
     )
@@ -42,14 +46,45 @@ def pretrained_model(kind: Any, repository: Repository, to_train: bool) -> tuple
     pooler = {f"pooler.{name}" for name in model.pooler.state_dict()} if getattr(model, "pooler", None) else set()
     if pooler and pooler <= set(missing) and "add_pooling_layer" in inspect.signature(type(model)).parameters:
         model.pooler, missing = None, [name for name in missing if name not in pooler]
-    what = f"'hf:{repository.name}' has no weights for"
-    if lost := [name for name in missing if not _is_in_head(model, name)]:
+    return _read_generation_config(model, repository), missing
+
+
+class _Reads(TorchFunctionMode):
+    """Notes every tensor that a call is given."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.ids: set[int] = set()
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.ids.update(map(id, tree_leaves((args, kwargs))))
+        return function(*args, **(kwargs or {}))
+
+
+def _read_by_example(named: NamedModel, weights: list[str]) -> list[str]:
+    if named.example is None:
+        return weights
+    tensors, (args, kwargs) = named.module.state_dict(keep_vars=True), example_call(named.example)
+    with torch.no_grad(), _Reads() as reads:
+        named.module(*args, **kwargs)
+    return [name for name in weights if name not in tensors or id(tensors[name]) in reads.ids]
+
+
+def account_for(missing: list[str], named: NamedModel, to_train: bool) -> None:
+    """A checkpoint may lack what inference does not read, and for training also the head."""
+    model, what = named.module, f"'{named.name}' has no weights for"
+    needed = _read_by_example(named, missing)
+    if lost := [name for name in needed if not _is_in_head(model, name)]:
         raise FileError(f"{what} {_listed(lost)}, which a {type(model).__name__} needs.")
-    if missing and not to_train:
+    if to_train:
+        named.new_weights = needed
+        log.warning("%s %s, which training starts afresh.", what, _listed(missing))
+        return
+    if needed:
         raise FileError(
-            f"{what} {_listed(missing)}, so the results of a {type(model).__name__} would be random. "
+            f"{what} {_listed(needed)}, so the results of a {type(model).__name__} would be random. "
             "Train this head first, or choose the task that the model was trained for."
         )
-    if missing:
-        log.warning("%s %s, so training starts with a new head.", what, _listed(missing))
-    return _read_generation_config(model, repository), missing
+    # Another example might read them, and must then fail.
+    for owner, _, name in (name.rpartition(".") for name in missing):
+        delattr(model.get_submodule(owner), name)

@@ -161,15 +161,16 @@ def _open_transformer(
             f"'{repository.name}' has no modules.json that says how to pool. Try 'feature-extraction'."
         )
     kind = _class_for(transformers, config, repository, "sentence-similarity" if pools else task)
-    new_weights: list[str] = []
+    missing: list[str] = []
     if pretrained:
-        model, new_weights = checkpoints.pretrained_model(kind, repository, to_train)
+        model, missing = checkpoints.pretrained_model(kind, repository)
     else:
         model = checkpoints.seeded_model(kind, config, repository)
     if hasattr(model.config, "use_cache"):
         model.config.use_cache = False
     named = describe_transformer(f"hf:{repository.name}", model.eval(), repository, sentences)
-    named.new_weights = new_weights
+    if missing := [name for name in missing if not (pools and name.startswith("pooler."))]:
+        checkpoints.account_for(missing, named, to_train)
     if named.text_format.lower_case and named.tokenizer is not None:
         _lower_case(named.tokenizer)
     if sentences and pools:
