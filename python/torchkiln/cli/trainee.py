@@ -102,7 +102,7 @@ def _compile_named(options: argparse.Namespace, data: Data | None) -> Trainer:
     if not is_classifier and options.classes:
         raise InputError(f"--classes needs a model that gives [batch, classes] scores, and '{named.name}' does not.")
 
-    classes, fresh = named.classes, []
+    classes, fresh = named.classes if named.scoring == "softmax" else None, []
     if is_classifier and (wanted := _classes_wanted(options, data, scores.shape[1])):
         classes, fresh = None, classifiers.replace_head(named.module, scores.shape[1], wanted)
         log.warning("A new head with %d classes takes the place of the model's own: %s.", wanted, ", ".join(fresh))
