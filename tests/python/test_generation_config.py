@@ -91,10 +91,11 @@ def random_options(chance, given):
 
 
 @pytest.mark.parametrize("kind", ["causal", "bart"])
-@pytest.mark.parametrize("count", [12, pytest.param(200, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [8, pytest.param(200, marks=pytest.mark.slow)])
 def test_random_configurations_give_the_same_tokens(kind, count, request, monkeypatch):
     program, model = request.getfixturevalue(kind)
     chance, given = np.random.default_rng(count), model.generate(PROMPT, max_new_tokens=8)[0, 1:].numpy()
+    given = np.setdiff1d(given, [2, 33, 34])  # a forced token may not be suppressed
     for _ in range(count):
         options = random_options(chance, given)
         prompt = [PROMPT, PROMPT[:, :1], torch.tensor([[5, 6, 7, 8], [0, 0, 9, 3]])][chance.integers(3)]

@@ -16,8 +16,8 @@ def _best_extensions(beams: list[Beam], log_chances: Callable[[Sequence[int]], A
     extensions = []
     # Neighbours in this order share the longest starts, which a KV cache does not read again.
     for total, new in sorted(beams, key=lambda beam: beam[1]):
-        totals = log_chances(new) + np.float32(total)
-        best_token(totals)
+        totals = log_chances(new).astype(np.float64) + total
+        best_token(totals)  # refuses scores that are not finite
         best = np.argpartition(-totals, min(count, len(totals)) - 1)[:count]
         extensions += [(float(totals[token]), [*new, int(token)]) for token in best if totals[token] > -np.inf]
     return sorted(extensions, key=lambda beam: -beam[0])[:count]
