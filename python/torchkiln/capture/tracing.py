@@ -129,6 +129,10 @@ def _traced(name: str, model: Any, example: Method, audit: Audit, with_gradients
 def trace(
     name: str, model: Any, example: Method, audit: Audit, in_evaluation_mode: bool = False
 ) -> _core.ExportedMethod:
+    for key, weight in (*model.named_parameters(), *model.named_buffers()):
+        if not weight.is_cpu:
+            key = key.replace(f"{WRAPPED}.", "")
+            raise InputError(f"The weight '{key}' is on '{weight.device}'. Move the model and its inputs to the CPU.")
     # For training, the model's own no_grad regions must leave a mark, which they do not under another no_grad.
     with_gradients = audit.for_training
     try:
