@@ -29,8 +29,8 @@ struct ExportedMethod {
 struct CompileOptions {
   RunOptions run;
   std::map<std::string, std::string> metadata;
-  /// For dropout and the other random operators.
-  int64_t seed = 0;
+  /// For dropout and the other random operators. With a negative one, each program draws its own when first called.
+  int64_t seed = -1;
   /// Is told of each stage as it ends; `describe` prints the graphs as they are then.
   std::function<void(const std::string& stage, const std::function<std::string()>& describe)> on_stage;
 };
@@ -59,9 +59,8 @@ struct TrainingOptions {
   bool same_in_both_modes = false;
   /// For a file, or such a lone method.
   AddedLoss loss = AddedLoss::None;
-  /// For an optimiser that has already run: its tensors by parameter and PyTorch's key, and each group's updates.
-  std::map<std::pair<std::string, std::string>, Tensor> optimizer_state;
-  std::vector<int64_t> updates_so_far;
+  /// For an optimiser that has already run.
+  OptimizerState optimizer_state;
   /// With bf16, products round their operands where the CPU multiplies bfloat16. The parameters stay float32.
   Precision precision = Precision::Float32;
 };

@@ -1,8 +1,11 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <string>
 #include <vector>
+
+#include "kiln/tensor.h"
 
 namespace kiln {
 
@@ -36,5 +39,8 @@ struct Optimizer {
   /// An update happens once in this many steps, with the mean of their gradients.
   int64_t accumulation_steps = 1;
 };
+
+/// An optimiser's tensors, by parameter and PyTorch's key, such as "exp_avg". The key "step" is an int64 count.
+using OptimizerState = std::map<std::pair<std::string, std::string>, Tensor>;
 
 }  // namespace kiln

@@ -74,6 +74,8 @@ class Program {
   static Program load(const std::string& path, const RunOptions& options = {});
   /// Writes a .kiln file, with the state as it is now. The file is replaced atomically.
   void save(const std::string& path) const;
+  /// What `save` would write.
+  std::string to_bytes() const;
 
   /// The inputs are read where they lie. The results are the caller's own.
   std::vector<Tensor> run(std::string_view method, std::span<const Tensor> inputs) const;
@@ -89,6 +91,10 @@ class Program {
   void reset_state() const;
   /// A program with its own copy of the present state, over the same weights.
   Program clone() const;
+  /// Starts the random operators again from this seed, which is from 0 up. Copies and files then go on as it does.
+  void manual_seed(int64_t seed) const;
+  /// Has a program that was given no seed go on from the one in its state, and draw none of its own.
+  void keep_seed() const;
 
   std::vector<MethodSpec> methods() const;
   /// The shapes that a method takes at these values of its `sizes`, or nothing if it would refuse them.
@@ -106,6 +112,9 @@ class Program {
   friend struct detail::ProgramParts;
   std::shared_ptr<detail::ProgramParts> parts_;
 };
+
+/// Where programs that were given no seed draw theirs, for the whole process. By default, the system's entropy.
+void set_seed_source(uint64_t (*source)());
 
 /// The instruction sets that this CPU can run, from "generic" up.
 std::vector<std::string> instruction_sets();

@@ -25,6 +25,8 @@ class Trainer {
   static Trainer load(const std::string& path, const RunOptions& options = {});
   /// Writes a checkpoint, atomically. Loading it resumes bit for bit on the same CPU with the same thread count.
   void save(const std::string& path) const;
+  /// What `save` would write.
+  std::string to_bytes() const;
 
   /// Forward, backward and update. The first result is the loss.
   std::vector<Tensor> step(std::span<const Tensor> inputs) const;
@@ -38,7 +40,13 @@ class Trainer {
 
   Optimizer optimizer() const;
   /// New numbers take effect at once. Turning a setting such as momentum on or off derives the step again.
-  void set_optimizer(const Optimizer& optimizer) const;
+  /// `requires_grad` freezes or unfreezes the parameters that it names, and `state` replaces all of the optimiser's.
+  void set_optimizer(const Optimizer& optimizer, const std::map<std::string, bool>& requires_grad = {},
+                     const std::optional<OptimizerState>& state = std::nullopt) const;
+  /// Copies, for each parameter that has been updated.
+  OptimizerState optimizer_state() const;
+  /// Whether each parameter is trainable, by its name.
+  std::map<std::string, bool> requires_grad() const;
   /// Call it once. `rank` is added to the seed, so that each process draws its own dropout masks.
   void set_exchange(GradientExchange exchange, int rank) const;
 

@@ -30,6 +30,13 @@ auto without_gil(Work work) {
   return work();
 }
 
+template <class Saved>
+nb::bytes bytes_of(const Saved& saved) {
+  const std::string file = without_gil([&] { return saved.to_bytes(); });
+  return nb::bytes(file.data(), file.size());
+}
+
+void bind_files(nb::module_& module);
 void bind_program(nb::module_& module);
 void bind_precision(nb::module_& module);
 void bind_compiler(nb::module_& module);

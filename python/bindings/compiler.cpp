@@ -5,6 +5,7 @@
 
 #include "arrays.h"
 #include "kiln/interrupt.h"
+#include "paths.h"
 
 namespace kiln::python {
 namespace {
@@ -49,7 +50,7 @@ void bind_compiler(nb::module_& module) {
       .def_rw("seed", &CompileOptions::seed)
       .def_rw("on_stage", &CompileOptions::on_stage);
   module.def("compile", compile, ReleasesGil());
-  module.def("compile_file", compile_file, ReleasesGil());
+  module.def("compile_file", with_path(compile_file), ReleasesGil());
   module.def("supported_operators", supported_operators);
 }
 

@@ -2,15 +2,16 @@
 
 #include "arrays.h"
 #include "kiln/export.h"
+#include "paths.h"
 
 namespace kiln::python {
 
 void bind_exporters(nb::module_& module) {
   nb::class_<OnnxOptions>(module, "OnnxOptions").def(nb::init<int, bool, bool>());
-  module.def("write_onnx", write_onnx, ReleasesGil());
+  module.def("write_onnx", with_path(write_onnx), ReleasesGil());
   nb::class_<StableHloOptions>(module, "StableHloOptions").def(nb::init<bool>());
-  module.def("write_stablehlo", write_stablehlo, ReleasesGil());
-  module.def("write_litert", write_litert, ReleasesGil());
+  module.def("write_stablehlo", with_path(write_stablehlo), ReleasesGil());
+  module.def("write_litert", with_path(write_litert), ReleasesGil());
 }
 
 }  // namespace kiln::python

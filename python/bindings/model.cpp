@@ -4,6 +4,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "arrays.h"
+#include "paths.h"
 
 namespace kiln::python {
 namespace {
@@ -25,7 +26,7 @@ void bind_model(nb::module_& module) {
   nb::class_<Model>(module, "Model")
       .def(nb::init<const Program&>())
       .def_static("from_methods", over_methods)
-      .def_static("from_file", &Model::from_file, ReleasesGil())
+      .def_static("from_file", with_path(&Model::from_file), ReleasesGil())
       .def("with_loss", &Model::with_loss, ReleasesGil())
       .def("for_inference", &Model::for_inference, ReleasesGil())
       .def("with_gradients", &Model::with_gradients, ReleasesGil())

@@ -62,6 +62,7 @@ NB_MODULE(_core, module) {
   nanobind::set_leak_warnings(false);  // a program that a global still holds at exit is no fault
   nanobind::register_exception_translator(kiln::python::translate);
   kiln::python::watch_for_ctrl_c();
+  kiln::python::bind_files(module);
   kiln::python::bind_program(module);
   kiln::python::bind_precision(module);
   kiln::python::bind_compiler(module);

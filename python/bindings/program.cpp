@@ -5,6 +5,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "arrays.h"
+#include "paths.h"
 
 namespace kiln::python {
 namespace {
@@ -38,9 +39,15 @@ void bind_descriptions(nb::module_& module) {
       .def_ro("seconds", &ProfileStep::seconds);
 }
 
+uint64_t ask_for_seed() {
+  const nb::gil_scoped_acquire held;
+  return nb::cast<uint64_t>(nb::module_::import_("torchkiln._seeds").attr("draw")());
+}
+
 }  // namespace
 
 void bind_program(nb::module_& module) {
+  set_seed_source(ask_for_seed);
   bind_descriptions(module);
   nb::class_<RunOptions>(module, "RunOptions")
       .def(nb::init<int, bool, bool>())
@@ -48,7 +55,8 @@ void bind_program(nb::module_& module) {
       .def_ro("winograd", &RunOptions::winograd)
       .def_ro("low_memory", &RunOptions::low_memory);
   nb::class_<Program>(module, "Program")
-      .def("save", &Program::save, ReleasesGil())
+      .def("save", with_path(&Program::save), ReleasesGil())
+      .def("to_bytes", bytes_of<Program>)
       .def("run",
            [](const Program& program, std::string_view method, const Arrays& inputs) {
              return to_numpy(without_gil([&] { return program.run(method, borrow(inputs)); }));
@@ -65,6 +73,8 @@ void bind_program(nb::module_& module) {
            [](const Program& program) { return to_numpy(without_gil([&] { return program.state_dict(); })); })
       .def("reset_state", &Program::reset_state, ReleasesGil())
       .def("clone", &Program::clone, ReleasesGil())
+      .def("manual_seed", &Program::manual_seed, ReleasesGil())
+      .def("keep_seed", &Program::keep_seed)
       .def("methods", &Program::methods)
       .def("input_shapes", &Program::input_shapes)
       .def("metadata", &Program::metadata)

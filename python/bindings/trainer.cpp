@@ -1,13 +1,24 @@
 #include <nanobind/stl/function.h>
 #include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
 #include "arrays.h"
+#include "paths.h"
 
 namespace kiln::python {
 namespace {
+
+using StateArrays = std::map<OptimizerState::key_type, DenseArray>;
+
+OptimizerState borrow_state(const StateArrays& arrays) {
+  OptimizerState state;
+  for (const auto& [key, array] : arrays) state[key] = borrow(array);
+  return state;
+}
 
 void bind_optimizer(nb::module_& module) {
   nb::enum_<OptimizerKind>(module, "OptimizerKind").value("SGD", OptimizerKind::Sgd).value("ADAM", OptimizerKind::Adam);
@@ -40,13 +51,24 @@ void bind_optimizer(nb::module_& module) {
       .def_rw("same_in_both_modes", &TrainingOptions::same_in_both_modes)
       .def_rw("loss", &TrainingOptions::loss)
       .def_rw("precision", &TrainingOptions::precision)
-      .def_rw("updates_so_far", &TrainingOptions::updates_so_far)
       .def(
-          "add_state",
-          [](TrainingOptions& options, const std::string& parameter, const std::string& role, const DenseArray& value) {
-            options.optimizer_state[{parameter, role}] = borrow(value);
-          },
-          nb::keep_alive<1, 4>());
+          "set_optimizer_state",
+          [](TrainingOptions& options, const StateArrays& arrays) { options.optimizer_state = borrow_state(arrays); },
+          nb::keep_alive<1, 2>());
+}
+
+void set_optimizer(const Trainer& trainer, const Optimizer& optimizer, const std::map<std::string, bool>& requires_grad,
+                   const std::optional<StateArrays>& arrays) {
+  const auto state = arrays ? std::optional(borrow_state(*arrays)) : std::nullopt;
+  const nb::gil_scoped_release released;
+  trainer.set_optimizer(optimizer, requires_grad, state);
+}
+
+nb::dict optimizer_state(const Trainer& trainer) {
+  nb::dict arrays;
+  for (const auto& [key, value] : without_gil([&] { return trainer.optimizer_state(); }))
+    arrays[nb::cast(key)] = to_numpy(value);
+  return arrays;
 }
 
 template <auto kMethod>
@@ -77,7 +99,7 @@ void load_state_dict(const Trainer& trainer, const std::map<std::string, DenseAr
 void bind_trainer(nb::module_& module) {
   bind_optimizer(module);
   nb::class_<Trainer>(module, "Trainer")
-      .def("save", &Trainer::save, ReleasesGil())
+      .def("save", with_path(&Trainer::save), ReleasesGil())
       .def("step", with_arrays<&Trainer::step>)
       .def("gradients", with_arrays<&Trainer::gradients>)
       .def("evaluate", with_arrays<&Trainer::evaluate>)
@@ -87,7 +109,11 @@ void bind_trainer(nb::module_& module) {
              return without_gil([&] { return trainer.profile(borrow(inputs)); });
            })
       .def("optimizer", &Trainer::optimizer, ReleasesGil())
-      .def("set_optimizer", &Trainer::set_optimizer, ReleasesGil())
+      .def("set_optimizer", set_optimizer, nb::arg("optimizer"),
+           nb::arg("requires_grad") = std::map<std::string, bool>(), nb::arg("state") = nb::none())
+      .def("optimizer_state", optimizer_state)
+      .def("requires_grad", &Trainer::requires_grad, ReleasesGil())
+      .def("to_bytes", bytes_of<Trainer>)
       .def("set_exchange", set_exchange)
       .def("options", &Trainer::options)
       .def("state_dict",
@@ -98,9 +124,9 @@ void bind_trainer(nb::module_& module) {
       .def("metadata", &Trainer::metadata, ReleasesGil())
       .def("set_metadata", &Trainer::set_metadata, ReleasesGil())
       .def("threads", &Trainer::threads, ReleasesGil());
-  module.def("load", load, ReleasesGil());
+  module.def("load", with_path(load), ReleasesGil());
   module.def("compile_training", compile_training, ReleasesGil());
-  module.def("compile_training_file", compile_training_file, ReleasesGil());
+  module.def("compile_training_file", with_path(compile_training_file), ReleasesGil());
 }
 
 }  // namespace kiln::python

@@ -1,30 +1,30 @@
 """Files that Python writes."""
 
 import contextlib
-import os
-import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from torchkiln.errors import FileError
+from torchkiln import _core
+from torchkiln.errors import FileError, InputError
 
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Writes beside `path` and takes its place at the end, so that a failure leaves the old file whole."""
-    target = path.resolve()
-    if target.exists() and not target.is_file():
-        raise FileError(f"Cannot write '{path}': it is not a regular file.")
-    temporary = target.with_name(f".kiln-{secrets.token_hex(4)}.tmp")
+    """Takes the place of `path` at the end, so that a failure or a kill leaves the old file whole."""
+    atomic = _core.AtomicFile(path)
     try:
-        with temporary.open("xb") as file:
+        with open(atomic.descriptor, "wb", closefd=False) as file:
             yield file
-            file.flush()
-            os.fsync(file.fileno())
-        temporary.replace(target)
+        atomic.commit()
     except OSError as error:
-        raise FileError(f"Cannot write '{path}': {error.strerror}.") from None
+        raise FileError(f"Cannot write '{path}': {error.strerror or error}.") from None
     finally:
-        with contextlib.suppress(OSError):
-            temporary.unlink()
+        atomic.discard()
+
+
+def refuse_overwriting(output: Path, inputs: Iterable[Path]) -> None:
+    for given in inputs:
+        with contextlib.suppress(OSError):  # one of them does not exist
+            if given.samefile(output):
+                raise InputError(f"Writing '{output}' would overwrite the input '{given}'. Choose another file.")

@@ -1,9 +1,8 @@
 """Checks the keywords that compiling and loading share."""
 
-import sys
 from collections.abc import Mapping
 
-from torchkiln import _core
+from torchkiln import _core, _seeds
 from torchkiln._stages import Stages
 from torchkiln.errors import InputError
 
@@ -22,11 +21,8 @@ def compile_options(
     for key, value in (metadata or {}).items():
         if not (isinstance(key, str) and isinstance(value, str)):
             raise InputError(f"metadata maps strings to strings, but has {key!r}: {value!r}.")
-    if seed is None:
-        torch = sys.modules.get("torch")
-        seed = torch.initial_seed() if torch else 0
     options = _core.CompileOptions(run)
     options.metadata = dict(metadata or {})
-    options.seed = seed % 2**63
+    options.seed = ~_seeds.spare() if seed is None else seed % 2**63  # a negative one stands for none
     options.on_stage = stages.finished
     return options

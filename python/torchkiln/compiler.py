@@ -56,7 +56,7 @@ def compile(
         metadata: Strings to keep with the program and its file.
         winograd: False convolves directly, which is slower and rounds a little less.
         low_memory: True keeps no second, packed copy of the weights, at some cost in speed.
-        seed: For dropout and other random operators. By default `torch.initial_seed()`.
+        seed: For dropout and other random operators. By default each program draws its own when first called.
         verify: Runs a module's example twice in PyTorch and in the program, and raises CaptureError if they differ.
         dump: A folder to write the graph to after each stage.
     """

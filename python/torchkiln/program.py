@@ -1,11 +1,12 @@
 """A compiled model."""
 
 import functools
+import operator
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, SupportsIndex
 
-from torchkiln import _arrays, _core, _pickling, defaults
+from torchkiln import _arrays, _complex, _core, _pickling, defaults
 from torchkiln import precision as precisions
 from torchkiln._arrays import Array
 from torchkiln.errors import InputError
@@ -129,7 +130,7 @@ class Program:
 
     def state_dict(self) -> dict[str, Any]:
         """Copies of what the model writes and keeps between calls. Weights that never change are not state."""
-        return _arrays.named_results(self._core.state_dict())
+        return _complex.restored(_arrays.named_results(self._core.state_dict()), self.metadata)
 
     def reset_state(self) -> None:
         """Goes back to the state that the program was compiled or loaded with."""
@@ -139,8 +140,12 @@ class Program:
         """A program with its own copy of the present state, over the same weights."""
         return Program(self._core.clone())
 
+    def manual_seed(self, seed: SupportsIndex) -> None:
+        """Starts the random operators again from this seed, as if the program had been compiled with it."""
+        self._core.manual_seed(operator.index(seed) % 2**63)
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return _pickling.reduced(self.save, self._core.options())
+        return _pickling.reduced(self._core)
 
     def __repr__(self) -> str:
         methods = (f"{method.name}({', '.join(map(str, method.inputs))})" for method in self.methods.values())

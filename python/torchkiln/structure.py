@@ -75,7 +75,7 @@ def _fixed_value(tree: Tree) -> Any:
     return float(tree["real"]) if "real" in tree else tree["value"]
 
 
-def _as_complex(pairs: Any) -> Any:
+def as_complex(pairs: Any) -> Any:
     if is_torch_tensor(pairs):
         return sys.modules["torch"].view_as_complex(pairs)
     wide = np.promote_types(pairs.dtype, np.float32)
@@ -95,7 +95,7 @@ def build(tree: Tree, tensors: Sequence[Any]) -> Any:
     if "number" in tree:
         return tensors[tree["number"]].item()
     if "complex" in tree:
-        return _as_complex(tensors[tree["complex"]])
+        return as_complex(tensors[tree["complex"]])
     if "items" not in tree:
         return _fixed_value(tree)
     kind, items = tree["type"], [build(item, tensors) for item in tree["items"]]

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "autodiff/update.h"
 #include "formats/json.h"
 
 namespace kiln {
@@ -17,6 +18,14 @@ namespace {
 const std::string kTrainingKey = "kiln:training";
 
 }  // namespace
+
+std::string name_in(const State& state, const std::string& key) {
+  if (state.contains(key)) return key;
+  for (const auto& [name, entry] : state) {
+    if (std::ranges::count(entry.keys, key) > 0) return name;
+  }
+  fail<InputError>("The model has no parameter '{}'.", key);
+}
 
 void validate(const Optimizer& optimizer) {
   const auto check = [](std::string_view name, double value, double limit = HUGE_VAL) {
@@ -35,6 +44,16 @@ void validate(const Optimizer& optimizer) {
     check("first beta", group.beta1, 1);
     check("second beta", group.beta2, 1);
     check("epsilon", group.epsilon);
+  }
+}
+
+void set_optimizer_state(State& state, const OptimizerState& values) {
+  std::erase_if(state, [](const auto& entry) {
+    return is_optimizer_state(entry.first) && role_and_parameter(entry.first).first != "gradient";
+  });
+  for (const auto& [key, value] : values) {
+    const auto& [parameter, role] = key;
+    state[optimizer_state_name(role, name_in(state, parameter))].value = value.clone();
   }
 }
 

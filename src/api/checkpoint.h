@@ -17,6 +17,12 @@ struct Checkpoint {
 /// Throws InputError for settings that PyTorch would refuse too.
 void validate(const Optimizer& optimizer);
 
+/// Tied parameters have several keys in PyTorch, and one name here. Throws InputError.
+std::string name_in(const State& state, const std::string& key);
+
+/// Replaces the optimiser's tensors in `state` with copies of these. Gradients that wait for an update stay.
+void set_optimizer_state(State& state, const OptimizerState& values);
+
 // In a file, the optimiser is an entry of the module's metadata.
 bool is_checkpoint(const Module& module);
 Module to_module(Checkpoint checkpoint);

@@ -3,7 +3,6 @@
 #include "api/program_parts.h"
 #include "api/trainer_parts.h"
 #include "autodiff/update.h"
-#include "core/elements.h"
 
 namespace kiln {
 namespace {
@@ -31,15 +30,9 @@ Trainer trainer_of(Module module, const TrainingOptions& training, const Compile
   for (auto& [name, entry] : module.state) {
     std::erase_if(entry.keys, [](const std::string& key) { return key.starts_with(kLossPrefix); });
   }
-  for (const auto& [key, value] : training.optimizer_state) {
-    const auto& [parameter, role] = key;
-    module.state[optimizer_state_name(role, parameter)].value = value.clone();
-  }
-  for (size_t group = 0; group < training.updates_so_far.size(); ++group) {
-    module.state[update_count_name(group)].value =
-        tensor_of<int64_t>(DType::Int64, {}, {training.updates_so_far[group]});
-  }
-  return detail::make_trainer({std::move(module), training.optimizer}, options.run, detail::observer_for(options));
+  detail::set_optimizer_state(module.state, training.optimizer_state);
+  return detail::make_trainer({std::move(module), training.optimizer}, options.run, detail::observer_for(options),
+                              true);
 }
 
 }  // namespace

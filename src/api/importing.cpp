@@ -76,6 +76,8 @@ Module import_file(const std::string& path, const CompileOptions& options) {
   const bool is_kiln = kind_of_file(path) == FileKind::Kiln;
   if (!is_kiln && !pte::is_program(path)) return import_pt2(path, options);
   Module module = with_metadata(is_kiln ? load_kiln_file(path) : import_pte(path, options), options);
+  if (options.seed >= 0 && module.state.contains(kRandomState))
+    module.state.at(kRandomState).value = random_state(options.seed);
   observer_for(options)("load", module);
   return module;
 }

@@ -28,15 +28,6 @@ Module step_of(Module module) {
   return module;
 }
 
-void add_optimizer_state(const TrainingOptions& training, State& state) {
-  for (const auto& [key, value] : training.optimizer_state) {
-    state[optimizer_state_name(key.second, key.first)].value = value.clone();
-  }
-  for (size_t group = 0; group < training.updates_so_far.size(); ++group) {
-    state[update_count_name(group)].value = tensor_of<int64_t>(DType::Int64, {}, {training.updates_so_far[group]});
-  }
-}
-
 // Puts constants in place of the step's last input, bar the learning rates, which a schedule must be able to change.
 void fix_settings(Method& step, const Optimizer& optimizer, State& state) {
   std::vector<double> rates;
@@ -112,7 +103,7 @@ Model Model::with_optimizer(const TrainingOptions& training, const CompileOption
   require<InputError>(module_->methods.size() == 1, "An optimiser needs a model with one method, but this has {}.",
                       module_->methods.size());
   Module module = *module_;
-  add_optimizer_state(training, module.state);
+  detail::set_optimizer_state(module.state, training.optimizer_state);
   Method& method = module.methods[0];
   method.graph = expand_composites(method.graph, has_gradient_rule);
   method = training_step(method, training.optimizer, module.state);
@@ -122,7 +113,11 @@ Model Model::with_optimizer(const TrainingOptions& training, const CompileOption
   return optimized(freeze(std::move(module), {kLearningRate}), options);
 }
 
-Program Model::to_program(const RunOptions& options) const { return detail::make_program(*module_, options); }
+Program Model::to_program(const RunOptions& options) const {
+  Program program = detail::make_program(*module_, options);
+  program.keep_seed();  // it stands for the exported files, which hold that seed
+  return program;
+}
 
 std::vector<MethodSpec> Model::methods() const {
   std::vector<MethodSpec> specs;

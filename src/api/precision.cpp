@@ -86,7 +86,9 @@ PrecisionError measure(const Program& reduced, const Program& original, const st
     const auto run = [&](const Program& program) {
       Batch copy;
       for (const Tensor& input : batch) copy.push_back(input.clone());
-      return program.clone().run(method, copy);
+      const Program fresh = program.clone();
+      fresh.keep_seed();
+      return fresh.run(method, copy);
     };
     const std::vector<Tensor> expected = run(original);
     const std::vector<Tensor> got = run(reduced);

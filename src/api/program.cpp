@@ -29,6 +29,7 @@ Program detail::make_program(Module module, const RunOptions& options) {
   const engine::Settings settings = settings_for(module, settings_for(options));
   parts->engine = std::make_shared<const engine::Engine>(std::move(module), settings);
   parts->state = parts->engine->adopt(parts->initial_state);
+  parts->seed.arm(parts->initial_state);
   return Program(parts);
 }
 
@@ -49,6 +50,15 @@ namespace {
 // Without state there is nothing to take turns over.
 std::unique_lock<std::mutex> take_turn(detail::ProgramParts& parts) {
   return parts.initial_state.empty() ? std::unique_lock<std::mutex>() : std::unique_lock(parts.state_mutex);
+}
+
+void store_seed(detail::ProgramParts& parts, int64_t seed) {
+  parts.state[parts.engine->slot(kRandomState).index] = detail::random_state(seed);
+}
+
+std::unique_lock<std::mutex> begin_call(detail::ProgramParts& parts) {
+  parts.seed.settle(parts.state_mutex, [&](int64_t seed) { store_seed(parts, seed); });
+  return take_turn(parts);
 }
 
 State present_state(detail::ProgramParts& parts) {
@@ -74,20 +84,22 @@ Module detail::module_of(const Program& program) {
 
 void Program::save(const std::string& path) const { save_kiln_file(detail::module_of(*this), path); }
 
+std::string Program::to_bytes() const { return kiln_file_bytes(detail::module_of(*this)); }
+
 std::vector<Tensor> Program::run(std::string_view method, std::span<const Tensor> inputs) const {
-  const auto turn = take_turn(*parts_);
+  const auto turn = begin_call(*parts_);
   return parts_->engine->run(parts_->engine->method_index(method), inputs, parts_->state);
 }
 
 std::vector<ProfileStep> Program::profile(std::string_view method, std::span<const Tensor> inputs) const {
-  const auto turn = take_turn(*parts_);
+  const auto turn = begin_call(*parts_);
   std::vector<engine::StepTime> times;
   parts_->engine->run(parts_->engine->method_index(method), inputs, parts_->state, &times);
   return detail::describe(times);
 }
 
 std::vector<Tensor> Program::run_reference(std::string_view method, std::span<const Tensor> inputs) const {
-  const auto turn = take_turn(*parts_);
+  const auto turn = begin_call(*parts_);
   const engine::Engine& engine = *parts_->engine;
   const Method& found = engine.module().methods[engine.method_index(method)];
   std::map<std::string, Tensor> state;
@@ -109,17 +121,30 @@ std::map<std::string, Tensor> Program::state_dict() const {
 void Program::reset_state() const {
   const auto turn = take_turn(*parts_);
   parts_->engine->restore(parts_->initial_state, parts_->state);
+  parts_->seed.draw_again();
 }
 
 Program Program::clone() const {
   auto parts = std::make_shared<detail::ProgramParts>();
   parts->engine = parts_->engine;
   parts->options = parts_->options;
-  parts->initial_state = parts_->initial_state;
   const auto turn = take_turn(*parts_);
+  parts->initial_state = parts_->initial_state;
+  parts->seed.arm_like(parts_->seed);
   for (const Tensor& value : parts_->state) parts->state.push_back(value.clone());
   return Program(parts);
 }
+
+void Program::manual_seed(int64_t seed) const {
+  require<InputError>(seed >= 0, "The seed is {}, but must be from 0 up.", seed);
+  const auto turn = take_turn(*parts_);
+  if (!parts_->initial_state.contains(kRandomState)) return;
+  parts_->initial_state.at(kRandomState).value = detail::random_state(seed);
+  store_seed(*parts_, seed);
+  keep_seed();
+}
+
+void Program::keep_seed() const { parts_->seed.disarm(); }
 
 std::vector<MethodSpec> Program::methods() const {
   std::vector<MethodSpec> specs;

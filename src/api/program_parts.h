@@ -2,6 +2,7 @@
 
 #include <mutex>
 
+#include "api/seeds.h"
 #include "engine/engine.h"
 #include "kiln/model.h"
 #include "kiln/precision.h"
@@ -15,6 +16,7 @@ struct ProgramParts {
   State initial_state;
   std::mutex state_mutex;
   engine::StateValues state;
+  SeedDrawer seed;
 
   static ProgramParts& of(const Program& program) { return *program.parts_; }
 };

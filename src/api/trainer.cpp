@@ -1,6 +1,7 @@
 #include "kiln/trainer.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "api/program_parts.h"
 #include "api/trainer_parts.h"
@@ -16,6 +17,17 @@ namespace {
 using detail::TrainerParts;
 using detail::Training;
 using Times = std::vector<engine::StepTime>;
+
+// A trainer draws its seed once, since a checkpoint must go on as the trainer itself does.
+std::unique_lock<std::mutex> lock_with_seed(TrainerParts& parts) {
+  parts.seed.settle(parts.mutex, [&](int64_t seed) {
+    const engine::Engine& engine = *parts.training.engine;
+    if (engine.module().state.contains(kRandomState))
+      parts.training.state[engine.slot(kRandomState).index] = detail::random_state(seed);
+    parts.seed.disarm();
+  });
+  return std::unique_lock(parts.mutex);
+}
 
 std::vector<Tensor> run(const Training& training, std::string_view method, std::span<const Tensor> inputs,
                         Times* times = nullptr) {
@@ -45,6 +57,29 @@ void apply_accumulated(TrainerParts& parts, Times* times) {
   run(training, "update", std::vector{scale, optimizer_settings(optimizer)}, times);
 }
 
+// The update can still fail once the batch is in the sums, so what the batch changes is kept until then.
+std::vector<Tensor> step_and_update(TrainerParts& parts, std::span<const Tensor> inputs, Times* times) {
+  Training& training = parts.training;
+  const engine::Engine& engine = *training.engine;
+  std::map<int, Tensor> before;
+  for (const auto& [name, id] : engine.module().methods[engine.method_index("step")].graph.state_writes) {
+    const int slot = engine.slot(name).index;
+    const bool is_zero = training.checkpoint.accumulated == 0 && is_optimizer_state(name);
+    before[slot] = is_zero ? Tensor() : training.state[slot].clone();
+  }
+  try {
+    std::vector<Tensor> results = run(training, "step", inputs, times);
+    apply_accumulated(parts, times);
+    return results;
+  } catch (...) {
+    for (auto& [slot, old] : before) {
+      Tensor& value = training.state[slot];
+      old.defined() ? std::swap(value, old) : void(std::fill_n(value.bytes(), value.byte_size(), std::byte{0}));
+    }
+    throw;
+  }
+}
+
 std::vector<Tensor> take_step(TrainerParts& parts, std::span<const Tensor> inputs, Times* times) {
   Training& training = parts.training;
   detail::Checkpoint& checkpoint = training.checkpoint;
@@ -55,8 +90,8 @@ std::vector<Tensor> take_step(TrainerParts& parts, std::span<const Tensor> input
     all.push_back(optimizer_settings(checkpoint.optimizer));
     return run(training, "step", all, times);
   }
-  std::vector<Tensor> results = run(training, "step", inputs, times);
-  if (checkpoint.accumulated + 1 == checkpoint.optimizer.accumulation_steps) apply_accumulated(parts, times);
+  const bool updates = checkpoint.accumulated + 1 == checkpoint.optimizer.accumulation_steps;
+  std::vector<Tensor> results = updates ? step_and_update(parts, inputs, times) : run(training, "step", inputs, times);
   checkpoint.accumulated = (checkpoint.accumulated + 1) % checkpoint.optimizer.accumulation_steps;
   return results;
 }
@@ -79,24 +114,29 @@ std::variant<Program, Trainer> load(const std::string& path, const RunOptions& o
 }
 
 void Trainer::save(const std::string& path) const {
-  const std::scoped_lock lock(parts_->mutex);
+  const auto lock = lock_with_seed(*parts_);
   save_kiln_file(detail::to_module(parts_->training.snapshot(true)), path);
 }
 
+std::string Trainer::to_bytes() const {
+  const auto lock = lock_with_seed(*parts_);
+  return kiln_file_bytes(detail::to_module(parts_->training.snapshot(true)));
+}
+
 std::vector<Tensor> Trainer::step(std::span<const Tensor> inputs) const {
-  const std::scoped_lock lock(parts_->mutex);
+  const auto lock = lock_with_seed(*parts_);
   return take_step(*parts_, inputs, nullptr);
 }
 
 std::vector<ProfileStep> Trainer::profile(std::span<const Tensor> inputs) const {
-  const std::scoped_lock lock(parts_->mutex);
+  const auto lock = lock_with_seed(*parts_);
   Times times;
   take_step(*parts_, inputs, &times);
   return detail::describe(times);
 }
 
 std::map<std::string, Tensor> Trainer::gradients(std::span<const Tensor> inputs) const {
-  const std::scoped_lock lock(parts_->mutex);
+  const auto lock = lock_with_seed(*parts_);
   const engine::Engine& engine = *parts_->training.engine;
   const std::vector<Tensor> values = run(parts_->training, "gradients", inputs);
   const std::vector<std::string>& names = engine.module().methods[engine.method_index("gradients")].output_names;
@@ -106,12 +146,12 @@ std::map<std::string, Tensor> Trainer::gradients(std::span<const Tensor> inputs)
 }
 
 std::vector<Tensor> Trainer::evaluate(std::span<const Tensor> inputs) const {
-  const std::scoped_lock lock(parts_->mutex);
+  const auto lock = lock_with_seed(*parts_);
   return run_in_evaluation_mode(parts_->training, "evaluate", inputs);
 }
 
 std::vector<Tensor> Trainer::predict(std::span<const Tensor> inputs) const {
-  const std::scoped_lock lock(parts_->mutex);
+  const auto lock = lock_with_seed(*parts_);
   return run_in_evaluation_mode(parts_->training, "predict", inputs);
 }
 
@@ -120,23 +160,59 @@ Optimizer Trainer::optimizer() const {
   return parts_->training.checkpoint.optimizer;
 }
 
-void Trainer::set_optimizer(const Optimizer& optimizer) const {
+void Trainer::set_optimizer(const Optimizer& optimizer, const std::map<std::string, bool>& requires_grad,
+                            const std::optional<OptimizerState>& state) const {
   const std::scoped_lock lock(parts_->mutex);
   detail::validate(optimizer);
   detail::Checkpoint& present = parts_->training.checkpoint;
-  if (have_same_graph(present.optimizer, optimizer)) {
+  if (have_same_graph(present.optimizer, optimizer) && requires_grad.empty() && !state) {
     present.optimizer = optimizer;
     return;
   }
   require<InputError>(present.accumulated == 0 || optimizer.accumulation_steps == present.optimizer.accumulation_steps,
                       "accumulation_steps can change only just after an update.");
-  detail::Checkpoint checkpoint = parts_->training.snapshot(optimizer.kind == present.optimizer.kind);
+  detail::Checkpoint checkpoint = parts_->training.snapshot(true);
+  State& values = checkpoint.module.state;
+  if (state || optimizer.kind != present.optimizer.kind)
+    detail::set_optimizer_state(values, state.value_or(OptimizerState()));
+  for (const auto& [key, is_trained] : requires_grad) {
+    StateEntry& entry = values.at(detail::name_in(values, key));
+    require<InputError>(entry.is_parameter, "'{}' is not a parameter.", key);
+    require<InputError>(is_trained || !entry.requires_grad || present.accumulated == 0,
+                        "'{}' has a gradient that waits for an update, so it can be frozen only just after one.", key);
+    entry.requires_grad = is_trained;
+  }
   checkpoint.optimizer = optimizer;
   restart(*parts_, std::move(checkpoint), parts_->exchange != nullptr);
 }
 
-void Trainer::set_exchange(GradientExchange exchange, int rank) const {
+OptimizerState Trainer::optimizer_state() const {
   const std::scoped_lock lock(parts_->mutex);
+  const State state = parts_->training.snapshot(true).module.state;
+  OptimizerState values;
+  for (const auto& [name, entry] : state) {
+    const auto [role, parameter] = role_and_parameter(name);
+    if (!is_optimizer_state(name) || role == "gradient" || steps_of(state, parameter) == 0) continue;
+    const bool is_shared = parts_->training.checkpoint.module.state.contains(name);
+    values[{parameter, role}] = is_shared ? entry.value.clone() : entry.value;
+  }
+  return values;
+}
+
+std::map<std::string, bool> Trainer::requires_grad() const {
+  const std::scoped_lock lock(parts_->mutex);
+  std::map<std::string, bool> flags;
+  for (const Module* module :
+       {&std::as_const(parts_->training.checkpoint.module), &parts_->training.engine->module()}) {
+    for (const auto& [name, entry] : module->state) {
+      if (entry.is_parameter) flags[name] = entry.requires_grad;
+    }
+  }
+  return flags;
+}
+
+void Trainer::set_exchange(GradientExchange exchange, int rank) const {
+  const auto lock = lock_with_seed(*parts_);
   const Training& training = parts_->training;
   if (!training.accumulates) restart(*parts_, training.snapshot(true), true);
   parts_->exchange = std::move(exchange);

@@ -3,6 +3,7 @@
 #include <mutex>
 
 #include "api/checkpoint.h"
+#include "api/seeds.h"
 #include "engine/engine.h"
 #include "kiln/trainer.h"
 #include "passes/passes.h"
@@ -31,8 +32,11 @@ struct TrainerParts {
   std::mutex mutex;
   Training training;
   GradientExchange exchange;
+  SeedDrawer seed;
 };
 
-Trainer make_trainer(Checkpoint checkpoint, const RunOptions& options, const StageObserver& observer = {});
+/// Only a trainer that `is_new` may draw a seed. One that is loaded goes on with its own.
+Trainer make_trainer(Checkpoint checkpoint, const RunOptions& options, const StageObserver& observer = {},
+                     bool is_new = false);
 
 }  // namespace kiln::detail

@@ -51,12 +51,14 @@ Checkpoint Training::snapshot(bool with_optimizer_state) const {
     entry.value = engine->release(name, state);
     copy.module.state[name] = entry;
   }
+  settle_step_counts(copy.module.state, engine->module().state);
   return copy;
 }
 
-Trainer make_trainer(Checkpoint checkpoint, const RunOptions& options, const StageObserver& observer) {
+Trainer make_trainer(Checkpoint checkpoint, const RunOptions& options, const StageObserver& observer, bool is_new) {
   auto parts = std::make_shared<TrainerParts>();
   parts->options = options;
+  if (is_new) parts->seed.arm(checkpoint.module.state);
   parts->training = start_training(std::move(checkpoint), false, settings_for(options), observer);
   return Trainer(parts);
 }

@@ -1,6 +1,7 @@
 #include "autodiff/update.h"
 
 #include <algorithm>
+#include <set>
 
 #include "core/elements.h"
 
@@ -29,7 +30,32 @@ std::string optimizer_state_name(std::string_view role, const std::string& param
   return message("kiln:{}:{}", role, parameter);
 }
 
-std::string update_count_name(size_t group) { return message("kiln:updates:{}", group); }
+std::pair<std::string, std::string> role_and_parameter(const std::string& name) {
+  const size_t start = name.find(':') + 1;
+  const size_t end = name.find(':', start);
+  return {name.substr(start, end - start), end == std::string::npos ? "" : name.substr(end + 1)};
+}
+
+int64_t steps_of(const State& state, const std::string& parameter) {
+  const auto found = state.find(optimizer_state_name("step", parameter));
+  if (found == state.end()) return 0;
+  const Tensor& count = found->second.value;
+  require<InputError>(count.dtype() == DType::Int64 && count.shape().empty() && *count.data<int64_t>() >= 0 &&
+                          *count.data<int64_t>() < int64_t{1} << 53,
+                      "The optimiser's step count for '{}' must be one whole number from 0 up.", parameter);
+  return *count.data<int64_t>();
+}
+
+void settle_step_counts(State& state, const State& written) {
+  const auto updates = state.extract(kUpdateCount);
+  if (updates.empty()) return;
+  for (const auto& [name, entry] : written) {
+    const auto [role, parameter] = role_and_parameter(name);
+    if (!is_optimizer_state(name) || (role != "exp_avg" && role != "momentum_buffer")) continue;
+    const int64_t steps = steps_of(state, parameter) + *updates.mapped().value.data<int64_t>();
+    state[optimizer_state_name("step", parameter)].value = tensor_of<int64_t>(DType::Int64, {}, {steps});
+  }
+}
 
 bool is_optimizer_state(const std::string& name) { return name.starts_with("kiln:") && name != kRandomState; }
 
@@ -76,14 +102,22 @@ Value StateAccess::read(const std::string& name, const Type& type) {
 Updater::Updater(StateAccess& state, const Optimizer& optimizer)
     : state_(state),
       optimizer_(optimizer),
-      settings_(state.graph().add_input({DType::Float64, {std::ssize(optimizer.groups), int64_t{kSettingCount}}})) {
-  for (size_t group = 0; group < optimizer.groups.size(); ++group) factors_.push_back(factors_of(group));
+      settings_(state.graph().add_input({DType::Float64, {std::ssize(optimizer.groups), int64_t{kSettingCount}}})),
+      updates_(state.read(kUpdateCount, {DType::Int64, {}})) {
+  state.write(kUpdateCount, updates_ + 1);
+  // Made ahead of the backward pass, so that nothing comes between a gradient and the update that joins it.
+  std::set<int64_t> ages;
+  for (const auto& [name, entry] : state.values()) {
+    if (entry.requires_grad) ages.insert(steps_of(state.values(), name));
+  }
+  for (size_t group = 0; group < optimizer.groups.size(); ++group) {
+    for (const int64_t steps : ages) factors_.emplace(std::pair(group, steps), factors_of(group, steps));
+  }
 }
 
-Updater::Factors Updater::factors_of(size_t group) {
+Updater::Factors Updater::factors_of(size_t group, int64_t steps) const {
   const auto setting = [&](Setting which) { return setting_of(settings_, group, which); };
-  const Value earlier = state_.read(update_count_name(group), {DType::Int64, {}});
-  state_.write(update_count_name(group), earlier + 1);
+  const Value earlier = updates_ + Dim(steps);
   const Value count = cast(earlier + 1, DType::Float64);
   const bool is_adam = optimizer_.kind == OptimizerKind::Adam;
   const Value rate = setting(kLearningRate);
@@ -139,7 +173,7 @@ void Updater::update(const std::string& parameter, size_t group_index, Value gra
                             "The model changes the parameter '{}' itself, so it cannot be trained too.", parameter);
   const ParameterGroup& group = optimizer_.groups[group_index];
   Value weight = state_.read(parameter);
-  Factors factors = factors_[group_index];
+  Factors factors = factors_.at({group_index, steps_of(state_.values(), parameter)});
   for (Value* factor :
        {&factors.step_size, &factors.decay, &factors.kept_weight, &factors.momentum, &factors.gradient_share,
         &factors.beta2, &factors.square_share, &factors.correction, &factors.epsilon}) {

@@ -10,8 +10,15 @@ namespace kiln {
 
 /// The state that holds one of an optimiser's tensors for a parameter. `role` is PyTorch's key, such as "exp_avg".
 std::string optimizer_state_name(std::string_view role, const std::string& parameter);
-/// The state that counts a group's updates.
-std::string update_count_name(size_t group);
+/// The role and the parameter in such a name.
+std::pair<std::string, std::string> role_and_parameter(const std::string& name);
+/// The state that counts the updates since the step was derived. A parameter's own count is this plus its state with
+/// the role "step", which the graph holds as a constant so that parameters of one age share their factors.
+inline const std::string kUpdateCount = "kiln:updates";
+/// Adds the count to that of each parameter whose moments are in `written`, and removes it.
+void settle_step_counts(State& state, const State& written);
+/// How many updates a parameter had had when the step was derived.
+int64_t steps_of(const State& state, const std::string& parameter);
 bool is_optimizer_state(const std::string& name);
 
 /// The numbers that an update reads from its input: one float64 row for each group.
@@ -26,6 +33,7 @@ class StateAccess {
   StateAccess(Graph& graph, State& state);
 
   Graph& graph() const { return graph_; }
+  const State& values() const { return state_; }
   /// State that does not exist yet starts as zeros.
   Value read(const std::string& name, const Type& type);
   Value read(const std::string& name);
@@ -52,7 +60,7 @@ class Updater {
     Value step_size, decay, kept_weight, momentum, gradient_share, beta2, square_share, correction, epsilon;
   };
 
-  Factors factors_of(size_t group);
+  Factors factors_of(size_t group, int64_t steps) const;
   Value descend(const std::string& name, Value weight, Value gradient, const ParameterGroup& group,
                 const Factors& factors);
   Value adapt(const std::string& name, Value weight, Value gradient, const ParameterGroup& group,
@@ -61,7 +69,9 @@ class Updater {
   StateAccess& state_;
   const Optimizer& optimizer_;
   Value settings_;
-  std::vector<Factors> factors_;
+  Value updates_;
+  /// By group, and by `steps_of` the parameter.
+  std::map<std::pair<size_t, int64_t>, Factors> factors_;
 };
 
 }  // namespace kiln

@@ -7,6 +7,8 @@
 #include <string>
 #include <string_view>
 
+#include "kiln/atomic_file.h"
+
 namespace kiln {
 
 static_assert(std::endian::native == std::endian::little, "Kiln's file readers assume a little-endian machine");
@@ -38,31 +40,6 @@ class InputFile {
   std::string path_;
   int descriptor_;
   int64_t size_ = 0;
-};
-
-/// Writes beside `path` and takes its place on `commit`, so that a failure or a kill leaves the old file whole.
-class AtomicFile {
- public:
-  explicit AtomicFile(std::string path);
-  ~AtomicFile();
-  AtomicFile(const AtomicFile&) = delete;
-  AtomicFile& operator=(const AtomicFile&) = delete;
-
-  void write(std::span<const std::byte> bytes);
-  void write(std::string_view text) { write(std::as_bytes(std::span(text))); }
-  void commit();
-  /// For a file that can be made again. It waits for the disk only if a power cut could otherwise lose an old file.
-  void commit_reproducible();
-
- private:
-  void put_in_place(bool flushes);
-  [[noreturn]] void refuse() const;
-
-  std::string path_;
-  std::string target_;
-  std::string temporary_;
-  bool replaces_ = false;
-  int descriptor_ = -1;
 };
 
 }  // namespace kiln

@@ -2,11 +2,13 @@
 
 #include <array>
 #include <cstring>
+#include <functional>
 
 #include "core/checksum.h"
 #include "core/files.h"
 #include "core/integers.h"
 #include "formats/module_json.h"
+#include "formats/upgrade.h"
 #include "ir/verifier.h"
 
 namespace kiln {
@@ -78,16 +80,7 @@ std::vector<Tensor> read_tensors(const InputFile& file, const Header& header, co
   return tensors;
 }
 
-}  // namespace
-
-FileKind kind_of_file(const std::string& path) {
-  const InputFile file(path);
-  const std::string start = file.read_text(0, std::min<int64_t>(file.size(), kMagic.size()));
-  if (start == kMagic) return FileKind::Kiln;
-  return start.starts_with("PK") ? FileKind::Zip : FileKind::Other;
-}
-
-void save_kiln_file(const Module& module, const std::string& path) {
+void write_module(const Module& module, const std::function<void(std::span<const std::byte>)>& write) {
   std::vector<Tensor> tensors;
   Json json = module_to_json(module, tensors);
   json["tensors"] = Json::array();
@@ -111,14 +104,35 @@ void save_kiln_file(const Module& module, const std::string& path) {
   }
   header.header_checksum = header.own_checksum();
 
-  AtomicFile file(path);
-  file.write(std::as_bytes(std::span(&header, 1)));
-  file.write(description);
+  write(std::as_bytes(std::span(&header, 1)));
+  write(bytes_of(description));
   for (size_t i = 0; i < tensors.size(); ++i) {
-    file.write(paddings[i]);
-    file.write(bytes_of(tensors[i]));
+    write(bytes_of(paddings[i]));
+    write(bytes_of(tensors[i]));
   }
+}
+
+}  // namespace
+
+FileKind kind_of_file(const std::string& path) {
+  const InputFile file(path);
+  const std::string start = file.read_text(0, std::min<int64_t>(file.size(), kMagic.size()));
+  if (start == kMagic) return FileKind::Kiln;
+  return start.starts_with("PK") ? FileKind::Zip : FileKind::Other;
+}
+
+void save_kiln_file(const Module& module, const std::string& path) {
+  AtomicFile file(path);
+  write_module(module, [&](std::span<const std::byte> bytes) { file.write(bytes); });
   file.commit();
+}
+
+std::string kiln_file_bytes(const Module& module) {
+  std::string file;
+  write_module(module, [&](std::span<const std::byte> bytes) {
+    file.append(reinterpret_cast<const char*>(bytes.data()), bytes.size());
+  });
+  return file;
 }
 
 Module load_kiln_file(const std::string& path) {
@@ -130,6 +144,7 @@ Module load_kiln_file(const std::string& path) {
   try {
     const Json json = parse_json(description);
     Module module = module_from_json(json, read_tensors(file, header, json.at("tensors")));
+    upgrade(module, header.version);
     verify(module);
     return module;
   } catch (const FileError&) {

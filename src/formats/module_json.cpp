@@ -7,6 +7,9 @@
 namespace kiln {
 namespace {
 
+// The file's name and the line's number. The text of the line is its author's own, and files are passed on.
+std::string place_of(const Origin& origin) { return origin.source.substr(0, origin.source.find(": ")); }
+
 class Writer {
  public:
   explicit Writer(std::vector<Tensor>& tensors) : tensors_(tensors) {}
@@ -61,7 +64,7 @@ class Writer {
     std::map<const Origin*, size_t> origins;
     Json nodes = each(graph.nodes(), [&](const Node& node) {
       const auto [origin, is_new] = origins.try_emplace(node.origin.get(), origins.size());
-      if (is_new) json["origins"].push_back({{"module", node.origin->module}, {"source", node.origin->source}});
+      if (is_new) json["origins"].push_back({{"module", node.origin->module}, {"source", place_of(*node.origin)}});
       Json attributes = Json::object();
       for (const auto& [name, value] : node.attributes.entries()) attributes[name] = std::visit(*this, value);
       return Json{{"op", info(node.op).name},

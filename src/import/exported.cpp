@@ -27,11 +27,13 @@ Json fixed_value(const Json& argument) {
 
 class MethodImporter {
  public:
-  MethodImporter(const ExportedSource& source, const Json& program, WeightTable& weights)
+  MethodImporter(const ExportedSource& source, const Json& program, WeightTable& weights,
+                 std::set<std::string>& complex_weights)
       : source_(source),
         program_(program),
         graph_module_(program.at("graph_module")),
         weights_(weights),
+        complex_weights_(complex_weights),
         symbols_{.ranges = &program.at("range_constraints")},
         scope_(context_, symbols_, graph_module_.at("graph"), {}) {}
 
@@ -159,6 +161,7 @@ class MethodImporter {
     TensorRef tensor = state_.at(stored).tensor;
     if (!entry.requires_grad && is_frozen_twin(name)) tensor = tensor.view(detach(tensor.read()));
     if (!scope_.is_complex(spec.at("arg"))) return scope_.define(spec.at("arg"), tensor);
+    complex_weights_.insert(name);
     for (Part part : scope_.parts_of(spec.at("arg")))
       scope_.define(spec.at("arg"), tensor.view(squeeze(slice(tensor.read(), -1, static_cast<int64_t>(part), 1), {-1})),
                     part);
@@ -277,6 +280,7 @@ class MethodImporter {
   const Json& program_;
   const Json& graph_module_;
   WeightTable& weights_;
+  std::set<std::string>& complex_weights_;
   GraphContext context_;
   SymbolTable symbols_;
   Scope scope_;
@@ -294,12 +298,14 @@ class MethodImporter {
 Module import_methods(const std::vector<ExportedSource>& sources, int64_t seed) {
   Module module;
   WeightTable weights(module.state);
+  std::set<std::string> complex_weights;
   for (const ExportedSource& source : sources) {
     const Json program = parse_json(source.json);
     check_schema_version(program, false);
     MissingOperators missing;
-    module.methods.push_back(MethodImporter(source, program, weights).run(missing));
+    module.methods.push_back(MethodImporter(source, program, weights, complex_weights).run(missing));
   }
+  if (!complex_weights.empty()) module.metadata["kiln:complex"] = write_json(complex_weights);
   for (const Method& method : module.methods) {
     for (const auto& [name, id] : method.graph.state_writes) weights.require_own_memory(name);
     if (!method.graph.state_writes.contains(kRandomState)) continue;

@@ -3,6 +3,7 @@
 #include <charconv>
 #include <chrono>
 #include <cstdio>
+#include <filesystem>
 
 #include "kiln/compile.h"
 #include "kiln/npy.h"
@@ -131,7 +132,21 @@ void show_time(const kiln::Program& program, const Request& request, const std::
               program.threads(), program.instruction_set().c_str());
 }
 
+void refuse_overwriting(const Request& request) {
+  std::vector<std::string> taken{request.file};
+  for (const std::string& word : request.inputs) taken.insert(taken.end(), {word, word.substr(word.find('=') + 1)});
+  for (const std::string& output : request.outputs) {
+    for (const std::string& other : taken) {
+      std::error_code is_absent;
+      if (output == other || std::filesystem::equivalent(output, other, is_absent))
+        throw kiln::InputError("Writing '" + output + "' would overwrite '" + other + "'. Choose another file.");
+    }
+    taken.push_back(output);
+  }
+}
+
 void run(const Request& request) {
+  refuse_overwriting(request);
   const kiln::Program program = kiln::compile_file(request.file, request.options);
   const kiln::MethodSpec method = method_of(program, request.method);
   if (request.outputs.size() > method.outputs.size())

@@ -69,7 +69,7 @@ def test_every_truncation_and_bit_flip_is_refused(kiln_file):
                 torchkiln.load(kiln_file)
 
 
-def with_header(data, version=1, edit=lambda text: text):
+def with_header(data, version=2, edit=lambda text: text):
     """Follows docs/file-format.md, and keeps the checksums right. The edit must keep the length."""
     magic, _, _, length, total, tensors, _ = struct.unpack_from("<8sIIqqII", data)
     description = edit(data[40 : 40 + length])

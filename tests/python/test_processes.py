@@ -150,6 +150,7 @@ programs, whole = [torchkiln.load(folder / name) for name in ("large.kiln", "sma
 for program in programs:
     program.save(folder / "out.kiln")
     whole.append((folder / "out.kiln").read_bytes())
+left = 0
 for delay in np.random.default_rng(0).uniform(0, 0.03, 60):
     if (child := os.fork()) == 0:
         while True:
@@ -159,6 +160,9 @@ for delay in np.random.default_rng(0).uniform(0, 0.03, 60):
     os.kill(child, {int(signal.SIGKILL)})
     os.wait()
     assert (folder / "out.kiln").read_bytes() in whole
-print(len(list(folder.glob(".kiln-*.tmp"))))
+    left += len(list(folder.glob(".*")))
+programs[0].save(folder / "out.kiln")
+print(left, len(list(folder.glob(".*"))))
 """
-    assert int(run_without_pytorch(code, tmp_path)) > 0, "no kill came in the middle of a save"
+    left, after_a_save = map(int, run_without_pytorch(code, tmp_path).split())
+    assert left < 30 and after_a_save == 0  # only a kill between naming and renaming leaves one

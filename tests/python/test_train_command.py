@@ -13,7 +13,7 @@ import torch
 import torchkiln
 from helpers import assert_same, run_without_pytorch
 from PIL import Image
-from torchkiln.cli import main
+from torchkiln.cli import datasets, main
 
 SOURCE = """
     from torch import nn
@@ -85,7 +85,7 @@ def test_a_compiled_checkpoint_gives_loss_and_class_and_trains_with_no_pytorch(k
 def test_a_pt2_classifier_trains_at_its_own_batch_size(kiln):
     torch.export.save(torch.export.export(torch.nn.Linear(4, 2), (torch.randn(7, 4),)), "linear.pt2")
     assert last_accuracy(kiln("train linear.pt2 --data points.npz --lr 0.05 -o tuned.kiln")) >= 90
-    assert "exactly 7" in kiln("train linear.pt2 --data points.npz --batch-size 8 -o tuned.kiln", status=1)
+    assert "exactly 7" in kiln("train linear.pt2 --data points.npz --batch-size 8 -o other.kiln", status=1)
 
 
 def test_fine_tunes_on_a_folder_with_a_frozen_trunk(kiln, photos):
@@ -117,6 +117,64 @@ def test_refusals_write_nothing(kiln, tmp_path, options, complaint):
     np.savez("uneven.npz", x=np.zeros((4, 4)), y=np.zeros(3))
     assert complaint in kiln(f"train net.py:Plain -o out.kiln {options}", status=1)
     assert not (tmp_path / "out.kiln").exists()
+
+
+@pytest.fixture
+def trained(kiln, tmp_path):
+    """The command that made out.kiln, and that file's bytes."""
+    torch.export.save(torch.export.export(torch.nn.Linear(4, 2), (torch.randn(180, 4),)), "linear.pt2")
+    command = "train linear.pt2 --data points.npz -o out.kiln"
+    kiln(f"{command} --epochs 1")
+    return command, (tmp_path / "out.kiln").read_bytes()
+
+
+def test_a_checkpoint_is_kept_from_whatever_would_lose_it(kiln, trained, tmp_path):
+    command, before = trained
+    for options, complaint in {
+        "": "--resume",
+        "--resume --lr 1e39": "finite|loss became",
+        "--resume --optimizer sgd": "--optimizer",
+        "--resume --momentum 0.5": "--momentum",
+        "--resume --seed 4": "--seed",
+        "--resume --precision bf16": "--precision",
+        "--resume --classes 7": "--classes",
+        "--resume --trainable bias": "--trainable",
+        "--resume --shape 180,5": "--shape",
+        "--resume --cache-length 4": "--cache-length",
+    }.items():
+        assert re.search(complaint, kiln(f"{command} --epochs 2 {options}", status=1))
+    assert "other.pt2" in kiln("train other.pt2 --data points.npz -o out.kiln --resume", status=1)
+    assert (tmp_path / "out.kiln").read_bytes() == before
+
+
+def test_weights_that_overflow_in_an_epochs_last_step_are_not_saved(kiln, tmp_path):
+    np.savez("few.npz", x=np.ones((4, 4)), y=np.zeros(4))
+    assert "no longer finite" in kiln("train net.py:Plain --data few.npz -o few.kiln --lr 1e39", status=1)
+    assert not (tmp_path / "few.kiln").exists()
+
+
+def test_options_amend_a_checkpoints_own_optimiser(kiln, trained):
+    def settings(path):
+        group = torchkiln.load(path)._core.optimizer().groups[0]
+        return group.learning_rate, group.momentum, group.weight_decay
+
+    assert settings("out.kiln") == (0.001, 0, 0.01)
+    kiln("train out.kiln --data points.npz -o out.kiln --resume --epochs 2 --weight-decay 0.5 --lr 0.25")
+    assert settings("out.kiln") == (0.25, 0, 0.5)
+    kiln("train out.kiln --data points.npz -o sgd.kiln --epochs 1 --optimizer sgd --lr 0.125")
+    assert settings("sgd.kiln") == (0.125, 0.9, 0)
+    kiln("train sgd.kiln --data points.npz -o more.kiln --epochs 1 --momentum 0.5")
+    assert settings("more.kiln") == (0.125, 0.5, 0)
+
+
+def test_linked_folders_are_read_and_loops_are_not(tmp_path):
+    for name in ("photos/a/1.png", "photos/b/2.png", "elsewhere/3.png"):
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).touch()
+    for link, target in {"b/more": "elsewhere", "c": "elsewhere", "a/loop": "photos"}.items():
+        (tmp_path / "photos" / link).symlink_to(tmp_path / target)
+    data, _ = datasets.read_data(tmp_path / "photos")
+    assert [path.stem for path in data.samples] == ["1", "2", "3", "3"] and list(data.labels) == [0, 1, 1, 2]
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from torchkiln import __version__
-from torchkiln.cli import backends, compare, compile, dispatches, export, inspect, run, terminal, train
+from torchkiln.cli import backends, compare, compile, destinations, dispatches, export, inspect, run, terminal, train
 from torchkiln.errors import Error
 
 _INTERRUPTED = 130
@@ -34,6 +34,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     try:
         with terminal.logging_to_stderr(options.verbose):
+            destinations.check(options)
             options.execute(options)
     except Error as error:
         terminal.complain(str(error))

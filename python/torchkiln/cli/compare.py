@@ -12,7 +12,6 @@ from rich.live import Live
 
 from torchkiln._extras import need
 from torchkiln.cli import subject, terminal
-from torchkiln.cli.compile import check_destination
 from torchkiln.cli.shapes import parse_shape
 from torchkiln.cli.trainee import at_least
 from torchkiln.comparing import summary
@@ -62,8 +61,6 @@ def _show(report: Report) -> None:
 
 
 def execute(options: argparse.Namespace) -> None:
-    for path in filter(None, (options.json, options.html)):
-        check_destination(path)
     need("torch", "Comparing runtimes")
     need("cloudpickle", "Comparing runtimes")
     from torchkiln.cli.cases import case_for

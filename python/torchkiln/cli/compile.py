@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from torchkiln.cli import subject, terminal, trainee
-from torchkiln.errors import FileError, InputError
+from torchkiln.errors import InputError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,16 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     trainee.add_arguments(parser.add_argument_group("with --train"))
 
 
-def check_destination(path: Path) -> None:
-    """Before the long work, not after it."""
-    if not path.resolve().parent.is_dir():
-        raise FileError(f"Cannot write '{path}': its folder does not exist.")
-    if path.is_dir():
-        raise FileError(f"Cannot write '{path}': it is a folder.")
-
-
 def execute(options: argparse.Namespace) -> None:
-    check_destination(options.output)
     if not options.train and (given := trainee.given_arguments(options)):
         raise InputError(f"{given[0]} applies only with --train.")
     program = trainee.compile_trainee(options) if options.train else subject.compile_subject(options).program

@@ -1,6 +1,6 @@
 """Labelled samples from an image folder or a .npz file."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -56,6 +56,8 @@ class Data:
         """From indices to a batch. Every image is read now, so that a bad one stops the run before it starts."""
         samples = self.samples
         if image_format is None or not self.holds_images:
+            if np.dtype(dtype).kind in "iub" and not np.array_equal(np.asarray(samples).astype(dtype), samples):
+                raise InputError(f"The model takes {dtype}, but the samples hold other numbers.")
             return lambda indices: np.asarray(samples)[indices].astype(dtype, copy=False)
         channels, height, width = image_format.shape
         if not isinstance(samples, list) and samples.shape[1:] == (height, width, channels) and not image_format.crops:
@@ -81,17 +83,24 @@ class Data:
 
 
 def _is_hidden(path: Path) -> bool:
-    return any(part.startswith(".") or part == "__MACOSX" for part in path.parts)
+    return path.name.startswith(".") or path.name == "__MACOSX"
+
+
+def _files_in(folder: Path, outer: frozenset[Path]) -> Iterator[Path]:
+    """Follows links, but not those that lead back to a folder that it is in."""
+    if (real := folder.resolve()) in outer:
+        return
+    for child in sorted(folder.iterdir()):
+        if not _is_hidden(child):
+            yield from _files_in(child, outer | {real}) if child.is_dir() else [child]
 
 
 def _read_folder(folder: Path) -> Data:
     found: dict[str, list[Path]] = {}
     strays: list[Path] = []
-    for child in sorted(folder.iterdir()):
-        paths = sorted(child.rglob("*")) if child.is_dir() else [child]
-        for path in (path for path in paths if not path.is_dir() and not _is_hidden(path.relative_to(folder))):
-            is_sample = child.is_dir() and images.is_image(path)
-            (found.setdefault(child.name, []) if is_sample else strays).append(path)
+    for path in _files_in(folder, frozenset()):
+        top, *rest = path.relative_to(folder).parts
+        (found.setdefault(top, []) if rest and images.is_image(path) else strays).append(path)
     if not found:
         raise FileError(f"'{folder}' has no images in class folders, as in {folder / 'cats' / 'tom.jpg'}.")
     if strays:

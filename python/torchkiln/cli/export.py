@@ -66,7 +66,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--optimizer", choices=("sgd", "adam", "adamw"), help="update the parameters in place of returning gradients")
     add("--lr", type=float, default=Optimizer.lr, metavar="X", help="default: %(default)s")
     add("--momentum", type=float, default=0.0, metavar="X", help="for sgd")
-    add("--weight-decay", type=float, default=0.0, metavar="X", help="default: none")
+    add("--weight-decay", type=float, metavar="X", help="default: 0.01 for adamw, else 0")
     for target in targets.all_targets():
         title = (target.__doc__ or "").partition(".")[0]
         target.add_arguments(parser.add_argument_group(title, argument_default=argparse.SUPPRESS))

@@ -5,22 +5,21 @@ import functools
 import json
 import time
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from torchkiln import compiler
+from torchkiln import _arrays, compiler
 from torchkiln._stages import log
-from torchkiln.cli import datasets, pictures, subject, terminal, trainee
-from torchkiln.cli.compile import check_destination
+from torchkiln.cli import datasets, pictures, resuming, subject, terminal, trainee
 from torchkiln.cli.datasets import Data
 from torchkiln.cli.epochs import Epochs, Samples
-from torchkiln.errors import FileError, InputError
+from torchkiln.errors import Error, FileError, InputError
 from torchkiln.training import data_parallel
 from torchkiln.training.trainer import Trainer
 
 _BATCH_SIZE = 32
 _HELD_OUT_SHARE = 10
-_PROGRESS_KEY = "progress"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,6 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--resume", action="store_true", help="go on from the checkpoint in FILE, if there is one")
     trainee.add_arguments(parser)
     subject.add_engine_arguments(parser)
+    parser.set_defaults(precision=None)  # a checkpoint has its own
 
 
 def _read(options: argparse.Namespace) -> tuple[Data, Data | None]:
@@ -54,23 +54,29 @@ def _read(options: argparse.Namespace) -> tuple[Data, Data | None]:
     return data.subset(np.sort(order[~chosen])), data.subset(np.sort(order[chosen]))
 
 
-def _open(options: argparse.Namespace, data: Data) -> tuple[Trainer, dict[str, int]]:
+def _has_content(path: Path) -> bool:
+    return path.exists() and path.stat().st_size > 0
+
+
+def _open(options: argparse.Namespace, data: Data) -> tuple[Trainer, dict[str, Any]]:
     """The trainer, and how far it has come."""
-    start = {"epochs": 0, "samples": 0, "seed": options.seed or 0, "batch size": 0}
-    if not (options.resume and options.output.exists()):
+    if not _has_content(options.output):
         if options.resume:
             log.warning("There is no '%s' to resume from, so training starts afresh.", options.output)
-        return trainee.compile_trainee(options, data), start
+        return trainee.compile_trainee(options, data), resuming.fresh_progress(options)
     trainer = compiler.load(options.output, options.threads, winograd=options.winograd)
     if not isinstance(trainer, Trainer):
         raise FileError(f"'{options.output}' is a program for inference, so there is nothing to resume.")
-    if options.lr is not None:
-        trainer.learning_rate = options.lr
-    try:
-        saved = json.loads(trainer.metadata.get(_PROGRESS_KEY, "{}"))
-        return trainer, {key: int(saved.get(key, value)) for key, value in start.items()}
-    except (ValueError, TypeError, AttributeError) as error:
-        raise FileError(f"The note of progress in '{options.output}' is damaged: {error}") from None
+    progress = resuming.saved_progress(trainer, options)
+    resuming.apply_options(trainer, options, progress)
+    return trainer, progress
+
+
+def _not_finite(trainer: Trainer) -> set[str]:
+    """The weights, buffers and moments that hold a NaN or an infinity."""
+    moments = {f"{name} ({role})": value for (name, role), value in trainer._core.optimizer_state().items()}
+    values = trainer._core.state_dict() | moments
+    return {name for name, value in values.items() if not np.isfinite(_arrays.to_numpy(value)).all()}
 
 
 def _check_labels(trainer: Trainer, data: Data) -> None:
@@ -129,9 +135,13 @@ def _train(options: argparse.Namespace, team: data_parallel.Team) -> None:
     epochs = _epochs(trainer, team, options.batch_size or progress["batch size"], progress["seed"], len(data.labels))
     say(f"Training on {len(data.labels)} samples" + (f", validating on {len(held.labels)}" if held else ""))
 
+    masks = _not_finite(trainer)
+
     def save(epoch: int, samples: int) -> None:
+        if broken := _not_finite(trainer) - masks:
+            raise Error(f"'{min(broken)}' is no longer finite, so no checkpoint is written. Try a lower --lr.")
         reached = progress | {"epochs": epoch, "samples": samples, "batch size": epochs.batch_size}
-        trainer.set_metadata(_PROGRESS_KEY, json.dumps(reached))
+        trainer.set_metadata(resuming.PROGRESS_KEY, json.dumps(reached))
         if team.rank == 0:
             trainer.save(options.output)
 
@@ -139,8 +149,11 @@ def _train(options: argparse.Namespace, team: data_parallel.Team) -> None:
         label, start = f"epoch {epoch + 1}/{options.epochs}", time.perf_counter()
         seen = progress["samples"] if epoch == progress["epochs"] else 0
         line = f"{label}: {epochs.train(training, epoch, seen, label, functools.partial(save, epoch))}"
+        for score in map(epochs.validate, validation):
+            if not np.isfinite(score.loss):
+                raise Error(f"The validation loss became {score.loss} in epoch {epoch + 1}. Try a lower --lr.")
+            line += f"; validation {score}"
         save(epoch + 1, 0)
-        line += "".join(f"; validation {epochs.validate(samples)}" for samples in validation)
         say(f"{line} ({time.perf_counter() - start:.1f} s)")
     if progress["epochs"] >= options.epochs:
         say(f"{options.output} has had {progress['epochs']} epochs already. Ask for more with --epochs.")
@@ -149,7 +162,9 @@ def _train(options: argparse.Namespace, team: data_parallel.Team) -> None:
 
 
 def execute(options: argparse.Namespace) -> None:
-    check_destination(options.output)
+    trainee.refuse_inference_options(options)
+    if _has_content(options.output) and not options.resume:
+        raise FileError(f"'{options.output}' exists. Go on from it with --resume, or remove it, or choose another -o.")
     with data_parallel.launched_team() as team:
         options.threads = options.threads or team.threads
         _train(options, team)

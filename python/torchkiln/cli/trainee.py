@@ -5,16 +5,16 @@ import dataclasses
 import math
 from typing import Any
 
-from torchkiln import models
+from torchkiln import _core, compiler, models
 from torchkiln._stages import log
-from torchkiln.cli import pictures, subject, terminal
+from torchkiln.cli import pictures, resuming, subject, terminal
 from torchkiln.cli.datasets import Data
 from torchkiln.cli.shapes import ShapeOption
-from torchkiln.errors import InputError
+from torchkiln.errors import FileError, InputError
 from torchkiln.example import Method
 from torchkiln.models.named import NamedModel
 from torchkiln.training.compiler import CLASSIFY, compile_training
-from torchkiln.training.optimizers import Optimizer
+from torchkiln.training.optimizers import Optimizer, kind_of
 from torchkiln.training.trainer import Trainer
 
 _ARGUMENTS = ("classes", "trainable", "optimizer", "lr", "momentum", "weight_decay", "seed")
@@ -55,10 +55,9 @@ def _settings(options: argparse.Namespace) -> dict[str, Any]:
     if options.momentum is not None and kind != "sgd":
         raise InputError("--momentum applies only with --optimizer sgd.")
     chosen = {key: value for key in ("lr", "momentum", "weight_decay") if (value := getattr(options, key)) is not None}
-    usual = Optimizer(kind, momentum=0.9 * (kind == "sgd"), weight_decay=0.01 * (kind == "adamw"))
-    if options.calibration:
-        raise InputError("--calibration does not apply to training.")
+    usual = Optimizer(kind, momentum=0.9 * (kind == "sgd"))
     engine = {key: getattr(options, key) for key in ("threads", "winograd", "precision", "dump") if key in options}
+    engine["precision"] = options.precision or "fp32"
     return engine | {"optimizer": dataclasses.replace(usual, **chosen), "seed": options.seed or 0}
 
 
@@ -133,11 +132,45 @@ def _compile_named(options: argparse.Namespace, data: Data | None) -> Trainer:
         )
 
 
-def compile_trainee(options: argparse.Namespace, data: Data | None = None) -> Trainer:
+def _compile_file(options: argparse.Namespace) -> Trainer:
+    """A checkpoint brings its own optimiser and precision, for the options to amend."""
+    saved = _saved_settings(options.model)
+    if saved is None:
+        return compile_training(options.model, loss=CLASSIFY, **_settings(options))
+    optimizer, precision = saved
+    kind, precision = options.optimizer or kind_of(optimizer), options.precision or precision
+    amended = argparse.Namespace(**vars(options) | {"optimizer": kind, "precision": precision})
+    trainer = compile_training(options.model, loss=CLASSIFY, **_settings(amended))
+    if kind != kind_of(optimizer):
+        chosen = trainer._core.optimizer()
+        group = chosen.groups[0]
+        group.parameters = [name for old in optimizer.groups for name in old.parameters]
+        optimizer.kind, optimizer.groups = chosen.kind, [group]
+    trainer._core.set_optimizer(resuming.with_given_numbers(optimizer, options))
+    return trainer
+
+
+def _saved_settings(path: str) -> tuple[_core.Optimizer, str] | None:
+    try:
+        saved = compiler.load(path, 1, data_parallel=False)
+    except FileError:  # another format, or a fault that compiling names
+        return None
+    if not isinstance(saved, Trainer):
+        return None
+    return saved._core.optimizer(), saved.metadata.get("kiln:precision", "fp32")
+
+
+def refuse_inference_options(options: argparse.Namespace) -> None:
+    if options.calibration:
+        raise InputError("--calibration does not apply to training.")
     if options.method != "forward":
         raise InputError("Only forward() can be trained from the command line.")
     if options.cache_length is not None:
         raise InputError("--cache-length is for generating, and does not apply to training.")
+
+
+def compile_trainee(options: argparse.Namespace, data: Data | None = None) -> Trainer:
+    refuse_inference_options(options)
     models.check_task(options.model, options.task)
     models.check_seeded(options.model, options.seeded)
     if not models.is_file(options.model):
@@ -149,4 +182,4 @@ def compile_trainee(options: argparse.Namespace, data: Data | None = None) -> Tr
                 "Give that option with the model's name or its Python file."
             )
     with terminal.working(f"Compiling {options.model}"):
-        return compile_training(options.model, loss=CLASSIFY, **_settings(options))
+        return _compile_file(options)

@@ -30,7 +30,10 @@ class EngineRunner:
 
 
 def open_runner(path: Path, methods: Sequence[_core.MethodSpec], threads: int | None = None) -> EngineRunner:
-    return EngineRunner(_core.load(os.fspath(path), _options.run_options(threads, True)))
+    core = _core.load(os.fspath(path), _options.run_options(threads, True))
+    if isinstance(core, _core.Program):
+        core.keep_seed()  # as the other runtimes do
+    return EngineRunner(core)
 
 
 def add_arguments(group: argparse._ArgumentGroup) -> None:

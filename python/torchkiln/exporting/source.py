@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from torchkiln import _core, _options, models
+from torchkiln import _core, _options, _seeds, models
 from torchkiln._extras import need
 from torchkiln._stages import Stages
 from torchkiln.errors import InputError
@@ -59,6 +59,7 @@ class Source:
         self.methods = methods
         self.training = training
         self._stages = Stages()
+        seed = _seeds.spare() if seed is None and training else seed  # a step's file and its check must agree
         self._options = _options.compile_options(_options.run_options(1, True), self._stages, metadata, seed)
 
     @property

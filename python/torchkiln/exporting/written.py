@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from torchkiln import _core
-from torchkiln._files import replacing
+from torchkiln import _core, models
+from torchkiln._files import refuse_overwriting, replacing
 from torchkiln._stages import Stages
 from torchkiln.errors import FileError, InputError, UnsupportedError
 from torchkiln.exporting import targets
@@ -62,6 +62,8 @@ def check_request(path: Path, has_optimizer: bool, options: dict[str, Any]) -> N
 
 def write_file(source: Source, path: Path, dump: Path | None, options: dict[str, Any]) -> ExportedFile:
     """`dump` is a folder."""
+    if models.is_file(source.original):
+        refuse_overwriting(path, [Path(source.original)])
     if source.training and path.suffix.lower() == ".kiln":
         trainer = source.trainer()
         trainer.save(path)

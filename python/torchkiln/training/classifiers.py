@@ -1,6 +1,5 @@
 """Fits a PyTorch classifier to a new task: its loss, a new head, and a frozen trunk."""
 
-import fnmatch
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +7,7 @@ import torch
 
 from torchkiln.errors import InputError, UnsupportedError
 from torchkiln.models.weights import seeded
+from torchkiln.training.parameters import matches
 
 
 def scores_of(results: Any) -> Any:
@@ -52,9 +52,6 @@ def replace_head(model: Any, present: int, classes: int) -> list[str]:
 def train_only(model: Any, patterns: Sequence[str]) -> None:
     """Freezes the parameters that no pattern matches, and the BatchNorm statistics beside them."""
     names = [name for name, _ in model.named_parameters(remove_duplicate=False)]
-
-    def matches(name: str, pattern: str) -> bool:
-        return fnmatch.fnmatchcase(name, pattern) or name.startswith(f"{pattern}.")
 
     for pattern in patterns:
         if not any(matches(name, pattern) for name in names):

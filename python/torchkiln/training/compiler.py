@@ -2,6 +2,7 @@
 
 import os
 import sys
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,6 +12,7 @@ from torchkiln._stages import Stages, log
 from torchkiln.errors import InputError
 from torchkiln.example import Method
 from torchkiln.training import data_parallel as parallel
+from torchkiln.training.following import Follower
 from torchkiln.training.optimizers import Optimizer, TorchOptimizer, describe_plain
 from torchkiln.training.trainer import Trainer
 
@@ -64,6 +66,29 @@ def _loss_after_capture(what: str, example: Method, loss: Any, summarize: Any) -
     return added
 
 
+def _follower(
+    core: _core.Trainer, optimizer: TorchOptimizer | None, model: Any, example: Method, loss: Any, summarize: Any
+) -> Follower:
+    from torchkiln.capture.training import capture_training, parameter_names
+
+    torch, names = sys.modules["torch"], parameter_names(model, loss)
+    if not isinstance(model, torch.nn.Module):
+        return Follower(core, optimizer, {names[id(p)]: p for p in model.parameters() if id(p) in names})
+    held = [*model.parameters(), *(loss.parameters() if isinstance(loss, torch.nn.Module) else ())]
+    parameters = {names[id(parameter)]: parameter for parameter in held}
+    if all(parameter.requires_grad for parameter in held):
+        return Follower(core, optimizer, parameters)
+    reference = weakref.ref(model)
+
+    def capture_again() -> None:
+        """A custom backward behind frozen parameters shows only once they are unfrozen."""
+        if (alive := reference()) is None:
+            raise InputError("A parameter was unfrozen after its model was deleted. Compile the model again.")
+        capture_training(alive, example, loss, summarize)
+
+    return Follower(core, optimizer, parameters, capture_again)
+
+
 def compile_training(
     model: Any,
     args: Any = None,
@@ -114,6 +139,7 @@ def compile_training(
         training.loss = _loss_after_capture(f"'{model}'", example, loss, summarize)
         training.precision = _core.precision_named(precision)
         core = _core.compile_training_file(os.fspath(model), training, options)
+        follower = Follower(core, followed)
     else:
         torch = need("torch", "Compiling a PyTorch model")
         from torchkiln.capture.audit import Capture
@@ -148,6 +174,7 @@ def compile_training(
         if verify and isinstance(model, torch.nn.Module):
             replay_training(methods)
             stages.finished("verify")
+        follower = Follower(core, followed) if by_name else _follower(core, followed, model, example, loss, summarize)
     _heap.release_freed()
     parallel.join(core, data_parallel)
-    return Trainer(core, followed)
+    return Trainer(core, follower)

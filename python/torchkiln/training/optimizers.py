@@ -4,8 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from torchkiln import _arrays, _core
+import numpy as np
+
+from torchkiln import _complex, _core
+from torchkiln._arrays import Array
 from torchkiln.errors import InputError, UnsupportedError
+from torchkiln.training.optimizer_state import SharedState, before_own_step
 
 # Kiln's name for each of PyTorch's settings, where it has one.
 _SETTINGS = (
@@ -21,7 +25,8 @@ class Optimizer:
     kind: Literal["sgd", "adam", "adamw"] = "sgd"
     lr: float = 1e-3
     momentum: float = 0.0
-    weight_decay: float = 0.0
+    # By default as in `torch.optim`: 0.01 for "adamw", and otherwise none.
+    weight_decay: float | None = None
 
 
 def _group_of(settings: Mapping[str, Any], parameters: list[str]) -> _core.ParameterGroup:
@@ -40,91 +45,101 @@ def _group_of(settings: Mapping[str, Any], parameters: list[str]) -> _core.Param
 def describe_plain(optimizer: Optimizer) -> _core.Optimizer:
     if optimizer.kind not in ("sgd", "adam", "adamw"):
         raise UnsupportedError(f"Kiln has no optimiser '{optimizer.kind}'. It has sgd, adam and adamw.")
+    if optimizer.momentum and optimizer.kind != "sgd":
+        raise InputError(f"momentum applies to sgd, and not to {optimizer.kind}.")
+    is_adamw = optimizer.kind == "adamw"
+    decay = 0.01 * is_adamw if optimizer.weight_decay is None else optimizer.weight_decay
     described = _core.Optimizer()
     described.kind = _core.OptimizerKind.SGD if optimizer.kind == "sgd" else _core.OptimizerKind.ADAM
-    described.groups = [_group_of(vars(optimizer) | {"decoupled_weight_decay": optimizer.kind == "adamw"}, [])]
+    described.groups = [_group_of(vars(optimizer) | {"weight_decay": decay, "decoupled_weight_decay": is_adamw}, [])]
     return described
 
 
+def kind_of(optimizer: _core.Optimizer) -> str:
+    """As `Optimizer` names it."""
+    if optimizer.kind is _core.OptimizerKind.SGD:
+        return "sgd"
+    return "adamw" if optimizer.groups[0].decoupled_weight_decay else "adam"
+
+
 class TorchOptimizer:
-    """Follows a `torch.optim` object, so that whatever a scheduler sets there applies to the next step."""
+    """Reads a `torch.optim` object."""
 
     def __init__(self, optimizer: Any, names: Mapping[int, str] | None) -> None:
         """`names` is None when the model has no parameter objects; the optimiser then only lends its settings."""
         kind = type(optimizer)
         if not kind.__module__.startswith("torch.optim") or kind.__name__ not in ("SGD", "Adam", "AdamW"):
             raise UnsupportedError(f"Kiln has no optimiser {kind.__name__}. It has torch.optim's SGD, Adam and AdamW.")
-        if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
-            raise UnsupportedError(
-                "The optimiser has step hooks, which Kiln's compiled step would not call. Remove them."
-            )
-        if names is None and len(optimizer.param_groups) > 1:
-            raise InputError(
-                "Parameter groups need the nn.Module whose parameters they hold, but the model is a file or a name."
-            )
-        self._optimizer = optimizer
+        self.optimizer = optimizer
         self._names = names
-        self._seen = self._settings()
 
-    def _settings(self) -> list[Any]:
-        groups = self._optimizer.param_groups
-        return [
+    def settings(self) -> list[Any]:
+        """All that `describe` depends on, in a form that is quick to compare."""
+        hooks = len(self.optimizer._optimizer_step_pre_hooks), len(self.optimizer._optimizer_step_post_hooks)
+        groups = (
             (
-                len(g["params"]),
+                list(map(id, g["params"])),
                 *(float(g.get(key, 0)) for key in (*_SETTINGS, *_SWITCHES)),
                 *map(float, g.get("betas", ())),
             )
-            for g in groups
-        ]
+            for g in self.optimizer.param_groups
+        )
+        return [hooks, *groups]
+
+    def _held(self) -> list[Any]:
+        return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
 
     def _name_of(self, parameter: Any) -> str:
-        assert self._names is not None
+        if self._names is None:
+            raise InputError("The optimiser has state, which needs the nn.Module, but the model is a file or a name.")
         if id(parameter) not in self._names:
             raise InputError(
                 f"The optimiser holds a parameter of the shape {list(parameter.shape)} that is not the model's."
             )
         return self._names[id(parameter)]
 
+    def parameters(self) -> dict[str, Any] | None:
+        return None if self._names is None else {self._name_of(parameter): parameter for parameter in self._held()}
+
+    def require_whole(self, trainable: int) -> None:
+        """One that lends its settings lends them to every parameter."""
+        if self._names is None and (count := sum(p.requires_grad for p in self._held())) != trainable:
+            raise InputError(
+                f"The optimiser holds {count} trainable parameters, but a model that is a file or a name trains all of "
+                f"its {trainable}. Pass the nn.Module, or a torchkiln.Optimizer."
+            )
+
     def describe(self, described: _core.Optimizer) -> _core.Optimizer:
         """Fills in the kind and the groups."""
-        described.kind = (
-            _core.OptimizerKind.SGD if type(self._optimizer).__name__ == "SGD" else _core.OptimizerKind.ADAM
-        )
+        optimizer = self.optimizer
+        if {*optimizer._optimizer_step_pre_hooks.values()} - {before_own_step} or optimizer._optimizer_step_post_hooks:
+            raise UnsupportedError(
+                "The optimiser has step hooks, which Kiln's compiled step would not call. Remove them."
+            )
+        if self._names is None and len(optimizer.param_groups) > 1:
+            raise InputError(
+                "Parameter groups need the nn.Module whose parameters they hold, but the model is a file or a name."
+            )
+        if not self._held():
+            raise InputError("The optimiser holds no parameters, so there is nothing to train.")
+        described.kind = _core.OptimizerKind.SGD if type(optimizer).__name__ == "SGD" else _core.OptimizerKind.ADAM
         described.groups = [
             _group_of(group, [] if self._names is None else list(map(self._name_of, group["params"])))
-            for group in self._optimizer.param_groups
+            for group in optimizer.param_groups
         ]
         return described
 
+    def arrays_of(self, state: Mapping[Any, Any]) -> dict[tuple[str, str], Array]:
+        """By parameter and key. SGD counts no steps, and needs only to know that there has been one."""
+        arrays = {}
+        for parameter in self._held():
+            if entry := {role: value for role, value in state.get(parameter, {}).items() if value is not None}:
+                name = self._name_of(parameter)
+                arrays[name, "step"] = np.array(int(entry.pop("step", 1)), np.int64)
+                arrays |= {(name, role): _complex.real_array(value, role) for role, value in entry.items()}
+        return arrays
+
     def hand_over_state(self, options: _core.TrainingOptions) -> None:
         """An optimiser that has already run goes on from where it is."""
-        counts = []
-        for group in self._optimizer.param_groups:
-            states = [
-                (p, self._optimizer.state.get(p))
-                for p in group["params"]
-                if self._names and self._optimizer.state.get(p)
-            ]
-            steps = {int(state.get("step", 1)) for _, state in states}
-            if len(steps) > 1:
-                raise UnsupportedError(
-                    "The parameters of one group have had different numbers of steps. Put them in separate groups."
-                )
-            counts.append(max(steps, default=0))
-            for parameter, state in states:
-                for role, value in state.items():
-                    if role != "step" and value is not None:
-                        options.add_state(self._name_of(parameter), role, _arrays.dense(_arrays.view_of(value, role)))
-        options.updates_so_far = counts
-
-    def set_learning_rate(self, rate: float) -> None:
-        for group in self._optimizer.param_groups:
-            group["lr"] = rate
-
-    def pass_changes_to(self, trainer: _core.Trainer) -> None:
-        if (settings := self._settings()) != self._seen:
-            trainer.set_optimizer(self.describe(trainer.optimizer()))
-            self._seen = settings
-
-    def note_step(self) -> None:
-        self._optimizer._opt_called = True  # or a scheduler would warn that it ran first
+        state = self.optimizer.state
+        options.set_optimizer_state(self.arrays_of(state.for_model() if isinstance(state, SharedState) else state))

@@ -4,12 +4,12 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from torchkiln import _arrays, _core, _pickling
+from torchkiln import _arrays, _complex, _core, _pickling
 from torchkiln.errors import InputError
 from torchkiln.program import Program
 from torchkiln.signature import Signature
 from torchkiln.specs import ProfileStep, TensorSpec, profile_of
-from torchkiln.training.optimizers import TorchOptimizer
+from torchkiln.training.following import Follower
 
 
 class Trainer:
@@ -18,9 +18,9 @@ class Trainer:
     It holds its own copy of the weights. A call that is refused leaves them as they were.
     """
 
-    def __init__(self, core: _core.Trainer, followed: TorchOptimizer | None = None) -> None:
+    def __init__(self, core: _core.Trainer, follower: Follower | None = None) -> None:
         self._core = core
-        self._followed = followed
+        self._follower = follower or Follower(core)
         self.signatures = {spec.name: Signature(spec) for spec in core.methods()}
 
     def _signature(self, name: str) -> Signature:
@@ -28,30 +28,29 @@ class Trainer:
             raise InputError(f"This trainer has no graph for evaluation mode, so it has no {name}().")
         return self.signatures[name]
 
-    def _follow(self) -> None:
-        if self._followed:
-            self._followed.pass_changes_to(self._core)
-
     def step(self, /, *args: Any, **kwargs: Any) -> Any:
         """Forward, backward and update. Gives the loss and the model's results, or without `loss=` just the latter."""
-        self._follow()
+        self._follower.pass_changes()
         results = self.signatures["step"].call(self._core.step, args, kwargs)
-        if self._followed:
-            self._followed.note_step()
+        self._follower.note_step()
         return results
 
     def profile(self, /, *args: Any, **kwargs: Any) -> list[ProfileStep]:
         """Makes a step and times each part of it."""
-        self._follow()
+        self._follower.pass_changes()
         signature = self.signatures["step"]
-        return profile_of(signature.run(self._core.profile, signature.flatten(args, kwargs)))
+        steps = signature.run(self._core.profile, signature.flatten(args, kwargs))
+        self._follower.note_step()
+        return profile_of(steps)
 
     def gradients(self, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
         """The unclipped gradient of each parameter that has one, by name. Nothing changes."""
+        self._follower.pass_changes()
         signature = self.signatures["step"]
         tensors = signature.flatten(args, kwargs)
         convert = _arrays.converter_for(tensors)
-        return {name: convert(array) for name, array in signature.run(self._core.gradients, tensors).items()}
+        arrays = signature.run(self._core.gradients, tensors)
+        return _complex.restored({name: convert(array) for name, array in arrays.items()}, self.metadata)
 
     def evaluate(self, /, *args: Any, **kwargs: Any) -> Any:
         """What `step` gives, but in evaluation mode and with no update."""
@@ -64,19 +63,19 @@ class Trainer:
     @property
     def learning_rate(self) -> float:
         """Reads the first group's; sets every group's."""
-        self._follow()
+        self._follower.pass_changes()
         return self._core.optimizer().groups[0].learning_rate
 
     @learning_rate.setter
     def learning_rate(self, rate: float) -> None:
+        self._follower.pass_changes()
         optimizer = self._core.optimizer()
         groups = optimizer.groups
         for group in groups:
             group.learning_rate = float(rate)
         optimizer.groups = groups
         self._core.set_optimizer(optimizer)
-        if self._followed:
-            self._followed.set_learning_rate(float(rate))
+        self._follower.set_learning_rate(float(rate))
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
@@ -100,17 +99,16 @@ class Trainer:
 
     def state_dict(self) -> dict[str, Any]:
         """Copies of the parameters and buffers, for `model.load_state_dict`."""
-        return _arrays.named_results(self._core.state_dict())
+        return _complex.restored(_arrays.named_results(self._core.state_dict()), self.metadata)
 
     def load_state_dict(self, values: Mapping[str, Any]) -> None:
         """Replaces the named parameters and buffers. The optimiser's state stays."""
-        self._core.load_state_dict(
-            {name: _arrays.dense(_arrays.view_of(value, f"'{name}'")) for name, value in values.items()}
-        )
+        self._core.load_state_dict({name: _complex.real_array(value, f"'{name}'") for name, value in values.items()})
+        self._follower.note_new_weights()
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a checkpoint, atomically. `torchkiln.load` resumes it, optimiser and random state included."""
-        self._follow()
+        self._follower.pass_changes()
         self._core.save(os.fspath(path))
 
     def to_program(self) -> Program:
@@ -118,7 +116,8 @@ class Trainer:
         return Program(self._core.to_program())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _pickling.reduced(self.save, self._core.options())
+        self._follower.pass_changes()
+        return _pickling.reduced(self._core)
 
     def __repr__(self) -> str:
         return f"<Trainer step({', '.join(map(str, self.inputs))})>"

@@ -158,7 +158,8 @@ def _beyond_rounding(
 def replay(program: _core.Program, calls: Sequence[EagerCall]) -> None:
     """Leaves the program, the model and the generators as they were. Values from random numbers are not compared."""
     with one_at_a_time, torch.inference_mode(False):
-        got, state = _program_outcomes(program, calls)
+        with torch.random.fork_rng(devices=[]):  # a program with no seed draws one
+            got, state = _program_outcomes(program, calls)
         expected, schedule = _eager_outcomes(calls, state, Remembering()), _schedule(calls)
         if len(expected) < min(len(got), len(calls)):
             log.warning("%s() could not be verified, as PyTorch fails on its example.", calls[len(expected)].name)
