@@ -66,6 +66,7 @@ def apply_options(trainer: Trainer, options: argparse.Namespace, progress: dict[
         f"the model '{options.model}'": PurePath(options.model).name in models,
         "--optimizer": options.optimizer in (None, kind_of(optimizer)),
         "--seed": options.seed in (None, progress["seed"]),
+        "--seeded": not options.seeded or "weights" in trainer.metadata,
         "--task": options.task in (None, progress["task"]),
         "--precision": options.precision in (None, trainer.metadata.get("kiln:precision", "fp32")),
         "--classes": options.classes in (None, *scores[1:2]),
