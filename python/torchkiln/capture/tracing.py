@@ -20,7 +20,8 @@ from torchkiln.capture.diagnosis import explain
 from torchkiln.capture.eager import EagerCall, own_copy, returning_no_cache
 from torchkiln.capture.recurrent import whole_recurrent_layers
 from torchkiln.capture.serialize import serialize
-from torchkiln.errors import CaptureError, Error
+from torchkiln.capture.wrappers import WRAPPED
+from torchkiln.errors import CaptureError, Error, InputError
 from torchkiln.example import Method
 
 _TALKATIVE = (
