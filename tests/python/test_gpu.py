@@ -61,6 +61,8 @@ def test_torch_compile_takes_tensors_on_either_device(route, device):
         assert_close(result, model(x), route)
     model.head.bias.data += 1
     assert_close(run(x), model(x), route)
+    with torch.inference_mode():
+        assert_close(run(x.clone()), model(x), route)
 
 
 def test_torch_compile_gives_eagers_gradients(route):

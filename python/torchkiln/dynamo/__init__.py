@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from functorch.compile import make_boxed_func
+from torch._decomp import get_decompositions
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch._aot_autograd.descriptors import PlainAOTInput
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -79,8 +80,9 @@ def backend(
         bw_compiler=for_backward,
         inference_compiler=for_inference,
         keep_inference_input_mutations=True,
+        decompositions=get_decompositions([torch.ops.aten.cudnn_batch_norm] if settings.uses_gpu else []),
     )
-    # PyTorch's fused attention operators each belong to one device, and a GPU runtime is prepared from the CPU.
+    # A GPU runtime is prepared from the CPU, so its graph must hold no operator that belongs to one device.
     with sdpa_kernel(SDPBackend.MATH) if settings.uses_gpu else contextlib.nullcontext():
         compiled = compile_graph(graph, inputs)
     if not checkpoints.reads_any(graph, written_in_training):
