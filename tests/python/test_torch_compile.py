@@ -395,6 +395,16 @@ def test_a_checkpoint_without_state_runs_on_the_engine(programs):
     assert len(programs) == 2
 
 
+def test_a_write_after_an_assignment_to_data_is_left_to_pytorch(caplog):
+    def function(x, state, weight):
+        state.data = x * 2
+        return state.add_(1) * weight
+
+    x, weight, states = torch.randn(4), torch.randn(4, requires_grad=True), (torch.ones(4), torch.ones(4))
+    assert_same((compiled(function)(x, states[0], weight), states[0]), (function(x, states[1], weight), states[1]))
+    assert "both assigns to a tensor's .data and writes" in warnings_of(caplog)[0]
+
+
 def test_what_was_read_before_an_assignment_to_data_keeps_its_value():
     def function(x, w):
         before, view = x * w, w[1:]

@@ -83,8 +83,14 @@ def backend(
         decompositions=get_decompositions([torch.ops.aten.cudnn_batch_norm] if settings.uses_gpu else []),
     )
     # A GPU runtime is prepared from the CPU, so its graph must hold no operator that belongs to one device.
-    with sdpa_kernel(SDPBackend.MATH) if settings.uses_gpu else contextlib.nullcontext():
-        compiled = compile_graph(graph, inputs)
+    try:
+        with sdpa_kernel(SDPBackend.MATH) if settings.uses_gpu else contextlib.nullcontext():
+            compiled = compile_graph(graph, inputs)
+    except AssertionError as error:
+        if "set_ on a graph input" not in str(error):  # AOTAutograd has no error class for it
+            raise
+        settings.leave_to_pytorch("a graph that both assigns to a tensor's .data and writes to that tensor")
+        return graph.forward
     if not checkpoints.reads_any(graph, written_in_training):
         return compiled
     settings.leave_to_pytorch("a graph with a checkpoint around a layer that changes state")
