@@ -7,8 +7,8 @@
 namespace kiln::exporting {
 namespace {
 
-bool is_loose_permutation(Value x) { return x.op() == Op::Permute && !is_as_is(x.node()) && !is_constant_view(x); }
-bool is_fixed_permutation(Value x) { return x.op() == Op::Permute && is_as_is(x.node()); }
+bool is_loose_permutation(Value x) { return x.op() == Op::Permute && !is_legal(x.node()) && !is_constant_view(x); }
+bool is_fixed_permutation(Value x) { return x.op() == Op::Permute && is_legal(x.node()); }
 bool is_image_layer(Op op) {
   return op == Op::Conv || op == Op::ConvTranspose || op == Op::MaxPool || op == Op::AvgPool || op == Op::Resize;
 }
@@ -23,7 +23,7 @@ List reordered(const List& items, const Sizes& order) {
 
 // A permutation that joins the one before it, and goes under a broadcast.
 Value moved(Value x, const Sizes& order) {
-  if (x.op() == Op::Permute && !is_as_is(x.node())) return permute(x.operand(0), reordered(order_of(x), order));
+  if (x.op() == Op::Permute && !is_legal(x.node())) return permute(x.operand(0), reordered(order_of(x), order));
   if (x.op() != Op::Broadcast) return permute(x, order);
   return broadcast(moved(with_rank(x.operand(0), order.size()), order), reordered(x.shape(), order));
 }
@@ -110,9 +110,9 @@ Value in_channels_last(const Rewriting& at) {
   const Sizes last = channels_last_order(at.node.type.rank());
   const Sizes first = inverse_order(last);
   std::vector<Value> operands(at.operands.begin(), at.operands.end());
-  operands[0] = as_is(Op::Permute, std::vector{moved(operands[0], last)}, {{"order", first}});
+  operands[0] = mark_legal(Op::Permute, std::vector{moved(operands[0], last)}, {{"order", first}});
   const Value layer = at.graph.add(at.node.op, operands, at.node.attributes);
-  return permute(as_is(Op::Permute, std::vector{layer}, {{"order", last}}), first);
+  return permute(mark_legal(Op::Permute, std::vector{layer}, {{"order", last}}), first);
 }
 
 // A linear layer's result, with perhaps a bias and a scale.

@@ -40,11 +40,11 @@ Value checked_indices(const Rewriting& at) {
   const Value outside = (indices < (wraps ? -size : Dim(0))) | (indices >= size);
   const Value count = reshape(sum(cast(flatten(outside), DType::Int32), {0}), {});
   const std::string& what = attributes.text("what");
-  as_is(Op::CheckIndex, std::vector{cast(count > 0, DType::Int64)},
-        {{"size", Dim(1)},
-         {"what", attributes.flag("verbatim") ? what : message("The {} is out of range", what)},
-         {"verbatim", flag(true)},
-         {"kept", flag(true)}});
+  mark_legal(Op::CheckIndex, std::vector{cast(count > 0, DType::Int64)},
+             {{"size", Dim(1)},
+              {"what", attributes.flag("verbatim") ? what : message("The {} is out of range", what)},
+              {"verbatim", flag(true)},
+              {"kept", flag(true)}});
   return wraps ? where(indices < 0, indices + size, indices) : indices;
 }
 
@@ -52,14 +52,14 @@ std::optional<Value> checked_division(const Rewriting& at) {
   const Value divisor = at.operands[1];
   if (is_floating(divisor.dtype()) || uniform_value(divisor).value_or(0) != 0) return std::nullopt;
   require_true(not_equal(divisor, 0), "An integer is divided by zero");
-  return as_is(at.node.op, std::vector{at.operands[0], where(equal(divisor, 0), 1, divisor)});
+  return mark_legal(at.node.op, std::vector{at.operands[0], where(equal(divisor, 0), 1, divisor)});
 }
 
 std::optional<Value> for_every_target(const Rewriting& at) {
   if (const std::optional<Value> result = without_empty_tensors(at)) return result;
   const Op op = at.node.op;
   if (op == Op::Detach || op == Op::Overwrite) return at.operands.back();
-  if (is_as_is(at.node)) return std::nullopt;
+  if (is_legal(at.node)) return std::nullopt;
   if (op == Op::MatMul && depends_on_data(at.graph, at.operands[0].size(-1))) return product_with_depth(at);
   if (op == Op::CheckIndex) return checked_indices(at);
   return op == Op::Div || op == Op::Rem ? checked_division(at) : std::nullopt;
@@ -102,8 +102,8 @@ Graph with_constants_folded(const Graph& lowered) {
   return merge_duplicates(remove_dead_nodes(fold_constants(lowered)));
 }
 
-Value as_is(Op op, std::span<const Value> operands, const Attributes& attributes) {
-  return operands[0].graph().add(op, operands, attributes.with("as_is", flag(true)));
+Value mark_legal(Op op, std::span<const Value> operands, const Attributes& attributes) {
+  return operands[0].graph().add(op, operands, attributes.with("legal", flag(true)));
 }
 
 DType working_dtype(const Rewriting& at) {

@@ -14,10 +14,10 @@ Graph lower(Graph graph, const RewriteRule& rule, Refusals& refusals);
 /// Works out the tables and other constants that lowering left as arithmetic.
 Graph with_constants_folded(const Graph& lowered);
 
-/// The operator with the target's own meaning, faults and all: a rule that works around those must not see it again.
-Value as_is(Op op, std::span<const Value> operands, const Attributes& attributes = {});
-inline Value as_is(const Rewriting& at) { return as_is(at.node.op, at.operands, at.node.attributes); }
-inline bool is_as_is(const Node& node) { return node.attributes.flag("as_is"); }
+/// A legal operator has the target's own meaning, faults and all: a rule that works around those must not see it again.
+Value mark_legal(Op op, std::span<const Value> operands, const Attributes& attributes = {});
+inline Value mark_legal(const Rewriting& at) { return mark_legal(at.node.op, at.operands, at.node.attributes); }
+inline bool is_legal(const Node& node) { return node.attributes.flag("legal"); }
 
 /// The dtype that a node works on, which for a comparison or a selection of indices is not its result's.
 DType working_dtype(const Rewriting& at);

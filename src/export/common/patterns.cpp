@@ -37,7 +37,7 @@ std::optional<Value> as_bias(Value addend, Value x, int axis) {
 }
 
 bool swaps_last_axes(Value x) {
-  if (x.op() != Op::Permute || is_as_is(x.node())) return false;
+  if (x.op() != Op::Permute || is_legal(x.node())) return false;
   Sizes order = x.attributes().integers("order");
   std::swap(order[order.size() - 1], order[order.size() - 2]);
   return std::ranges::is_sorted(order);
@@ -64,7 +64,7 @@ bool is_rectified(Value x) {
     if (op == Op::Clamp && std::min(value.attributes().real("min"), value.attributes().real("max")) >= 0) continue;
     // A pool that is already lowered has had only zeros and NaN added to it.
     const bool is_lowered_pool =
-        op == Op::Add && value.operand(0).op() == Op::MaxPool && is_as_is(value.operand(0).node());
+        op == Op::Add && value.operand(0).op() == Op::MaxPool && is_legal(value.operand(0).node());
     if (!is_lowered_pool && op != Op::Concat && op != Op::MaxPool && info(op).kind != OpKind::View) return false;
     const std::vector<NodeId>& operands = value.node().operands;
     waiting.insert(waiting.end(), operands.begin(), is_lowered_pool ? operands.begin() + 1 : operands.end());

@@ -2,8 +2,8 @@
 #include <cmath>
 
 #include "core/elements.h"
+#include "export/common/decompositions.h"
 #include "export/common/patterns.h"
-#include "export/common/plain.h"
 #include "ir/windows.h"
 
 namespace kiln::exporting {
@@ -30,9 +30,9 @@ Value nan_of_windows(Value rectified, const Attributes& attributes) {
 
 Value pool_keeping_nan(const Rewriting& at) {
   const Value x = at.operands[0];
-  if (is_rectified(x)) return as_is(at) + nan_of_windows(x, at.node.attributes);
+  if (is_rectified(x)) return mark_legal(at) + nan_of_windows(x, at.node.attributes);
   // A maximum that starts from the least float gives that for -inf. No halved number is so low, and doubled it is -inf.
-  return as_is(Op::MaxPool, std::vector{x * 0.5}, at.node.attributes) * 2 +
+  return mark_legal(Op::MaxPool, std::vector{x * 0.5}, at.node.attributes) * 2 +
          nan_of_windows(clamp(x, 0, HUGE_VAL), at.node.attributes);
 }
 
@@ -41,16 +41,18 @@ Value pool_keeping_nan(const Rewriting& at) {
 Value keeping_nan(const Rewriting& at) {
   const Op op = at.node.op;
   const Value x = at.operands[0];
-  const auto same_way = [&](Op other, Value marks) { return as_is(other, std::vector{marks}, at.node.attributes); };
+  const auto same_way = [&](Op other, Value marks) {
+    return mark_legal(other, std::vector{marks}, at.node.attributes);
+  };
   if (op == Op::ArgMax || op == Op::ArgMin) {
     const Value marks = cast(is_nan(x), DType::Float32);
-    return where(sum(marks, {at.node.attributes.integer("axis")}) > 0, same_way(Op::ArgMax, marks), as_is(at));
+    return where(sum(marks, {at.node.attributes.integer("axis")}) > 0, same_way(Op::ArgMax, marks), mark_legal(at));
   }
   if (op == Op::ScatterReduce) {
     const Value arrivals =
         scatter(cast(is_nan(x), DType::Float32), at.operands[1], cast(is_nan(at.operands[2]), DType::Float32),
                 at.node.attributes.integer("axis"), true);
-    return where(arrivals > 0, NAN, as_is(at));
+    return where(arrivals > 0, NAN, mark_legal(at));
   }
   if (op == Op::MaxPool && x.size(1).is_constant() &&
       product(at.node.attributes.dims("kernel")).constant() <= kMaxSummedTaps) {
@@ -59,13 +61,13 @@ Value keeping_nan(const Rewriting& at) {
   const double start = op == Op::Min ? HUGE_VAL : -HUGE_VAL;
   const Value marks = cast(not_equal(x, start), DType::Float32) + cast(is_nan(x), DType::Float32);
   const Value top = same_way(op == Op::Min ? Op::Max : op, marks);
-  return where(top > 1.5, NAN, where(top > 0.5, as_is(at), start));
+  return where(top > 1.5, NAN, where(top > 0.5, mark_legal(at), start));
 }
 
 Value sort_in_two_passes(const Rewriting& at) {
   const Value x = at.operands[0];
   const int64_t axis = at.node.attributes.integer("axis");
-  const auto order_of = [&](Value keys) { return as_is(Op::ArgSort, std::vector{keys}, at.node.attributes); };
+  const auto order_of = [&](Value keys) { return mark_legal(Op::ArgSort, std::vector{keys}, at.node.attributes); };
   const Value by_value = order_of(where(is_nan(x), 0, x));
   return gather(by_value, order_of(gather(cast(is_nan(x), DType::Float32), by_value, axis)), axis);
 }

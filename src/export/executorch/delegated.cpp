@@ -17,7 +17,7 @@ using xnn::Kind;
 std::optional<Kind> pointwise_kind(Value x) {
   switch (x.op()) {
     case Op::Rsqrt: return exporting::is_guarded(x.operand(0)) ? std::optional(Kind::Rsqrt) : std::nullopt;
-    case Op::Exp: return exporting::is_as_is(x.node()) ? std::optional(Kind::Exp) : std::nullopt;
+    case Op::Exp: return exporting::is_legal(x.node()) ? std::optional(Kind::Exp) : std::nullopt;
     case Op::Neg: return Kind::Negate;
     case Op::Abs: return Kind::Abs;
     case Op::Floor: return Kind::Floor;
@@ -110,7 +110,7 @@ Slot Translator::delegated_product(Value x) {
 std::optional<Slot> Translator::delegated_bias(Value x) {
   const Value layer = x.operand(0);
   const bool is_layer =
-      absorbs(layer, Op::MatMul) || (absorbs(layer, Op::Permute) && exporting::is_as_is(layer.node()));
+      absorbs(layer, Op::MatMul) || (absorbs(layer, Op::Permute) && exporting::is_legal(layer.node()));
   if (!is_layer || layer.shape() != x.shape()) return std::nullopt;
   const std::optional<Value> bias = exporting::as_bias(x.operand(1), layer, x.rank() - 1);
   if (!bias) return std::nullopt;
@@ -179,15 +179,15 @@ std::optional<Slot> Translator::delegated_sum(Value x) {
 }
 
 std::optional<Slot> Translator::delegated_slice(Value x) {
-  const auto is_plain = [](Value y) {
+  const auto is_static_slice = [](Value y) {
     return y.op() == Op::Slice && y.attributes().integer("step") == 1 && y.attributes().dim("start").is_constant() &&
            y.attributes().dim("size").is_constant();
   };
-  if (!is_plain(x)) return std::nullopt;
+  if (!is_static_slice(x)) return std::nullopt;
   xnn::Node node{.kind = Kind::Slice, .first = Sizes(x.rank())};
   for (const Dim& size : x.shape()) node.sizes.push_back(size.is_constant() ? size.constant() : 0);
   Value source = x;
-  for (; is_plain(source) && fits_xnnpack(*graph_, source.operand(0).type()); source = source.operand(0)) {
+  for (; is_static_slice(source) && fits_xnnpack(*graph_, source.operand(0).type()); source = source.operand(0)) {
     node.first[source.attributes().integer("axis")] += source.attributes().dim("start").constant();
   }
   return add_node(node, {slot(source)}, x.type());

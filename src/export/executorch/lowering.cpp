@@ -6,9 +6,9 @@
 
 #include "core/elements.h"
 #include "export/common/channels_last.h"
+#include "export/common/decompositions.h"
 #include "export/common/loops.h"
 #include "export/common/patterns.h"
-#include "export/common/plain.h"
 #include "formats/executorch/xnnpack.h"
 #include "ir/windows.h"
 
@@ -57,7 +57,7 @@ std::optional<Value> lower_convolution(const Rewriting& at, Lowering lowering) {
   const Op op = at.node.op;
   const bool has_fixed_weights = op != Op::ConvWeightGrad && is_constant_view(at.operands[1]);
   if (at.node.type.rank() == 3) return as_image_layer(at);
-  if (at.node.type.rank() != 4) return in_plainer_operators(at);
+  if (at.node.type.rank() != 4) return decompose(at);
   if (!lowering.delegates) {
     const Window window = window_of(at.node.attributes, 2);
     if (op == Op::Conv && has_fixed_weights && window.pad_before == window.pad_after) return std::nullopt;
@@ -65,7 +65,7 @@ std::optional<Value> lower_convolution(const Rewriting& at, Lowering lowering) {
     if (has_fixed_weights && (op == Op::Conv || is_deconvolution(at))) return std::nullopt;
     if (const std::optional<Value> result = is_fixed(at) ? convolution_by_taps(at) : std::nullopt) return result;
   }
-  return in_plainer_operators(at);
+  return decompose(at);
 }
 
 // The sum of each window, times `factor`. XNNPACK's own average turns NaN into -inf, but its convolution does not.
@@ -88,26 +88,26 @@ Value window_sums(Value x, const Window& window, const Sizes& kernel, double fac
 // XNNPACK's maximum drops NaN. The window's negated sum has it, and otherwise rectifies to zero.
 Value max_pool_keeping_nan(Value x, const Attributes& attributes, const Sizes& kernel) {
   const Value sums = window_sums(is_rectified(x) ? x : clamp(x, 0, 1), window_of(attributes, 2), kernel, -1);
-  return as_is(Op::MaxPool, std::vector{x}, attributes) + clamp(sums, 0, HUGE_VAL);
+  return mark_legal(Op::MaxPool, std::vector{x}, attributes) + clamp(sums, 0, HUGE_VAL);
 }
 
 std::optional<Value> lower_pool(const Rewriting& at, bool is_delegated) {
-  if (is_as_is(at.node)) return std::nullopt;
+  if (is_legal(at.node)) return std::nullopt;
   const Value x = at.operands[0];
   const std::optional<Attributes> regular = is_delegated ? regular_pool(at) : std::nullopt;
-  if (!regular || x.rank() > 4 || !x.size(1).is_constant()) return plain_pooling(at);
+  if (!regular || x.rank() > 4 || !x.size(1).is_constant()) return decompose_pooling(at);
   if (x.rank() == 3)
     return as_image_layer({at.graph, at.id, at.graph.add(at.node.op, {x}, *regular).node(), at.operands});
   const Window window = window_of(*regular, 2);
   const Sizes kernel = evaluate(regular->dims("kernel"), {});
   if (kernel == Sizes{1, 1} && window.stride == kernel) return x;
   if (at.node.op == Op::AvgPool) {
-    if (is_padded(*regular) && !regular->flag("count_padding")) return plain_pooling(at);
+    if (is_padded(*regular) && !regular->flag("count_padding")) return decompose_pooling(at);
     return window_sums(x, window, kernel, 1 / static_cast<double>(element_count(kernel)));
   }
   for (int axis = 0; axis < 2; ++axis) {
     if (window.dilation[axis] > 1 || window.stride[axis] > kernel[axis] || window.pad_after[axis] >= kernel[axis]) {
-      return plain_pooling(at);
+      return decompose_pooling(at);
     }
   }
   return max_pool_keeping_nan(x, *regular, kernel);
@@ -119,9 +119,10 @@ bool has_taps(const Rewriting& at) {
 
 Value lower_average_gradient(const Rewriting& at, bool is_delegated) {
   const Attributes& attributes = at.node.attributes;
-  if (!is_delegated || !has_taps(at) || attributes.has("divisor") || attributes.flag("ceil")) return plain_pooling(at);
+  if (!is_delegated || !has_taps(at) || attributes.has("divisor") || attributes.flag("ceil"))
+    return decompose_pooling(at);
   const bool is_even = attributes.flag("count_padding") || window_of(attributes, 2).pad_before == Sizes{0, 0};
-  return is_even ? average_gradient_by_taps(at) : plain_pooling(at);
+  return is_even ? average_gradient_by_taps(at) : decompose_pooling(at);
 }
 
 // Packing a large second operand on every call costs more than a product with a few rows does.
@@ -151,12 +152,13 @@ std::optional<Value> lower_portable_product(Value a, Value b, const Shape& shape
 Value stable_sort(const Rewriting& at) {
   const int64_t axis = at.node.attributes.integer("axis");
   const Dim size = at.operands[0].size(axis);
-  const Value order = as_is(at);
+  const Value order = mark_legal(at);
   const Value sorted = gather(at.operands[0], order, axis);
   const Value before = take(sorted, maximum(iota(at.graph, size) - 1, 0), axis);
   const Value starts_run = not_equal(sorted, before) & ~(is_nan(sorted) & is_nan(before));
   const Value keys = along(Op::CumSum, cast(starts_run, DType::Int64), axis) * size + order;
-  return gather(order, as_is(Op::ArgSort, std::vector{keys}, at.node.attributes.with("descending", flag(false))), axis);
+  return gather(order, mark_legal(Op::ArgSort, std::vector{keys}, at.node.attributes.with("descending", flag(false))),
+                axis);
 }
 
 // XNNPACK has no erf, but gelu(x) / x is the normal distribution. The tiny terms give it its limit at zero.
@@ -166,13 +168,13 @@ Value gelu_slope(Value x) {
   const Value square = x * x;
   const Value distribution = (unary(Op::Gelu, x) * x + kTiny / 2) / (square + kTiny);
   return distribution +
-         as_is(Op::Exp, std::vector{square * -0.5}) * x * (std::numbers::inv_sqrtpi / std::numbers::sqrt2);
+         mark_legal(Op::Exp, std::vector{square * -0.5}) * x * (std::numbers::inv_sqrtpi / std::numbers::sqrt2);
 }
 
 std::optional<Value> lower_power(const Rewriting& at) {
   const Value x = at.operands[0];
   const std::optional<double> exponent = uniform_value(at.operands[1]);
-  if (!is_floating(x.dtype())) return in_plainer_operators(at);
+  if (!is_floating(x.dtype())) return decompose(at);
   if (exponent != 2 && exponent != 3) return std::nullopt;
   return broadcast(exponent == 2 ? x * x : x * x * x, at.node.type.shape);
 }
@@ -189,7 +191,7 @@ Value pad_with_tensor(const Rewriting& at) {
 // These kernels take no empty tensor, so an axis that is empty on some call gets one element for that call.
 // An extreme of nothing is still refused, as in PyTorch.
 std::optional<Value> with_filled_axes(const Rewriting& at) {
-  if (is_as_is(at.node)) return std::nullopt;
+  if (is_legal(at.node)) return std::nullopt;
   const Op op = at.node.op;
   std::vector<Value> operands(at.operands.begin(), at.operands.end());
   const Value x = operands[0];
@@ -202,7 +204,7 @@ std::optional<Value> with_filled_axes(const Rewriting& at) {
   }
   if (added == none) return std::nullopt;
   operands[0] = pad(x, none, added, 1);
-  Value result = as_is(op, operands, at.node.attributes);
+  Value result = mark_legal(op, operands, at.node.attributes);
   for (int axis = 0; axis < result.rank(); ++axis) result = slice(result, axis, 0, at.node.type.shape[axis]);
   return result;
 }
@@ -223,7 +225,7 @@ std::optional<Value> lower_node(const Rewriting& at, Lowering lowering) {
     case Op::UpdateSlice:
     case Op::MaxPoolIndex:
     case Op::MaxPoolGrad:
-    case Op::NonMaxSuppression: return in_plainer_operators(at);
+    case Op::NonMaxSuppression: return decompose(at);
     case Op::Conv:
     case Op::ConvTranspose:
     case Op::ConvWeightGrad: return lower_convolution(at, lowering);
@@ -234,7 +236,7 @@ std::optional<Value> lower_node(const Rewriting& at, Lowering lowering) {
       if (const std::optional<Value> deeper = is_delegated ? std::nullopt : product_with_depth(at)) return deeper;
       return is_delegated ? lower_delegated_product(at.operands[0], at.operands[1])
                           : lower_portable_product(at.operands[0], at.operands[1], at.node.type.shape);
-    case Op::ArgSort: return is_as_is(at.node) ? std::nullopt : std::optional(stable_sort(at));
+    case Op::ArgSort: return is_legal(at.node) ? std::nullopt : std::optional(stable_sort(at));
     case Op::Prod:
     case Op::Max:
     case Op::Min:
@@ -244,20 +246,20 @@ std::optional<Value> lower_node(const Rewriting& at, Lowering lowering) {
     case Op::Pow: return lower_power(at);
     case Op::Pad: return uniform_value(at.operands[1]) ? std::nullopt : std::optional(pad_with_tensor(at));
     case Op::Rem:
-    case Op::Clamp: return plainer_if(!is_floating(dtype), at);
+    case Op::Clamp: return decompose_if(!is_floating(dtype), at);
     case Op::Gelu:
     case Op::GeluTanh:
-    case Op::LogSoftmax: return plainer_if(dtype != DType::Float32, at);
-    case Op::HardSwish: return plainer_if(!is_delegated, at);
-    case Op::Resize: return plainer_if(!is_delegated || !is_bilinear(at), at);
-    case Op::GeluGrad: return is_delegated ? gelu_slope(at.operands[0]) : in_plainer_operators(at);
+    case Op::LogSoftmax: return decompose_if(dtype != DType::Float32, at);
+    case Op::HardSwish: return decompose_if(!is_delegated, at);
+    case Op::Resize: return decompose_if(!is_delegated || !is_bilinear(at), at);
+    case Op::GeluGrad: return is_delegated ? gelu_slope(at.operands[0]) : decompose(at);
     case Op::Softmax: {
       const int last = at.node.type.rank() - 1;
       if (at.node.attributes.flag("safe")) return unsafe_softmax(at);
       if (is_delegated && at.node.attributes.integer("axis") != last) return on_other_axis(at, last);
-      return plainer_if(dtype != DType::Float32, at);
+      return decompose_if(dtype != DType::Float32, at);
     }
-    default: return plainer_if(info(op).expand != nullptr, at);
+    default: return decompose_if(info(op).expand != nullptr, at);
   }
 }
 

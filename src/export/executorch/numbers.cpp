@@ -47,28 +47,28 @@ Slot Translator::require_zero(Slot index) {
 
 Slot Translator::arithmetic(const Node& node, DType from, const std::vector<Slot>& operands) {
   const DType dtype = node.type.dtype;
-  const auto plain = [&](std::string_view kernel) { return number(kernel, operands, dtype); };
+  const auto applied = [&](std::string_view kernel) { return number(kernel, operands, dtype); };
   const auto negated = [&](Slot truth) { return number("sym_not.Scalar", {truth}, DType::Bool); };
   const auto real = [&](Slot whole) { return number("sym_float.Scalar", {whole}, DType::Float64); };
   switch (node.op) {
-    case Op::Add: return plain("add.Scalar");
-    case Op::Sub: return plain("sub.Scalar");
-    case Op::Mul: return plain("mul.Scalar");
-    case Op::Div: return plain(is_floating(dtype) ? "truediv.Scalar" : "floordiv.int");
-    case Op::Equal: return plain("eq.Scalar");
-    case Op::Less: return plain("lt.Scalar");
-    case Op::LessEqual: return plain("le.Scalar");
-    case Op::NotEqual: return negated(plain("eq.Scalar"));
+    case Op::Add: return applied("add.Scalar");
+    case Op::Sub: return applied("sub.Scalar");
+    case Op::Mul: return applied("mul.Scalar");
+    case Op::Div: return applied(is_floating(dtype) ? "truediv.Scalar" : "floordiv.int");
+    case Op::Equal: return applied("eq.Scalar");
+    case Op::Less: return applied("lt.Scalar");
+    case Op::LessEqual: return applied("le.Scalar");
+    case Op::NotEqual: return negated(applied("eq.Scalar"));
     case Op::Not: return negated(operands[0]);
     case Op::Floor: return number("floordiv.Scalar", {operands[0], add(1.0)}, dtype);
     case Op::Round: return real(number("round.Scalar", operands, DType::Int64));
     case Op::CheckIndex: return require_zero(size_as_tensor(operands[0]));
     case Op::Cast:
       if (dtype == DType::Bool) return negated(number("eq.Scalar", {operands[0], integer(0)}, dtype));
-      return is_floating(dtype) ? real(operands[0]) : plain("sym_int.Scalar");
+      return is_floating(dtype) ? real(operands[0]) : applied("sym_int.Scalar");
     case Op::Maximum:
     case Op::Minimum:
-      if (!is_floating(from)) return plain(node.op == Op::Maximum ? "sym_max.Scalar" : "sym_min.Scalar");
+      if (!is_floating(from)) return applied(node.op == Op::Maximum ? "sym_max.Scalar" : "sym_min.Scalar");
       [[fallthrough]];
     default: fail<UnsupportedError>("the runtime cannot work out a size with {} on {}", node.op, from);
   }

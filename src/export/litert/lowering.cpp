@@ -2,8 +2,8 @@
 #include <cfloat>
 #include <cmath>
 
+#include "export/common/decompositions.h"
 #include "export/common/patterns.h"
-#include "export/common/plain.h"
 #include "export/litert/litert.h"
 #include "ir/windows.h"
 
@@ -15,7 +15,7 @@ using namespace exporting;
 // LiteRT's remainder has the divisor's sign, so it is given two operands of one sign: negative, which cannot overflow.
 Value remainder(Value a, Value b) {
   const auto negative = [](Value x) { return where(x > 0, -x, x); };
-  const Value rest = as_is(Op::Rem, std::vector{negative(a), negative(b)}, {{"same_signs", flag(true)}});
+  const Value rest = mark_legal(Op::Rem, std::vector{negative(a), negative(b)}, {{"same_signs", flag(true)}});
   return where(a > 0, -rest, rest);
 }
 
@@ -60,10 +60,10 @@ std::optional<Value> lower_extreme(const Rewriting& at) {
 std::optional<Value> lower_sort(const Rewriting& at) {
   const Value x = at.operands[0];
   if (at.node.attributes.integer("axis") != x.rank() - 1) return on_other_axis(at, x.rank() - 1);
-  if (is_floating(x.dtype()) && !is_as_is(at.node)) return sort_in_two_passes(at);
+  if (is_floating(x.dtype()) && !is_legal(at.node)) return sort_in_two_passes(at);
   if (at.node.attributes.flag("descending")) return std::nullopt;
-  return as_is(Op::ArgSort, std::vector{is_floating(x.dtype()) ? -x : -1 - x},
-               at.node.attributes.with("descending", flag(true)));
+  return mark_legal(Op::ArgSort, std::vector{is_floating(x.dtype()) ? -x : -1 - x},
+                    at.node.attributes.with("descending", flag(true)));
 }
 
 // Its scatter only sums, so each row instead takes from the last index that names it.
@@ -75,8 +75,8 @@ std::optional<Value> lower_put(const Rewriting& at) {
   if (indices.size(0) == 1) return std::nullopt;
   const Value none = full(at.graph, {DType::Int32, {x.size(axis)}}, -1);
   const Value last =
-      as_is(Op::ScatterReduce, std::vector{none, indices, cast(iota(at.graph, indices.size(0)), DType::Int32)},
-            {{"axis", int64_t{0}}, {"reduction", std::string("max")}});
+      mark_legal(Op::ScatterReduce, std::vector{none, indices, cast(iota(at.graph, indices.size(0)), DType::Int32)},
+                 {{"axis", int64_t{0}}, {"reduction", std::string("max")}});
   // With a row after the last, there is one to take even when there are no indices.
   const Value rows = concat({at.operands[2], slice(x, axis, 0, min(x.size(axis), 1))}, axis);
   return where(spread(last >= 0, static_cast<int>(axis), x.rank()),
@@ -97,23 +97,23 @@ Value after_padding(Value layer, double filler) {
 
 std::optional<Value> lower_convolution(const Rewriting& at) {
   const int rank = at.node.type.rank();
-  if (rank != 4) return rank == 3 ? as_image_layer(at) : in_plainer_operators(at);
+  if (rank != 4) return rank == 3 ? as_image_layer(at) : decompose(at);
   if (!is_padded(at.node.attributes) || is_padded_same(at.copy())) return std::nullopt;
   return after_padding(at.copy(), 0);
 }
 
 // The kernel gives every place that a tap reaches, and the result is cut from that.
 std::optional<Value> lower_transposed(const Rewriting& at) {
-  if (is_as_is(at.node)) return std::nullopt;
+  if (is_legal(at.node)) return std::nullopt;
   if (at.node.type.rank() == 3) return as_image_layer(at);
   const Window window = window_of(at.node.attributes, at.node.type.rank() - 2);
-  if (window.dilation != Sizes{1, 1} || at.node.attributes.integer("groups") != 1) return in_plainer_operators(at);
+  if (window.dilation != Sizes{1, 1} || at.node.attributes.integer("groups") != 1) return decompose(at);
   Shape reach;
   for (int axis = 2; axis < 4; ++axis) {
     reach.push_back((at.operands[0].size(axis) - 1) * window.stride[axis - 2] + at.operands[1].size(axis));
   }
   const Attributes whole = attributes_of({window.stride, window.dilation, {0, 0}, {0, 0}});
-  Value x = as_is(Op::ConvTranspose, at.operands, whole.with("groups", int64_t{1}).with("size", reach));
+  Value x = mark_legal(Op::ConvTranspose, at.operands, whole.with("groups", int64_t{1}).with("size", reach));
   for (int axis = 2; axis < 4; ++axis) {
     const Dim& size = at.node.type.shape[axis];
     Shape after(4, 0);
@@ -125,7 +125,7 @@ std::optional<Value> lower_transposed(const Rewriting& at) {
 
 std::optional<Value> lower_pool(const Rewriting& at) {
   const Op op = at.node.op;
-  if (is_as_is(at.node)) {
+  if (is_legal(at.node)) {
     if (!is_padded(at.node.attributes)) return std::nullopt;
     if (!at.node.attributes.flag("count_padding") && is_padded_same(at.copy())) return std::nullopt;
     return after_padding(at.copy(), op == Op::MaxPool ? -HUGE_VAL : 0);
@@ -133,12 +133,12 @@ std::optional<Value> lower_pool(const Rewriting& at) {
   const std::optional<Attributes> regular = regular_pool(at);
   if (!regular || at.node.type.rank() != 4 || !is_floating(at.node.type.dtype) ||
       window_of(*regular, 2).dilation != Sizes{1, 1}) {
-    return plain_pooling(at);
+    return decompose_pooling(at);
   }
   const Value pool = at.graph.add(op, at.operands, *regular);
   if (op == Op::MaxPool) return keeping_nan({at.graph, at.id, pool.node(), at.operands});
   const bool fits = !is_padded(*regular) || regular->flag("count_padding") || is_padded_same(pool);
-  return fits ? as_is(op, at.operands, *regular) : plain_pooling(at);
+  return fits ? mark_legal(op, at.operands, *regular) : decompose_pooling(at);
 }
 
 bool has_composite(const Rewriting& at) {
@@ -155,7 +155,7 @@ bool has_composite(const Rewriting& at) {
     case Op::LogSoftmax: return attributes.integer("axis") == at.node.type.rank() - 1;
     case Op::Resize:
       return is_real && at.node.type.rank() == 4 && attributes.text("mode") != "cubic" && resizes_by_ratio(at);
-    case Op::ScatterReduce: return is_as_is(at.node);
+    case Op::ScatterReduce: return is_legal(at.node);
     default: return false;
   }
 }
@@ -180,14 +180,14 @@ std::optional<Value> lower_node(const Rewriting& at) {
   require<UnsupportedError>(at.node.type.dtype != DType::Float64 || at.operands.empty(), "it has no float64 operators");
   if (widened_dtype(at) != dtype) return computed_in(at, widened_dtype(at));
   const bool is_real = is_floating(dtype);
-  const bool meets_nan = is_real && !is_as_is(at.node);
-  if (is_seldom_built_in(op)) return in_plainer_operators(at);
+  const bool meets_nan = is_real && !is_legal(at.node);
+  if (is_seldom_built_in(op)) return decompose(at);
   switch (op) {
     case Op::Erf:
-    case Op::UpdateSlice: return in_plainer_operators(at);
+    case Op::UpdateSlice: return decompose(at);
     case Op::Abs:
-    case Op::Pow: return plainer_if(!is_real, at);
-    case Op::Not: return plainer_if(dtype != DType::Bool, at);
+    case Op::Pow: return decompose_if(!is_real, at);
+    case Op::Not: return decompose_if(dtype != DType::Bool, at);
     case Op::Div:
       return dtype == DType::Int64 ? std::optional(long_quotient(at.operands[0], at.operands[1])) : std::nullopt;
     case Op::Rem:
@@ -198,17 +198,17 @@ std::optional<Value> lower_node(const Rewriting& at) {
     case Op::Xor: return lower_bitwise(op, at.operands[0], at.operands[1]);
     case Op::ArgMax:
     case Op::ArgMin:
-      if (dtype == DType::Int64) return in_plainer_operators(at);
+      if (dtype == DType::Int64) return decompose(at);
       [[fallthrough]];
     case Op::Max:
     case Op::Min: return meets_nan ? std::optional(keeping_nan(at)) : std::nullopt;
     case Op::Exp:  // XNNPACK's drops NaN
-      return meets_nan ? std::optional(as_is(at) + clamp(at.operands[0], 0, 6) * 0) : std::nullopt;
+      return meets_nan ? std::optional(mark_legal(at) + clamp(at.operands[0], 0, 6) * 0) : std::nullopt;
     case Op::Log:  // XNNPACK's is finite at infinity and at NaN
-      return meets_nan ? std::optional(as_is(at) + clamp(at.operands[0] - FLT_MAX, 0, HUGE_VAL)) : std::nullopt;
+      return meets_nan ? std::optional(mark_legal(at) + clamp(at.operands[0] - FLT_MAX, 0, HUGE_VAL)) : std::nullopt;
     case Op::Rsqrt:  // XNNPACK's is NaN at zero
       if (!meets_nan || is_guarded(at.operands[0])) return std::nullopt;
-      return where(equal(at.operands[0], 0), 1 / at.operands[0], as_is(at));
+      return where(equal(at.operands[0], 0), 1 / at.operands[0], mark_legal(at));
     case Op::Maximum:
     case Op::Minimum: return is_real ? lower_extreme(at) : std::nullopt;
     case Op::ArgSort: return lower_sort(at);
@@ -223,7 +223,7 @@ std::optional<Value> lower_node(const Rewriting& at) {
     case Op::Softmax:
       if (at.node.attributes.flag("safe")) return unsafe_softmax(at);
       [[fallthrough]];
-    default: return plainer_if(info(op).expand != nullptr && !has_composite(at), at);
+    default: return decompose_if(info(op).expand != nullptr && !has_composite(at), at);
   }
 }
 

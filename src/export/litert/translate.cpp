@@ -359,7 +359,7 @@ class Translator : Emitter {
   Slot reshape_of(Value x) {
     Value source = x.operand(0);
     while (source.op() == Op::Reshape ||
-           (source.op() == Op::Permute && !is_as_is(source.node()) && is_only_reshape(source))) {
+           (source.op() == Op::Permute && !is_legal(source.node()) && is_only_reshape(source))) {
       source = source.operand(0);
     }
     return source.shape() == x.shape() ? slot(source) : reshaped(slot(source), held_type(x.type()));

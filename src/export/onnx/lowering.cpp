@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "export/common/plain.h"
+#include "export/common/decompositions.h"
 #include "export/onnx/onnx.h"
 #include "ir/windows.h"
 
@@ -31,16 +31,16 @@ bool lacks_float64(Op op) {
 }
 
 std::optional<Value> lower_pool(const Rewriting& at) {
-  if (is_as_is(at.node)) return std::nullopt;
+  if (is_legal(at.node)) return std::nullopt;
   const std::optional<Attributes> regular = regular_pool(at);
-  if (!regular || !is_floating(at.node.type.dtype)) return plain_pooling(at);
+  if (!regular || !is_floating(at.node.type.dtype)) return decompose_pooling(at);
   const Window window = window_of(*regular, at.node.type.rank() - 2);
   for (size_t axis = 0; axis < window.stride.size(); ++axis) {
     const bool is_dilated_average = at.node.op == Op::AvgPool && window.dilation[axis] > 1;
     if (is_dilated_average || window.pad_after[axis] >= regular->dims("kernel")[axis].constant())
-      return plain_pooling(at);
+      return decompose_pooling(at);
   }
-  if (at.node.op == Op::AvgPool) return as_is(Op::AvgPool, at.operands, *regular);
+  if (at.node.op == Op::AvgPool) return mark_legal(Op::AvgPool, at.operands, *regular);
   const Value pool = at.graph.add(Op::MaxPool, at.operands, *regular);
   return keeping_nan({at.graph, at.id, pool.node(), at.operands});
 }
@@ -48,7 +48,7 @@ std::optional<Value> lower_pool(const Rewriting& at) {
 // TopK gives NaN no place in its order. In float64 there is room for it above float32's infinity.
 Value sort_keeping_nan(const Rewriting& at) {
   const Value x = at.operands[0];
-  const auto order_of = [&](Value keys) { return as_is(Op::ArgSort, std::vector{keys}, at.node.attributes); };
+  const auto order_of = [&](Value keys) { return mark_legal(Op::ArgSort, std::vector{keys}, at.node.attributes); };
   if (x.dtype() == DType::Float64) return sort_in_two_passes(at);
   return order_of(where(is_nan(x), 0x1p130, minimum(cast(x, DType::Float64), 0x1p129)));
 }
@@ -58,7 +58,7 @@ Value checked_random(const Rewriting& at) {
   const Value large = binary(Op::And, slice(at.operands[0], 0, 1, 1), Dim(1)) + Dim((1 << 30) + 1);
   require_true(reshape(equal(binary(Op::Rem, large * large - 1, large), large - 1), {}),
                "Random numbers need 64-bit integers");
-  return plain_random(at);
+  return decompose_random(at);
 }
 
 bool has_composite(const Rewriting& at, int opset) {
@@ -85,8 +85,8 @@ std::optional<Value> lower_node(const Rewriting& at, int opset) {
     require<UnsupportedError>(opset >= needed, "it needs opset {}, and this file's is {}", needed, opset);
   };
   if (kernel_dtype(at) != dtype) return computed_in(at, kernel_dtype(at));
-  if (dtype == DType::Float64 && lacks_float64(op)) return in_plainer_operators(at);
-  const bool meets_nan = is_floating(dtype) && !is_as_is(at.node);
+  if (dtype == DType::Float64 && lacks_float64(op)) return decompose(at);
+  const bool meets_nan = is_floating(dtype) && !is_legal(at.node);
   switch (op) {
     case Op::Random: require_opset(18); return checked_random(at);
     case Op::Trunc:
@@ -99,17 +99,17 @@ std::optional<Value> lower_node(const Rewriting& at, int opset) {
     case Op::UpdateSlice:
     case Op::MaxPoolIndex:
     case Op::MaxPoolGrad:
-    case Op::AvgPoolGrad: return in_plainer_operators(at);
+    case Op::AvgPoolGrad: return decompose(at);
     case Op::Rem:
-    case Op::Pow: return plainer_if(!is_floating(dtype), at);  // ONNX Runtime takes these through float64
-    case Op::Not: return plainer_if(dtype != DType::Bool, at);
+    case Op::Pow: return decompose_if(!is_floating(dtype), at);  // ONNX Runtime takes these through float64
+    case Op::Not: return decompose_if(dtype != DType::Bool, at);
     case Op::And:
     case Op::Or:
     case Op::Xor: require_opset(dtype == DType::Bool ? kMinOpset : 18); return std::nullopt;
     case Op::Put:
     case Op::Scatter: require_opset(at.node.attributes.flag("accumulate") ? 16 : kMinOpset); return std::nullopt;
     case Op::ScatterReduce:
-      if (opset < 18) return in_plainer_operators(at);
+      if (opset < 18) return decompose(at);
       [[fallthrough]];
     case Op::Max:
     case Op::Min:
@@ -120,7 +120,7 @@ std::optional<Value> lower_node(const Rewriting& at, int opset) {
     case Op::AvgPool: return lower_pool(at);
     case Op::ConvWeightGrad: return weight_gradient_as_convolution(at);
     case Op::Softmax: return at.node.attributes.flag("safe") ? std::optional(unsafe_softmax(at)) : std::nullopt;
-    default: return plainer_if(info(op).expand != nullptr && !has_composite(at, opset), at);
+    default: return decompose_if(info(op).expand != nullptr && !has_composite(at, opset), at);
   }
 }
 

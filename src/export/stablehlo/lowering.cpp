@@ -1,8 +1,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "export/common/decompositions.h"
 #include "export/common/patterns.h"
-#include "export/common/plain.h"
 #include "export/stablehlo/stablehlo.h"
 #include "ir/windows.h"
 
@@ -46,20 +46,20 @@ std::optional<Value> lower_convolution(const Rewriting& at) {
 }
 
 std::optional<Value> lower_pool(const Rewriting& at) {
-  if (is_as_is(at.node)) return std::nullopt;
+  if (is_legal(at.node)) return std::nullopt;
   const std::optional<Attributes> regular = has_fixed_sizes(at) ? regular_pool(at) : std::nullopt;
-  if (!regular || at.node.type.rank() != 4 || !is_floating(at.node.type.dtype)) return plain_pooling(at);
-  if (at.node.op == Op::AvgPool && is_padded(*regular) && !regular->flag("count_padding")) return plain_pooling(at);
-  if (has_lone_window(at, *regular, regular->dims("kernel"))) return plain_pooling(at);
-  return as_is(at.node.op, at.operands, *regular);
+  if (!regular || at.node.type.rank() != 4 || !is_floating(at.node.type.dtype)) return decompose_pooling(at);
+  if (at.node.op == Op::AvgPool && is_padded(*regular) && !regular->flag("count_padding")) return decompose_pooling(at);
+  if (has_lone_window(at, *regular, regular->dims("kernel"))) return decompose_pooling(at);
+  return mark_legal(at.node.op, at.operands, *regular);
 }
 
 std::optional<Value> lower_put(const Rewriting& at) {
-  if (is_as_is(at.node)) return std::nullopt;
+  if (is_legal(at.node)) return std::nullopt;
   if (at.node.attributes.integer("axis") != 0) return on_other_axis(at, 0);
   // IREE trusts a scatter's indices, and the device may get here before the host has seen their check fail.
   const Value safe = maximum(minimum(at.operands[1], at.operands[0].size(0) - 1), 0);
-  return as_is(at.node.op, std::vector{at.operands[0], safe, at.operands[2]}, at.node.attributes);
+  return mark_legal(at.node.op, std::vector{at.operands[0], safe, at.operands[2]}, at.node.attributes);
 }
 
 // A product takes no broadcast, and is fastest with one batch axis or none.
@@ -72,14 +72,14 @@ std::optional<Value> lower_product(const Rewriting& at) {
     if (a.rank() == 2) return std::nullopt;
     return reshape(matmul(reshape(a, {product(batch) * a.size(-2), a.size(-1)}), b), shape);
   }
-  if (is_as_is(at.node)) return std::nullopt;
+  if (is_legal(at.node)) return std::nullopt;
   std::vector<Value> factors;
   for (const Value x : at.operands) {
     Shape full(batch.begin(), batch.end());
     full.insert(full.end(), {x.size(-2), x.size(-1)});
     factors.push_back(broadcast(x, full));
   }
-  return as_is(Op::MatMul, factors);
+  return mark_legal(Op::MatMul, factors);
 }
 
 std::optional<Value> lower_power(const Rewriting& at) {
@@ -111,36 +111,37 @@ std::optional<Value> lower_node(const Rewriting& at) {
   const DType dtype = working_dtype(at);
   // Half precision is rounded once for each operator, as PyTorch does it.
   if (op != Op::Pad && widened_dtype(at) != dtype) return computed_in(at, widened_dtype(at));
-  if (is_seldom_built_in(op)) return in_plainer_operators(at);
+  if (is_seldom_built_in(op)) return decompose(at);
   switch (op) {
     case Op::ArgMax:
     case Op::ArgMin:
     case Op::CumSum:
-    case Op::ConvTranspose: return in_plainer_operators(at);
-    case Op::Flip: return plainer_if(!has_fixed_sizes(at), at);
-    case Op::UpdateSlice: return plainer_if(!has_fixed_sizes(at) || at.node.attributes.integer("step") > 1, at);
+    case Op::ConvTranspose: return decompose(at);
+    case Op::Flip: return decompose_if(!has_fixed_sizes(at), at);
+    case Op::UpdateSlice: return decompose_if(!has_fixed_sizes(at) || at.node.attributes.integer("step") > 1, at);
     case Op::Rem:
     case Op::Sin:
     case Op::Cos:
       require<UnsupportedError>(dtype != DType::Float64, "IREE has no float64 sine, cosine or remainder");
       return std::nullopt;
-    case Op::Tanh: return plainer_if(dtype == DType::Float64, at);
-    case Op::Atan2: return plainer_if(uniform_value(at.operands[1]) != 1, at);  // IREE's is NaN at zeros and infinities
+    case Op::Tanh: return decompose_if(dtype == DType::Float64, at);
+    case Op::Atan2:
+      return decompose_if(uniform_value(at.operands[1]) != 1, at);  // IREE's is NaN at zeros and infinities
     case Op::Pow: return lower_power(at);
     case Op::Cast: return lower_cast(at);
     case Op::Maximum:
     case Op::Minimum:
     case Op::Where: return lower_choice(at);
     case Op::ArgSort:
-      return is_floating(dtype) && !is_as_is(at.node) ? std::optional(sort_in_two_passes(at)) : std::nullopt;
+      return is_floating(dtype) && !is_legal(at.node) ? std::optional(sort_in_two_passes(at)) : std::nullopt;
     case Op::Put: return lower_put(at);
     case Op::ScatterReduce: return at.node.type.rank() > 1 ? flat_indexing(at) : lower_put(at);
     case Op::MatMul: return lower_product(at);
     case Op::Conv: return lower_convolution(at);
     case Op::MaxPool:
     case Op::AvgPool: return lower_pool(at);
-    case Op::Softmax: return at.node.attributes.flag("safe") ? unsafe_softmax(at) : in_plainer_operators(at);
-    default: return plainer_if(info(op).expand != nullptr, at);
+    case Op::Softmax: return at.node.attributes.flag("safe") ? unsafe_softmax(at) : decompose(at);
+    default: return decompose_if(info(op).expand != nullptr, at);
   }
 }
 

@@ -78,8 +78,8 @@ std::optional<Op> combination_of(Value write) {
   return write.attributes().flag("accumulate") ? std::optional(Op::Add) : std::nullopt;
 }
 
-// The only reshape that is marked "as is".
-Value to_be_isolated(Value x) { return as_is(Op::Reshape, std::vector{x}, {{"shape", x.shape()}}); }
+// The only reshape that is marked legal.
+Value to_be_isolated(Value x) { return mark_legal(Op::Reshape, std::vector{x}, {{"shape", x.shape()}}); }
 
 // One entry for each axis of channels-last data.
 Sizes around(Sizes spatial, int64_t other) {
@@ -516,7 +516,7 @@ class Translator : Emitter {
   Slot emit_tensor(Value x) {
     const Attributes& settings = x.attributes();
 
-    if (x.op() == Op::Reshape && is_as_is(x.node())) return isolated(x.operand(0));
+    if (x.op() == Op::Reshape && is_legal(x.node())) return isolated(x.operand(0));
     if (is_softmax(x)) return barrier(pointwise(x), x.shape());
     if (info(x.op()).kind == OpKind::Pointwise) return pointwise(x);
     if (is_reduction(x)) return reduction(x);

@@ -1,5 +1,5 @@
 #include "export/common/channels_last.h"
-#include "export/common/plain.h"
+#include "export/common/decompositions.h"
 #include "ir/windows.h"
 
 namespace kiln::exporting {

@@ -1,10 +1,10 @@
 #include <algorithm>
 
-#include "export/common/plain.h"
+#include "export/common/decompositions.h"
 
 namespace kiln::exporting {
 
-Value plain_scan(const Rewriting& at) {
+Value decompose_scan(const Rewriting& at) {
   const int64_t axis = at.node.attributes.integer("axis");
   const bool multiplies = at.node.op == Op::CumProd;
   Value x = at.operands[0];
@@ -19,7 +19,7 @@ Value plain_scan(const Rewriting& at) {
   return x;
 }
 
-Value plain_update_slice(const Rewriting& at) {
+Value decompose_update_slice(const Rewriting& at) {
   const int64_t axis = at.node.attributes.integer("axis");
   const int64_t step = at.node.attributes.integer("step");
   const Dim& start = at.node.attributes.dim("start");

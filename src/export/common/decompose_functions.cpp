@@ -1,7 +1,7 @@
 #include <cmath>
 #include <numbers>
 
-#include "export/common/plain.h"
+#include "export/common/decompositions.h"
 #include "ir/shape_rules.h"
 
 namespace kiln::exporting {
@@ -21,7 +21,7 @@ Value has_sign_bit(Value x) { return (x < 0) | (1 / x < 0); }
 constexpr double kSeriesLimit = 0.25;
 
 // In float64, the quotient in each of these two cancels the error of rounding `u`.
-Value plain_log1p(Value x) {
+Value decompose_log1p(Value x) {
   const Value u = x + 1;
   if (x.dtype() == DType::Float64) return where(equal(u, 1) | equal(u, HUGE_VAL), x, log(u) * (x / (u - 1)));
   const Value twice = x / (x * 0.5 + 1);  // the result is 2 atanh(twice / 2)
@@ -30,7 +30,7 @@ Value plain_log1p(Value x) {
                log(u));
 }
 
-Value plain_expm1(Value x) {
+Value decompose_expm1(Value x) {
   const Value u = exp(x);
   if (x.dtype() == DType::Float64) return where(equal(u, 1), x, where(abs(x) < 1, (u - 1) * (x / log(u)), u - 1));
   Value series = x * (1.0 / 720);
@@ -44,16 +44,16 @@ Value half_exponential(Value x) {
   return root * 0.5 * root;
 }
 
-Value plain_asinh(Value x) {
+Value decompose_asinh(Value x) {
   const Value near_zero = log1p(abs(x) + x * x / (1 + sqrt(1 + x * x)));
   return with_sign_of(x, where(abs(x) > 0x1p28, log(abs(x)) + std::numbers::ln2, near_zero));
 }
 
-Value plain_acosh(Value x) {
+Value decompose_acosh(Value x) {
   return where(x > 0x1p28, log(x) + std::numbers::ln2, log1p(x - 1 + sqrt(x - 1) * sqrt(x + 1)));
 }
 
-Value plain_atan2(Value y, Value x) {
+Value decompose_atan2(Value y, Value x) {
   const Value ratio = where(equal(y, 0) & ~is_nan(x), 0, where(equal(abs(y), abs(x)), 1, abs(y / x)));
   const Value angle = unary(Op::Atan, ratio);
   const Value upper = where(has_sign_bit(x), pi - angle, angle);
@@ -68,7 +68,7 @@ Value refined_atan(Value x) {
 }
 
 // erf(x) = 2 / sqrt(pi) * x * exp(-x^2) * sum of (2x^2)^n / (2n + 1)!!, whose terms are all positive.
-Value plain_erf(Value x) {
+Value decompose_erf(Value x) {
   const bool is_double = x.dtype() == DType::Float64;
   const double limit = is_double ? 6 : 3.9;  // beyond it, the result rounds to 1
   const Value square = x * x;
@@ -98,7 +98,7 @@ Value scrambled(Value word) {
 
 }  // namespace
 
-std::optional<Value> plain_function(const Rewriting& at) {
+std::optional<Value> decompose_function(const Rewriting& at) {
   if (at.operands.empty()) return std::nullopt;
   const Value x = at.operands[0];
   const Value y = at.operands.back();
@@ -106,25 +106,25 @@ std::optional<Value> plain_function(const Rewriting& at) {
   switch (at.node.op) {
     case Op::Trunc: return with_sign_of(x, unary(Op::Floor, abs(x)));
     case Op::Rsqrt: return 1 / sqrt(x);
-    case Op::Log1p: return plain_log1p(x);
-    case Op::Expm1: return plain_expm1(x);
+    case Op::Log1p: return decompose_log1p(x);
+    case Op::Expm1: return decompose_expm1(x);
     case Op::Tan: return sin(x) / cos(x);
     case Op::Asin: return binary(Op::Atan2, x, sqrt((1 - x) * (1 + x)));
     case Op::Acos: return binary(Op::Atan2, sqrt((1 - x) * (1 + x)), x);
     case Op::Atan: return x.dtype() == DType::Float64 ? refined_atan(x) : binary(Op::Atan2, x, full_like(x, 1));
-    case Op::Atan2: return plain_atan2(x, y);
+    case Op::Atan2: return decompose_atan2(x, y);
     case Op::Sinh: return where(abs(x) < 20, (expm1(x) - expm1(-x)) * 0.5, with_sign_of(x, half_exponential(x)));
     case Op::Cosh: return half_exponential(x) + 0.25 / half_exponential(x);
     case Op::Tanh: return where(abs(x) > 20, sign(x), expm1(x * 2) / (expm1(x * 2) + 2));
-    case Op::Asinh: return plain_asinh(x);
-    case Op::Acosh: return plain_acosh(x);
+    case Op::Asinh: return decompose_asinh(x);
+    case Op::Acosh: return decompose_acosh(x);
     case Op::Atanh: return (log1p(x) - log1p(-x)) * 0.5;
-    case Op::Erf: return plain_erf(x);
+    case Op::Erf: return decompose_erf(x);
     case Op::NotEqual: return ~equal(x, y);
     case Op::Neg: return x * -1;
     case Op::Abs: return is_whole ? std::optional(maximum(x, -x)) : std::nullopt;
     case Op::Not: return x.dtype() == DType::Bool ? std::nullopt : std::optional(-1 - x);
-    case Op::Rem: return is_whole ? std::optional(x - as_is(Op::Div, at.operands) * y) : std::nullopt;
+    case Op::Rem: return is_whole ? std::optional(x - mark_legal(Op::Div, at.operands) * y) : std::nullopt;
     case Op::Pow: return is_whole ? std::optional(power_by_squaring(x, y)) : std::nullopt;
     default: return std::nullopt;
   }
@@ -151,7 +151,7 @@ Value power_by_squaring(Value base, Value exponent) {
   return where((exponent < 0) & not_equal(abs(base), 1), 0, result);
 }
 
-Value plain_random(const Rewriting& at) {
+Value decompose_random(const Rewriting& at) {
   const auto part = [&](int64_t index) { return slice(at.operands[0], 0, index, 1); };
   const Value key = scrambled(scrambled(scrambled(part(0)) + part(1)) + Dim(at.node.attributes.integer("stream")));
   const Value words = scrambled(key + iota(at.graph, product(at.node.type.shape)) * word_of(kGolden));

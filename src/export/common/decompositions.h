@@ -2,37 +2,37 @@
 
 #include "export/common/lowering.h"
 
-// Operators in terms of plainer ones, for a target that lacks them or gets them wrong. All hold for dynamic sizes.
+// Operators in terms of simpler ones, for a target that lacks them or gets them wrong. All hold for dynamic sizes.
 namespace kiln::exporting {
 
 /// A composite's expansion, or one of the forms below. Throws UnsupportedError where there is none.
-Value in_plainer_operators(const Rewriting& at);
-inline std::optional<Value> plainer_if(bool needed, const Rewriting& at) {
-  return needed ? std::optional(in_plainer_operators(at)) : std::nullopt;
+Value decompose(const Rewriting& at);
+inline std::optional<Value> decompose_if(bool needed, const Rewriting& at) {
+  return needed ? std::optional(decompose(at)) : std::nullopt;
 }
-/// Whether a runtime with few operators, such as IREE or LiteRT, needs this one in plainer ones.
+/// Whether a runtime with few operators, such as IREE or LiteRT, needs this one decomposed.
 bool is_seldom_built_in(Op op);
 
 inline Value is_nan(Value x) { return not_equal(x, x); }
 
 // The functions that are built from exp, log, sin, cos and one of atan and atan2; and integer powers and remainders.
-std::optional<Value> plain_function(const Rewriting& at);
+std::optional<Value> decompose_function(const Rewriting& at);
 /// The exponent holds whole numbers, and the base may be of any dtype.
 Value power_by_squaring(Value base, Value exponent);
 /// The very numbers that the engine draws, from 64-bit multiplication, division, `and` and `xor`.
-Value plain_random(const Rewriting& at);
+Value decompose_random(const Rewriting& at);
 
 /// A running sum or product, in as many doubling steps as the axis can need.
-Value plain_scan(const Rewriting& at);
+Value decompose_scan(const Rewriting& at);
 /// As a concatenation or, with a step, a put.
-Value plain_update_slice(const Rewriting& at);
+Value decompose_update_slice(const Rewriting& at);
 /// On the flattened data: a gather as a take, a scatter as a put, and a scatter_reduce as itself.
 Value flat_indexing(const Rewriting& at);
 /// The operator on `axis`, which is moved to the place `wanted` in every operand of full rank, and back.
 Value on_other_axis(const Rewriting& at, int wanted);
 
 /// Each of the five pooling operators, an axis at a time, as takes and reductions.
-Value plain_pooling(const Rewriting& at);
+Value decompose_pooling(const Rewriting& at);
 /// The attributes of the same pool with a fixed kernel and no `ceil`, where there is such a pool.
 std::optional<Attributes> regular_pool(const Rewriting& at);
 /// Whether a resize samples where the ratio of its sizes says, which is all that most runtimes can do.

@@ -1,6 +1,6 @@
 #include <cmath>
 
-#include "export/common/plain.h"
+#include "export/common/decompositions.h"
 #include "ir/windows.h"
 
 namespace kiln::exporting {
@@ -121,7 +121,7 @@ class AxisPool {
 
 }  // namespace
 
-Value plain_pooling(const Rewriting& at) {
+Value decompose_pooling(const Rewriting& at) {
   const Op op = at.node.op;
   const DType dtype = at.operands[0].dtype();
   const bool backward = op == Op::MaxPoolGrad || op == Op::AvgPoolGrad;

@@ -1,4 +1,4 @@
-#include "export/common/plain.h"
+#include "export/common/decompositions.h"
 
 #include <algorithm>
 #include <bit>
@@ -17,17 +17,17 @@ Value place_of_extreme(const Rewriting& at) {
 
 }  // namespace
 
-Value in_plainer_operators(const Rewriting& at) {
+Value decompose(const Rewriting& at) {
   const Op op = at.node.op;
   if (info(op).expand != nullptr) return info(op).expand(at.operands, at.node.attributes);
-  if (has_trait(op, Trait::Pooling)) return plain_pooling(at);
+  if (has_trait(op, Trait::Pooling)) return decompose_pooling(at);
   switch (op) {
-    case Op::Random: return plain_random(at);
+    case Op::Random: return decompose_random(at);
     case Op::ArgMax:
     case Op::ArgMin: return place_of_extreme(at);
     case Op::CumSum:
-    case Op::CumProd: return plain_scan(at);
-    case Op::UpdateSlice: return plain_update_slice(at);
+    case Op::CumProd: return decompose_scan(at);
+    case Op::UpdateSlice: return decompose_update_slice(at);
     case Op::Flip: {
       const int64_t axis = at.node.attributes.integer("axis");
       const Dim size = at.operands[0].size(axis);
@@ -40,7 +40,7 @@ Value in_plainer_operators(const Rewriting& at) {
     case Op::ConvTranspose: return transposed_as_convolution(at);
     default: break;
   }
-  const std::optional<Value> result = plain_function(at);
+  const std::optional<Value> result = decompose_function(at);
   require<UnsupportedError>(result.has_value(), "it has no such operator for {}", working_dtype(at));
   return *result;
 }
