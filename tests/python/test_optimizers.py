@@ -198,3 +198,14 @@ def test_an_update_that_fails_leaves_the_sums_and_the_buffers(accumulation_steps
     with pytest.raises(torchkiln.BackendError):
         trainer.step(*batch)
     assert pickle.dumps(trainer) == before
+
+
+def test_a_frozen_layer_that_was_made_in_inference_mode():
+    ours, theirs = Run(), Run()
+    theirs.model[0].requires_grad_(False)
+    with torch.inference_mode():
+        ours.model[0] = copy.deepcopy(theirs.model[0])
+    ours.optimizer, theirs.optimizer = (KINDS["adam"](run.model[2].parameters()) for run in (ours, theirs))
+    ours.compile().step(2)
+    theirs.step(2)
+    assert_alike(ours, theirs)

@@ -6,7 +6,7 @@ from typing import Any
 
 from torchkiln import _core
 from torchkiln.errors import InputError
-from torchkiln.training.optimizer_state import SharedState, before_own_step, holds_weights_of
+from torchkiln.training.optimizer_state import SharedState, before_own_step, holds_weights_of, version_of
 from torchkiln.training.optimizers import TorchOptimizer
 
 
@@ -34,7 +34,7 @@ class Follower:
             self._state = self._shared_state(optimizer.optimizer)
 
     def _model_versions(self) -> dict[str, int]:
-        return {name: getattr(held(), "_version", 0) for name, held in self._parameters.items()}
+        return {name: version_of(held()) for name, held in self._parameters.items()}
 
     def _shared_state(self, optimizer: Any) -> SharedState:
         if before_own_step not in optimizer._optimizer_step_pre_hooks.values():
@@ -62,7 +62,7 @@ class Follower:
 
     def _refuse_half_a_resume(self) -> None:
         alive = {name: parameter for name, held in self._parameters.items() if (parameter := held()) is not None}
-        loaded = {name: parameter for name, parameter in alive.items() if parameter._version != self._versions[name]}
+        loaded = {name: parameter for name, parameter in alive.items() if version_of(parameter) != self._versions[name]}
         if loaded and not self._has_new_weights and not holds_weights_of(self._trainer, loaded):
             raise InputError(
                 "The optimiser has been given new state and the model new weights, but the trainer has its own copy of "

@@ -15,6 +15,14 @@ def holds_weights_of(trainer: _core.Trainer, parameters: Mapping[str, Any]) -> b
     return all(_in_form_of(p, weights[name]).equal(p) for name, p in parameters.items() if name in weights)
 
 
+def version_of(parameter: Any) -> int:
+    """Counts the writes to it. One that is deleted, or was made in inference mode, has no count."""
+    try:
+        return parameter._version  # type: ignore[no-any-return]
+    except (AttributeError, RuntimeError):
+        return 0
+
+
 def _in_form_of(parameter: Any, tensor: Any) -> Any:
     return as_complex(tensor) if parameter.is_complex() else tensor
 
@@ -75,7 +83,7 @@ class SharedState(UserDict[Any, Any]):
         return dict(fetched)
 
     def _model_versions(self) -> list[int]:
-        return [parameter._version for parameter in (self._parameters or {}).values()]
+        return [version_of(parameter) for parameter in (self._parameters or {}).values()]
 
     def follow(self, trainer: _core.Trainer, parameters: Mapping[str, Any] | None, has_stepped: bool) -> None:
         """From now on the state is this trainer's. `parameters` is None if they are not the trainer's own."""
