@@ -110,7 +110,7 @@ def generate(
     """
     if not isinstance(program, Program):
         raise InputError(f"generate() takes a compiled program, but got a {type(program).__name__}.")
-    named = {"max_new_tokens": max_new_tokens, "eos_token_id": eos_token_id}
+    named: dict[str, Any] = {"max_new_tokens": max_new_tokens, "eos_token_id": eos_token_id}
     named |= {"temperature": temperature, "top_k": top_k, "top_p": top_p}
     settings = settings_for(
         program.metadata, options | {key: value for key, value in named.items() if value is not None}
