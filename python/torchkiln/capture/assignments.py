@@ -29,7 +29,10 @@ class Effects:
     # Given a tensor of the same type. Those that hold one tensor both before and after have the same number.
     assigned: dict[str, int] = field(default_factory=dict)
     written: set[str] = field(default_factory=set)  # in place
+    rebound: set[str] = field(default_factory=set)  # through .data, which every name of the tensor sees
     read: set[str] = field(default_factory=set)
+    # From a place, to one that has its memory after the call.
+    moves: set[tuple[str, str]] = field(default_factory=set)
     # Sets of places that the assignments leave in the same memory.
     aliased: list[set[str]] = field(default_factory=list)
     # The changes that no program can repeat, and those of them that store a dynamic size or a number from the data.
@@ -89,12 +92,16 @@ def _call(model: torch.nn.Module, watch: TensorWatch, args: Any, kwargs: Any) ->
         before.substitute(lambda _, value: watch.traced.get(id(value), value))
         held = {path: tensor for path, tensor in before.tensors.items() if is_dense(tensor)}
         marks = {path: (_version(tensor), tensor.shape) for path, tensor in held.items()}
+        places = collections.defaultdict(list)
+        for path, tensor in held.items():
+            places[id(tensor)].append(path)
         with watch, refusing_seeds():
             results = model(*args, **kwargs)
         after = Snapshot(model)
     finally:
         before.restore()
     results = pytree.tree_map_only(torch.Tensor, watch.present, results)
+    objects = {(path, to) for to, new in after.tensors.items() if new is not held.get(to) for path in places[id(new)]}
     after.values.update({path: watch.present(tensor) for path, tensor in after.tensors.items()})
     effects = Effects(written={path for path, tensor in held.items() if _version(tensor) != marks[path][0]})
     effects.others = [path for path, tensor in held.items() if tensor.shape != marks[path][1]]
@@ -113,6 +120,11 @@ def _call(model: torch.nn.Module, watch: TensorWatch, args: Any, kwargs: Any) ->
     for path in held.keys() & after.tensors.keys():
         if is_dense(after.values[path]):
             sharing[_memory(after.values[path])].add(path)
+    effects.rebound = {path for path, tensor in held.items() if watch.present(tensor) is not tensor}
+    effects.moves = {
+        (path, to) for path, tensor in held.items() for to in sharing.get(_memory(tensor), ()) if to != path
+    }
+    effects.moves |= objects
     effects.aliased = [paths for paths in sharing.values() if len({effects.assigned.get(path) for path in paths}) > 1]
     # The others are traced again once they have been promoted, if anything reads them.
     kept = [(old, new) for old, new in pairs.values() if isinstance(old, FakeTensor) and not is_expanded(old)]

@@ -1,6 +1,5 @@
 """Decides what becomes of each change that a model makes to itself: it is state, it is harmless, or it is refused."""
 
-import collections
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -9,11 +8,11 @@ import torch
 from torch.utils import _pytree as pytree
 
 from torchkiln import _core
-from torchkiln.capture import dynamic
+from torchkiln.capture import aliases, dynamic
 from torchkiln.capture.assignments import Effects, is_expanded
 from torchkiln.capture.eager import EagerCall, one_at_a_time
 from torchkiln.capture.generators import SharedGenerators
-from torchkiln.capture.recorder import Recorder, geometry, is_dense, preserving
+from torchkiln.capture.recorder import Recorder, is_dense, preserving
 from torchkiln.capture.snapshot import Snapshot, is_same
 from torchkiln.errors import CaptureError
 
@@ -35,25 +34,6 @@ class Capture(list[_core.ExportedMethod]):
 class _Traced:
     call: EagerCall
     effects: Effects
-
-
-def _span(tensor: torch.Tensor) -> range:
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return range(tensor.data_ptr(), tensor.data_ptr() + ((last + 1) * tensor.element_size() if tensor.numel() else 0))
-
-
-def _overlapping(tensors: dict[str, torch.Tensor]) -> dict[str, list[str]]:
-    """For each place, the others that may share its memory."""
-    spans = [(_span(t), path) for path, t in tensors.items() if type(t) in (torch.Tensor, torch.nn.Parameter)]
-    found: dict[str, list[str]] = collections.defaultdict(list)
-    unfinished: list[tuple[range, str]] = []
-    for span, path in sorted((pair for pair in spans if pair[0]), key=lambda pair: pair[0].start):
-        unfinished = [pair for pair in unfinished if pair[0].stop > span.start]
-        for _, other in unfinished:
-            found[path].append(other)
-            found[other].append(path)
-        unfinished.append((span, path))
-    return found
 
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:
@@ -103,9 +83,12 @@ class Audit:
     def _tensors(self) -> dict[str, torch.Tensor]:
         return {path: tensor for path, tensor in Snapshot(*self._models).tensors.items() if is_dense(tensor)}
 
+    def _registered(self) -> set[int]:
+        return {id(tensor) for model in self._models for tensor in (*model.parameters(), *model.buffers())}
+
     def _kept(self, tensors: dict[str, torch.Tensor]) -> list[str]:
         """The places that are state. An assignment to a plain attribute that nothing reads is left out."""
-        registered = {id(tensor) for model in self._models for tensor in (*model.parameters(), *model.buffers())}
+        registered = self._registered()
         read = self._union(lambda effects: effects.read) | self.state.keys()
         assigned, written = self._union(lambda effects: effects.assigned), self._union(lambda effects: effects.written)
         return [
@@ -119,8 +102,9 @@ class Audit:
         if not assigned and not self._union(lambda effects: effects.written):
             return False
         tensors, before = self._tensors(), dict(self.state)
-        registered = {id(tensor) for model in self._models for tensor in (*model.parameters(), *model.buffers())}
-        overlapping, copies = _overlapping(tensors), {}
+        registered = self._registered()
+        overlapping = aliases.overlapping(tensors)
+        copies: dict[tuple[Any, ...], torch.Tensor] = {}
 
         def fate(path: str) -> tuple[Any, ...]:
             return id(tensors[path]), *(traced.effects.assigned.get(path) for traced in self._traced)
@@ -136,43 +120,24 @@ class Audit:
         return any(tensor is not before.get(path) for path, tensor in self.state.items())
 
     def _check_aliases(self) -> None:
-        """State is copied where PyTorch would share it, which shows only if it is also written in place."""
-        written = self._union(lambda effects: effects.written)
         if not (self.for_training or self._union(lambda effects: effects.assigned)):
             return
         tensors = self._tensors()
-        overlapping, kept = _overlapping(tensors), set(self._kept(tensors))
-        written |= {path for path, tensor in tensors.items() if self.for_training and _is_trained(tensor)}
-        for traced in self._traced:
-            assigned = kept & traced.effects.assigned.keys()
-            groups = traced.effects.aliased + [{path, *overlapping[path]} for path in assigned & self._copied]
-            for group in groups:
-                if group & written and group & assigned and len(group) > 1:
-                    path = min(group & assigned)
-                    self._refuse(
-                        traced.call,
-                        path,
-                        f"assigns to '{path}', which shares memory with '{min(group - {path})}' on some calls, "
-                        "and one of them is changed in place",
-                        "Give each its own memory with clone().",
-                    )
-        read = self._union(lambda effects: effects.read)
-        for path, tensor in tensors.items():
-            for other in overlapping[path] if self.for_training and _is_trained(tensor) else ():
-                twin = tensors[other]
-                is_followed = twin.data_ptr() == tensor.data_ptr() and geometry(twin) == geometry(tensor)
-                is_used = other in read or any(twin is buffer for buffer in self._models[0].buffers())
-                is_used = is_used or isinstance(twin, torch.nn.Parameter)
-                if (
-                    twin is not tensor
-                    and is_used
-                    and (_is_trained(twin) or not is_followed)
-                    and other not in self._copied
-                ):
-                    raise CaptureError(
-                        f"The parameter '{path}' shares memory with '{other}', which would not follow its updates. "
-                        "Use the one parameter in both places, or give each its own memory with clone()."
-                    )
+        effects = [traced.effects for traced in self._traced]
+        trained = {path for path, tensor in tensors.items() if self.for_training and _is_trained(tensor)}
+        kept = set(self._kept(tensors))
+        if conflict := aliases.parted_but_written(effects, tensors, kept, self._copied, trained):
+            index, path, other = conflict
+            self._refuse(
+                self._traced[index].call,
+                path,
+                f"assigns to '{path}', which shares memory with '{other}' on some calls, "
+                "and one of them is changed in place",
+                "Give each its own memory with clone().",
+            )
+        registered = self._registered()
+        used = self._union(lambda each: each.read) | {path for path, t in tensors.items() if id(t) in registered}
+        aliases.check_trained(tensors, trained, used - self._copied)
 
     def _outcome(self, call: EagerCall, recorder: Recorder, kept: list[str], label: str) -> list[int]:
         """What the results, arguments and state are computed from."""
