@@ -159,6 +159,7 @@ class Snapshot:
         self.values: dict[str, Any] = {}
         self._holders: list[tuple[_Holder, dict[Any, str]]] = []
         self._hidden: list[tuple[Any, Any, Callable[[], Any]]] = []
+        self._no_hooks: list[Items] = []
         # Modules come first, so that each has its registered name, and the user's come before Kiln's wrappers.
         listed: set[torch.nn.Module] = set()
         named = [pair for model in models for pair in model.named_modules(listed)]
@@ -218,6 +219,8 @@ class Snapshot:
                 holder.write(holder.before | new)
 
     def restore(self) -> None:
+        for hooks in self._no_hooks:
+            hooks.clear()
         for holder, _ in self._holders:
             now, before = holder.read(), holder.before
             if len(now) != len(before) or not all(
@@ -234,7 +237,10 @@ class Snapshot:
         self.values[path] = value
         if type(value) in _ATOMS or isinstance(value, (enum.Enum, type, types.ModuleType, np.generic, *SYMBOLIC)):
             return path
-        if isinstance(value, torch.Tensor):
+        if type(value) is collections.OrderedDict and not value and "_hooks" in path:
+            self.values[path] = type(value)
+            self._no_hooks.append(value)  # most of a model's containers, so worth a shortcut
+        elif isinstance(value, torch.Tensor):
             if not isinstance(value, FakeTensor):
                 self._holders.append((_of_dict(vars(value)), {}))
         elif isinstance(value, tuple):

@@ -95,7 +95,6 @@ def _program_values(program: _core.Program, spec: _core.MethodSpec, call: EagerC
 def _program_outcomes(program: _core.Program, calls: Sequence[EagerCall]) -> tuple[list[dict[str, Any]], list[str]]:
     """For each call of each round, up to the first that is refused; and the names of the state."""
     specs = {spec.name: spec for spec in program.methods()}
-    paths = Snapshot(*(call.model for call in calls)).tensors.keys()
     outcomes: list[dict[str, Any]] = []
     state: dict[str, Any] = {}
     has_state = True
@@ -106,6 +105,7 @@ def _program_outcomes(program: _core.Program, calls: Sequence[EagerCall]) -> tup
                 continue
             values = _program_values(program, specs[call.name], call)
             state = program.state_dict()
+            paths = Snapshot(*(call.model for call in calls)).tensors if state else {}
             has_state, state = bool(state), {path: array for path, array in state.items() if path in paths}
             outcomes.append(values | {_state_name(path): _arrays.to_torch(array) for path, array in state.items()})
     except Error as error:  # the caller's own call will be refused in the same words
