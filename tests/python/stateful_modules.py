@@ -63,8 +63,8 @@ class Stateful(nn.Module):
         tensors, places = [], []
         for _ in range(dice.randint(2, 4)):
             tensor = torch.randn(WIDTH, generator=generator)
-            if dice.random() < 0.2:
-                other = dice.choice([*tensors, self.weight.detach()])
+            if dice.random() < (0.2 if tensors else 0.05):
+                other = dice.choice(tensors or [self.weight.detach()])
                 tensor = dice.choice([other, other, other.view(WIDTH), other[:1].expand(WIDTH)])
             tensors.append(tensor)
             places.append(Place(dice.choice(KINDS), tensor))
