@@ -26,7 +26,7 @@ BACKENDS = [
     ),
     Backend(
         "eager_cuda",
-        "PyTorch on a GPU",
+        "PyTorch on a GPU (untested)",
         on_gpu(lambda job: job.model),
         on_gpu(lambda job: sgd_step(job, job.model)),
         device="cuda",

@@ -87,13 +87,13 @@ BACKENDS = [
     Backend("aot_inductor", "Inductor, compiled ahead of time to a package", _ahead_of_time, obstacle=no_compiler),
     Backend(
         "cudagraphs",
-        "CUDA graphs over eager kernels",
+        "CUDA graphs over eager kernels (untested)",
         on_gpu(lambda job: _with_cuda_graphs(job, "cudagraphs")),
         device="cuda",
     ),
     Backend(
         "inductor_cuda",
-        "Inductor on a GPU, with CUDA graphs for inference",
+        "Inductor on a GPU, with CUDA graphs for inference (untested)",
         on_gpu(_with_cuda_graphs),
         on_gpu(lambda job: sgd_step(job, _compiled(job))),
         needs=("triton",),

@@ -41,7 +41,7 @@ BACKENDS = [
     ),
     Backend(
         "iree_cuda",
-        "Kiln's StableHLO in IREE on a GPU",
+        "Kiln's StableHLO in IREE on a GPU (untested)",
         through_host(through_file(".vmfb", False, _CUDA)),
         through_host(through_file(".vmfb", True, _CUDA)),
         _NEEDS,
