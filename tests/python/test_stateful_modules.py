@@ -50,7 +50,7 @@ def is_accepted(route, seed, folder):
             continue
         try:
             expected = theirs(x)
-        except RuntimeError:  # PyTorch refuses to write to an expanded tensor
+        except (RuntimeError, TypeError):  # PyTorch refuses a write to an expanded tensor, or over a parameter
             break
         try:
             assert_same(got, expected, 1e-3)
