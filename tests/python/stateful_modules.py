@@ -81,7 +81,7 @@ class Stateful(nn.Module):
         for name, first, second in self.steps:
             a, b = self.places[first], self.places[second]
             if name in TENSOR_STEPS:
-                y = y + self.change(name, a, b, x, y.detach()).sin()
+                y = y + self.change(name, a, b, x, y.detach()).sin() / 4  # any more, and rounding grows chaotically
             else:
                 y = y + (self.by_size(name, x) if name in SIZE_STEPS else self.in_python(name, y.detach()))
         return (y.square().sum(), *(place.get() * 1 for place in self.places))

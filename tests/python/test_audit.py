@@ -155,7 +155,14 @@ def joined(self, x):
     return earlier * 1
 
 
+def reset_to_a_view(self, x):
+    y = self.a.add_(x) * 1
+    self.a = self.start[:]
+    return y
+
+
 REFUSED = {
+    "'a'.*shares memory with 'start'": lambda: Holder(reset_to_a_view, {"a": torch.zeros(3)}, start=torch.ones(3)),
     "'calls'.*self.calls \\+= 1": lambda: Holder(counting, calls=0),
     "'mean'.*self.mean = x.mean": lambda: Holder(first_batch, {"mean": None}),
     "'mean'.*self.mean = x.max": lambda: Holder(first_number, mean=None),

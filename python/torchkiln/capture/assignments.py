@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import _disable_current_modes
 
 from torchkiln.capture.generators import refusing_seeds
 from torchkiln.capture.recorder import flat, is_dense
@@ -42,6 +43,14 @@ class Effects:
 
 def _memory(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
+
+
+def _fake_of(tensor: torch.Tensor) -> torch.Tensor:
+    """With no step in the graph."""
+    mode = torch._guards.TracingContext.get().fake_mode
+    assert mode is not None
+    with torch._C.DisableTorchFunction(), _disable_current_modes():
+        return mode.from_tensor(tensor, static_shapes=True)
 
 
 def _version(tensor: torch.Tensor) -> int:
@@ -116,13 +125,18 @@ def _call(model: torch.nn.Module, watch: TensorWatch, args: Any, kwargs: Any) ->
             effects.varying |= {path} if isinstance(new, SYMBOLIC) else set()
     moved = {id(value) for value in (*flat(new for _, new in pairs.values()), *pytree.tree_leaves(results))}
     effects.read = {path for path, tensor in held.items() if id(tensor) in watch.read or id(tensor) in moved}
+    # A view of a real tensor is fake, and has the memory of the fake that stands for the real one.
+    fakes = {key: _fake_of(tensor) for key, tensor in watch.read.items() if pairs and is_dense(tensor)}
     sharing = collections.defaultdict(set)
     for path in held.keys() & after.tensors.keys():
-        if is_dense(after.values[path]):
-            sharing[_memory(after.values[path])].add(path)
+        if is_dense(tensor := after.values[path]):
+            sharing[_memory(fakes.get(id(tensor), tensor))].add(path)
     effects.rebound = {path for path, tensor in held.items() if watch.present(tensor) is not tensor}
     effects.moves = {
-        (path, to) for path, tensor in held.items() for to in sharing.get(_memory(tensor), ()) if to != path
+        (path, to)
+        for path, tensor in held.items()
+        for to in sharing.get(_memory(fakes.get(id(tensor), tensor)), ())
+        if to != path
     }
     effects.moves |= objects
     effects.aliased = [paths for paths in sharing.values() if len({effects.assigned.get(path) for path in paths}) > 1]
