@@ -4,9 +4,9 @@ find_program(KILN_FLATC flatc HINTS ${flatc_hints} REQUIRED)
 cmake_path(GET KILN_FLATC PARENT_PATH flatc_folder)
 find_path(KILN_FLATBUFFERS_HEADERS flatbuffers/flatbuffers.h HINTS ${flatc_folder}/../include REQUIRED)
 
-# Compiles every schema in a room. src/a/b/name.fbs is then included as <a/b/name_generated.h>.
-function(kiln_compile_schemas room)
-  file(GLOB_RECURSE schemas CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/src/${room}/*.fbs)
+# Compiles every schema in a library. src/a/b/name.fbs is then included as <a/b/name_generated.h>.
+function(kiln_compile_schemas library)
+  file(GLOB_RECURSE schemas CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/src/${library}/*.fbs)
   set(generated ${PROJECT_BINARY_DIR}/generated)
   foreach(schema IN LISTS schemas)
     cmake_path(GET schema PARENT_PATH folder)
@@ -17,7 +17,7 @@ function(kiln_compile_schemas room)
       COMMAND ${KILN_FLATC} --cpp --cpp-std c++17 --scoped-enums --no-warnings -o ${generated}/${folder}
               ${PROJECT_SOURCE_DIR}/src/${schema}
       DEPENDS ${PROJECT_SOURCE_DIR}/src/${schema} COMMENT "Compiling the schema ${schema}" VERBATIM)
-    target_sources(kiln_${room} PRIVATE ${header})
-    target_include_directories(kiln_${room} SYSTEM PUBLIC ${generated} ${KILN_FLATBUFFERS_HEADERS})
+    target_sources(kiln_${library} PRIVATE ${header})
+    target_include_directories(kiln_${library} SYSTEM PUBLIC ${generated} ${KILN_FLATBUFFERS_HEADERS})
   endforeach()
 endfunction()

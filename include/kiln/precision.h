@@ -4,9 +4,9 @@
 
 namespace kiln {
 
-enum class Precision : uint8_t { Float32, BFloat16, Int8 };
+enum class Precision : uint8_t { Float32, BFloat16, Int8, Int4 };
 
-/// "fp32", "bf16" or "int8".
+/// "fp32", "bf16", "int8" or "int4".
 std::string_view name_of(Precision precision);
 /// The inverse of `name_of`. Throws UnsupportedError for any other name.
 Precision precision_named(std::string_view name);
@@ -42,7 +42,8 @@ Precision precision_of(const Program& program);
 /// As `reduce_precision` measured it, if it had inputs to.
 std::optional<PrecisionError> precision_error_of(const Program& program);
 
-/// Whether the instruction set in use multiplies bfloat16 numbers. If not, bf16 only halves the weights.
+/// Whether the instruction set in use multiplies bfloat16 numbers faster than float32 ones. If not, bf16 only halves
+/// the weights.
 bool has_bf16_products();
 
 }  // namespace kiln

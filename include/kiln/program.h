@@ -17,7 +17,7 @@ struct RunOptions {
   int threads = 0;
   /// Winograd convolution is faster, but rounds a little more than direct convolution.
   bool winograd = true;
-  /// Keeps no second, packed copy of the weights, and packs them on every call instead.
+  /// Keeps no Winograd transform beside the weights, and makes them on every call instead.
   bool low_memory = false;
 };
 

@@ -38,6 +38,7 @@ class Tensor {
   int64_t size() const { return size_; }
   int64_t byte_size() const { return size_ * size_of(dtype_); }
 
+  const std::shared_ptr<std::byte>& memory() const { return data_; }
   std::byte* bytes() const { return data_.get(); }
   template <class T>
   T* data() const {

@@ -26,7 +26,8 @@ void bind_precision(nb::module_& module) {
   nb::enum_<Precision>(module, "Precision")
       .value("FP32", Precision::Float32)
       .value("BF16", Precision::BFloat16)
-      .value("INT8", Precision::Int8);
+      .value("INT8", Precision::Int8)
+      .value("INT4", Precision::Int4);
   nb::class_<PrecisionError>(module, "PrecisionError")
       .def_ro("largest", &PrecisionError::largest)
       .def_ro("rms", &PrecisionError::rms)

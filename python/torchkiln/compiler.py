@@ -50,12 +50,12 @@ def compile(
         cache_length: How many tokens a Hugging Face language model's KV cache holds for `generate`. By default 2048,
             or the model's own limit if that is less; 0 for no cache.
         threads: By default KILN_THREADS, or else the cores that the process may use.
-        precision: "bf16" or "int8" narrows the weights. The error is logged, and kept as `program.precision_report`.
+        precision: "bf16", "int8" or "int4" narrows the weights. The error is logged, and is `program.precision_report`.
         calibration: For "int8", typical batches: each a tensor, a tuple of arguments or a dict of keyword arguments.
             With them, the layers multiply in 8 bits too.
         metadata: Strings to keep with the program and its file.
         winograd: False convolves directly, which is slower and rounds a little less.
-        low_memory: True keeps no second, packed copy of the weights, at some cost in speed.
+        low_memory: True keeps no Winograd transforms beside the weights, at some cost in speed.
         seed: For dropout and other random operators. By default each program draws its own when first called.
         verify: Runs a module's example twice in PyTorch and in the program, and raises CaptureError if they differ.
         dump: A folder to write the graph to after each stage.

@@ -11,10 +11,11 @@ from torchkiln.errors import InputError
 from torchkiln.example import Method
 from torchkiln.signature import Signature
 
-PRECISIONS = ("fp32", "bf16", "int8")
+PRECISIONS = ("fp32", "bf16", "int8", "int4")
 # What still counts as right, as a share of the largest result.
 BFLOAT16_RTOL = 5e-2
 INT8_RTOL = 0.25
+INT4_RTOL = 0.5
 
 
 @dataclass(frozen=True)
@@ -85,6 +86,6 @@ def reduce(core: _core.Program, signature: Signature, precision: str, calibratio
     reduced = _core.reduce_precision(core, check(precision, calibration), signature.name, batches, examples)
     if report := report_of(reduced):
         log.warning("At %s, %s.", precision, report)
-    elif precision == "int8":
-        log.warning("The error of int8 was not measured, since no inputs were given.")
+    elif precision.startswith("int"):
+        log.warning("The error of %s was not measured, since no inputs were given.", precision)
     return reduced

@@ -24,8 +24,9 @@ void add_other_methods(Module& module, const TrainingOptions& training) {
 }
 
 Trainer trainer_of(Module module, const TrainingOptions& training, const CompileOptions& options) {
-  require<UnsupportedError>(training.precision != Precision::Int8,
-                            "int8 is for inference. Train in fp32 or bf16, and reduce the trained program.");
+  require<UnsupportedError>(!info(detail::format_of(training.precision)).is_integer(),
+                            "{} is for inference. Train in fp32 or bf16, and reduce the trained program.",
+                            name_of(training.precision));
   detail::set_precision(module, training.precision);
   for (auto& [name, entry] : module.state) {
     std::erase_if(entry.keys, [](const std::string& key) { return key.starts_with(kLossPrefix); });

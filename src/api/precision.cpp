@@ -6,6 +6,7 @@
 
 #include "api/program_parts.h"
 #include "core/elements.h"
+#include "engine/cpu/backend.h"
 #include "passes/quantize.h"
 
 namespace kiln {
@@ -13,7 +14,9 @@ namespace {
 
 const std::string kPrecisionKey = "kiln:precision";
 const std::string kErrorKey = "kiln:precision_error";
-constexpr std::string_view kNames[] = {"fp32", "bf16", "int8"};
+// In the order of `Precision`.
+constexpr std::pair<std::string_view, Format> kPrecisions[] = {
+    {"fp32", Format::Float32}, {"bf16", Format::BFloat16}, {"int8", Format::Int8}, {"int4", Format::Int4}};
 
 Calibration calibrate(const Program& program, const PrecisionOptions& options) {
   const engine::Engine& original = *detail::ProgramParts::of(program).engine;
@@ -24,12 +27,12 @@ Calibration calibrate(const Program& program, const PrecisionOptions& options) {
   method.output_names.assign(method.graph.outputs.size(), "range");
   module.methods = {method};
   const State state = module.state;
-  const engine::Engine engine(std::move(module), original.settings());
-  const engine::StateValues values = engine.adopt(state);
+  const auto engine = detail::make_engine(std::move(module), program.options());
+  const engine::StateValues values = engine->adopt(state);
 
   Calibration calibration;
   for (size_t number = 0; number < options.calibration.size(); ++number) {
-    const std::vector<Tensor> rows = engine.run(0, options.calibration[number], values);
+    const std::vector<Tensor> rows = engine->run(0, options.calibration[number], values);
     require<InputError>(std::ranges::all_of(rows, all_finite),
                         "Calibration batch {} brings a NaN or an infinity to a layer, so it gives no range.", number);
     for (size_t i = 0; i < probe.keys.size(); ++i) {
@@ -108,13 +111,15 @@ PrecisionError measure(const Program& reduced, const Program& original, const st
 
 }  // namespace
 
-std::string_view name_of(Precision precision) { return kNames[static_cast<size_t>(precision)]; }
+std::string_view name_of(Precision precision) { return kPrecisions[static_cast<size_t>(precision)].first; }
+
+Format detail::format_of(Precision precision) { return kPrecisions[static_cast<size_t>(precision)].second; }
 
 Precision precision_named(std::string_view name) {
-  const auto* found = std::ranges::find(kNames, name);
-  require<UnsupportedError>(found != std::end(kNames), "precision is '{}', but must be 'fp32', 'bf16' or 'int8'.",
-                            name);
-  return static_cast<Precision>(found - kNames);
+  const auto* found = std::ranges::find_if(kPrecisions, [&](const auto& entry) { return entry.first == name; });
+  require<UnsupportedError>(found != std::end(kPrecisions),
+                            "precision is '{}', but must be 'fp32', 'bf16', 'int8' or 'int4'.", name);
+  return static_cast<Precision>(found - kPrecisions);
 }
 
 Precision detail::precision_of(const Module& module) {
@@ -136,7 +141,7 @@ const Module& detail::exportable(const Model& model) {
 }
 
 Precision precision_of(const Program& program) {
-  return detail::precision_of(detail::ProgramParts::of(program).engine->module());
+  return detail::precision_of(detail::ProgramParts::of(program).engine->outline());
 }
 
 std::optional<PrecisionError> precision_error_of(const Program& program) {
@@ -160,11 +165,12 @@ Program reduce_precision(const Program& program, const PrecisionOptions& options
                       name_of(present));
   const Calibration calibration = options.calibration.empty() ? Calibration() : calibrate(program, options);
   Module module = detail::module_of(program);
-  const int64_t changed =
-      quantize(module, options.precision == Precision::Int8 ? DType::Int8 : DType::BFloat16, calibration);
-  require<InputError>(changed > 0 || options.precision != Precision::Int8,
-                      "int8 would change nothing: the program has no float32 matrix product, convolution or embedding "
-                      "with fixed weights and at least 16 inputs.");
+  const Format format = detail::format_of(options.precision);
+  const int64_t changed = quantize(module, format, calibration);
+  require<InputError>(changed > 0 || !info(format).is_integer(),
+                      "{} would change nothing: the program has no float32 matrix product, convolution or embedding "
+                      "with fixed weights and at least 16 inputs.",
+                      name_of(options.precision));
   detail::set_precision(module, options.precision);
 
   const RunOptions run = program.options();
@@ -178,6 +184,8 @@ Program reduce_precision(const Program& program, const PrecisionOptions& options
   return detail::make_program(std::move(module), run);
 }
 
-bool has_bf16_products() { return kernels::default_instruction_set().multiply_bf16_panel != nullptr; }
+bool has_bf16_products() {
+  return engine::cpu::gains_from(Format::BFloat16, {&kernels::default_instruction_set(), ThreadPool(1)});
+}
 
 }  // namespace kiln

@@ -1,9 +1,8 @@
 #include "kiln/program.h"
 
-#include <set>
-
 #include "api/checkpoint.h"
 #include "api/program_parts.h"
+#include "engine/cpu/backend.h"
 #include "formats/kiln_file.h"
 #include "ir/printer.h"
 #include "ir/verifier.h"
@@ -12,22 +11,20 @@
 
 namespace kiln {
 
-engine::Settings detail::settings_for(const RunOptions& options) {
+std::unique_ptr<const engine::Engine> detail::make_engine(Module module, const RunOptions& options) {
   const ThreadPool pool(options.threads == 0 ? default_thread_count() : options.threads);
-  return {{&kernels::default_instruction_set(), pool}, options.winograd, options.low_memory};
-}
-
-engine::Settings detail::settings_for(const Module& module, engine::Settings settings) {
-  settings.bf16_products = precision_of(module) == Precision::BFloat16;
-  return settings;
+  const engine::cpu::Settings settings{{&kernels::default_instruction_set(), pool},
+                                       options.winograd,
+                                       options.low_memory,
+                                       info(format_of(precision_of(module))).activations};
+  return std::make_unique<const engine::Engine>(std::move(module), engine::cpu::make_backend(settings));
 }
 
 Program detail::make_program(Module module, const RunOptions& options) {
   auto parts = std::make_shared<ProgramParts>();
   parts->options = options;
-  parts->initial_state = module.state;
-  const engine::Settings settings = settings_for(module, settings_for(options));
-  parts->engine = std::make_shared<const engine::Engine>(std::move(module), settings);
+  parts->initial_state = engine::compacted(module.state);
+  parts->engine = make_engine(std::move(module), options);
   parts->state = parts->engine->adopt(parts->initial_state);
   parts->seed.arm(parts->initial_state);
   return Program(parts);
@@ -36,7 +33,7 @@ Program detail::make_program(Module module, const RunOptions& options) {
 Program detail::finish_for_inference(Module module, const RunOptions& options, const StageObserver& observer) {
   module = freeze(std::move(module));
   optimize(module, observer);
-  if (precision_of(module) == Precision::BFloat16) quantize(module, DType::BFloat16);
+  if (precision_of(module) == Precision::BFloat16) quantize(module, Format::BFloat16);
   return make_program(std::move(module), options);
 }
 
@@ -101,7 +98,8 @@ std::vector<ProfileStep> Program::profile(std::string_view method, std::span<con
 std::vector<Tensor> Program::run_reference(std::string_view method, std::span<const Tensor> inputs) const {
   const auto turn = begin_call(*parts_);
   const engine::Engine& engine = *parts_->engine;
-  const Method& found = engine.module().methods[engine.method_index(method)];
+  const Module module = engine.module();
+  const Method& found = module.methods[engine.method_index(method)];
   std::map<std::string, Tensor> state;
   for (const auto& [name, entry] : engine.release(parts_->state)) state[name] = entry.value;
   std::vector<Tensor> results = reference::run(found.graph, bind_symbols(found, inputs), inputs, state);
@@ -120,7 +118,7 @@ std::map<std::string, Tensor> Program::state_dict() const {
 
 void Program::reset_state() const {
   const auto turn = take_turn(*parts_);
-  parts_->engine->restore(parts_->initial_state, parts_->state);
+  parts_->state = parts_->engine->adopt(parts_->initial_state);
   parts_->seed.draw_again();
 }
 
@@ -131,7 +129,7 @@ Program Program::clone() const {
   const auto turn = take_turn(*parts_);
   parts->initial_state = parts_->initial_state;
   parts->seed.arm_like(parts_->seed);
-  for (const Tensor& value : parts_->state) parts->state.push_back(value.clone());
+  parts->state = parts->engine->copy_of(parts_->state);
   return Program(parts);
 }
 
@@ -148,12 +146,12 @@ void Program::keep_seed() const { parts_->seed.disarm(); }
 
 std::vector<MethodSpec> Program::methods() const {
   std::vector<MethodSpec> specs;
-  for (const Method& method : parts_->engine->module().methods) specs.push_back(detail::describe(method));
+  for (const Method& method : parts_->engine->outline().methods) specs.push_back(detail::describe(method));
   return specs;
 }
 
 std::optional<std::vector<Sizes>> Program::input_shapes(std::string_view method, const Sizes& given) const {
-  const Graph& graph = parts_->engine->module().methods[parts_->engine->method_index(method)].graph;
+  const Graph& graph = parts_->engine->outline().methods[parts_->engine->method_index(method)].graph;
   const auto count = std::ranges::count(graph.symbols, false, &Symbol::from_data);
   require<InputError>(std::ssize(given) == count, "{}() has {} sizes, but got {}.", method, count, given.size());
   Sizes sizes = given;
@@ -173,32 +171,21 @@ std::optional<std::vector<Sizes>> Program::input_shapes(std::string_view method,
   return shapes;
 }
 
-const std::map<std::string, std::string>& Program::metadata() const { return parts_->engine->module().metadata; }
+const std::map<std::string, std::string>& Program::metadata() const { return parts_->engine->outline().metadata; }
 
-int64_t Program::weight_bytes() const {
-  int64_t bytes = 0;
-  std::set<const std::byte*> counted;
-  for (const Method& method : parts_->engine->module().methods) {
-    for (const Node& node : method.graph.nodes()) {
-      if (node.op != Op::Constant) continue;
-      const Tensor& value = node.attributes.tensor("value");
-      if (counted.insert(value.bytes()).second) bytes += value.byte_size();
-    }
-  }
-  return bytes;
-}
+int64_t Program::weight_bytes() const { return parts_->engine->constant_bytes(); }
 
-int Program::threads() const { return parts_->engine->settings().machine.threads(); }
+int Program::threads() const { return parts_->engine->backend().threads(); }
 
 RunOptions Program::options() const { return parts_->options; }
 
-std::string Program::instruction_set() const { return parts_->engine->settings().machine.micro->name; }
+std::string Program::instruction_set() const { return parts_->engine->backend().name(); }
 
-std::string Program::graph_text() const { return to_text(parts_->engine->module()); }
+std::string Program::graph_text() const { return to_text(parts_->engine->outline()); }
 
 std::string Program::plan_text() const {
   std::string text;
-  for (size_t i = 0; i < parts_->engine->module().methods.size(); ++i) text += parts_->engine->describe_plan(i);
+  for (size_t i = 0; i < parts_->engine->outline().methods.size(); ++i) text += parts_->engine->describe_plan(i);
   return text;
 }
 

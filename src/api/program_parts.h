@@ -13,6 +13,7 @@ namespace kiln::detail {
 struct ProgramParts {
   std::shared_ptr<const engine::Engine> engine;
   RunOptions options;
+  /// Compacted.
   State initial_state;
   std::mutex state_mutex;
   engine::StateValues state;
@@ -21,9 +22,10 @@ struct ProgramParts {
   static ProgramParts& of(const Program& program) { return *program.parts_; }
 };
 
-engine::Settings settings_for(const RunOptions& options);
-/// The same settings, at the module's own precision.
-engine::Settings settings_for(const Module& module, engine::Settings settings);
+/// On the CPU, at the module's own precision.
+std::unique_ptr<const engine::Engine> make_engine(Module module, const RunOptions& options);
+/// Of the weights.
+Format format_of(Precision precision);
 Precision precision_of(const Module& module);
 void set_precision(Module& module, Precision precision);
 /// Throws UnsupportedError at a reduced precision, which no other format is given.

@@ -22,7 +22,7 @@ using Times = std::vector<engine::StepTime>;
 std::unique_lock<std::mutex> lock_with_seed(TrainerParts& parts) {
   parts.seed.settle(parts.mutex, [&](int64_t seed) {
     const engine::Engine& engine = *parts.training.engine;
-    if (engine.module().state.contains(kRandomState))
+    if (engine.outline().state.contains(kRandomState))
       parts.training.state[engine.slot(kRandomState).index] = detail::random_state(seed);
     parts.seed.disarm();
   });
@@ -47,7 +47,7 @@ void apply_accumulated(TrainerParts& parts, Times* times) {
   const Optimizer& optimizer = training.checkpoint.optimizer;
   if (parts.exchange) {
     std::vector<Tensor> sums;
-    for (const auto& [name, entry] : training.engine->module().state) {
+    for (const auto& [name, entry] : training.engine->outline().state) {
       if (name.starts_with(optimizer_state_name("gradient", "")))
         sums.push_back(training.state[training.engine->slot(name).index]);
     }
@@ -62,7 +62,7 @@ std::vector<Tensor> step_and_update(TrainerParts& parts, std::span<const Tensor>
   Training& training = parts.training;
   const engine::Engine& engine = *training.engine;
   std::map<int, Tensor> before;
-  for (const auto& [name, id] : engine.module().methods[engine.method_index("step")].graph.state_writes) {
+  for (const auto& [name, id] : engine.outline().methods[engine.method_index("step")].graph.state_writes) {
     const int slot = engine.slot(name).index;
     const bool is_zero = training.checkpoint.accumulated == 0 && is_optimizer_state(name);
     before[slot] = is_zero ? Tensor() : training.state[slot].clone();
@@ -98,7 +98,7 @@ std::vector<Tensor> take_step(TrainerParts& parts, std::span<const Tensor> input
 
 // The old training stays until the new one exists, so a refusal changes nothing.
 void restart(TrainerParts& parts, detail::Checkpoint checkpoint, bool exchanges_gradients) {
-  parts.training = start_training(std::move(checkpoint), exchanges_gradients, parts.training.engine->settings());
+  parts.training = start_training(std::move(checkpoint), exchanges_gradients, parts.options);
 }
 
 }  // namespace
@@ -139,7 +139,7 @@ std::map<std::string, Tensor> Trainer::gradients(std::span<const Tensor> inputs)
   const auto lock = lock_with_seed(*parts_);
   const engine::Engine& engine = *parts_->training.engine;
   const std::vector<Tensor> values = run(parts_->training, "gradients", inputs);
-  const std::vector<std::string>& names = engine.module().methods[engine.method_index("gradients")].output_names;
+  const std::vector<std::string>& names = engine.outline().methods[engine.method_index("gradients")].output_names;
   std::map<std::string, Tensor> named;
   for (size_t i = 0; i < names.size(); ++i) named[names[i]] = values[i];
   return named;
@@ -203,7 +203,7 @@ std::map<std::string, bool> Trainer::requires_grad() const {
   const std::scoped_lock lock(parts_->mutex);
   std::map<std::string, bool> flags;
   for (const Module* module :
-       {&std::as_const(parts_->training.checkpoint.module), &parts_->training.engine->module()}) {
+       {&std::as_const(parts_->training.checkpoint.module), &parts_->training.engine->outline()}) {
     for (const auto& [name, entry] : module->state) {
       if (entry.is_parameter) flags[name] = entry.requires_grad;
     }
@@ -216,7 +216,7 @@ void Trainer::set_exchange(GradientExchange exchange, int rank) const {
   const Training& training = parts_->training;
   if (!training.accumulates) restart(*parts_, training.snapshot(true), true);
   parts_->exchange = std::move(exchange);
-  if (training.engine->module().state.contains(kRandomState)) {
+  if (training.engine->outline().state.contains(kRandomState)) {
     *training.state[training.engine->slot(kRandomState).index].data<uint64_t>() += rank;
   }
 }
@@ -278,7 +278,7 @@ RunOptions Trainer::options() const { return parts_->options; }
 
 int Trainer::threads() const {
   const std::scoped_lock lock(parts_->mutex);
-  return parts_->training.engine->settings().machine.threads();
+  return parts_->training.engine->backend().threads();
 }
 
 }  // namespace kiln

@@ -24,7 +24,7 @@ struct Training {
 };
 
 /// Derives the backward pass and the update, and makes the engine.
-Training start_training(Checkpoint checkpoint, bool exchanges_gradients, const engine::Settings& settings,
+Training start_training(Checkpoint checkpoint, bool exchanges_gradients, const RunOptions& options,
                         const StageObserver& observer = {});
 
 struct TrainerParts {

@@ -28,7 +28,7 @@ Module with_backward_pass(const Checkpoint& checkpoint, bool accumulates) {
 
 }  // namespace
 
-Training start_training(Checkpoint checkpoint, bool exchanges_gradients, const engine::Settings& settings,
+Training start_training(Checkpoint checkpoint, bool exchanges_gradients, const RunOptions& options,
                         const StageObserver& observer) {
   validate(checkpoint.optimizer);
   const bool accumulates = exchanges_gradients || checkpoint.optimizer.accumulation_steps > 1;
@@ -38,20 +38,19 @@ Training start_training(Checkpoint checkpoint, bool exchanges_gradients, const e
   optimize(module, observer);
   for (const auto& [name, entry] : module.state) checkpoint.module.state.erase(name);
   State changing = module.state;
-  const engine::Settings own = settings_for(module, settings);
-  auto engine = std::make_unique<const engine::Engine>(std::move(module), own);
+  auto engine = make_engine(std::move(module), options);
   engine::StateValues state = engine->adopt(std::move(changing));
   return {std::move(checkpoint), accumulates, std::move(engine), std::move(state)};
 }
 
 Checkpoint Training::snapshot(bool with_optimizer_state) const {
   Checkpoint copy = checkpoint;
-  for (auto [name, entry] : engine->module().state) {
+  for (auto [name, entry] : engine->outline().state) {
     if (!with_optimizer_state && is_optimizer_state(name)) continue;
     entry.value = engine->release(name, state);
     copy.module.state[name] = entry;
   }
-  settle_step_counts(copy.module.state, engine->module().state);
+  settle_step_counts(copy.module.state, engine->outline().state);
   return copy;
 }
 
@@ -59,7 +58,7 @@ Trainer make_trainer(Checkpoint checkpoint, const RunOptions& options, const Sta
   auto parts = std::make_shared<TrainerParts>();
   parts->options = options;
   if (is_new) parts->seed.arm(checkpoint.module.state);
-  parts->training = start_training(std::move(checkpoint), false, settings_for(options), observer);
+  parts->training = start_training(std::move(checkpoint), false, options, observer);
   return Trainer(parts);
 }
 

@@ -1,9 +1,13 @@
 #include "core/elements.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
+#include <cstring>
 #include <limits>
+
+#include "core/memory.h"
 
 namespace kiln {
 namespace {
@@ -106,8 +110,15 @@ template void write_elements(const double*, int64_t, DType, std::byte*, int64_t)
 template void write_elements(const int64_t*, int64_t, DType, std::byte*, int64_t);
 
 bool all_finite(const Tensor& tensor) {
+  if (!is_floating(tensor.dtype())) return true;
   if (tensor.dtype() != DType::Float32) {
-    return std::ranges::all_of(elements_of<double>(tensor), [](double value) { return std::isfinite(value); });
+    std::array<double, 256> some{};
+    for (int64_t first = 0; first < tensor.size(); first += std::ssize(some)) {
+      const int64_t count = std::min(std::ssize(some), tensor.size() - first);
+      read_elements(tensor.dtype(), tensor.bytes() + first * size_of(tensor.dtype()), 1, count, some.data());
+      if (!std::ranges::all_of(some, [](double value) { return std::isfinite(value); })) return false;
+    }
+    return true;
   }
   // With no early exit and no floating-point compare, this loop vectorises.
   constexpr uint32_t kExponent = 0x7f800000;
@@ -117,6 +128,19 @@ bool all_finite(const Tensor& tensor) {
     found |= static_cast<uint32_t>((std::bit_cast<uint32_t>(values[i]) & kExponent) == kExponent);
   }
   return found == 0;
+}
+
+bool is_uniform(const Tensor& tensor) {
+  const int64_t width = size_of(tensor.dtype());
+  return tensor.size() > 0 && std::memcmp(tensor.bytes(), tensor.bytes() + width, tensor.byte_size() - width) == 0;
+}
+
+Tensor filled(DType dtype, Sizes shape, const std::byte* element) {
+  const int64_t width = size_of(dtype);
+  if (std::count(element, element + width, std::byte{}) < width)
+    return Tensor::gather(dtype, shape, Sizes(shape.size(), 0), element);
+  std::shared_ptr<std::byte> zeros = allocate_zeros(element_count(shape) * width);
+  return {dtype, std::move(shape), std::move(zeros)};
 }
 
 }  // namespace kiln

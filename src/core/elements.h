@@ -30,4 +30,9 @@ Tensor tensor_of(DType dtype, Sizes shape, const std::vector<Number>& values) {
 
 bool all_finite(const Tensor& tensor);
 
+/// Whether it has elements, and all have the same bits.
+bool is_uniform(const Tensor& tensor);
+/// Copies of one element. Zeros take no memory until they are written.
+Tensor filled(DType dtype, Sizes shape, const std::byte* element);
+
 }  // namespace kiln

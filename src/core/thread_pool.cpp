@@ -50,22 +50,22 @@ uint64_t float_mode() { return std::fegetround(); }
 void set_float_mode(uint64_t mode) { std::fesetround(static_cast<int>(mode)); }
 #endif
 
-// A job is open while its number is odd. A helper signs in before it looks at a job, and the caller waits only
-// for those signed in, so a helper that the system has descheduled delays nobody.
-class Crew {
+// A job is open while its number is odd. A worker signs in before it looks at a job, and the caller waits only
+// for those signed in, so a worker that the system has descheduled delays nobody.
+class WorkerPool {
  public:
-  explicit Crew(int threads) : queues_(threads) {}
+  explicit WorkerPool(int threads) : queues_(threads) {}
 
   bool try_run(int64_t count, const void* task, ThreadPool::Call call) {
     if (busy_.exchange(true, std::memory_order_acquire)) return false;
-    if (!started_) start_helpers();
+    if (!started_) start_workers();
     task_ = task;
     call_ = call;
     float_mode_ = float_mode();
-    for (int slot = 0; slot < std::ssize(queues_); ++slot) {
-      const Range own = share(count, std::ssize(queues_), slot);
-      queues_[slot].next.store(own.begin, std::memory_order_relaxed);
-      queues_[slot].end = own.end;
+    for (int thread = 0; thread < std::ssize(queues_); ++thread) {
+      const Range own = share(count, std::ssize(queues_), thread);
+      queues_[thread].next.store(own.begin, std::memory_order_relaxed);
+      queues_[thread].end = own.end;
     }
     ++job_;
     if (sleepers_ > 0) {
@@ -88,20 +88,21 @@ class Crew {
     int64_t end = 0;
   };
 
-  void start_helpers() {
+  void start_workers() {
     started_ = true;
     try {
-      for (int slot = 1; slot < std::ssize(queues_); ++slot) std::thread([this, slot] { help(slot); }).detach();
-    } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch): the others take a missing helper's tasks
+      for (int thread = 1; thread < std::ssize(queues_); ++thread)
+        std::thread([this, thread] { help(thread); }).detach();
+    } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch): the others take a missing worker's tasks
     }
   }
 
-  void drain(int slot) {
+  void drain(int thread) {
     for (size_t i = 0; i < queues_.size(); ++i) {
-      Queue& queue = queues_[(slot + i) % queues_.size()];
+      Queue& queue = queues_[(thread + i) % queues_.size()];
       while (queue.next.load(std::memory_order_relaxed) < queue.end) {
         const int64_t index = queue.next.fetch_add(1, std::memory_order_relaxed);
-        if (index < queue.end) call_(task_, index, slot);
+        if (index < queue.end) call_(task_, index, thread);
       }
     }
   }
@@ -130,7 +131,7 @@ class Crew {
     return job;
   }
 
-  [[noreturn]] void help(int slot) {
+  [[noreturn]] void help(int thread) {
     for (uint64_t seen = 0;;) {
       const uint64_t job = await_job(seen);
       if (job == seen) continue;
@@ -138,7 +139,7 @@ class Crew {
       ++signed_in_;
       if (job_ == job) {
         if (float_mode() != float_mode_) set_float_mode(float_mode_);
-        drain(slot);
+        drain(thread);
       }
       --signed_in_;
     }
@@ -154,21 +155,21 @@ class Crew {
   std::atomic<int> sleepers_ = 0;
   const void* task_ = nullptr;
   ThreadPool::Call call_ = nullptr;
-  /// The caller's, which helpers take on so that a result does not depend on the thread.
+  /// The caller's, which workers take on so that a result does not depend on the thread.
   uint64_t float_mode_ = 0;
 };
 
-// Crews live as long as the process. A forked child has none of their threads, so it forgets them.
-std::array<std::atomic<Crew*>, kMaxThreads + 1> crews;
+// Worker pools live as long as the process. A forked child has none of their threads, so it forgets them.
+std::array<std::atomic<WorkerPool*>, kMaxThreads + 1> pools;
 
-Crew& crew_of(int threads) {
+WorkerPool& workers_of(int threads) {
   [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, [] {
-    for (auto& crew : crews) crew = nullptr;
+    for (auto& pool : pools) pool = nullptr;
   });
-  Crew* crew = crews[threads].load(std::memory_order_acquire);
-  if (crew != nullptr) return *crew;
-  auto fresh = std::make_unique<Crew>(threads);
-  return crews[threads].compare_exchange_strong(crew, fresh.get()) ? *fresh.release() : *crew;
+  WorkerPool* pool = pools[threads].load(std::memory_order_acquire);
+  if (pool != nullptr) return *pool;
+  auto fresh = std::make_unique<WorkerPool>(threads);
+  return pools[threads].compare_exchange_strong(pool, fresh.get()) ? *fresh.release() : *pool;
 }
 
 }  // namespace
@@ -179,7 +180,7 @@ ThreadPool::ThreadPool(int threads) : threads_(threads) {
 }
 
 void ThreadPool::dispatch(int64_t count, const void* task, Call call) const {
-  if (threads_ > 1 && count > 1 && crew_of(threads_).try_run(count, task, call)) return;
+  if (threads_ > 1 && count > 1 && workers_of(threads_).try_run(count, task, call)) return;
   for (int64_t index = 0; index < count; ++index) call(task, index, 0);
 }
 

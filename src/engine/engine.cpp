@@ -1,14 +1,16 @@
 #include "engine/engine.h"
 
 #include <algorithm>
+#include <set>
 #include <utility>
 
+#include "core/elements.h"
 #include "core/strides.h"
-#include "engine/views.h"
+#include "engine/plan/views.h"
+#include "engine/rewrites/kv_cache.h"
 #include "ir/builder.h"
 #include "ir/strided.h"
 #include "ir/verifier.h"
-#include "kernels/copy.h"
 
 namespace kiln::engine {
 namespace {
@@ -32,14 +34,24 @@ StateSlots choose_slots(const Module& module) {
         std::ranges::count(weight_types, type) > 0 ? taps_first(type.rank()) : axis_range(0, type.rank());
     slots.emplace(name, StateSlot{static_cast<int>(slots.size()), type, order});
   }
+  for (const Method& method : module.methods) {
+    for (const auto& [name, id] : method.graph.state_writes)
+      slots.at(name).is_cache |= is_update(method.graph[beneath_views(method.graph, id)].op);
+  }
   return slots;
 }
 
-Tensor rearranged(const Tensor& from, const Sizes& from_strides, const Sizes& to_strides,
-                  const kernels::Machine& machine) {
-  Tensor to = Tensor::empty(from.dtype(), from.shape());
-  kernels::Copy(size_of(from.dtype()), from.shape(), from_strides, to_strides, machine).run(from.bytes(), to.bytes());
-  return to;
+int64_t bytes_of_constants(const Module& module) {
+  int64_t bytes = 0;
+  std::set<const std::byte*> counted;
+  for (const Method& method : module.methods) {
+    for (const Node& node : method.graph.nodes()) {
+      if (node.op != Op::Constant) continue;
+      const Tensor& value = node.attributes.tensor("value");
+      if (counted.insert(value.bytes()).second) bytes += value.byte_size();
+    }
+  }
+  return bytes;
 }
 
 Sizes strides_in(const StateSlot& slot) { return evaluate(dense_strides(slot.type.shape, slot.order), {}); }
@@ -75,74 +87,123 @@ void merge_rounds(std::vector<StepTime>& times, size_t first) {
 
 }  // namespace
 
-Engine::Engine(Module module, const Settings& settings)
-    : module_(std::move(module)),
-      slots_(choose_slots(module_)),
-      workplace_{settings},
-      prepared_(module_.methods.size()) {
-  for (auto& [name, entry] : module_.state) entry.value = {};
+State compacted(State state) {
+  for (auto& [name, entry] : state) {
+    if (is_uniform(entry.value)) entry.value = filled(entry.value.dtype(), {}, entry.value.bytes());
+  }
+  return state;
+}
+
+Engine::Engine(Module module, std::unique_ptr<Backend> backend)
+    : outline_(std::move(module)),
+      slots_(choose_slots(outline_)),
+      backend_(std::move(backend)),
+      constant_bytes_(bytes_of_constants(outline_)),
+      executables_(outline_.methods.size()) {
+  for (auto& [name, entry] : outline_.state) entry.value = {};
+  for (Method& method : outline_.methods) taken_.push_back(backend_->constants().take_from(method.graph));
+}
+
+Module Engine::module() const {
+  Module module = outline_;
+  std::map<int, Tensor> recovered;
+  for (size_t i = 0; i < taken_.size(); ++i)
+    backend_->constants().restore(module.methods[i].graph, taken_[i], recovered);
+  return module;
 }
 
 size_t Engine::method_index(std::string_view name) const {
-  const auto found = std::ranges::find(module_.methods, name, &Method::name);
-  if (found != module_.methods.end()) return found - module_.methods.begin();
+  const auto found = std::ranges::find(outline_.methods, name, &Method::name);
+  if (found != outline_.methods.end()) return found - outline_.methods.begin();
   std::vector<std::string> names;
-  names.reserve(module_.methods.size());
-  for (const Method& method : module_.methods) names.push_back(method.name);
+  names.reserve(outline_.methods.size());
+  for (const Method& method : outline_.methods) names.push_back(method.name);
   fail<InputError>("This program has no method '{}'. It has: {}.", name, join(names, ", "));
+}
+
+// An empty cache takes memory only as it fills. Other state is all in use at once, and gains from huge pages.
+Tensor Engine::spread(const StateSlot& slot, const Tensor& uniform) const {
+  const Sizes shape = evaluate(slot.type.shape, {});
+  if (slot.is_cache) return filled(uniform.dtype(), shape, uniform.bytes());
+  Tensor value = Tensor::empty(uniform.dtype(), shape);
+  backend_->copy(uniform, Sizes(shape.size(), 0), value, row_major_strides(shape));
+  return value;
 }
 
 Tensor Engine::adopt(const std::string& name, const Tensor& value) const {
   const Type type{value.dtype(), to_shape(value.shape())};
   require<InputError>(type == slot(name).type, "'{}' is {}, but this program holds {}.", name, type, slot(name).type);
-  return rearranged(value, row_major_strides(value.shape()), strides_in(slot(name)), settings().machine);
+  if (is_uniform(value)) return spread(slot(name), value);
+  Tensor own = Tensor::empty(value.dtype(), value.shape());
+  backend_->copy(value, row_major_strides(value.shape()), own, strides_in(slot(name)));
+  return own;
 }
 
 StateValues Engine::adopt(State state) const {
   StateValues values;
   // Each original goes as soon as it is copied, so the weights are never held twice over.
-  for (const auto& [name, slot] : slots_) values.push_back(adopt(name, std::exchange(state.at(name).value, {})));
+  for (const auto& [name, slot] : slots_) {
+    const Tensor value = std::exchange(state.at(name).value, {});
+    values.push_back(value.rank() == 0 ? spread(slot, value) : adopt(name, value));
+  }
   return values;
 }
 
-void Engine::restore(const State& state, const StateValues& values) const {
+StateValues Engine::copy_of(const StateValues& values) const {
+  StateValues copies;
   for (const auto& [name, slot] : slots_) {
-    const Tensor& from = state.at(name).value;
-    kernels::Copy(size_of(from.dtype()), from.shape(), row_major_strides(from.shape()), strides_in(slot),
-                  settings().machine)
-        .run(from.bytes(), values[slot.index].bytes());
+    const Tensor& value = values[slot.index];
+    copies.push_back(is_uniform(value) ? spread(slot, value) : value.clone());
   }
+  return copies;
 }
 
 Tensor Engine::release(const std::string& name, const StateValues& values) const {
   const Tensor& value = values[slot(name).index];
-  return rearranged(value, strides_in(slot(name)), row_major_strides(value.shape()), settings().machine);
+  if (is_uniform(value)) return filled(value.dtype(), value.shape(), value.bytes());
+  Tensor plain = Tensor::empty(value.dtype(), value.shape());
+  backend_->copy(value, strides_in(slot(name)), plain, row_major_strides(value.shape()));
+  return plain;
 }
 
 State Engine::release(const StateValues& values) const {
-  State state = module_.state;
+  State state = outline_.state;
   for (auto& [name, entry] : state) entry.value = release(name, values);
   return state;
 }
 
-const Routine& Engine::routine_of(size_t method) const {
-  Prepared& prepared = prepared_[method];
-  const std::scoped_lock lock(prepared.mutex);
-  return prepared.routine ? *prepared.routine : prepared.routine.emplace(module_.methods[method].graph, slots_);
+// No constant can go until every method has been planned, so where that matters they are all planned together.
+const Executable& Engine::executable_of(size_t method) const {
+  constexpr int64_t kFewBytes = int64_t{1} << 20;
+  const std::scoped_lock lock(mutex_);
+  if (executables_[method]) return *executables_[method];
+  const auto plan = [&](size_t index) {
+    Graph graph = outline_.methods[index].graph;
+    std::map<int, Tensor> recovered;
+    backend_->constants().restore(graph, taken_[index], recovered);
+    executables_[index] = std::make_unique<const Executable>(graph, slots_, *backend_);
+  };
+  for (size_t other = 0; constant_bytes_ > kFewBytes && other < executables_.size(); ++other) {
+    if (other != method && !executables_[other]) plan(other);
+  }
+  plan(method);
+  if (std::ranges::count(executables_, nullptr, &std::unique_ptr<const Executable>::get) == 0)
+    backend_->constants().seal();
+  return *executables_[method];
 }
 
 std::vector<Tensor> Engine::run(size_t method, std::span<const Tensor> inputs, const StateValues& state,
                                 std::vector<StepTime>* times) const {
-  Sizes symbols = bind_symbols(module_.methods[method], inputs);
-  refuse_overlaps(module_.methods[method], inputs);
+  Sizes symbols = bind_symbols(outline_.methods[method], inputs);
+  refuse_overlaps(outline_.methods[method], inputs);
   const size_t earlier = times != nullptr ? times->size() : 0;
-  std::vector<Tensor> results = routine_of(method).run(std::move(symbols), inputs, {workplace_, state, times});
+  std::vector<Tensor> results = executable_of(method).run(std::move(symbols), inputs, {state, times});
   if (times != nullptr) merge_rounds(*times, earlier);
   return results;
 }
 
 std::string Engine::describe_plan(size_t method) const {
-  return message("plan of {:?}\n{}", module_.methods[method].name, routine_of(method).describe("  "));
+  return message("plan of {:?}\n{}", outline_.methods[method].name, executable_of(method).describe("  "));
 }
 
 }  // namespace kiln::engine

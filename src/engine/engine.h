@@ -2,7 +2,7 @@
 
 #include <mutex>
 
-#include "engine/routine.h"
+#include "engine/executable.h"
 #include "ir/module.h"
 
 namespace kiln::engine {
@@ -10,22 +10,28 @@ namespace kiln::engine {
 /// The current value of each piece of state, in the engine's own layouts.
 using StateValues = std::vector<Tensor>;
 
+/// The state with one element for each value that is all one number, as an empty cache is. `adopt` takes that form too.
+State compacted(State state);
+
 /// Runs a module's methods. It holds no state itself, and any number of threads may use it at once.
 class Engine {
  public:
-  /// Keeps the module's methods and metadata. Of its state it keeps the descriptions, not the values.
-  Engine(Module module, const Settings& settings);
+  Engine(Module module, std::unique_ptr<Backend> backend);
 
-  const Module& module() const { return module_; }
-  const Settings& settings() const { return workplace_.settings; }
+  /// The methods and metadata. Larger constants have their types alone, and state has no values.
+  const Module& outline() const { return outline_; }
+  /// The same with the constants' elements, which are recovered from the back end's forms.
+  Module module() const;
+  /// The size of the constants, as a file would hold them.
+  int64_t constant_bytes() const { return constant_bytes_; }
+  const Backend& backend() const { return *backend_; }
   /// Throws InputError, listing the methods that exist.
   size_t method_index(std::string_view name) const;
 
   /// A copy of the values in the engine's layouts, and the way back.
   StateValues adopt(State state) const;
   Tensor adopt(const std::string& name, const Tensor& value) const;
-  /// Copies `state`, which an earlier `adopt` took, over the values.
-  void restore(const State& state, const StateValues& values) const;
+  StateValues copy_of(const StateValues& values) const;
   Tensor release(const std::string& name, const StateValues& values) const;
   State release(const StateValues& values) const;
   const StateSlot& slot(const std::string& name) const { return slots_.at(name); }
@@ -38,18 +44,17 @@ class Engine {
   std::string describe_plan(size_t method) const;
 
  private:
-  // Made on first use.
-  struct Prepared {
-    std::mutex mutex;
-    std::optional<Routine> routine;
-  };
+  Tensor spread(const StateSlot& slot, const Tensor& uniform) const;
+  const Executable& executable_of(size_t method) const;
 
-  const Routine& routine_of(size_t method) const;
-
-  Module module_;
+  Module outline_;
   StateSlots slots_;
-  mutable Workplace workplace_;
-  mutable std::vector<Prepared> prepared_;
+  std::unique_ptr<Backend> backend_;
+  int64_t constant_bytes_;
+  std::vector<ConstantPool::Taken> taken_;
+  mutable std::mutex mutex_;
+  /// Made on first use.
+  mutable std::vector<std::unique_ptr<const Executable>> executables_;
 };
 
 }  // namespace kiln::engine

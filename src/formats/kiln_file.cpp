@@ -5,6 +5,7 @@
 #include <functional>
 
 #include "core/checksum.h"
+#include "core/elements.h"
 #include "core/files.h"
 #include "core/integers.h"
 #include "formats/module_json.h"
@@ -69,9 +70,12 @@ std::vector<Tensor> read_tensors(const InputFile& file, const Header& header, co
     const auto shape = description.at("shape").get<Sizes>();
     checksum = crc32(bytes_of(file.read_text(offset, round_up(offset, kAlignment) - offset)), checksum);
     offset = round_up(offset, kAlignment);
-    file.require_range(offset, element_count(shape) * size_of(dtype));
-    const Tensor& tensor = tensors.emplace_back(Tensor::empty(dtype, shape));
+    const bool is_one_value = description.value("uniform", false);
+    const Sizes stored = is_one_value ? Sizes() : shape;
+    file.require_range(offset, element_count(stored) * size_of(dtype));
+    const Tensor tensor = Tensor::empty(dtype, stored);
     file.read(offset, tensor.byte_size(), tensor.bytes());
+    tensors.push_back(is_one_value ? filled(dtype, shape, tensor.bytes()) : tensor);
     checksum = crc32(bytes_of(tensor), checksum);
     offset += tensor.byte_size();
   }
@@ -84,8 +88,12 @@ void write_module(const Module& module, const std::function<void(std::span<const
   std::vector<Tensor> tensors;
   Json json = module_to_json(module, tensors);
   json["tensors"] = Json::array();
-  for (const Tensor& tensor : tensors)
+  for (Tensor& tensor : tensors) {
     json["tensors"].push_back({{"dtype", name_of(tensor.dtype())}, {"shape", tensor.shape()}});
+    if (tensor.byte_size() <= kAlignment || !is_uniform(tensor)) continue;
+    json["tensors"].back()["uniform"] = true;
+    tensor = Tensor(tensor.dtype(), {}, tensor.memory());
+  }
   const std::string description = write_json(json);
 
   Header header{{},

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "formats/upgrade.h"
 #include "ir/dim_parser.h"
 
 namespace kiln {
@@ -126,20 +127,28 @@ Attribute read_attribute(const Json& json, const Graph& graph, const std::vector
 // Each with how deeply it nests.
 using Subgraphs = std::vector<std::pair<Subgraph, int>>;
 
-// Returns how deeply the graph nests.
-int read_nodes(const Json& json, const std::vector<Tensor>& tensors, const Subgraphs& subgraphs, Graph& graph) {
-  constexpr int kMaxDepth = 32;
+// A graph's nodes as the file numbers them, where one may have become several.
+struct ReadNodes {
+  std::vector<NodeId> ids;
+  /// How deeply the graph nests.
   int depth = 0;
+
+  NodeId at(int64_t number) const {
+    require(number >= 0 && number < std::ssize(ids), "there is no node {}", number);
+    return ids[number];
+  }
+};
+
+ReadNodes read_nodes(const Json& json, const std::vector<Tensor>& tensors, const Subgraphs& subgraphs, Graph& graph) {
+  constexpr int kMaxDepth = 32;
+  ReadNodes read;
   std::vector<std::shared_ptr<const Origin>> origins;
   for (const Json& origin : items_of(json.at("origins"))) {
     origins.push_back(std::make_shared<const Origin>(Origin{origin.at("module"), origin.at("source")}));
   }
   for (const Json& node : items_of(json.at("nodes"))) {
     std::vector<Value> operands;
-    for (const int64_t id : node.at("operands").get<Sizes>()) {
-      require(id >= 0 && id < graph.size(), "node {} uses node {}", graph.size(), id);
-      operands.emplace_back(graph, static_cast<NodeId>(id));
-    }
+    for (const int64_t number : node.at("operands").get<Sizes>()) operands.emplace_back(graph, read.at(number));
     Attributes attributes;
     for (const auto& [name, value] : node.at("attributes").items()) {
       if (!value.contains("subgraph")) {
@@ -148,16 +157,17 @@ int read_nodes(const Json& json, const std::vector<Tensor>& tensors, const Subgr
       }
       const auto& [subgraph, inner_depth] = subgraphs.at(value.at("subgraph").get<size_t>());
       attributes = attributes.with(name, subgraph);
-      depth = std::max(depth, inner_depth + 1);
+      read.depth = std::max(read.depth, inner_depth + 1);
     }
     require(node.at("origin").get<size_t>() < origins.size(), "node {} has no origin", graph.size());
     graph.origin = origins[node.at("origin").get<size_t>()];
-    graph.add(op_named(node.at("op").get<std::string>()), operands, std::move(attributes));
+    const auto name = node.at("op").get<std::string>();
+    const std::optional<Value> upgraded = upgraded_node(name, operands, attributes);
+    read.ids.push_back((upgraded ? *upgraded : graph.add(op_named(name), operands, std::move(attributes))).id());
   }
-  json.at("outputs").get_to(graph.outputs);
-  for (NodeId id : graph.outputs) require(id >= 0 && id < graph.size(), "there is no node {}", id);
-  require(depth <= kMaxDepth, "branches and loops nest more than {} deep", kMaxDepth);
-  return depth;
+  for (const int64_t number : json.at("outputs").get<Sizes>()) graph.outputs.push_back(read.at(number));
+  require(read.depth <= kMaxDepth, "branches and loops nest more than {} deep", kMaxDepth);
+  return read;
 }
 
 Method read_method(const Json& json, const std::vector<Tensor>& tensors) {
@@ -178,13 +188,15 @@ Method read_method(const Json& json, const std::vector<Tensor>& tensors) {
   for (const Json& item : items_of(listed)) {
     Graph subgraph;
     subgraph.symbols = graph.symbols;
-    const int depth = read_nodes(item, tensors, subgraphs, subgraph);
+    const int depth = read_nodes(item, tensors, subgraphs, subgraph).depth;
     require(std::ranges::count(subgraph.nodes(), Op::State, &Node::op) == 0, "a subgraph reads state");
     subgraphs.emplace_back(std::make_shared<const Graph>(std::move(subgraph)), depth);
   }
-  read_nodes(json, tensors, subgraphs, graph);
+  const ReadNodes nodes = read_nodes(json, tensors, subgraphs, graph);
   json.at("state_writes").get_to(graph.state_writes);
   json.at("input_writes").get_to(graph.input_writes);
+  for (auto& [name, id] : graph.state_writes) id = nodes.at(id);
+  for (auto& [index, id] : graph.input_writes) id = nodes.at(id);
   return method;
 }
 

@@ -41,6 +41,13 @@ Value Graph::read_state(const std::string& name, const Type& type) {
   return add(Op::State, {}, {{"name", name}, {"dtype", type.dtype}, {"shape", type.shape}});
 }
 
+void Graph::replace_constant(NodeId id, Tensor value) {
+  Node& node = nodes_.at(id);
+  require(node.op == Op::Constant && node.type == Type{value.dtype(), to_shape(value.shape())},
+          "Node {} is not a constant of that type.", id);
+  node.attributes = {{"value", std::move(value)}};
+}
+
 std::vector<NodeId> Graph::roots() const {
   std::vector<NodeId> ids = outputs;
   for (const auto& [name, id] : state_writes) ids.push_back(id);

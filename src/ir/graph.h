@@ -70,6 +70,9 @@ class Graph {
   Value add_input(const Type& type);
   Value read_state(const std::string& name, const Type& type);
 
+  /// Gives a constant other elements of the same type, or none.
+  void replace_constant(NodeId id, Tensor value);
+
   NodeId size() const { return static_cast<NodeId>(nodes_.size()); }
   const Node& operator[](NodeId id) const { return nodes_[id]; }
   const std::deque<Node>& nodes() const { return nodes_; }

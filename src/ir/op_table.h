@@ -142,10 +142,8 @@ KILN_OP(Cond, "cond", Other, Control | MixedTypes, 1, kAny, cond, expansions::co
 // (operands...; test, body, carried, of, dtype, shape)
 KILN_OP(While, "while", Other, Control | MixedTypes, 1, kAny, loop)
 
-// (x, int8 or bfloat16 weights, optional scale for each output channel, optional factor for each input channel; as
-// matmul or conv, least): with factors, x times them is first rounded to the 256 whole numbers from `least` up
-KILN_OP(QuantizedMatMul, "quantized_matmul", Other, MixedTypes, 2, 4, quantized_matmul, expansions::quantized_matmul)
-KILN_OP(QuantizedConv, "quantized_conv", Other, MixedTypes, 2, 4, quantized_conv, expansions::quantized_conv)
-KILN_OP(Quantize, "quantize", Other, None, 2, 3, reserved)
-KILN_OP(Dequantize, "dequantize", Other, None, 2, 3, reserved)
+// See quantized.h. Constant folding leaves both alone, since that would widen the weights.
+KILN_OP(Quantize, "quantize", Other, MixedTypes, 3, 3, quantize, expansions::quantize)  // (x, scale, zero point; format)
+// (numbers, optional scale, optional zero point; format)
+KILN_OP(Dequantize, "dequantize", Other, MixedTypes, 1, 3, dequantize, expansions::dequantize)
 // clang-format on

@@ -240,8 +240,6 @@ Type scatter_reduce(const Signature& node) {
 
 Type sign_bit(const Signature& node) { return {DType::Bool, floating(node).shape}; }
 
-Type reserved(const Signature& /*node*/) { throw ShapeError("this release of Kiln has no rules for it"); }
-
 Type non_max_suppression(const Signature& node) {
   common_floating_dtype(node);
   expect(node[0].rank() == 2 && node[0].shape[1] == 4, "it needs four coordinates for each box");

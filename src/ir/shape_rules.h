@@ -17,8 +17,6 @@ Rule arithmetic, floating, bitwise, cast, comparison, where, same_types, clamp, 
 Rule reduction, selecting_reduction, arg_reduction, scan, arg_sort;
 Rule reshape, permute, broadcast, slice, update_slice, concat, pad;
 Rule check_index, take, put, gather, scatter, scatter_reduce, non_max_suppression;
-/// For an operator that has a name and nothing else yet.
-Rule reserved;
 
 // control.cpp
 Rule measure, cond, loop;
@@ -29,7 +27,7 @@ Rule max_pool, max_pool_index, max_pool_grad, avg_pool, avg_pool_grad;
 Rule softmax, layer_norm, normalize, attention, resize, layer_norm_grad, attention_grad;
 
 // quantized.cpp
-Rule quantized_matmul, quantized_conv;
+Rule quantize, dequantize;
 
 template <class... Args>
 void expect(bool condition, detail::Pattern<Args...> pattern, const Args&... arguments) {

@@ -2,7 +2,6 @@
 
 #include "ir/builder.h"
 #include "ir/control.h"
-#include "ir/quantized.h"
 #include "passes/passes.h"
 #include "reference/interpreter.h"
 
@@ -18,7 +17,7 @@ bool has_symbols(const Node& node) { return !symbols_of(node).empty(); }
 int64_t elements_in(const Node& node) { return product(node.type.shape).constant(); }
 
 bool is_too_costly(const Graph& graph, const Node& node) {
-  const Op op = plain_form(node.op);
+  const Op op = node.op;
   const bool multiplies = has_trait(op, Trait::Contraction) || op == Op::Attention;
   if (!multiplies) return false;
   const Node& first = graph[node.operands[0]];
@@ -33,6 +32,7 @@ Sizes stored_sizes(const Graph& graph) {
   for (NodeId id = 0; id < graph.size(); ++id) {
     const Node& node = graph[id];
     if (node.op == Op::Input || node.op == Op::State || is_control(node.op) || has_symbols(node)) continue;
+    if (node.op == Op::Quantize || node.op == Op::Dequantize) continue;  // folding would widen the weights
     if (std::ranges::any_of(node.operands, [&](NodeId operand) { return stored[operand] < 0; })) continue;
     int64_t sources = 0;
     for (NodeId operand : node.operands) sources += stored[operand];

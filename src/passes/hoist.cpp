@@ -2,7 +2,6 @@
 #include <unordered_set>
 
 #include "ir/builder.h"
-#include "ir/quantized.h"
 #include "ir/rewrite.h"
 #include "passes/passes.h"
 
@@ -59,7 +58,7 @@ class Hoister {
  private:
   bool ends_a_layer(Value x, int steps = kMaxEpilogue) const {
     if (shared_.contains(x.id())) return false;
-    const Op op = plain_form(x.op());
+    const Op op = x.op();
     if (has_trait(op, Trait::Contraction) && op != Op::ConvWeightGrad) return true;
     return steps > 0 && (op == Op::Add || op == Op::Mul) &&
            (ends_a_layer(x.operand(0), steps - 1) || ends_a_layer(x.operand(1), steps - 1));

@@ -64,16 +64,17 @@ std::optional<Weights> weights_of(const Graph& graph, const Node& node) {
 }
 
 struct Quantized {
+  Format format;
   Tensor weights;
   Tensor scales;
   Tensor factors;
-  int64_t least = 0;
+  int64_t zero_point = 0;
 };
 
 // The size of one unit of each input channel once it is rounded, which its weights then absorb.
 struct Steps {
   std::vector<float> sizes;
-  int64_t least = 0;
+  int64_t zero_point = 0;
 };
 
 // With `smoothing`, a channel with outliers gets a longer step and so larger weights, and the two share the loss (Xiao
@@ -96,7 +97,7 @@ Steps steps_for(const ChannelRanges& ranges, float smoothing) {
     high = std::max(high, ranges.most[i] / steps.sizes[i]);
   }
   const float unit = std::max(high - low, 1e-12F) / 255;
-  steps.least = std::lround(low / unit);
+  steps.zero_point = -std::lround(low / unit);
   for (float& size : steps.sizes) size *= unit;
   return steps;
 }
@@ -132,7 +133,7 @@ Steps choose_steps(const Weights& weights, const float* values, const ChannelRan
   Steps best = steps_for(ranges, 0);
   // After a ReLU or a GELU a channel is mostly silent, and what it reached in calibration says little.
   constexpr int64_t kMostStepsBelowZero = 16;
-  if (best.least >= -kMostStepsBelowZero) return best;
+  if (best.zero_point <= kMostStepsBelowZero) return best;
   double best_error = expected_error(weights, values, ranges, best);
   for (float smoothing : {0.5F, 0.75F}) {
     Steps steps = steps_for(ranges, smoothing);
@@ -157,24 +158,42 @@ bool is_too_coarse(const ChannelRanges& ranges, const Steps& steps) {
   return 2 * coarse > varying;
 }
 
-Quantized to_bfloat16(const Weights& weights) {
+Quantized to_floats(const Weights& weights, Format format) {
   const Tensor wide = weights.by_outputs();
-  const Tensor narrow = Tensor::empty(DType::BFloat16, wide.shape());
-  write_elements(wide.data<float>(), wide.size(), DType::BFloat16, narrow.bytes(), 1);
-  return {narrow};
+  const Tensor narrow = Tensor::empty(info(format).dtype, wide.shape());
+  encode(format, wide.data<float>(), wide.size(), narrow.bytes(), 0);
+  return {format, narrow};
+}
+
+Quantized to_groups(const Weights& weights, const FormatInfo& format) {
+  const Tensor wide = weights.by_outputs();
+  const Quantized result{
+      format.format, Tensor::empty(format.dtype, {weights.outputs(), weights.depth() / format.per_element()}),
+      Tensor::empty(info(format.scale_format).dtype, {weights.outputs(), weights.depth() / format.group_size})};
+  std::vector<float> group(format.group_size);
+  for (int64_t first = 0; first < wide.size(); first += format.group_size) {
+    if (first % weights.depth() == 0) stop_if_asked();
+    std::copy_n(wide.data<float>() + first, group.size(), group.begin());
+    const float scale = round_group(group, format);
+    encode(format.format, group.data(), format.group_size, result.weights.bytes(), first);
+    encode(format.scale_format, &scale, 1, result.scales.bytes(), first / format.group_size);
+  }
+  return result;
 }
 
 Quantized to_int8(const Weights& weights, const ChannelRanges* ranges) {
   const Tensor wide = weights.by_outputs();
   const float* values = wide.data<float>();
-  Quantized result{Tensor::empty(DType::Int8, wide.shape()), Tensor::empty(DType::Float32, {weights.outputs()})};
+  Sizes one_each(wide.rank(), 1);
+  one_each[0] = weights.outputs();
+  Quantized result{Format::Int8, Tensor::empty(DType::Int8, wide.shape()), Tensor::empty(DType::Float32, one_each)};
   Steps steps{std::vector<float>(weights.groups * weights.inputs(), 1)};
   std::vector<Signal> signals(steps.sizes.size());
   if (ranges != nullptr) {
     steps = choose_steps(weights, values, *ranges);
     if (is_too_coarse(*ranges, steps)) return to_int8(weights, nullptr);
     for (int64_t i = 0; i < std::ssize(signals); ++i) signals[i] = signal_of(*ranges, steps, i);
-    result.least = steps.least;
+    result.zero_point = steps.zero_point;
     result.factors = Tensor::empty(DType::Float32, {std::ssize(steps.sizes)});
     std::ranges::transform(steps.sizes, result.factors.data<float>(), [](float step) { return 1 / step; });
   }
@@ -199,29 +218,34 @@ Quantized to_int8(const Weights& weights, const ChannelRanges* ranges) {
   return result;
 }
 
+// Weights that do not divide into the format's groups get a scale for each channel, and the 8 bits that those need.
+Quantized narrowed(const Weights& weights, Format format, const ChannelRanges* ranges) {
+  const FormatInfo row = info(format);
+  if (!row.is_integer()) return to_floats(weights, format);
+  const bool has_groups = row.group_size > 0 && weights.stored.rank() == 2 && weights.depth() % row.group_size == 0;
+  return has_groups ? to_groups(weights, row) : to_int8(weights, ranges);
+}
+
 class Quantizer {
  public:
-  Quantizer(DType narrow, const Calibration& calibration) : narrow_(narrow), calibration_(calibration) {}
+  Quantizer(Format format, const Calibration& calibration) : format_(format), calibration_(calibration) {}
 
   int64_t changed() const { return changed_; }
 
   std::optional<Value> replace(const Graph& graph, const Rewriting& at) {
     const std::optional<Weights> weights = weights_of(graph, at.node);
-    if (!weights || (narrow_ == DType::Int8 && !all_finite(weights->stored))) return std::nullopt;
+    if (!weights || (info(format_).is_integer() && !all_finite(weights->stored))) return std::nullopt;
     const Quantized& narrow = quantized(*weights, at.node.op == Op::Take ? nullptr : ranges_of(*weights));
     ++changed_;
-    const Value values = constant(at.graph, narrow.weights);
-    if (at.node.op == Op::Take) {
-      const Value rows = cast(take(values, at.operands[1], 0), DType::Float32);
-      if (!narrow.scales.defined()) return rows;
-      return rows * unsqueeze(take(constant(at.graph, narrow.scales), at.operands[1], 0), 1);
-    }
-    std::vector<Value> operands{at.operands[0], at.node.op == Op::MatMul ? transpose(values) : values};
-    for (const Tensor& row : {narrow.scales, narrow.factors}) {
-      if (row.defined()) operands.push_back(constant(at.graph, row));
-    }
-    return at.graph.add(at.node.op == Op::MatMul ? Op::QuantizedMatMul : Op::QuantizedConv, operands,
-                        narrow.factors.defined() ? at.node.attributes.with("least", narrow.least) : at.node.attributes);
+    Value x = at.operands[0];
+    std::optional<Value> scales;
+    if (narrow.scales.defined()) scales = constant(at.graph, narrow.scales);
+    if (narrow.factors.defined())
+      std::tie(x, scales) = rounded_to_bytes(x, narrow.factors, at.node.op == Op::Conv ? 1 : x.rank() - 1,
+                                             narrow.zero_point, narrow.scales);
+    const Value values = dequantize(constant(at.graph, narrow.weights), narrow.format, scales);
+    if (at.node.op == Op::Take) return take(values, at.operands[1], 0);
+    return at.graph.add(at.node.op, {x, at.node.op == Op::MatMul ? transpose(values) : values}, at.node.attributes);
   }
 
  private:
@@ -234,12 +258,11 @@ class Quantizer {
 
   const Quantized& quantized(const Weights& weights, const ChannelRanges* ranges) {
     const auto [entry, is_new] = done_.try_emplace({weights.key(), weights.stored.shape(), ranges});
-    if (is_new)
-      entry->second = {weights.stored, narrow_ == DType::Int8 ? to_int8(weights, ranges) : to_bfloat16(weights)};
+    if (is_new) entry->second = {weights.stored, narrowed(weights, format_, ranges)};
     return entry->second.second;
   }
 
-  DType narrow_;
+  Format format_;
   const Calibration& calibration_;
   int64_t changed_ = 0;
   // Each entry keeps its original alive, so that the address stays its own.
@@ -281,8 +304,8 @@ RangeProbe probe_ranges(const Graph& graph) {
   return probe;
 }
 
-int64_t quantize(Module& module, DType narrow, const Calibration& calibration) {
-  Quantizer quantizer(narrow, calibration);
+int64_t quantize(Module& module, Format format, const Calibration& calibration) {
+  Quantizer quantizer(format, calibration);
   for (Method& method : module.methods) {
     method.graph = remove_dead_nodes(
         rewrite(method.graph, [&](const Rewriting& at) { return quantizer.replace(method.graph, at); }));

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "core/number_format.h"
 #include "ir/module.h"
 
 // Narrower weights for a module whose weights are constants. Unlike the other passes, this one changes the answer.
@@ -29,8 +30,8 @@ struct RangeProbe {
 
 RangeProbe probe_ranges(const Graph& graph);
 
-/// Holds the weights of matrix products, convolutions and embeddings as `narrow`: bfloat16, or int8 with a scale for
-/// each output channel. Layers that have ranges round their input to 8 bits too. Returns how many nodes changed.
-int64_t quantize(Module& module, DType narrow, const Calibration& calibration = {});
+/// Holds the weights of matrix products, convolutions and embeddings in `format`, behind `dequantize`. Layers that
+/// have ranges round their input to 8 bits too. Returns how many nodes changed.
+int64_t quantize(Module& module, Format format, const Calibration& calibration = {});
 
 }  // namespace kiln

@@ -1,6 +1,7 @@
 #include "passes/rounding.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 
 namespace kiln {
@@ -70,6 +71,40 @@ void round_to_cancel(std::span<const float> exact, std::span<const Signal> input
     const float left = bias - sign * inputs[input].mean;
     if (left * left + noise_of(input) < bias * bias && taps_of(input).take_back(sign)) bias = left;
   }
+}
+
+float round_group(std::span<float> weights, const FormatInfo& format) {
+  const float extreme = *std::ranges::max_element(weights, {}, [](float weight) { return std::fabs(weight); });
+  const auto whole = [&](float weight, float inverse) {
+    constexpr float kRounder = 0x1.8p23F;
+    return std::clamp(weight * inverse, static_cast<float>(format.min), static_cast<float>(format.max)) + kRounder -
+           kRounder;
+  };
+  const auto stored = [&](float scale) {
+    std::array<std::byte, sizeof(float)> bytes{};
+    encode(format.scale_format, &scale, 1, bytes.data(), 0);
+    return decode(format.scale_format, bytes.data(), 0);
+  };
+  // The extreme weight goes to about the longer end of the range. Each try's rounding then gets its best scale.
+  constexpr int kTries = 4;
+  float scale = extreme / static_cast<float>(format.min);
+  float best = 0;
+  for (int i = -kTries; std::isnormal(extreme) && i <= kTries; ++i) {
+    const float inverse = static_cast<float>(format.min) * (1 + 0.125F * static_cast<float>(i) / kTries) / extreme;
+    float products = 0;
+    float squares = 0;
+    for (float weight : weights) {
+      const float number = whole(weight, inverse);
+      products += number * weight;
+      squares += number * number;
+    }
+    if (!(products * products / squares > best)) continue;
+    best = products * products / squares;
+    scale = products / squares;
+  }
+  scale = stored(scale);
+  for (float& weight : weights) weight = std::isnormal(scale) ? whole(weight, 1 / scale) : 0;
+  return scale;
 }
 
 }  // namespace kiln

@@ -4,6 +4,8 @@
 #include <span>
 #include <vector>
 
+#include "core/number_format.h"
+
 namespace kiln {
 
 /// An input channel of a layer, in the units that its integer weights multiply.
@@ -16,5 +18,9 @@ struct Signal {
 /// pixels are alike and an input's mean is always there, so errors that add up over taps, or over means, cost far more
 /// than their size suggests (Guo and others, "SQuant", 2022).
 void round_to_cancel(std::span<const float> exact, std::span<const Signal> inputs, int8_t* rounded);
+
+/// Replaces one group of weights with whole numbers of the format, and returns the scale, which its scale format holds
+/// exactly. Of several scales it takes the one with the least squared error.
+float round_group(std::span<float> weights, const FormatInfo& format);
 
 }  // namespace kiln

@@ -17,13 +17,13 @@ if(CMAKE_CROSSCOMPILING)
   add_executable(kiln_tests ${test_sources})
   target_compile_options(kiln_tests PRIVATE -O0)
   kiln_precompile(kiln_tests <gtest/gtest.h> <random>)
-  target_link_libraries(kiln_tests PRIVATE kiln_engine GTest::gtest_main)
+  target_link_libraries(kiln_tests PRIVATE kiln_engine_cpu GTest::gtest_main)
   return()
 endif()
 
-# The AVX2 and AVX-512 tiles and the bfloat16 products on the generic vector type, so that every CPU tests them.
-kiln_instruction_set(generic8 8 -DKILN_IMITATE_BF16)
-kiln_instruction_set(generic16 16)
+# The AVX2 and AVX-512 tiles, and the bfloat16, VNNI and Arm dot products, on the generic vector type, so that every CPU tests them.
+kiln_instruction_set(generic8 8 -DKILN_IMITATE_X86)
+kiln_instruction_set(generic16 16 -DKILN_IMITATE_ARM)
 if(NOT KILN_SANITIZE)
   target_compile_options(kiln_simd_generic8 PRIVATE -O1)
   target_compile_options(kiln_simd_generic16 PRIVATE -O1)
@@ -32,7 +32,7 @@ endif()
 add_executable(kiln_tests ${test_sources})
 target_compile_options(kiln_tests PRIVATE -O0)
 kiln_precompile(kiln_tests <gtest/gtest.h> <random>)
-set_source_files_properties(harness.cpp PROPERTIES COMPILE_DEFINITIONS KILN_TEST_WIDE_VECTORS)
+set_source_files_properties(harness.cpp precision_test.cpp PROPERTIES COMPILE_DEFINITIONS KILN_TEST_WIDE_VECTORS)
 set_source_files_properties(native_test.cpp PROPERTIES COMPILE_DEFINITIONS KILN_TEST_FILES="${PROJECT_SOURCE_DIR}/tests/files")
 target_link_libraries(kiln_tests PRIVATE kiln_c_api kiln_api kiln_simd_generic8 kiln_simd_generic16 GTest::gtest_main)
 gtest_discover_tests(kiln_tests DISCOVERY_MODE PRE_TEST)
@@ -49,7 +49,7 @@ if(NOT KILN_SANITIZE)
   set_tests_properties(Package.BuildsAndRunsTheExamples PROPERTIES SKIP_REGULAR_EXPRESSION SKIPPED)
 endif()
 
-add_test(NAME Rooms.RefuseAForbiddenInclude
+add_test(NAME Libraries.RefuseAForbiddenInclude
          COMMAND ${CMAKE_COMMAND} -DFOLDER=${PROJECT_SOURCE_DIR}/src/engine -DALLOWED=engine|core
                  -P ${PROJECT_SOURCE_DIR}/cmake/check_includes.cmake)
-set_tests_properties(Rooms.RefuseAForbiddenInclude PROPERTIES PASS_REGULAR_EXPRESSION "may[ \n]+use[ \n]+only")
+set_tests_properties(Libraries.RefuseAForbiddenInclude PROPERTIES PASS_REGULAR_EXPRESSION "may[ \n]+use[ \n]+only")

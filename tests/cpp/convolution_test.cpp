@@ -2,7 +2,7 @@
 
 #include "harness.h"
 #include "ir/windows.h"
-#include "kernels/convolution.h"
+#include "kernels/conv/convolution.h"
 
 namespace kiln::testing {
 namespace {
@@ -115,7 +115,7 @@ TEST(Winograd, EveryVariantMatchesDirectConvolution) {
   const Tensor dy = test.whole_numbers(image);
   x.data<float>()[0] = NAN;
   for (const kernels::Microkernels& set : all_instruction_sets()) {
-    const kernels::Machine machine{&set, ThreadPool(2)};
+    const kernels::CpuContext machine{&set, ThreadPool(2)};
     for (const kernels::WinogradKernels& variant : set.winograd) {
       const int64_t taps = variant.taps;
       const auto axis = [&](int64_t pixel_step, int64_t tap_step) {

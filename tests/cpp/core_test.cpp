@@ -56,10 +56,10 @@ bool runs_each_task_once(const ThreadPool& pool, int64_t count) {
   std::vector<int> runs(count);
   std::vector<std::atomic<int>> occupants(pool.threads());
   std::atomic<bool> slots_apart = true;
-  pool.run(count, [&](int64_t index, int slot) {
-    if (++occupants[slot] != 1) slots_apart = false;
+  pool.run(count, [&](int64_t index, int thread) {
+    if (++occupants[thread] != 1) slots_apart = false;
     ++runs[index];
-    --occupants[slot];
+    --occupants[thread];
   });
   return slots_apart && std::ranges::count(runs, 1) == count;
 }

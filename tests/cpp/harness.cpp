@@ -1,8 +1,10 @@
 #include "harness.h"
 
 #include <cmath>
+#include <cstring>
 
 #include "core/elements.h"
+#include "engine/cpu/backend.h"
 #include "engine/engine.h"
 #include "ir/printer.h"
 #include "reference/interpreter.h"
@@ -13,17 +15,30 @@ namespace kiln::kernels::generic16 { Microkernels make_table(Extensions); }
 // clang-format on
 
 namespace kiln::testing {
+namespace {
+
+bool have_same_constants(const Graph& got, const Graph& expected) {
+  return std::ranges::equal(got.nodes(), expected.nodes(), [](const Node& a, const Node& b) {
+    if (a.op != Op::Constant) return true;
+    const Tensor& value = a.attributes.tensor("value");
+    return std::memcmp(value.bytes(), b.attributes.tensor("value").bytes(), value.byte_size()) == 0;
+  });
+}
+
+}  // namespace
 
 const std::vector<kernels::Microkernels>& all_instruction_sets() {
   static const std::vector<kernels::Microkernels> sets = [] {
     std::vector<kernels::Microkernels> found = kernels::supported_instruction_sets();
     for (const kernels::Microkernels& plain : kernels::find_instruction_sets(false)) {
-      if (std::ranges::count(found, plain.multiply_integer_panel, &kernels::Microkernels::multiply_integer_panel) == 0)
-        found.push_back(plain);
+      const auto is_same = [&](const kernels::Microkernels& set) {
+        return set.copy_block == plain.copy_block && set.matrix_kernel_count == plain.matrix_kernel_count;
+      };
+      if (std::ranges::none_of(found, is_same)) found.push_back(plain);
     }
 #if defined(KILN_TEST_WIDE_VECTORS)
-    found.insert(found.end(),
-                 {kernels::generic8::make_table({.bf16_products = true}), kernels::generic16::make_table({})});
+    found.insert(found.end(), {kernels::generic8::make_table({true, true}),
+                               kernels::generic16::make_table({.byte_products = true})});
 #endif
     return found;
   }();
@@ -103,10 +118,11 @@ std::set<std::string> Case::expect_match(const std::vector<Value>& outputs, doub
   for (const auto& [name, entry] : state) expected_state[name] = entry.value;
   const std::vector<Tensor> expected = reference::run(graph, {}, inputs_, expected_state);
   std::set<std::string> kernels;
-  for (const kernels::Microkernels& set : all_instruction_sets()) {
+  for (const kernels::Microkernels& set : sets) {
     const int threads = static_cast<int>(pick({1, 2, 3, 5}));
-    const engine::Engine engine({{method}, state, {}},
-                                {{&set, ThreadPool(threads)}, winograd, pick(0, 3) == 0, bf16_products});
+    const engine::Engine engine(
+        {{method}, state, {}},
+        engine::cpu::make_backend({{&set, ThreadPool(threads)}, winograd, pick(0, 3) == 0, products}));
     const engine::StateValues values = engine.adopt(state);
     std::vector<engine::StepTime> steps;
     const std::vector<Tensor> got = engine.run(0, inputs_, values, &steps);
@@ -116,6 +132,7 @@ std::set<std::string> Case::expect_match(const std::vector<Value>& outputs, doub
     };
     for (size_t i = 0; i < got.size(); ++i)
       EXPECT_LE(relative_error(got[i], expected[i]), tolerance) << "result " << i << ", " << story();
+    EXPECT_TRUE(have_same_constants(engine.module().methods[0].graph, graph)) << story();
     for (const auto& [name, value] : expected_state) {
       EXPECT_LE(relative_error(engine.release(name, values), value), tolerance) << name << ", " << story();
     }

@@ -4,10 +4,11 @@
 
 #include <random>
 #include <set>
+#include <span>
 
 #include "ir/builder.h"
 #include "ir/module.h"
-#include "kernels/machine.h"
+#include "kernels/runtime/cpu_context.h"
 
 namespace kiln::testing {
 
@@ -46,7 +47,9 @@ class Case {
 
   Graph graph;
   State state;
-  bool bf16_products = false;
+  Format products = Format::Float32;
+  /// Those that `expect_match` runs on.
+  std::span<const kernels::Microkernels> sets = all_instruction_sets();
 
  private:
   std::mt19937_64 generator_;

@@ -30,7 +30,7 @@ def _prepare_training(job: Job, precision: str = "fp32") -> Runner:
 
 BACKENDS = [
     Backend("kiln", "Kiln's engine", _prepare, _prepare_training),
-    Backend("kiln_low_memory", "Kiln's engine with no packed weights", functools.partial(_prepare, low_memory=True)),
+    Backend("kiln_low_memory", "Kiln's engine with low_memory", functools.partial(_prepare, low_memory=True)),
     Backend(
         "kiln_bf16",
         "Kiln's engine with bfloat16 weights, and products where the CPU has them",

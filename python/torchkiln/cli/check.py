@@ -13,7 +13,7 @@ from torchkiln._arrays import Array
 from torchkiln.cli import inputs, terminal
 from torchkiln.cli.subject import Subject
 from torchkiln.errors import Error, InputError
-from torchkiln.precision import BFLOAT16_RTOL, INT8_RTOL
+from torchkiln.precision import BFLOAT16_RTOL, INT4_RTOL, INT8_RTOL
 from torchkiln.program import CompiledMethod
 from torchkiln.specs import Dim
 from torchkiln.structure import Output
@@ -21,7 +21,7 @@ from torchkiln.structure import Output
 # Of the largest expected magnitude.
 _TOLERANCES = {"float16": 1e-2, "bfloat16": 5e-2}
 _TOLERANCE = 1e-4
-_REDUCED_TOLERANCES = {"bf16": BFLOAT16_RTOL, "int8": INT8_RTOL}
+_REDUCED_TOLERANCES = {"bf16": BFLOAT16_RTOL, "int8": INT8_RTOL, "int4": INT4_RTOL}
 # An upper bound past this many elements of inputs and results is approached rather than reached.
 _MAX_ELEMENTS = 2**24
 _SEARCH_STEPS = 64

@@ -46,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--check", action="store_true", help="compare with PyTorch, and show its time too")
     parser.add_argument("--profile", action="store_true", help="show the time of each step")
     subject.add_engine_arguments(parser)
-    parser.add_argument("--low-memory", action="store_true", help="keep no packed copy of the weights; slower")
+    parser.add_argument("--low-memory", action="store_true", help="keep no Winograd transforms of weights; slower")
 
 
 def _first_inputs(found: subject.Subject, method: CompiledMethod) -> list[Array]:

@@ -38,8 +38,8 @@ class Settings:
         _core.precision_named(str(settings.precision))
         if settings.precision != "fp32" and settings.runtime != "kiln":
             raise InputError("precision applies only to runtime='kiln'.")
-        if settings.precision == "int8" and not settings.freeze:
-            raise InputError("precision='int8' narrows constant weights, so it needs freeze.")
+        if settings.precision in ("int8", "int4") and not settings.freeze:
+            raise InputError(f"precision={settings.precision!r} narrows constant weights, so it needs freeze.")
         if settings.runtime not in ("kiln", "fastest") and (
             reason := backends.backend_named(settings.runtime).why_not()
         ):

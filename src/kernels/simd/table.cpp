@@ -12,8 +12,9 @@ Microkernels make_table(Extensions extensions) {
   add_matrix_kernels(table);
   add_integer_kernels(table, extensions);
   add_bf16_kernels(table, extensions);
-  add_encoding_kernels(table);
-  add_streaming_kernels(table);
+  add_copy_kernels(table);
+  add_gemv_kernels(table);
+  add_epilogue_kernels(table);
   add_magnitude_kernels(table);
   add_winograd_kernels(table);
   add_depthwise_kernels(table);

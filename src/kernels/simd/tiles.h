@@ -1,10 +1,11 @@
 #pragma once
 
+#include "kernels/simd/formats.h"
 #include "kernels/simd/functions.h"
 #include "kernels/simd/prefetching.h"
 
-// The register tile of a matrix product. Its `Terms` say how one word of A and a vector of B's add to a vector of sums:
-// `Sums`, `start(product, column)`, `repeat(word)`, `add(sums, a, b)` and `to_floats(sums)`.
+// The register tile of a matrix product. Its `Compute` type says how one word of A and a vector of B's add to a vector
+// of sums: `Sums`, `start(product, column)`, `repeat(word)`, `add(sums, a, b)` and `to_floats(sums)`.
 namespace kiln::kernels::KILN_ISA {
 
 // The sums, one row of the panel and one element of A must fit in the registers.
@@ -77,19 +78,19 @@ KILN_INLINE Vec repeat_word(const float* word) {
   return from_bits(Ints{} + bits);
 }
 
-template <class Terms, bool kIsPlain, int kRows, int kVectors>
+template <class Compute, bool kIsPlain, int kRows, int kVectors>
 KILN_INLINE void sum_tile(const PanelProduct& product, int64_t first_row, Cursor& cursor,
                           Vec (&results)[kRows][kVectors]) {
   const float* a[kRows];
-  const auto point = [&](int row, int64_t offset) { a[row] = product.a.first + offset; };
+  const auto point = [&](int row, int64_t offset) { a[row] = static_cast<const float*>(product.a.first) + offset; };
   if (product.a.offsets == nullptr) {
     each_row<kRows, true>(product.a, first_row, point);
   } else {
     each_row<kRows, false>(product.a, first_row, point);
   }
-  typename Terms::Sums sums[kRows][kVectors];
-  each_sum(sums, Part(kLanes), [&](auto& sum, int, int column, Part) { sum = Terms::start(product, column); });
-  const float* b = product.b;
+  typename Compute::Sums sums[kRows][kVectors];
+  each_sum(sums, Part(kLanes), [&](auto& sum, int, int column, Part) { sum = Compute::start(product, column); });
+  const auto* b = static_cast<const float*>(product.b);
   const int64_t a_step = kIsPlain ? 1 : product.a_step;
   const int64_t b_stride = kIsPlain ? int64_t{kVectors} * kLanes : product.b_stride;
   int64_t at = 0;
@@ -103,9 +104,9 @@ KILN_INLINE void sum_tile(const PanelProduct& product, int64_t first_row, Cursor
       for (int64_t v = 0; v < kVectors; ++v) weights[v] = in_register(load(b + step * b_stride + v * kLanes));
       KILN_UNROLL
       for (int row = 0; row < kRows; ++row) {
-        const Vec x = Terms::repeat(a[row] + at + step * a_step);
+        const Vec x = Compute::repeat(a[row] + at + step * a_step);
         KILN_UNROLL
-        for (int v = 0; v < kVectors; ++v) sums[row][v] = Terms::add(sums[row][v], x, weights[v]);
+        for (int v = 0; v < kVectors; ++v) sums[row][v] = Compute::add(sums[row][v], x, weights[v]);
       }
     }
     at += steps * a_step;
@@ -135,10 +136,10 @@ KILN_INLINE void sum_tile(const PanelProduct& product, int64_t first_row, Cursor
     }
   }
   each_sum(sums, Part(kLanes),
-           [&](auto& sum, int row, int column, Part) { results[row][column / kLanes] = Terms::to_floats(sum); });
+           [&](auto& sum, int row, int column, Part) { results[row][column / kLanes] = Compute::to_floats(sum); });
 }
 
-template <class Terms, bool kIsPlain, int kRows, int kVectors>
+template <class Compute, bool kIsPlain, int kRows, int kVectors>
 [[gnu::flatten]] void multiply_tiles(const PanelProduct& product, int64_t first_row, int64_t count, Cursor& cursor) {
   constexpr int64_t kWidth = int64_t{kVectors} * kLanes;
   // So that a call of the activation has as many vectors to work on, whatever their width.
@@ -161,7 +162,7 @@ template <class Terms, bool kIsPlain, int kRows, int kVectors>
       });
     }
     Vec sums[kRows][kVectors];
-    sum_tile<Terms, kIsPlain>(product, first_row, cursor, sums);
+    sum_tile<Compute, kIsPlain>(product, first_row, cursor, sums);
     if (kIsPlain || (!Part::kIsFree && product.columns == kWidth)) {
       store_tile(product, each_c, Part(kLanes), sums);
     } else {
@@ -181,22 +182,22 @@ template <class Terms, bool kIsPlain, int kRows, int kVectors>
 
 using Tile = void (*)(const PanelProduct&, int64_t, int64_t, Cursor&);
 
-template <class Terms, int kVectors, int kRows = tile_rows(kVectors)>
+template <class Compute, int kVectors, int kRows = tile_rows(kVectors)>
 Tile tile_of(int64_t rows, bool plain) {
   if constexpr (kRows > 1) {
-    if (rows < kRows) return tile_of<Terms, kVectors, kRows - 1>(rows, plain);
+    if (rows < kRows) return tile_of<Compute, kVectors, kRows - 1>(rows, plain);
   }
   // The others are too rare to be worth their size.
   if constexpr (kRows >= 4 && (kVectors == kPanelVectors || kPanelVectors == 2)) {
-    if (plain) return multiply_tiles<Terms, true, kRows, kVectors>;
+    if (plain) return multiply_tiles<Compute, true, kRows, kVectors>;
   }
-  return multiply_tiles<Terms, false, kRows, kVectors>;
+  return multiply_tiles<Compute, false, kRows, kVectors>;
 }
 
-template <class Terms, int kVectors = kPanelVectors>
+template <class Compute, int kVectors = kPanelVectors>
 void multiply_panel(const PanelProduct& product) {
   if constexpr (kVectors > 1) {
-    if (product.columns <= int64_t{kVectors - 1} * kLanes) return multiply_panel<Terms, kVectors - 1>(product);
+    if (product.columns <= int64_t{kVectors - 1} * kLanes) return multiply_panel<Compute, kVectors - 1>(product);
   }
   // Tiles of nearly equal height leave no thin, slow one at the end.
   const int64_t tiles = (product.rows + tile_rows(kVectors) - 1) / tile_rows(kVectors);
@@ -206,8 +207,24 @@ void multiply_panel(const PanelProduct& product) {
   const bool gathers = product.depth == 1;
   Cursor cursor(product.next_b, product.next_a, gathers ? tiles : tiles * product.segment_count,
                 gathers ? product.segment_count : product.depth, kLeastChunk);
-  if (taller > 0) tile_of<Terms, kVectors>(height + 1, plain)(product, 0, taller, cursor);
-  tile_of<Terms, kVectors>(height, plain)(product, taller * (height + 1), tiles - taller, cursor);
+  if (taller > 0) tile_of<Compute, kVectors>(height + 1, plain)(product, 0, taller, cursor);
+  tile_of<Compute, kVectors>(height, plain)(product, taller * (height + 1), tiles - taller, cursor);
+}
+
+/// Adds a kernel to the table. `issues` is how many instructions one step of it takes.
+template <class Compute>
+KILN_INLINE MatrixKernel& describe(Microkernels& table, const char* name, Format input, Format weights,
+                                   int issues = 1) {
+  const int depths = info(weights).per_word();
+  return table.matrix_kernels[table.matrix_kernel_count++] = {.name = name,
+                                                              .input = input,
+                                                              .weights = weights,
+                                                              .tile_rows = tile_rows(kPanelVectors),
+                                                              .tile_columns = kPanelVectors * kLanes,
+                                                              .column_alignment = kLanes,
+                                                              .depth_alignment = depths,
+                                                              .rate = 2.0 * kLanes * depths / issues,
+                                                              .multiply = multiply_panel<Compute>};
 }
 
 }  // namespace kiln::kernels::KILN_ISA

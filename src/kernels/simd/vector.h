@@ -8,7 +8,7 @@
 #include <arm_neon.h>
 #endif
 
-#include "kernels/microkernels.h"
+#include "kernels/runtime/microkernels.h"
 
 // Code in this folder must not call inline functions from outside its namespace, `std::` ones included: the linker
 // could pick this instruction set's copy for every caller. A test checks the objects' symbols.
@@ -258,22 +258,13 @@ KILN_INLINE T* row_at(const Rows<T>& rows, int64_t row) {
   return rows.first + (rows.offsets != nullptr ? rows.offsets[row] : row * rows.stride);
 }
 
-/// Number `index` of each word, as a float.
-template <Element kElement>
-KILN_INLINE Vec element_of(Vec words, int index) {
-  constexpr int kBits = 32 / per_word(kElement);
-  const auto bits = __builtin_bit_cast(Unsigned, words);
-  if (kElement == Element::Float32) return words;
-  if (kElement == Element::BFloat16) return __builtin_bit_cast(Vec, index == 0 ? bits << 16 : bits & 0xffff0000U);
-  return __builtin_convertvector(__builtin_bit_cast(Ints, bits << (32 - kBits * (index + 1))) >> (32 - kBits), Vec);
-}
-
 // Each file in this folder fills its own part of the table.
 void add_matrix_kernels(Microkernels& table);
 void add_integer_kernels(Microkernels& table, Extensions extensions);
 void add_bf16_kernels(Microkernels& table, Extensions extensions);
-void add_encoding_kernels(Microkernels& table);
-void add_streaming_kernels(Microkernels& table);
+void add_copy_kernels(Microkernels& table);
+void add_gemv_kernels(Microkernels& table);
+void add_epilogue_kernels(Microkernels& table);
 void add_magnitude_kernels(Microkernels& table);
 void add_winograd_kernels(Microkernels& table);
 void add_depthwise_kernels(Microkernels& table);

@@ -1,0 +1,80 @@
+#include "engine/cpu/backend.h"
+
+#include "engine/cpu/binding.h"
+#include "kernels/data/copy.h"
+#include "kernels/gemm/matrix_choice.h"
+
+namespace kiln::engine::cpu {
+namespace {
+
+bool has_operator(Op op, DType dtype) {
+  switch (op) {
+    case Op::Take:
+    case Op::Gather:
+    case Op::Iota:
+    case Op::Size:
+    case Op::Random: return true;
+    case Op::Softmax:
+    case Op::LogSoftmax:
+    case Op::LayerNorm:
+    case Op::LayerNormGrad:
+    case Op::Attention:
+    case Op::AttentionGrad:
+    case Op::MaxPool:
+    case Op::MaxPoolGrad:
+    case Op::AvgPool:
+    case Op::AvgPoolGrad: return dtype == DType::Float32;
+    default: return false;
+  }
+}
+
+bool takes(const LayerStep& step, DType dtype) {
+  return dtype == DType::Float32 && has_trait(step.op, Trait::Contraction);
+}
+bool takes(const OperatorStep& step, DType dtype) { return has_operator(step.op, dtype); }
+bool takes(const CachedAttentionStep& /*step*/, DType dtype) { return dtype == DType::Float32; }
+bool takes(const IntegerStep& step, DType dtype) { return has_integer_loop(step.op, dtype); }
+bool takes(const ReductionStep& step, DType dtype) { return has_reduction(step, dtype); }
+bool takes(const UpdateStep& step, DType dtype) { return has_update(step, dtype); }
+bool takes(const auto& /*step*/, DType /*dtype*/) { return true; }
+
+class CpuBackend : public Backend {
+ public:
+  explicit CpuBackend(const Settings& settings) : settings_(settings), weights_(constants()) {}
+
+  bool keeps_whole(const Node& node) const override {
+    return node.type.dtype == DType::Float32 && (has_instruction(node.op) || has_operator(node.op, node.type.dtype));
+  }
+  bool has_instruction(Op op) const override { return arithmetic_of(op).has_value(); }
+  bool has_kernel(const Work& work, DType dtype) const override {
+    return std::visit([&](const auto& step) { return takes(step, dtype); }, work);
+  }
+
+  std::string name() const override { return settings_.cpu.micro->name; }
+  int threads() const override { return settings_.cpu.threads(); }
+
+  void survey(const Plan& plan) override { weights_.survey(plan); }
+  std::unique_ptr<const BoundPlan> bind(const Plan& plan, SymbolValues symbols) override {
+    return std::make_unique<const Binding>(plan, symbols, settings_, weights_, arenas_);
+  }
+  void copy(const Tensor& from, const Sizes& from_strides, const Tensor& to, const Sizes& to_strides) const override {
+    kernels::Copy(size_of(to.dtype()), to.shape(), from_strides, to_strides, settings_.cpu)
+        .run(from.bytes(), to.bytes());
+  }
+
+ private:
+  Settings settings_;
+  PackedWeightCache weights_;
+  ArenaPool arenas_;
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> make_backend(const Settings& settings) { return std::make_unique<CpuBackend>(settings); }
+
+bool gains_from(Format format, const kernels::CpuContext& cpu) {
+  constexpr int64_t kLarge = 1024;
+  return kernels::choose_matrix_kernel({kLarge, kLarge, kLarge, Format::Float32, format}, *cpu.micro).input == format;
+}
+
+}  // namespace kiln::engine::cpu

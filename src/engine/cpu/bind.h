@@ -1,0 +1,96 @@
+#pragma once
+
+#include <functional>
+
+#include "engine/cpu/backend.h"
+#include "kernels/gemm/layer.h"
+
+// From a step and its sizes to a kernel that is ready to run.
+namespace kiln::engine::cpu {
+
+/// A view whose sizes are known.
+struct Array {
+  DType dtype;
+  int64_t offset;
+  Sizes shape;
+  Sizes strides;
+  /// Its buffer's number in the pool, if it is a constant.
+  int constant = -1;
+  /// Its place among the step's arrays.
+  size_t place = 0;
+
+  int64_t size() const { return element_count(shape); }
+};
+
+/// Where a step's arrays are on this call: those it reads, then those it writes.
+struct KernelArguments {
+  void* const* arrays;
+  std::byte* scratch;
+  /// The next layer's `first_reads`, or null.
+  const kernels::Prefetch* upcoming = nullptr;
+
+  template <class T = float>
+  T* at(size_t index) const {
+    return static_cast<T*>(arrays[index]);
+  }
+};
+
+struct BoundKernel {
+  std::string name;
+  std::function<void(const KernelArguments&)> run;
+  int64_t scratch_bytes = 0;
+  double flops = 0;
+  /// The weights that each thread starts on, which the layer before asks for. May be empty.
+  std::vector<kernels::Prefetch> first_reads;
+};
+
+class PackedWeightCache;
+
+/// What a step sees when it is bound.
+struct BindContext {
+  std::span<const Array> arrays;
+  SymbolValues symbols;
+  const Settings& settings;
+  PackedWeightCache& weights;
+  /// Whether the kernel reads each place only through a packing, so that it needs no plain constant.
+  std::vector<bool>& is_packed;
+
+  const Array& operator[](size_t index) const { return arrays[index]; }
+  const kernels::CpuContext& cpu() const { return settings.cpu; }
+  BindContext over(std::span<const Array> others) const { return {others, symbols, settings, weights, is_packed}; }
+
+  /// The form that `packer` makes of a constant array whose numbers are of `format`.
+  const std::byte* packed(size_t index, Format format, const std::shared_ptr<const kernels::Packer>& packer) const;
+};
+
+/// The step must outlive the result.
+BoundKernel bind(const Step& step, const BindContext& context);
+
+BoundKernel bind(const CopyStep& step, const BindContext& context);
+BoundKernel bind(const LayerStep& step, const BindContext& context);
+BoundKernel bind(const LoopStep& step, const BindContext& context);
+BoundKernel bind(const OperatorStep& step, const BindContext& context);
+BoundKernel bind(const IntegerStep& step, const BindContext& context);
+BoundKernel bind(const ReferenceStep& step, const BindContext& context);
+BoundKernel bind(const CachedAttentionStep& step, const BindContext& context);
+BoundKernel bind(const ReductionStep& step, const BindContext& context);
+BoundKernel bind(const UpdateStep& step, const BindContext& context);
+BoundKernel bind(const BlockStep& step, const BindContext& context);
+BoundKernel bind(const BandedStep& step, const BindContext& context);
+
+// The kinds of OperatorStep.
+BoundKernel bind_gather(const OperatorStep& step, const BindContext& context);
+BoundKernel bind_source(const OperatorStep& step, const BindContext& context);
+BoundKernel bind_rows(const OperatorStep& step, const BindContext& context);
+BoundKernel bind_pool(const OperatorStep& step, const BindContext& context);
+BoundKernel bind_attention(const OperatorStep& step, const BindContext& context);
+BoundKernel bind_attention_gradient(const OperatorStep& step, const BindContext& context);
+
+// What the kernels take.
+
+std::optional<kernels::Arithmetic> arithmetic_of(Op op);
+bool has_integer_loop(Op op, DType dtype);
+bool has_reduction(const OperatorStep& step, DType dtype);
+bool has_update(const OperatorStep& step, DType dtype);
+
+}  // namespace kiln::engine::cpu

@@ -1,0 +1,133 @@
+#include "engine/cpu/bind_layer.h"
+
+#include "engine/cpu/layer_shapes.h"
+#include "engine/cpu/packed_weights.h"
+#include "kernels/gemm/panel_weights.h"
+
+namespace kiln::engine::cpu {
+namespace {
+
+using kernels::Activation;
+
+// A shallower product is often geometry that needs its precision, such as rotary angles.
+constexpr int64_t kMinRoundedDepth = 16;
+
+std::unique_ptr<kernels::Layer> plan_layer(const LayerStep& step, const BindContext& context,
+                                           const kernels::LayerOptions& options) {
+  const Array& result = context.arrays.back();
+  if (step.input) {
+    return plan_integer_convolution(step.op == Op::Conv ? conv_shape(step.attributes, context[0], context[1], result)
+                                                        : rows_as_convolution(context[0], context[1]),
+                                    step.weights.format, step.input->zero_point, context.cpu());
+  }
+  switch (step.op) {
+    case Op::MatMul: return plan_contraction(matmul_shape(context[0], context[1], result), options, context.cpu());
+    case Op::Conv:
+      return plan_convolution(conv_shape(step.attributes, context[0], context[1], result), options, context.cpu());
+    case Op::ConvWeightGrad:
+      return plan_weight_gradient(conv_shape(step.attributes, context[0], result, context[1]), options, context.cpu());
+    default:
+      return plan_transposed_convolution(transposed_conv_shape(step.attributes, context[0], context[1], result),
+                                         options, context.cpu());
+  }
+}
+
+// One row reads each weight once. A packing then pays only if it turns the matrix so that zero inputs skip rows, and
+// the sums stay in L1.
+bool streams_as_it_lies(const LayerStep& step, const BindContext& context) {
+  constexpr int64_t kMostSums = 8192;
+  const Array& result = context.arrays.back();
+  if (step.op != Op::MatMul || step.weights.format != Format::Float32 || step.weights.scales >= 0) return false;
+  return context[1].strides.back() == 1 || (*(context[1].strides.end() - 2) == 1 && result.size() > kMostSums);
+}
+
+Activation activation_of(std::optional<Op> op) {
+  if (!op) return Activation::None;
+  switch (*op) {
+    case Op::Clamp: return Activation::Clamp;
+    case Op::Sigmoid: return Activation::Sigmoid;
+    case Op::Silu: return Activation::Silu;
+    case Op::Gelu: return Activation::Gelu;
+    case Op::GeluTanh: return Activation::GeluTanh;
+    case Op::HardSwish: return Activation::HardSwish;
+    default: fail<UnsupportedError>("No epilogue on the CPU has '{}'.", *op);
+  }
+}
+
+kernels::LayerOptions options_for(const LayerStep& step, const BindContext& context) {
+  const WeightType& type = step.weights;
+  const Array& result = context.arrays.back();
+  const bool is_deep = flops_of(step, context) >= 2.0 * kMinRoundedDepth * static_cast<double>(result.size());
+  kernels::LayerOptions options{.weights = {type.format, type.group_size},
+                                .products = is_deep ? context.settings.products : Format::Float32,
+                                .winograd = context.settings.winograd,
+                                .may_derive = !context.settings.low_memory};
+  if (type.group_size > 0) options.weights.scale_format = format_of(context[type.scales].dtype);
+  const int constant = step.op == Op::ConvWeightGrad ? -1 : context[1].constant;
+  if (constant < 0) return options;
+  const PackedWeightCache::Uses uses = context.weights.uses_of(constant);
+  options.only_one_row = !uses.has_many_rows && !uses.is_looked_up;
+  options.prepacked = !options.only_one_row || !streams_as_it_lies(step, context);
+  options.finite_weights = (options.only_one_row || step.op != Op::MatMul) && context.weights.is_finite(constant);
+  return options;
+}
+
+kernels::Weights pack_weights(const LayerStep& step, const std::shared_ptr<const kernels::Layer>& layer,
+                              const BindContext& context) {
+  const WeightType& type = step.weights;
+  kernels::Weights packed{context.packed(1, type.format, {layer, layer->packer()})};
+  packed.derived = context.weights.derived(packed.values, *layer);
+  const auto by_group = [&](int place) -> const std::byte* {
+    if (place < 0 || type.group_size == 0) return nullptr;
+    const Array& array = context[place];
+    const Format format = format_of(array.dtype);
+    return context.packed(place, format, kernels::group_packer(array.shape, array.strides, format, context.cpu()));
+  };
+  packed.scales = by_group(type.scales);
+  packed.zero_points = by_group(type.zero_points);
+  return packed;
+}
+
+}  // namespace
+
+kernels::LayerCall call_of(const LayerStep& step, size_t result, const KernelArguments& arguments,
+                           const kernels::Weights& packed) {
+  const auto array = [&](int place) { return place >= 0 ? arguments.at(place) : nullptr; };
+  return {.x = arguments.at(0),
+          .weights = packed.values != nullptr ? packed : kernels::Weights{arguments.at<std::byte>(1)},
+          .y = arguments.at(result),
+          .epilogue = {.bias = array(step.bias),
+                       .addend = array(step.addend),
+                       .activation = activation_of(step.activation),
+                       .min = step.min,
+                       .max = step.max,
+                       .scale = step.scale >= 0 ? *array(step.scale) : 1,
+                       .scales = step.weights.group_size == 0 ? array(step.weights.scales) : nullptr},
+          .scratch = arguments.scratch,
+          .upcoming = arguments.upcoming,
+          .input_factors = step.input ? array(step.input->factors) : nullptr};
+}
+
+double flops_of(const LayerStep& step, const BindContext& context) {
+  const Array& y = context.arrays.back();
+  if (step.op == Op::MatMul) return 2.0 * static_cast<double>(y.size()) * static_cast<double>(context[0].shape.back());
+  const Array& narrow = step.op == Op::Conv ? y : context[step.op == Op::ConvTranspose ? 0 : 1];
+  const Array& weights = step.op == Op::ConvWeightGrad ? y : context[1];
+  const int64_t pixels = narrow.size() / std::max<int64_t>(narrow.shape[1], 1);
+  return 2.0 * static_cast<double>(pixels) * static_cast<double>(weights.size());
+}
+
+BoundKernel bind(const LayerStep& step, const BindContext& context) {
+  const kernels::LayerOptions options = options_for(step, context);
+  const std::shared_ptr<const kernels::Layer> layer = plan_layer(step, context, options);
+  const kernels::Weights packed = options.prepacked ? pack_weights(step, layer, context) : kernels::Weights();
+  const auto run = [&step, layer, packed, result = context.arrays.size() - 1](const KernelArguments& arguments) {
+    layer->run(call_of(step, result, arguments, packed));
+  };
+  BoundKernel kernel{layer->name(), run, layer->scratch_bytes(), flops_of(step, context)};
+  for (int thread = 0; options.prepacked && thread < context.cpu().threads(); ++thread)
+    kernel.first_reads.push_back(layer->first_weights(packed, thread));
+  return kernel;
+}
+
+}  // namespace kiln::engine::cpu

@@ -1,0 +1,88 @@
+// Operators that work on whole rows or windows: softmax, layer normalisation, attention and pooling.
+#include "engine/plan/lowering.h"
+#include "ir/builder.h"
+
+namespace kiln::engine {
+namespace {
+
+// The first operand, and a gradient after it, are dense rows. The others have one number for each column.
+void lower_along_rows(Lowering& lowering, NodeId id, const Node& node, int64_t axis, std::vector<int> rows) {
+  const Sizes order = with_innermost(lowering.order_of(lowering.contiguous_along(node.operands[0], axis)), axis);
+  std::vector<View> reads;
+  reads.reserve(node.operands.size());
+  for (int i = 0; i < std::ssize(node.operands); ++i)
+    reads.push_back(lowering.dense(node.operands[i], std::ranges::count(rows, i) > 0 ? order : Sizes{0}));
+  lowering.emit(id, reads, {lowering.allocate(node.type, order)}, OperatorStep{node.op, node.attributes},
+                std::move(rows));
+}
+
+View mask_of(Lowering& lowering, const Node& node, NodeId mask) {
+  Shape scores = lowering.graph()[node.operands[0]].type.shape;
+  scores.back() = *(lowering.graph()[node.operands[1]].type.shape.end() - 2);
+  View view = broadcasted(lowering.view(mask), scores);
+  if (is_contiguous_along(view, scores.size() - 1)) return view;
+  View copy = lowering.allocate({DType::Float32, scores}, axis_range(0, std::ssize(scores)));
+  lowering.emit_copy(view, copy, mask);
+  return copy;
+}
+
+void lower_attention(Lowering& lowering, NodeId id, const Node& node) {
+  const bool masked = node.operands.size() == 4;
+  std::vector reads{lowering.view(node.operands[0]), lowering.view(node.operands[1]), lowering.view(node.operands[2])};
+  if (masked) reads.push_back(mask_of(lowering, node, node.operands[3]));
+  // In the query's order the heads usually lie side by side, so that joining them again is free.
+  const View result = lowering.allocate(node.type, with_innermost(lowering.order_of(reads[0]), node.type.rank() - 1));
+  lowering.emit(id, reads, {result}, OperatorStep{node.op, node.attributes});
+}
+
+// One step gives all three gradients, and so also settles the nodes for the other two, which follow this one.
+void lower_attention_gradient(Lowering& lowering, NodeId id, const Node& node) {
+  const Graph& graph = lowering.graph();
+  const bool masked = node.operands.size() == 5;
+  std::vector<View> reads;
+  std::vector<View> writes;
+  for (size_t of = 0; of < 3; ++of) {
+    reads.push_back(lowering.view(node.operands[of]));
+    writes.push_back(lowering.allocate(graph[node.operands[of]].type,
+                                       with_innermost(lowering.order_of(reads[of]), node.type.rank() - 1)));
+  }
+  if (masked) reads.push_back(mask_of(lowering, node, node.operands[3]));
+  reads.push_back(lowering.view(node.operands.back()));
+  lowering.emit(id, reads, writes, OperatorStep{node.op, node.attributes});
+  const auto is_sibling = [&](const Node& other) {
+    return other.op == node.op && other.operands == node.operands &&
+           to_text(other.attributes.without("of")) == to_text(node.attributes.without("of"));
+  };
+  for (NodeId next = id; next < graph.size() && is_sibling(graph[next]); ++next)
+    lowering.define(next, writes[graph[next].attributes.integer("of")]);
+}
+
+void lower_pool(Lowering& lowering, NodeId id, const Node& node) {
+  const Sizes order = channels_last(node.type.rank());
+  std::vector<View> reads;
+  reads.reserve(node.operands.size());
+  for (NodeId operand : node.operands) reads.push_back(lowering.dense(operand, order));
+  lowering.emit(id, reads, {lowering.allocate(node.type, order)}, OperatorStep{node.op, node.attributes});
+}
+
+}  // namespace
+
+bool lower_rows(Lowering& lowering, NodeId id) {
+  const Node& node = lowering.graph()[id];
+  if (!lowering.support().has_kernel(OperatorStep{node.op, node.attributes}, node.type.dtype)) return false;
+  switch (node.op) {
+    case Op::Softmax:
+    case Op::LogSoftmax: lower_along_rows(lowering, id, node, node.attributes.integer("axis"), {0}); return true;
+    case Op::LayerNorm: lower_along_rows(lowering, id, node, node.type.rank() - 1, {0}); return true;
+    case Op::LayerNormGrad: lower_along_rows(lowering, id, node, node.type.rank() - 1, {0, 2}); return true;
+    case Op::Attention: lower_attention(lowering, id, node); return true;
+    case Op::AttentionGrad: lower_attention_gradient(lowering, id, node); return true;
+    case Op::MaxPoolGrad:
+    case Op::AvgPoolGrad:
+    case Op::MaxPool:
+    case Op::AvgPool: lower_pool(lowering, id, node); return true;
+    default: return false;
+  }
+}
+
+}  // namespace kiln::engine

@@ -1,0 +1,91 @@
+#include <algorithm>
+
+#include "engine/rewrites/rewrites.h"
+#include "ir/builder.h"
+#include "ir/rewrite.h"
+#include "ir/windows.h"
+
+namespace kiln::engine {
+namespace {
+
+bool follows_a_convolution(Value x, int steps = 4) {
+  if (x.op() == Op::Conv || x.op() == Op::ConvTranspose) return true;
+  if (steps == 0 || (info(x.op()).kind != OpKind::Pointwise && x.op() != Op::Concat)) return false;
+  return std::ranges::any_of(x.node().operands,
+                             [&](NodeId operand) { return follows_a_convolution({x.graph(), operand}, steps - 1); });
+}
+
+std::optional<Value> normalize_by_channel(const Rewriting& at) {
+  if (at.node.op != Op::LayerNorm || at.node.type.dtype != DType::Float32 || at.node.type.rank() != 3 ||
+      at.operands[0].op() != Op::Reshape || uniform_value(at.operands[1]) != 1 || uniform_value(at.operands[2]) != 0) {
+    return std::nullopt;
+  }
+  const Shape& rows = at.node.type.shape;
+  const Value x = at.operands[0].operand(0);
+  if (x.rank() < 3 || x.size(0) != rows[0] || rows[1] == 0 || !follows_a_convolution(x)) return std::nullopt;
+  const std::optional<Dim> width = divide_exactly(x.size(1), rows[1]);
+  if (!width) return std::nullopt;
+  const auto group_means = [&](Value values) {
+    const Value sums = sum(values, axis_range(2, x.rank()));
+    const Shape grouped{rows[0], rows[1], *width};
+    return reshape(broadcast(binary(Op::Div, sum(reshape(sums, grouped), {2}), rows[2]), grouped), sums.shape());
+  };
+  const Value means = group_means(x);
+  // The two differences stay apart, so that each is made inside its own pass and neither is stored.
+  const Value deviation = means - x;
+  const Value factors = rsqrt(group_means(deviation * deviation) + at.node.attributes.real("epsilon"));
+  return reshape((x - means) * factors, rows);
+}
+
+bool is_pointwise(const Node& node, const Shape& weights) {
+  const Window window = window_of(node.attributes, weights.size() - 2);
+  const auto all = [](const Sizes& sizes, int64_t value) {
+    return std::ranges::count(sizes, value) == std::ssize(sizes);
+  };
+  return node.attributes.integer("groups") == 1 && product(std::span(weights).subspan(2)) == 1 &&
+         all(window.stride, 1) && all(window.pad_before, 0) && all(window.pad_after, 0);
+}
+
+std::optional<Value> gate_weights(const Rewriting& at) {
+  constexpr int64_t kMinPixelsPerOutput = 3;
+  const Value gated = at.operands[0];
+  const Value weights = at.operands[1];
+  if (gated.op() != Op::Mul || gated.dtype() != DType::Float32 || weights.op() != Op::Constant ||
+      !is_pointwise(at.node, weights.shape())) {
+    return std::nullopt;
+  }
+  const int64_t outputs = weights.size(0).constant();
+  const int64_t inputs = weights.size(1).constant();
+  if (product(std::span(gated.shape()).subspan(2)).bounds().max < kMinPixelsPerOutput * outputs) return std::nullopt;
+  Shape gate_shape(gated.rank(), 1);
+  gate_shape[0] = gated.size(0);
+  gate_shape[1] = inputs;
+  for (size_t side = 0; side < 2; ++side) {
+    const Value x = gated.operand(side);
+    const Value gate = gated.operand(1 - side);
+    if (x.shape() != gated.shape() || gate.shape() != gate_shape) continue;
+    Shape column(gated.rank(), 1);
+    column[0] = gated.size(0);
+    column[gated.rank() - 2] = inputs;
+    const Tensor by_inputs =
+        Tensor::gather(DType::Float32, {inputs, outputs}, {1, inputs}, weights.attributes().tensor("value").bytes());
+    Sizes order = axis_range(0, gated.rank());
+    std::rotate(order.begin() + 1, order.begin() + 2, order.end());
+    return permute(matmul(permute(x, order), reshape(gate, column) * constant(at.graph, by_inputs)),
+                   inverse_order(order));
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+Graph normalize_groups_by_channel(const Graph& graph) { return rewrite(graph, normalize_by_channel); }
+
+Graph move_gates_into_weights(const Graph& graph) {
+  const std::vector<int> uses = graph.use_counts();
+  return rewrite(graph, [&](const Rewriting& at) {
+    return at.node.op == Op::Conv && uses[at.node.operands[0]] == 1 ? gate_weights(at) : std::nullopt;
+  });
+}
+
+}  // namespace kiln::engine

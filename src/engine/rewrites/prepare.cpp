@@ -1,0 +1,22 @@
+#include "engine/rewrites/kv_cache.h"
+#include "engine/rewrites/rewrites.h"
+#include "ir/control.h"
+#include "ir/rewrite.h"
+#include "passes/passes.h"
+
+namespace kiln::engine {
+
+Graph prepare(const Graph& graph, const std::function<bool(const Node&)>& keeps_whole) {
+  const auto hoist = [](const Graph& from) { return hoist_over_views(from, true); };
+  Graph result = expand_composites(graph, [&](const Node& node) {
+    return is_control(node.op) || node.op == Op::Quantize || node.op == Op::Dequantize ||
+           has_trait(node.op, Trait::Direct) || keeps_whole(node);
+  });
+  for (const auto pass : {simplify, find_attention, normalize_groups_by_channel, move_gates_into_weights, simplify,
+                          +hoist, simplify, fold_constants, share_grouped_heads, match_quantized_layers}) {
+    result = remove_dead_nodes(pass(result));
+  }
+  return result;
+}
+
+}  // namespace kiln::engine

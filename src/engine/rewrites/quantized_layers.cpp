@@ -1,0 +1,221 @@
+#include <algorithm>
+
+#include "core/elements.h"
+#include "engine/rewrites/rewrites.h"
+#include "ir/builder.h"
+#include "ir/quantized.h"
+#include "ir/rewrite.h"
+
+namespace kiln::engine {
+namespace {
+
+// A group is whole words in every format, and long enough to pay for its scale.
+constexpr int64_t kGroupAlignment = 16;
+
+// The operands of a `quantize` or `dequantize` after the first, if they are all constants.
+struct Parameters {
+  Tensor scale;
+  Tensor zero_point;
+
+  bool is_symmetric() const { return !zero_point.defined() || (is_uniform(zero_point) && zero() == 0); }
+  double zero() const { return zero_point.defined() ? elements_of<double>(zero_point)[0] : 0; }
+  bool has_one_zero_point() const { return !zero_point.defined() || is_uniform(zero_point); }
+};
+
+// A number for each of `count` channels, if the tensor varies along no other axis of a value of `rank`.
+std::optional<std::vector<float>> by_channel(const Tensor& tensor, int rank, int axis, int64_t count) {
+  const std::vector<float> values = elements_of<float>(tensor);
+  if (tensor.size() == 1 && tensor.rank() <= rank) return std::vector(count, values[0]);
+  const int own = axis - rank + tensor.rank();
+  const bool fits = own >= 0 && tensor.rank() <= rank && tensor.shape()[own] == count && tensor.size() == count;
+  return fits ? std::optional(values) : std::nullopt;
+}
+
+struct StoredWeights {
+  Format format;
+  Tensor values;
+  Parameters parameters;
+  Sizes shape;
+  bool is_transposed;
+  int output_axis;
+
+  int64_t outputs() const { return shape[output_axis]; }
+  int64_t depth() const { return element_count(shape) / outputs(); }
+};
+
+struct RoundedInput {
+  NodeId source;
+  std::vector<float> scales;
+  int64_t zero_point;
+  /// What one step of the rounded input is worth.
+  float step;
+};
+
+class Matcher {
+ public:
+  explicit Matcher(const Graph& graph) : graph_(graph), made_(graph.size()) {}
+
+  std::optional<Value> operator()(const Rewriting& at) {
+    for (size_t i = 0; i < at.operands.size(); ++i) made_[at.node.operands[i]] = at.operands[i];
+    switch (at.node.op) {
+      case Op::Quantize: return info(at.node.op).expand(at.operands, at.node.attributes);
+      case Op::Dequantize: return expand_dequantize(at);
+      case Op::Take: return take_rows(at);
+      case Op::MatMul:
+      case Op::Conv: return layer(at);
+      default: return std::nullopt;
+    }
+  }
+
+ private:
+  Tensor constant_at(NodeId id) const {
+    return graph_[id].op == Op::Constant ? graph_[id].attributes.tensor("value") : Tensor();
+  }
+
+  std::optional<Parameters> parameters_of(const Node& node) const {
+    std::array<Tensor, 2> tensors;
+    for (size_t i = 1; i < node.operands.size(); ++i) {
+      tensors[i - 1] = constant_at(node.operands[i]);
+      if (!tensors[i - 1].defined() || tensors[i - 1].size() == 0) return std::nullopt;
+    }
+    return Parameters{tensors[0], tensors[1]};
+  }
+
+  std::vector<Value> operands_of(const Node& node) const {
+    std::vector<Value> operands;
+    operands.reserve(node.operands.size());
+    for (NodeId id : node.operands) operands.push_back(made_[id]);
+    return operands;
+  }
+
+  // Straight after `quantize` the numbers stay floats, which keeps a NaN.
+  Value expand_dequantize(const Rewriting& at) const {
+    const Node& source = graph_[at.node.operands[0]];
+    if (source.op != Op::Quantize || format_in(source.attributes) != format_in(at.node.attributes))
+      return info(at.node.op).expand(at.operands, at.node.attributes);
+    return scaled_back(rounded(operands_of(source), format_in(source.attributes)), at.operands.subspan(1));
+  }
+
+  // An embedding widens only the rows that it takes.
+  std::optional<Value> take_rows(const Rewriting& at) const {
+    const Node& table = graph_[at.node.operands[0]];
+    if (table.op != Op::Dequantize || table.type.rank() < 2 || at.node.attributes.integer("axis") != 0)
+      return std::nullopt;
+    std::vector<Value> operands = operands_of(table);
+    for (Value& operand : operands) {
+      if (operand.rank() > 0 && operand.size(0) == table.type.shape[0]) {
+        operand = take(operand, at.operands[1], 0);
+      } else if (operand.rank() > 0 && operand.size(0) != 1) {
+        return std::nullopt;
+      }
+    }
+    return info(table.op).expand(operands, table.attributes);
+  }
+
+  std::optional<StoredWeights> weights_of(const Node& layer) const {
+    const Node* node = &graph_[layer.operands[1]];
+    const bool is_transposed =
+        layer.op == Op::MatMul && node->op == Op::Permute && node->attributes.integers("order") == Sizes{1, 0};
+    if (is_transposed) node = &graph_[node->operands[0]];
+    if (node->op != Op::Dequantize || (layer.op == Op::MatMul && node->type.rank() != 2)) return std::nullopt;
+    const Format format = format_in(node->attributes);
+    const Tensor values = constant_at(node->operands[0]);
+    const std::optional<Parameters> parameters = parameters_of(*node);
+    if (!info(format).holds_weights || !values.defined() || values.size() == 0 || !parameters) return std::nullopt;
+    return StoredWeights{format,        values,
+                         *parameters,   evaluate(node->type.shape, {}),
+                         is_transposed, layer.op == Op::MatMul && !is_transposed ? 1 : 0};
+  }
+
+  std::optional<RoundedInput> input_of(const Node& layer) const {
+    const Node& wide = graph_[layer.operands[0]];
+    if (wide.op != Op::Dequantize || graph_[wide.operands[0]].op != Op::Quantize) return std::nullopt;
+    const Node& narrow = graph_[wide.operands[0]];
+    const FormatInfo format = info(format_in(narrow.attributes));
+    const std::optional<Parameters> in = parameters_of(narrow);
+    const std::optional<Parameters> out = parameters_of(wide);
+    const int rank = wide.type.rank();
+    const int axis = layer.op == Op::Conv ? 1 : rank - 1;
+    if (!in || !out || format.bits != 8 || format.format != format_in(wide.attributes) || !in->has_one_zero_point() ||
+        !out->has_one_zero_point() || in->zero() != out->zero() || out->scale.size() != 1 ||
+        !wide.type.shape[axis].is_constant()) {
+      return std::nullopt;
+    }
+    const double zero_point = in->zero() - format.min;
+    const int64_t channels = wide.type.shape[axis].constant();
+    const auto scales = by_channel(in->scale, rank, axis, channels);
+    if (!scales || !(zero_point >= 0 && zero_point <= 255) || zero_point != std::floor(zero_point)) return std::nullopt;
+    RoundedInput input{narrow.operands[0], *scales, static_cast<int64_t>(zero_point),
+                       elements_of<float>(out->scale)[0]};
+
+    // SmoothQuant's factors join the scales.
+    const Node& source = graph_[input.source];
+    const Tensor smoothing = source.op == Op::Mul ? constant_at(source.operands[1]) : Tensor();
+    if (!smoothing.defined() || graph_[source.operands[0]].type != source.type) return input;
+    if (const auto factors = by_channel(smoothing, rank, axis, channels)) {
+      std::ranges::transform(input.scales, *factors, input.scales.begin(), std::divides());
+      input.source = source.operands[0];
+    }
+    return input;
+  }
+
+  // Null if no kernel takes these weights. The result may replace the input too.
+  std::optional<Value> with_channel_scales(const Rewriting& at, const StoredWeights& weights, Value& x) const {
+    const int rank = static_cast<int>(weights.shape.size());
+    const Parameters& parameters = weights.parameters;
+    if (!parameters.scale.defined()) return dequantize(constant(at.graph, weights.values), weights.format);
+    auto scales = by_channel(parameters.scale, rank, weights.output_axis, weights.outputs());
+    if (!scales || !parameters.is_symmetric()) return std::nullopt;
+    const auto spread_out = [&](const std::vector<float>& row, int axis, int over) {
+      Sizes shape(over, 1);
+      shape[axis] = std::ssize(row);
+      return constant(at.graph, tensor_of(DType::Float32, shape, row));
+    };
+    const FormatInfo format = info(weights.format);
+    const bool has_integer_sums = format.is_integer() && format.bits == 8 && weights.depth() <= kMaxIntegerDepth;
+    if (const std::optional<RoundedInput> input = has_integer_sums ? input_of(at.node) : std::nullopt) {
+      const Value zero_point = scalar(at.graph, DType::UInt8, static_cast<double>(input->zero_point));
+      const Value steps = spread_out(input->scales, at.node.op == Op::Conv ? 1 : x.rank() - 1, x.rank());
+      x = dequantize(quantize(made_[input->source], Format::UInt8, steps, zero_point), Format::UInt8,
+                     scalar(at.graph, DType::Float32, 1.0), zero_point);
+      for (float& scale : *scales) scale *= input->step;
+    }
+    return dequantize(constant(at.graph, weights.values), weights.format,
+                      spread_out(*scales, weights.output_axis, rank));
+  }
+
+  static std::optional<Value> with_group_scales(const Rewriting& at, const StoredWeights& weights) {
+    const auto& [scale, zero_point] = weights.parameters;
+    if (at.node.op != Op::MatMul || scale.rank() != 2 || scale.shape()[weights.output_axis] != weights.outputs() ||
+        weights.depth() / scale.shape()[1 - weights.output_axis] % kGroupAlignment != 0) {
+      return std::nullopt;
+    }
+    const Value values = constant(at.graph, weights.values);
+    if (weights.parameters.is_symmetric()) return dequantize(values, weights.format, constant(at.graph, scale));
+    if (zero_point.shape() != scale.shape()) return std::nullopt;
+    const auto as_floats = [&](const Tensor& tensor) {
+      return constant(at.graph, tensor_of(DType::Float32, tensor.shape(), elements_of<float>(tensor)));
+    };
+    return dequantize(values, weights.format, as_floats(scale), as_floats(zero_point));
+  }
+
+  std::optional<Value> layer(const Rewriting& at) const {
+    const std::optional<StoredWeights> stored = weights_of(at.node);
+    if (!stored) return std::nullopt;
+    Value x = at.operands[0];
+    std::optional<Value> weights = with_channel_scales(at, *stored, x);
+    if (!weights) weights = with_group_scales(at, *stored);
+    if (!weights) return std::nullopt;
+    return at.graph.add(at.node.op, {x, stored->is_transposed ? transpose(*weights) : *weights}, at.node.attributes);
+  }
+
+  const Graph& graph_;
+  /// What each node that has been an operand so far became.
+  std::vector<Value> made_;
+};
+
+}  // namespace
+
+Graph match_quantized_layers(const Graph& graph) { return rewrite(graph, Matcher(graph)); }
+
+}  // namespace kiln::engine

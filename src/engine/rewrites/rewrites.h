@@ -1,0 +1,29 @@
+#pragma once
+
+#include <functional>
+
+#include "ir/graph.h"
+
+// Rewrites towards the engine's own kernels and layouts.
+namespace kiln::engine {
+
+/// All that the engine does to a graph before planning. Composites that `keeps_whole` declines are expanded.
+Graph prepare(const Graph& graph, const std::function<bool(const Node&)>& keeps_whole);
+
+/// Makes one node of `softmax(q k * scale + terms) v`, where a model has written it out.
+Graph find_attention(const Graph& graph);
+
+/// Group normalisation of a convolution's result becomes sums over each channel, which need no change of layout.
+Graph normalize_groups_by_channel(const Graph& graph);
+
+/// A squeeze-and-excite gate scales the weights of the 1x1 convolution after it, where they are far fewer than the
+/// image's values.
+Graph move_gates_into_weights(const Graph& graph);
+
+/// Leaves `quantize` and `dequantize` only where a layer's kernel does their work, and expands the others. A layer's
+/// weights are then `dequantize` of constants, perhaps transposed: with no scale, with one for each output channel, or
+/// with scales and perhaps zero points of a float format for groups along the depth. Its input may be `dequantize` at a
+/// scale of one, of `quantize` to uint8 with a constant scale for each channel and one zero point.
+Graph match_quantized_layers(const Graph& graph);
+
+}  // namespace kiln::engine

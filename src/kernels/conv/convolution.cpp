@@ -1,0 +1,94 @@
+#include "kernels/conv/convolution.h"
+
+#include "core/format.h"
+#include "kernels/conv/padded_input.h"
+
+namespace kiln::kernels {
+namespace {
+
+// Where the loop over input channels goes among those over the taps, so that the innermost one is contiguous.
+void add_channels(std::vector<Axis>& window, const ConvShape& shape, const Axis& channels) {
+  window.insert(shape.x_channel == 1 ? window.end() : window.begin(), channels);
+}
+
+// The same loops with the window as the rows and the pixels as the depth.
+Contraction as_weight_gradient(const ConvShape& shape) {
+  Contraction result{.batch = {{shape.groups, shape.inputs * shape.x_channel, shape.outputs, shape.w_group}},
+                     .depth = {{shape.batch, shape.x_batch, shape.y_batch}},
+                     .columns = {.size = shape.outputs, .b = 1}};
+  for (const ConvAxis& axis : shape.axes) {
+    result.rows.push_back({.size = axis.taps, .a = axis.x * axis.dilation, .c = axis.w});
+    result.depth.push_back({axis.output, axis.x * axis.stride, axis.y});
+  }
+  add_channels(result.rows, shape, {.size = shape.inputs, .a = shape.x_channel, .c = shape.w_input});
+  return result;
+}
+
+class DirectConvolution : public Layer {
+ public:
+  DirectConvolution(const ConvShape& shape, Contraction (*loops)(const ConvShape&), const LayerOptions& options,
+                    const CpuContext& cpu)
+      : Layer(cpu),
+        input_(shape, cpu),
+        product_(plan_contraction(loops(input_.shape()), options, cpu)),
+        copy_(scratch_.add(input_.floats())),
+        product_scratch_(scratch_.add<std::byte>(product_->scratch_bytes())) {}
+
+  std::string name() const override { return "conv_" + product_->name(); }
+  const Packer* packer() const override { return product_->packer(); }
+  Prefetch first_weights(const Weights& packed, int thread) const override {
+    return product_->first_weights(packed, thread);
+  }
+
+  void run(const LayerCall& call) const override {
+    product_->run({input_.prepare(call.x, copy_.in(call.scratch)), call.weights, call.y, call.epilogue,
+                   product_scratch_.in(call.scratch), call.upcoming});
+  }
+
+ private:
+  PaddedInput input_;
+  std::unique_ptr<Layer> product_;
+  Area<> copy_;
+  Area<std::byte> product_scratch_;
+};
+
+}  // namespace
+
+std::string ConvShape::weights_text() const {
+  return message("{} by {}", Sizes{groups, outputs, inputs, axes[0].taps, axes[1].taps, axes[2].taps},
+                 Sizes{w_group, w_output, w_input, axes[0].w, axes[1].w, axes[2].w});
+}
+
+Contraction as_contraction(const ConvShape& shape) {
+  Contraction result{.batch = {{shape.groups, shape.inputs * shape.x_channel, shape.w_group, shape.outputs}},
+                     .rows = {{.size = shape.batch, .a = shape.x_batch, .c = shape.y_batch}},
+                     .columns = {.size = shape.outputs, .b = shape.w_output},
+                     .bias_per_batch = true};
+  for (const ConvAxis& axis : shape.axes) {
+    result.rows.push_back({.size = axis.output, .a = axis.x * axis.stride, .c = axis.y});
+    result.depth.push_back({axis.taps, axis.x * axis.dilation, axis.w});
+  }
+  add_channels(result.depth, shape, {shape.inputs, shape.x_channel, shape.w_input});
+  return result;
+}
+
+std::unique_ptr<Layer> plan_convolution(const ConvShape& shape, const LayerOptions& options, const CpuContext& cpu) {
+  if (options.weights.format == Format::Float32) {
+    if (shape.is_depthwise()) return plan_depthwise(shape, options, cpu);
+    if (auto layer = plan_narrow_groups(shape, options, cpu)) return layer;
+  }
+  if (const auto choice = options.winograd ? choose_winograd(shape, options, cpu) : std::nullopt)
+    return plan_winograd(shape, *choice, options, cpu);
+  return std::make_unique<DirectConvolution>(shape, as_contraction, options, cpu);
+}
+
+std::unique_ptr<Layer> plan_weight_gradient(const ConvShape& shape, const LayerOptions& options,
+                                            const CpuContext& cpu) {
+  if (shape.is_depthwise()) return plan_depthwise_weight_gradient(shape, cpu);
+  const LayerOptions unpacked{.products = options.products};
+  if (const auto choice = options.winograd && shape.batch > 0 ? choose_winograd(shape, unpacked, cpu) : std::nullopt)
+    return plan_winograd_weight_gradient(shape, choice->variant, cpu);
+  return std::make_unique<DirectConvolution>(shape, as_weight_gradient, unpacked, cpu);
+}
+
+}  // namespace kiln::kernels

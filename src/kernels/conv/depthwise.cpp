@@ -1,0 +1,245 @@
+#include "core/format.h"
+#include "kernels/conv/convolution.h"
+
+namespace kiln::kernels {
+namespace {
+
+// A layer that lays out its own float32 weights.
+class SelfPacking : public Layer, public Packer {
+ public:
+  using Layer::Layer;
+
+  const Packer* packer() const override { return this; }
+  int64_t packed_bytes() const override { return packed_floats() * kFloatBytes; }
+  void pack(const std::byte* plain, std::byte* packed) const override {
+    pack_floats(reinterpret_cast<const float*>(plain), reinterpret_cast<float*>(packed));
+  }
+
+ private:
+  virtual int64_t packed_floats() const = 0;
+  virtual void pack_floats(const float* weights, float* packed) const = 0;
+};
+
+class Depthwise : public SelfPacking {
+ public:
+  Depthwise(const ConvShape& shape, const LayerOptions& options, const CpuContext& cpu)
+      : SelfPacking(cpu),
+        shape_(shape),
+        in_place_(!options.prepacked && shape.w_group == 1),
+        prepacked_(options.prepacked) {
+    if (!prepacked_ && !in_place_) packing_ = scratch_.add(Depthwise::packed_floats());
+  }
+
+  std::string name() const override { return message("depthwise_{}x{}", shape_.height().taps, shape_.width().taps); }
+  std::string packing_name() const override { return "taps of " + shape_.weights_text(); }
+  int64_t packed_floats() const override { return shape_.taps() * tap_stride(); }
+
+  void pack_floats(const float* weights, float* packed) const override {
+    const ConvAxis& width = shape_.width();
+    for (int64_t row = 0; row < shape_.height().taps; ++row) {
+      micro_.copy_block({weights + row * shape_.height().w, width.w, shape_.w_group, width.taps, shape_.groups,
+                         packed + row * width.taps * tap_stride(), tap_stride()});
+    }
+  }
+
+  void run(const LayerCall& call) const override {
+    const ConvAxis& height = shape_.height();
+    const ConvAxis& width = shape_.width();
+    Pixels<const float> weights{call.weights.floats(), width.taps * tap_stride(), tap_stride()};
+    if (in_place_) {
+      weights = {call.weights.floats(), height.w, width.w};
+    } else if (!prepacked_) {
+      pack_floats(call.weights.floats(), packing_.in(call.scratch));
+      weights.first = packing_.in(call.scratch);
+    }
+    const int64_t rows = shape_.batch * height.output;
+    const double cycles = static_cast<double>(rows * width.output * packed_floats()) / micro_.lanes;
+    cpu_.split(rows, cycles, [&](Range range, int) {
+      for (int64_t row = range.begin; row < range.end; ++row)
+        micro_.depthwise_row(depthwise_row_at(shape_, call, weights, row));
+    });
+  }
+
+ private:
+  int64_t tap_stride() const { return round_up(shape_.groups, kMaxLanes); }
+
+  ConvShape shape_;
+  bool in_place_;
+  bool prepacked_;
+  Area<> packing_;
+};
+
+// A task takes one vector of channels down a run of rows, so that its weights stay in L1.
+class NarrowGroups : public SelfPacking {
+ public:
+  NarrowGroups(const ConvShape& shape, const LayerOptions& options, const CpuContext& cpu)
+      : SelfPacking(cpu),
+        shape_(shape),
+        prepacked_(options.prepacked),
+        vectors_(divide_up(channels(), micro_.lanes)),
+        rows_(shape.batch * shape.height().output),
+        // A run's pixels stay in L2 for the neighbouring vectors, which share their lines or are fetched with them.
+        runs_(std::clamp<int64_t>(
+            divide_up(rows_ * shape.height().stride * shape.width().input * channels(), l2_floats() / 4), 1, rows_)) {
+    if (vectors_ * runs_ < 4 * int64_t{cpu.threads()}) runs_ = std::min<int64_t>(cpu.threads(), rows_);
+    if (!prepacked_) packing_ = scratch_.add(NarrowGroups::packed_floats());
+  }
+
+  std::string name() const override { return "narrow_groups"; }
+  std::string packing_name() const override { return "turns of " + shape_.weights_text(); }
+  int64_t packed_floats() const override { return vectors_ * vector_floats(); }
+
+  void pack_floats(const float* weights, float* packed) const override {
+    const int64_t group = shape_.inputs;
+    cpu_.split(vectors_, static_cast<double>(packed_floats()), [&](Range range, int) {
+      std::fill(packed + range.begin * vector_floats(), packed + range.end * vector_floats(), 0.0F);
+      for (int64_t channel = range.begin * micro_.lanes; channel < std::min(range.end * micro_.lanes, channels());
+           ++channel) {
+        float* to = packed + channel / micro_.lanes * vector_floats() + channel % micro_.lanes;
+        const float* from = weights + channel / group * shape_.w_group + channel % group * shape_.w_input;
+        for (int64_t turn = 0; turn < group; ++turn) {
+          const float* taps = from + ((channel & (group - 1)) ^ turn) * shape_.w_output;
+          for (int64_t row = 0; row < shape_.height().taps; ++row) {
+            for (int64_t column = 0; column < kGroupTaps; ++column, to += micro_.lanes)
+              *to = taps[row * shape_.height().w + column * shape_.width().w];
+          }
+        }
+      }
+    });
+  }
+
+  void run(const LayerCall& call) const override {
+    const float* packed = prepacked_ ? call.weights.floats() : packing_.in(call.scratch);
+    if (!prepacked_) pack_floats(call.weights.floats(), packing_.in(call.scratch));
+    const double cycles = static_cast<double>(rows_ * shape_.width().output * packed_floats()) / micro_.lanes;
+    cpu_.split(runs_ * vectors_, cycles, [&](Range range, int) {
+      for (int64_t i = range.begin; i < range.end; ++i) {
+        const int64_t first = i % vectors_ * micro_.lanes;
+        const LayerCall own{call.x + first, {}, call.y + first, shifted(call.epilogue, first, first)};
+        const Pixels<const float> taps{packed + i % vectors_ * vector_floats(), int64_t{kGroupTaps} * micro_.lanes,
+                                       micro_.lanes};
+        const Range rows = share(rows_, runs_, i / vectors_);
+        for (int64_t index = rows.begin; index < rows.end; ++index) {
+          DepthwiseRow row = depthwise_row_at(shape_, own, taps, index);
+          row.channels = std::min<int64_t>(micro_.lanes, channels() - first);
+          row.group = shape_.inputs;
+          row.turn_stride = shape_.taps() * micro_.lanes;
+          micro_.depthwise_row(row);
+        }
+      }
+    });
+  }
+
+ private:
+  int64_t channels() const { return shape_.groups * shape_.inputs; }
+  int64_t vector_floats() const { return shape_.inputs * shape_.taps() * micro_.lanes; }
+
+  ConvShape shape_;
+  bool prepacked_;
+  int64_t vectors_;
+  int64_t rows_;
+  int64_t runs_;
+  Area<> packing_;
+};
+
+// Each task sums over its own rows, and the tasks' sums are then added in order.
+// Each task has its own sums, whose rounding grows with their length.
+constexpr int64_t kMaxTaskPixels = 8192;
+
+class DepthwiseWeightGradient : public Layer {
+ public:
+  DepthwiseWeightGradient(const ConvShape& shape, const CpuContext& cpu)
+      : Layer(cpu),
+        shape_(shape),
+        rows_(shape.batch * shape.height().output),
+        taps_(shape.height().taps * shape.width().taps),
+        tap_stride_(round_up(shape.groups, kMaxLanes)),
+        tasks_(
+            std::clamp<int64_t>(rows_, 1, round_up(rows_ * shape.width().output / kMaxTaskPixels + 1, cpu.threads()))),
+        sums_(scratch_.add(taps_ * tap_stride_, tasks_)) {}
+
+  std::string name() const override {
+    return message("depthwise_gradient_{}x{}", shape_.height().taps, shape_.width().taps);
+  }
+
+  void run(const LayerCall& call) const override {
+    const LayerCall forward{.x = call.x, .y = const_cast<float*>(call.weights.floats())};
+    cpu_.pool.run(tasks_, [&](int64_t task, int) {
+      float* sums = sums_.in(call.scratch, task);
+      std::fill_n(sums, taps_ * tap_stride_, 0.0F);
+      const Range rows = share(rows_, tasks_, task);
+      for (int64_t index = rows.begin; index < rows.end; ++index) {
+        const DepthwiseRow row =
+            depthwise_row_at(shape_, forward, {sums, shape_.width().taps * tap_stride_, tap_stride_}, index);
+        micro_.depthwise_gradient_row(row, {sums + (row.weights.first - sums), row.weights.row_stride, tap_stride_});
+      }
+    });
+    float* total = sums_.in(call.scratch);
+    for (int64_t task = 1; task < tasks_; ++task)
+      micro_.finish_row(total, taps_ * tap_stride_, {.addend = sums_.in(call.scratch, task)});
+    for (int64_t tap = 0; tap < taps_; ++tap) {
+      micro_.finish_row(total + tap * tap_stride_, shape_.groups, shifted(call.epilogue, 0, tap * shape_.groups));
+      std::copy_n(total + tap * tap_stride_, shape_.groups, call.y + tap * shape_.groups);
+    }
+  }
+
+ private:
+  ConvShape shape_;
+  int64_t rows_;
+  int64_t taps_;
+  int64_t tap_stride_;
+  int64_t tasks_;
+  Area<> sums_;
+};
+
+}  // namespace
+
+DepthwiseRow depthwise_row_at(const ConvShape& shape, const LayerCall& call, Pixels<const float> weights,
+                              int64_t index) {
+  const ConvAxis& height = shape.height();
+  const ConvAxis& width = shape.width();
+  const int64_t image = index / height.output;
+  const int64_t top = index % height.output * height.stride - height.pad;
+  const auto taps_above = [&](int64_t row) {
+    return std::min(height.taps, divide_up(std::max<int64_t>(row - top, 0), height.dilation));
+  };
+  const int64_t count = taps_above(height.input) - taps_above(0);
+  const float* x = call.x + image * shape.x_batch;
+  if (count > 0) {
+    x += (top + taps_above(0) * height.dilation) * height.x;
+    weights.first += taps_above(0) * weights.row_stride;
+  }
+  const int64_t offset = image * shape.y_batch + index % height.output * height.y;
+  return {.x = {x, height.x * height.dilation, width.x},
+          .weights = weights,
+          .tap_rows = count,
+          .tap_columns = width.taps,
+          .width = width.input,
+          .stride = width.stride,
+          .dilation = width.dilation,
+          .pad = width.pad,
+          .y = call.y + offset,
+          .y_stride = width.y,
+          .y_width = width.output,
+          .channels = shape.groups,
+          .epilogue = shifted(call.epilogue, 0, offset)};
+}
+
+std::unique_ptr<Layer> plan_narrow_groups(const ConvShape& shape, const LayerOptions& options, const CpuContext& cpu) {
+  const ConvAxis& width = shape.width();
+  const bool fits = shape.groups > 1 && shape.inputs == shape.outputs && shape.inputs > 1 &&
+                    cpu.micro->lanes % shape.inputs == 0 && shape.is_planar() && shape.x_channel == 1 &&
+                    shape.height().taps <= kGroupTaps && width.taps == kGroupTaps && width.dilation == 1 &&
+                    width.stride <= 2;
+  return fits ? std::make_unique<NarrowGroups>(shape, options, cpu) : nullptr;
+}
+
+std::unique_ptr<Layer> plan_depthwise_weight_gradient(const ConvShape& shape, const CpuContext& cpu) {
+  return std::make_unique<DepthwiseWeightGradient>(shape, cpu);
+}
+
+std::unique_ptr<Layer> plan_depthwise(const ConvShape& shape, const LayerOptions& options, const CpuContext& cpu) {
+  return std::make_unique<Depthwise>(shape, options, cpu);
+}
+
+}  // namespace kiln::kernels

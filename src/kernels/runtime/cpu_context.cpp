@@ -1,0 +1,117 @@
+#include "kernels/runtime/cpu_context.h"
+
+#include <unistd.h>
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#elif defined(__aarch64__) && defined(__APPLE__)
+#include <sys/sysctl.h>
+#endif
+
+#include <cstdlib>
+#include <span>
+
+#include "core/format.h"
+
+namespace kiln::kernels {
+
+// clang-format off
+namespace generic { Microkernels make_table(Extensions); }
+namespace avx2 { Microkernels make_table(Extensions); }
+namespace avx512 { Microkernels make_table(Extensions); }
+namespace neon { Microkernels make_table(Extensions); }
+// clang-format on
+
+namespace {
+
+#if defined(__x86_64__)
+// The tables' rates are for two full-width instructions a cycle.
+Microkernels with_this_cpus_rates(Microkernels table) {
+  for (MatrixKernel& kernel : std::span(table.matrix_kernels, table.matrix_kernel_count)) {
+    // Zen 4 runs a 512-bit instruction as two halves, and Intel's bfloat16 product is slower than its FMA.
+    if (__builtin_cpu_is("amdfam19h")) kernel.rate /= 2;
+    if (__builtin_cpu_is("intel") && kernel.input == Format::BFloat16) kernel.rate /= 4;
+  }
+  return table;
+}
+
+void add_vector_sets(std::vector<Microkernels>& sets, bool extended) {
+  unsigned eax = 0;
+  unsigned ebx = 0;
+  unsigned ecx = 0;
+  unsigned edx = 0;
+  __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx);
+  const bool has_avx_vnni = (eax >> 4 & 1) != 0;
+  const bool has_avx512_bf16 = (eax >> 5 & 1) != 0;
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
+    sets.push_back(avx2::make_table({.byte_products = extended && has_avx_vnni}));
+  if (__builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw"))
+    sets.push_back(with_this_cpus_rates(
+        avx512::make_table({extended && __builtin_cpu_supports("avx512vnni"), extended && has_avx512_bf16})));
+}
+#elif defined(__aarch64__)
+Extensions arm_extensions() {
+#if defined(__linux__)
+  constexpr int kDotProductBit = 20;
+  constexpr int kBFloat16Bit = 14;
+  return {(getauxval(AT_HWCAP) >> kDotProductBit & 1) != 0, (getauxval(AT_HWCAP2) >> kBFloat16Bit & 1) != 0};
+#elif defined(__APPLE__)
+  const auto has = [](const char* name) {
+    int value = 0;
+    size_t size = sizeof value;
+    return sysctlbyname(name, &value, &size, nullptr, 0) == 0 && value != 0;
+  };
+  return {has("hw.optional.arm.FEAT_DotProd"), has("hw.optional.arm.FEAT_BF16")};
+#else
+  return {};
+#endif
+}
+
+void add_vector_sets(std::vector<Microkernels>& sets, bool extended) {
+  sets.push_back(neon::make_table(extended ? arm_extensions() : Extensions()));
+}
+#else
+void add_vector_sets(std::vector<Microkernels>& /*sets*/, bool /*extended*/) {}
+#endif
+
+}  // namespace
+
+std::vector<Microkernels> find_instruction_sets(bool extended) {
+  std::vector<Microkernels> sets{generic::make_table({})};
+  add_vector_sets(sets, extended);
+  return sets;
+}
+
+const std::vector<Microkernels>& supported_instruction_sets() {
+  static const std::vector<Microkernels> sets = find_instruction_sets(true);
+  return sets;
+}
+
+const Microkernels& default_instruction_set() {
+  const std::vector<Microkernels>& sets = supported_instruction_sets();
+  const char* setting = std::getenv("KILN_ISA");
+  if (setting == nullptr || *setting == '\0') return sets.back();
+  const std::string_view cap = setting;
+  require<InputError>(cap == "generic" || cap == "avx2" || cap == "avx512" || cap == "neon",
+                      "KILN_ISA is '{}', but must be generic, avx2, avx512 or neon.", cap);
+  for (const Microkernels& set : sets) {
+    if (cap == set.name) return set;
+  }
+  return cap == "neon" ? sets.front() : sets.back();
+}
+
+int64_t l2_floats() {
+  static const int64_t floats = [] {
+    constexpr int64_t kLeast = int64_t{256} << 10;
+    int64_t bytes = 0;
+#ifdef _SC_LEVEL2_CACHE_SIZE
+    bytes = sysconf(_SC_LEVEL2_CACHE_SIZE);
+#endif
+    return std::clamp(bytes > 0 ? bytes : 2 * kLeast, kLeast, 8 * kLeast) / 4;
+  }();
+  return floats;
+}
+
+}  // namespace kiln::kernels

@@ -1,0 +1,129 @@
+// Copies and transposes.
+#include "kernels/simd/vector.h"
+
+namespace kiln::kernels::KILN_ISA {
+namespace {
+
+KILN_INLINE void transpose(Vec (&rows)[kLanes]) {
+  KILN_UNROLL
+  for (int round = 1; round < kLanes; round *= 2) {
+    Vec zipped[kLanes];
+    KILN_UNROLL
+    for (int64_t i = 0; i < kLanes / 2; ++i) {
+      zipped[2 * i] = zip_low(rows[i], rows[i + kLanes / 2]);
+      zipped[2 * i + 1] = zip_high(rows[i], rows[i + kLanes / 2]);
+    }
+    KILN_UNROLL
+    for (int i = 0; i < kLanes; ++i) rows[i] = zipped[i];
+  }
+}
+
+// On AVX2, loads can swap the halves of vectors, which its shuffles are slow to do.
+KILN_INLINE void transpose_whole_square(const float* from, int64_t from_stride, float* to, int64_t to_stride) {
+#if defined(KILN_AVX2)
+  KILN_UNROLL
+  for (int64_t half = 0; half < kLanes; half += 4) {
+    Vec rows[4];
+    KILN_UNROLL
+    for (int i = 0; i < 4; ++i)
+      rows[i] = _mm256_loadu2_m128(from + (i + 4) * from_stride + half, from + i * from_stride + half);
+    const Vec pairs[] = {_mm256_unpacklo_ps(rows[0], rows[1]), _mm256_unpacklo_ps(rows[2], rows[3]),
+                         _mm256_unpackhi_ps(rows[0], rows[1]), _mm256_unpackhi_ps(rows[2], rows[3])};
+    KILN_UNROLL
+    for (int i = 0; i < 4; i += 2) {
+      store(to + (half + i) * to_stride, _mm256_shuffle_ps(pairs[i], pairs[i + 1], 0x44));
+      store(to + (half + i + 1) * to_stride, _mm256_shuffle_ps(pairs[i], pairs[i + 1], 0xee));
+    }
+  }
+#else
+  Vec square[kLanes];
+  KILN_UNROLL
+  for (int i = 0; i < kLanes; ++i) square[i] = load(from + i * from_stride);
+  transpose(square);
+  KILN_UNROLL
+  for (int i = 0; i < kLanes; ++i) store(to + i * to_stride, square[i]);
+#endif
+}
+
+KILN_INLINE void transpose_square(const BlockCopy& copy, int64_t row, int64_t column, int64_t rows, int64_t columns) {
+  const float* from = copy.from + row + column * copy.column_stride;
+  float* to = copy.to + row * copy.to_stride + column;
+  Vec square[kLanes];
+  KILN_UNROLL
+  for (int i = 0; i < kLanes; ++i) square[i] = i < columns ? Part(rows).load(from + i * copy.column_stride) : Vec{};
+  transpose(square);
+  const Part stored(copy.pad ? kLanes : columns);
+  KILN_UNROLL
+  for (int i = 0; i < kLanes; ++i) {
+    if (i < rows) stored.store(to + i * copy.to_stride, square[i]);
+  }
+}
+
+void copy_transposed(const BlockCopy copy) {
+  // Short strips keep the lines being written in L1 while the reads run along their own rows.
+  constexpr int64_t kStripRows = 128;
+  for (int64_t strip = 0; strip < copy.rows; strip += kStripRows) {
+    for (int64_t column = 0; column < copy.columns; column += kLanes) {
+      for (int64_t row = strip; row < smaller(strip + kStripRows, copy.rows); row += kLanes) {
+        if (row + kLanes <= copy.rows && column + kLanes <= copy.columns) {
+          const float* from = copy.from + row + column * copy.column_stride;
+          for (int i = 0; row % kMaxLanes == 0 && column + 2 * kLanes < copy.columns && i < kLanes; ++i) {
+            __builtin_prefetch(from + (2 * kLanes + i) * copy.column_stride);
+          }
+          transpose_whole_square(from, copy.column_stride, copy.to + row * copy.to_stride + column, copy.to_stride);
+        } else {
+          transpose_square(copy, row, column, copy.rows - row, copy.columns - column);
+        }
+      }
+    }
+  }
+}
+
+// A panel's rows are short and far apart, so many must be on their way at once.
+template <int kVectors>
+void copy_panel(const BlockCopy copy) {
+  for (int64_t row = 0; row < copy.rows; ++row) {
+    KILN_UNROLL
+    for (int64_t at = 0; at < int64_t{kVectors} * kLanes; at += kLanes) {
+      store(copy.to + row * copy.to_stride + at, load(copy.from + row * copy.row_stride + at));
+    }
+  }
+}
+
+// Two runs shuffled together, as a channel shuffle does.
+void copy_pairs(const BlockCopy copy) {
+  for_each_vector(copy.rows, [&](int64_t row, Part part) {
+    const Vec a = part.load(copy.from + row);
+    const Vec b = part.load(copy.from + copy.column_stride + row);
+    const int64_t left = 2 * (copy.rows - row);
+    Part(left).store(copy.to + 2 * row, zip_low(a, b));
+    if (left > kLanes) Part(left - kLanes).store(copy.to + 2 * row + kLanes, zip_high(a, b));
+  });
+}
+
+void copy_block(const BlockCopy& request) {
+  const BlockCopy copy = request;
+  if (copy.row_stride == 1 && copy.columns == 2 && copy.to_stride == 2 && !copy.pad) return copy_pairs(copy);
+  if (copy.row_stride == 1 && copy.column_stride > 1 && copy.rows > 2) return copy_transposed(copy);
+  if (copy.column_stride == 1 && copy.columns == 2 * kLanes) return copy_panel<2>(copy);
+  if (copy.column_stride == 1 && copy.columns == 4 * kLanes) return copy_panel<4>(copy);
+  for (int64_t row = 0; row < copy.rows; ++row) {
+    const float* from = copy.from + row * copy.row_stride;
+    float* to = copy.to + row * copy.to_stride;
+    const auto put = [&](int64_t i, Part part, Vec v) { copy.pad ? store(to + i, v) : part.store(to + i, v); };
+    if (copy.column_stride == 1) {
+      for_each_vector(copy.columns, [&](int64_t i, Part part) { put(i, part, part.load(from + i)); });
+    } else if (copy.column_stride == 0) {
+      for_each_vector(copy.columns, [&](int64_t i, Part part) { put(i, part, part.keep(splat(*from), 0)); });
+    } else {
+      for (int64_t i = 0; i < copy.columns; ++i) to[i] = from[i * copy.column_stride];
+      for (int64_t i = copy.columns; copy.pad && i % kLanes != 0; ++i) to[i] = 0;
+    }
+  }
+}
+
+}  // namespace
+
+void add_copy_kernels(Microkernels& table) { table.copy_block = copy_block; }
+
+}  // namespace kiln::kernels::KILN_ISA
