@@ -4,7 +4,7 @@
 #include "api/importing.h"
 #include "api/program_parts.h"
 #include "formats/kiln_file.h"
-#include "import/exported.h"
+#include "import/pt2/exported.h"
 
 namespace kiln {
 namespace {

@@ -3,7 +3,7 @@
 #include "api/program_parts.h"
 #include "formats/kiln_file.h"
 #include "import/executorch/executorch.h"
-#include "import/exported.h"
+#include "import/pt2/exported.h"
 #include "ir/printer.h"
 
 namespace kiln::detail {

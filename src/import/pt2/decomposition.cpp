@@ -1,7 +1,7 @@
 // For an operator that has no rule, asks for PyTorch's own decomposition and imports that in its place.
 #include "core/elements.h"
-#include "import/exported.h"
 #include "import/nodes.h"
+#include "import/pt2/exported.h"
 #include "import/schema.h"
 
 namespace kiln {

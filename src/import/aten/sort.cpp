@@ -125,6 +125,6 @@ constexpr ImportRule kRules[] = {
 
 }  // namespace
 
-Rules ranking_rules() { return kRules; }
+Rules sort_rules() { return kRules; }
 
 }  // namespace kiln::aten

@@ -1,4 +1,4 @@
-#include "import/weights.h"
+#include "import/pt2/weights.h"
 
 #include <algorithm>
 #include <cstring>

@@ -157,6 +157,6 @@ constexpr ImportRule kRules[] = {
 
 }  // namespace
 
-Rules matrix_rules() { return kRules; }
+Rules linalg_rules() { return kRules; }
 
 }  // namespace kiln::aten

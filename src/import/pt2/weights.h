@@ -1,6 +1,6 @@
 #pragma once
 
-#include "import/exported.h"
+#include "import/pt2/exported.h"
 
 namespace kiln {
 

@@ -169,6 +169,6 @@ constexpr ImportRule kRules[] = {
 
 }  // namespace
 
-Rules product_rules() { return kRules; }
+Rules matmul_rules() { return kRules; }
 
 }  // namespace kiln::aten

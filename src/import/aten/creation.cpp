@@ -196,6 +196,6 @@ constexpr ImportRule kRules[] = {
 
 }  // namespace
 
-Rules assembly_rules() { return kRules; }
+Rules creation_rules() { return kRules; }
 
 }  // namespace kiln::aten

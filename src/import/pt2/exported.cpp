@@ -1,13 +1,13 @@
-#include "import/exported.h"
+#include "import/pt2/exported.h"
 
 #include <algorithm>
 
 #include "core/elements.h"
-#include "import/layouts.h"
 #include "import/nodes.h"
+#include "import/pt2/layouts.h"
+#include "import/pt2/weights.h"
 #include "import/schema.h"
 #include "import/structure.h"
-#include "import/weights.h"
 #include "ir/builder.h"
 #include "ir/rewrite.h"
 #include "ir/verifier.h"

@@ -1,5 +1,5 @@
 #include "formats/zip.h"
-#include "import/exported.h"
+#include "import/pt2/exported.h"
 #include "import/schema.h"
 
 namespace kiln {

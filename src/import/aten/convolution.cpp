@@ -189,6 +189,6 @@ Attributes average_pool_attributes(const AtenCall& call, size_t rank) {
   return call.has("divisor_override") ? attributes.with("divisor", call.integer("divisor_override")) : attributes;
 }
 
-Rules window_rules() { return kRules; }
+Rules convolution_rules() { return kRules; }
 
 }  // namespace kiln::aten

@@ -1,7 +1,7 @@
 // A graph has values and no layouts. PyTorch's results depend on a layout in two ways: the model reads strides or
 // storage, or it writes to one side of a `reshape` or `contiguous`, which may or may not have copied, and then reads
 // the other.
-#include "import/layouts.h"
+#include "import/pt2/layouts.h"
 
 #include <algorithm>
 
