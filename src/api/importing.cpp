@@ -18,7 +18,7 @@ Module with_metadata(Module module, const CompileOptions& options) {
 }
 
 Module import_sources(const std::vector<ExportedSource>& sources, const CompileOptions& options) {
-  settings_for(options.run);  // refuse a bad setting before the long work
+  make_engine({}, options.run);  // refuse a bad setting before the long work
   Module module = with_metadata(import_exported(sources, options.seed), options);
   observer_for(options)("import", module);
   return module;

@@ -101,7 +101,7 @@ TEST(Winograd, WeightGradientIsClose) { EXPECT_GE(expect_close_with_winograd(wei
 Tensor result_of(const kernels::Layer& layer, const Tensor& x, const Tensor& weights, const Sizes& shape) {
   const Tensor y = Tensor::empty(DType::Float32, shape);
   const Tensor scratch = Tensor::empty(DType::UInt8, {layer.scratch_bytes()});
-  layer.run({x.data<float>(), weights.data<float>(), y.data<float>(), {}, scratch.bytes()});
+  layer.run({x.data<float>(), {weights.bytes()}, y.data<float>(), {}, scratch.bytes()});
   return y;
 }
 
@@ -137,7 +137,7 @@ TEST(Winograd, EveryVariantMatchesDirectConvolution) {
                                      .w_input = kChannels};
       const Tensor weights = test.whole_numbers({taps, taps, kChannels, kChannels});
       const kernels::LayerOptions direct{.winograd = false};
-      EXPECT_LE(relative_error(result_of(*plan_winograd(shape, variant, {}, machine), x, weights, image),
+      EXPECT_LE(relative_error(result_of(*plan_winograd(shape, {variant, false}, {}, machine), x, weights, image),
                                result_of(*plan_convolution(shape, direct, machine), x, weights, image)),
                 1e-4);
       EXPECT_LE(

@@ -77,7 +77,7 @@ TEST_F(Passes, OnlyTheRowsThatAreReadAreComputed) {
 
 TEST_F(Passes, DuplicatesAndDeadNodesGo) {
   tanh(x);
-  EXPECT_EQ(optimized(exp(x + 2) * exp(x + 2) * 1 + 0), "add exp mul");
+  EXPECT_EQ(optimized(exp(x + 2) * exp(x + 2) * 1 - 0), "add exp mul");
 }
 
 TEST_F(Passes, AProductWithZeroStaysForItsNaNs) { EXPECT_EQ(optimized(log(x) * 0), "log mul"); }
