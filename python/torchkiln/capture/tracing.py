@@ -18,6 +18,7 @@ from torchkiln.capture.assignments import export_watched
 from torchkiln.capture.audit import Audit
 from torchkiln.capture.diagnosis import explain
 from torchkiln.capture.eager import EagerCall, own_copy, returning_no_cache
+from torchkiln.capture.layouts import recording_layouts
 from torchkiln.capture.recurrent import whole_recurrent_layers
 from torchkiln.capture.serialize import serialize
 from torchkiln.capture.wrappers import WRAPPED
@@ -68,6 +69,7 @@ def _export(model: Any, audit: Audit, call: dynamic.Call, shapes: Any, assume_no
     with (
         _quiet_failures(),
         whole_recurrent_layers(),
+        recording_layouts(),
         shape_config.patch(backed_size_oblivious=is_oblivious),
         size_branches.noting_comparisons() as comparisons,
     ):
