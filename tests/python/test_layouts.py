@@ -6,9 +6,7 @@ import torchkiln
 from helpers import Function, assert_same, check
 
 
-@pytest.mark.parametrize(
-    "squeeze", [lambda x: x.squeeze(0), lambda x: x.squeeze(), lambda x: x.squeeze((0, 1))]
-)
+@pytest.mark.parametrize("squeeze", [lambda x: x.squeeze(0), lambda x: x.squeeze(), lambda x: x.squeeze((0, 1))])
 def test_squeezing_a_dynamic_size_of_one_is_refused(squeeze):
     shapes = {"args": ({0: torch.export.Dim("batch")},)}
     program = check(lambda x: squeeze(x).sum(0), (torch.randn(7, 4),), (torch.randn(2, 4),), dynamic_shapes=shapes)
