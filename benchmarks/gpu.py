@@ -19,7 +19,7 @@ import torch
 import torchkiln
 import zoo
 from torchkiln import _core, backends
-from torchkiln.comparing import Report
+from torchkiln.benchmark import Report
 
 _MODELS = [name.partition(":")[2] for name in Path(__file__).with_name("eight_models.txt").read_text().split()]
 _CORES = _core.default_thread_count()

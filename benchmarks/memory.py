@@ -45,7 +45,10 @@ def vision(names: list[str], folder: Path) -> None:
         program = torchkiln.compile(zoo.build(name), (zoo.images(1),))
         program.save(folder / "model.kiln")
         torchkiln.export(program, None, folder / "model.onnx")
-        ours, theirs = peak("torchkiln", _KILN, folder / "model.kiln"), peak("onnxruntime", _ONNX, folder / "model.onnx")
+        ours, theirs = (
+            peak("torchkiln", _KILN, folder / "model.kiln"),
+            peak("onnxruntime", _ONNX, folder / "model.onnx"),
+        )
         print(f"| {name} | {program.weight_bytes / 1e6:.0f} | {ours / 1e6:.0f} | {theirs / 1e6:.0f} |", flush=True)
 
 

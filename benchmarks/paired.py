@@ -9,7 +9,7 @@ from typing import Any
 MODELS = [line.partition(":")[2] for line in Path(__file__).with_name("eight_models.txt").read_text().split()]
 
 _TURN_SECONDS = 0.1
-# Long enough for the last contender's threads to stop spinning.
+# Long enough for the last runtime's threads to stop spinning.
 _REST_SECONDS = 0.04
 
 Work = Callable[[], Any]

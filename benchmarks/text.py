@@ -90,9 +90,9 @@ def write_files(name: str, stem: Path) -> None:
 
 
 def report(label: str, ours: Work, theirs: Work, expected: Any, count: int, steps: int = 1) -> None:
-    for contender, work in (("Kiln", ours), ("ONNX Runtime", theirs)):
+    for runtime, work in (("Kiln", ours), ("ONNX Runtime", theirs)):
         if not np.abs(work() - expected).max() <= 1e-4 * min(np.abs(expected).max(), 1e3):
-            raise SystemExit(f"{label}: {contender} is wrong")
+            raise SystemExit(f"{label}: {runtime} is wrong")
     *medians, ratio = paired.summary(paired.in_turns(ours, theirs, count))
     times = " | ".join(f"{1e3 * seconds / steps:.2f} ms" for seconds in medians)
     print(f"| {label} | {ratio:.2f} | {times} |", flush=True)

@@ -5,7 +5,7 @@ from typing import Any
 import timm
 import torch
 import torchvision
-from torchkiln.models.weights import enliven, example_image, seeded
+from torchkiln.models.weights import calibrate_seeded_weights, example_image, seeded
 
 IMAGE = (3, 224, 224)
 
@@ -14,7 +14,7 @@ def build(name: str) -> Any:
     with seeded():
         in_torchvision = name in torchvision.models.list_models()
         model = torchvision.models.get_model(name) if in_torchvision else timm.create_model(name)
-        return enliven(model, example_image(IMAGE, batch=4))
+        return calibrate_seeded_weights(model, example_image(IMAGE, batch=4))
 
 
 def images(batch: int) -> Any:

@@ -1,8 +1,9 @@
 """Kiln compiles PyTorch models and runs them on its own CPU engine."""
 
+from torchkiln import _pickling  # noqa: F401 (it registers how programs are pickled)
 from torchkiln._core import instruction_sets
 from torchkiln.backends import Job, register_backend
-from torchkiln.comparing import Report, compare
+from torchkiln.benchmark import Report, compare
 from torchkiln.compiler import compile, load
 from torchkiln.errors import BackendError, CaptureError, Error, FileError, InputError, UnsupportedError
 from torchkiln.example import Method

@@ -1,7 +1,9 @@
 """Optional dependencies, imported on first use."""
 
 import importlib
+import sys
 from types import ModuleType
+from typing import Any
 
 from torchkiln.errors import Error
 
@@ -21,3 +23,9 @@ def need(module: str, purpose: str) -> ModuleType:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         raise Error(f"{purpose} needs {error.name or package}: pip install 'torchkiln[{_EXTRAS[package]}]'") from None
+
+
+def is_transformer(model: Any) -> bool:
+    """Whether it is a module from the `transformers` library."""
+    modeling = sys.modules.get("transformers.modeling_utils")
+    return modeling is not None and isinstance(model, modeling.PreTrainedModel)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from torchkiln import _core, _options, models
 from torchkiln import precision as precisions
-from torchkiln._extras import need
+from torchkiln._extras import is_transformer, need
 from torchkiln._stages import Stages, log
 from torchkiln.errors import CaptureError, InputError, UnsupportedError
 from torchkiln.example import Method
@@ -75,7 +75,7 @@ def compile(
 
     models.check_task(model, task)
     is_named = isinstance(model, str) and not models.is_file(model)
-    if cache_length is not None and not (is_named or models.is_transformer(model)):
+    if cache_length is not None and not (is_named or is_transformer(model)):
         raise InputError("cache_length applies only to a Hugging Face language model that is yet to be captured.")
     if models.is_file(model):
         if dynamic_shapes is not None or methods:
@@ -84,7 +84,7 @@ def compile(
     need("torch", "Compiling a PyTorch model")
 
     has_example = args is not None or kwargs is not None or bool(methods)
-    if is_named or (models.is_transformer(model) and (cache_length is not None or not has_example)):
+    if is_named or (is_transformer(model) and (cache_length is not None or not has_example)):
         named = models.describe(model, task)
         model, example = named.module, example if methods else named.example_or(example)
         methods = {**(methods or {}), **named.methods_to_generate(cache_length)}

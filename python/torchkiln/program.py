@@ -6,7 +6,7 @@ import os
 from collections.abc import Sequence
 from typing import Any, SupportsIndex
 
-from torchkiln import _arrays, _complex, _core, _pickling, defaults
+from torchkiln import _arrays, _complex, _core, defaults
 from torchkiln import precision as precisions
 from torchkiln._arrays import Array
 from torchkiln.errors import InputError
@@ -143,9 +143,6 @@ class Program:
     def manual_seed(self, seed: SupportsIndex) -> None:
         """Starts the random operators again from this seed, as if the program had been compiled with it."""
         self._core.manual_seed(operator.index(seed) % 2**63)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _pickling.reduced(self._core)
 
     def __repr__(self) -> str:
         methods = (f"{method.name}({', '.join(map(str, method.inputs))})" for method in self.methods.values())

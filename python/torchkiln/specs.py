@@ -28,6 +28,15 @@ class TensorSpec:
 
 
 @dataclass(frozen=True)
+class ShapeOption:
+    """An input as the user asks for it. What is None comes from its position, or from the model's example."""
+
+    name: str | None
+    sizes: tuple[int | Dim, ...]
+    dtype: str | None
+
+
+@dataclass(frozen=True)
 class ProfileStep:
     """One step of a call. The kernel "reference" marks one that ran on plain loops."""
 

@@ -62,7 +62,7 @@ def build(name):
 def capture(name, stem):
     import torch
     from torch.utils._pytree import tree_leaves
-    from torchkiln.models.weights import enliven
+    from torchkiln.models.weights import calibrate_seeded_weights
 
     torch.manual_seed(0)
     model, sides = build(name)
@@ -74,7 +74,7 @@ def capture(name, stem):
         for side in sides:
             with contextlib.suppress(*[RuntimeError, AssertionError] * (side != sides[-1])):
                 x = torch.randn(1, 3, side, side)
-                expected = tree_leaves(enliven(model, torch.randn(4, 3, side, side))(x))
+                expected = tree_leaves(calibrate_seeded_weights(model, torch.randn(4, 3, side, side))(x))
                 break
     torch.export.save(torch.export.export(model, (x,)), stem.with_suffix(".pt2"))
     np.savez(stem.with_suffix(".npz"), x.numpy(), *(result.numpy() for result in expected))

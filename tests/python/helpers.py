@@ -8,7 +8,7 @@ import torch
 import torchkiln
 import torchvision
 from torch.utils._pytree import tree_leaves, tree_map_only
-from torchkiln.models.weights import enliven
+from torchkiln.models.weights import calibrate_seeded_weights
 
 MODELS = [
     "vgg16",
@@ -29,7 +29,7 @@ def each_model(slow):
 def zoo_model(name):
     in_torchvision = name in torchvision.models.list_models()
     model = torchvision.models.get_model(name) if in_torchvision else timm.create_model(name)
-    return enliven(model, torch.randn(4, 3, 224, 224))
+    return calibrate_seeded_weights(model, torch.randn(4, 3, 224, 224))
 
 
 def smooth(model):

@@ -114,7 +114,7 @@ LAYER_CASES = {
     ),
     "spectra": (spectra, (2, 50)),
     "rotary": (rotary, MATRIX, (3, 2)),
-    "ranking": (
+    "sort": (
         lambda x: (
             x.median(1),
             x.kthvalue(2, 0),
@@ -134,7 +134,7 @@ LAYER_CASES = {
     ),
     "bags": (lambda x: [F.embedding_bag(TOKENS, x, OFFSETS, mode=mode) for mode in ("sum", "mean", "max")], MATRIX),
     "special": (lambda x: (x.erfc(), x.tanh().erfinv(), (x.abs() + 0.5).lgamma(), x.hypot(x[0])), MATRIX),
-    "matrices": (
+    "linalg": (
         lambda x: (torch.linalg.solve(x[:, :3] + 4 * torch.eye(3), x), x[:, 1:].det(), torch.cdist(x, x[:2] + 1)),
         MATRIX,
     ),

@@ -172,7 +172,7 @@ CASES = {
         ),
         IMAGE,
     ),
-    "assembly": (
+    "creation": (
         lambda x, y: (
             torch.cat([x, y, x], 1),
             torch.stack([x, y], -1),

@@ -5,7 +5,6 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
-import torchkiln
 from helpers import assert_same, check
 from torch import nn
 from torch.export import Dim

@@ -12,10 +12,10 @@ from torch import nn
 from torchkiln import backends, cli
 from torchkiln.backends import onnxruntime
 from torchkiln.backends.common import sgd_step
-from torchkiln.cli.check import as_numpy
-from torchkiln.comparing import Report, Row, compare, runner, summary
-from torchkiln.comparing.case import make_case
-from torchkiln.comparing.page import save_html
+from torchkiln.benchmark import Report, Row, compare, runner, summary
+from torchkiln.benchmark.case import make_case
+from torchkiln.benchmark.page import save_html
+from torchkiln.verify.arrays import as_numpy
 from torchkiln.verify.first_difference import first_difference
 
 # Each of these takes from ten seconds to minutes.

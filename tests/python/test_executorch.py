@@ -196,7 +196,9 @@ def test_what_the_runtime_cannot_do_is_refused_at_export(tmp_path):
         def forward(self, x):
             return torchvision.ops.nms(x, x[:, 0], 0.5)
 
-    with pytest.raises(torchkiln.UnsupportedError, match=r"non_max_suppression .*test_executorch\.py:\d+: return torchvision"):
+    with pytest.raises(
+        torchkiln.UnsupportedError, match=r"non_max_suppression .*test_executorch\.py:\d+: return torchvision"
+    ):
         torchkiln.export(Boxes(), (torch.rand(5, 4),), tmp_path / "m.pte")
     with pytest.raises(torchkiln.UnsupportedError, match=r"'input'.* batch has no upper bound"):
         torchkiln.export(nn.ReLU(), (torch.ones(3),), tmp_path / "m.pte", dynamic_shapes=({0: Dim("batch")},))

@@ -15,7 +15,8 @@ import transformers
 from helpers import assert_same
 from PIL import Image
 from torchkiln import FileError, UnsupportedError, models
-from torchkiln.cli import inputs, main, pictures
+from torchkiln.cli import inputs, main
+from torchkiln.data import image_formats
 from torchkiln.models.hub_files import Repository
 
 WORDS = "[PAD] [UNK] [CLS] [SEP] [MASK] a kiln is an oven that turns soft clay into hard pottery . it gets very hot"
@@ -196,11 +197,13 @@ def test_a_checkpoint_prepares_images_as_the_processor_does(name):
     preprocess = PROCESSORS[name]()
     image = Image.fromarray(np.random.default_rng(1).integers(0, 256, (50, 70, 3), np.uint8)).resize((333, 250))
     expected = np.asarray(preprocess(image))
-    kept, _ = pictures.from_metadata(pictures.as_metadata(pictures.format_of(expected.shape, preprocess), None))
+    kept, _ = image_formats.from_metadata(
+        image_formats.as_metadata(image_formats.format_of(expected.shape, preprocess), None)
+    )
     np.testing.assert_allclose(kept(image), expected, atol=2.5 / 255 / min(kept.deviation))
 
 
 def test_a_processor_that_cannot_be_repeated_is_refused():
-    kept = pictures.format_of((3, 64, 64), timm.data.create_transform(64, crop_mode="border"))
+    kept = image_formats.format_of((3, 64, 64), timm.data.create_transform(64, crop_mode="border"))
     with pytest.raises(UnsupportedError, match="give float arrays"):
         kept(Image.new("RGB", (90, 60)))

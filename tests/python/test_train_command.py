@@ -13,7 +13,8 @@ import torch
 import torchkiln
 from helpers import assert_same, run_without_pytorch
 from PIL import Image
-from torchkiln.cli import datasets, main
+from torchkiln.cli import main
+from torchkiln.training import datasets
 
 SOURCE = """
     from torch import nn

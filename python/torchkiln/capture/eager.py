@@ -10,7 +10,7 @@ import torch
 from torch._dynamo.convert_frame import compile_lock
 from torch.utils import _pytree as pytree
 
-from torchkiln import models
+from torchkiln._extras import is_transformer
 from torchkiln.capture.diagnosis import Change, find_change
 from torchkiln.capture.dynamic import Call
 from torchkiln.capture.recorder import Recorder, preserving
@@ -39,8 +39,8 @@ def returning_no_cache(model: Any, call: Call) -> Iterator[None]:
     """By default a `transformers` model also returns a new KV cache, which is no tensor and which export refuses."""
     inner = getattr(model, WRAPPED, model)
     is_given_one = any(type(value).__name__.endswith("Cache") for value in (*call[0], *call[1].values()))
-    modules = inner.modules() if models.is_transformer(inner) and not is_given_one else ()
-    configs = [m.config for m in modules if models.is_transformer(m) and getattr(m.config, "use_cache", False)]
+    modules = inner.modules() if is_transformer(inner) and not is_given_one else ()
+    configs = [m.config for m in modules if is_transformer(m) and getattr(m.config, "use_cache", False)]
     try:
         for config in configs:
             config.use_cache = False

@@ -6,7 +6,8 @@ import sys
 from collections.abc import Sequence
 
 from torchkiln import __version__
-from torchkiln.cli import backends, compare, compile, destinations, dispatches, export, inspect, run, terminal, train
+from torchkiln.cli import destinations, terminal
+from torchkiln.cli.commands import backends, compare, compile, dispatches, export, inspect, run, train
 from torchkiln.errors import Error
 
 _INTERRUPTED = 130

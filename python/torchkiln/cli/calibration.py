@@ -8,6 +8,7 @@ import numpy as np
 
 from torchkiln._arrays import Array
 from torchkiln.cli import inputs
+from torchkiln.data import random_inputs
 from torchkiln.errors import FileError, InputError
 from torchkiln.example import Method
 from torchkiln.models.named import NamedModel
@@ -45,5 +46,5 @@ def read_batches(
 
 
 def made_up_batch(method: CompiledMethod) -> Method:
-    arrays = inputs.made_up_inputs(method, inputs.typical_sizes(method), np.random.default_rng(0))
+    arrays = random_inputs.made_up_inputs(method, random_inputs.typical_sizes(method), np.random.default_rng(0))
     return Method(*method.signature.unflatten(arrays))

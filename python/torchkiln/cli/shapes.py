@@ -2,19 +2,11 @@
 
 import argparse
 import re
-from dataclasses import dataclass
 
-from torchkiln.specs import Dim
+from torchkiln.specs import Dim, ShapeOption
 
 _DTYPES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64")
 _DYNAMIC = re.compile(r"(?P<name>[A-Za-z_]\w*)(:(?P<min>[0-9]{1,12})?\.\.(?P<max>[0-9]{1,12})?)?")
-
-
-@dataclass(frozen=True)
-class ShapeOption:
-    name: str | None
-    sizes: tuple[int | Dim, ...]
-    dtype: str | None
 
 
 def _size(text: str) -> int | Dim:

@@ -13,7 +13,7 @@ import torch
 from torchkiln import _cache, backends
 from torchkiln._files import replacing
 from torchkiln._stages import log
-from torchkiln.comparing import compare
+from torchkiln.benchmark import compare
 from torchkiln.dynamo import nodes
 from torchkiln.dynamo.variants import PreparedOnDemand, Run
 from torchkiln.errors import BackendError, FileError

@@ -10,7 +10,7 @@ import numpy as np
 
 from torchkiln import _arrays, _core, _options, models
 from torchkiln._arrays import Array
-from torchkiln.cli import check, inputs
+from torchkiln.data import random_inputs
 from torchkiln.errors import BackendError, Error
 from torchkiln.example import Method
 from torchkiln.exporting import targets
@@ -19,6 +19,8 @@ from torchkiln.exporting.source import Source
 from torchkiln.exporting.written import ExportedFile
 from torchkiln.program import CompiledMethod, Program
 from torchkiln.training.optimizers import Optimizer
+from torchkiln.verify.arrays import as_numpy, largest_error, leaves_of, tolerance_of
+from torchkiln.verify.calls import call_with, calls_for, copy_of
 
 _GRADIENT_TOLERANCE = 1e-3
 # Rounding can flip the choice that one of these makes, which moves some gradients by a percent or two.
@@ -76,8 +78,8 @@ class _InRuntime:
             return flat
 
         before = self._weights()
-        call = check.call_with(lambda *args, **kwargs: method.signature.call(run, args, kwargs), method, arrays, False)
-        tensors = list(check.leaves_of(call()))
+        call = call_with(lambda *args, **kwargs: method.signature.call(run, args, kwargs), method, arrays, False)
+        tensors = list(leaves_of(call()))
         named = list(zip(spec.outputs, flat, strict=True))[len(flat) - spec.gradient_count :]
         gradients = {output.name: _arrays.to_numpy(value) for output, value in named}
         return Outcome(tensors, gradients | _differences(self._weights(), before))
@@ -92,10 +94,10 @@ class _InPyTorch:
         model, training = source.original, source.training
         if isinstance(model, torch.export.ExportedProgram):
             model = model.module()
-        model, training = check.copy_of(model, training)
+        model, training = copy_of(model, training)
         if nudge:
             for parameter in model.parameters():
-                parameter.data.copy_(torch.from_numpy(nudge(check.as_numpy(parameter))))
+                parameter.data.copy_(torch.from_numpy(nudge(as_numpy(parameter))))
         self._training = training
         self._model = source.step_of(model, training.loss) if training and training.loss else model
         self._parameters = dict(model.named_parameters(remove_duplicate=False)) if training else {}
@@ -109,7 +111,7 @@ class _InPyTorch:
             self._optimizer = create(self._model.parameters(), lr=plain.lr, weight_decay=plain.weight_decay)
 
     def _weights(self) -> dict[str, Array]:
-        return {name: check.as_numpy(value).copy() for name, value in self._parameters.items() if value.requires_grad}
+        return {name: as_numpy(value).copy() for name, value in self._parameters.items() if value.requires_grad}
 
     def __call__(self, method: CompiledMethod, arrays: Sequence[Array]) -> Outcome:
         import torch
@@ -117,15 +119,15 @@ class _InPyTorch:
 
         function = self._model if method.name == "forward" else getattr(self._model, method.name)
         with torch.set_grad_enabled(self._training is not None):
-            results = check.call_with(function, method, arrays, True)()
-        tensors = [leaf.copy() for leaf in check.leaves_of(results)]
+            results = call_with(function, method, arrays, True)()
+        tensors = [leaf.copy() for leaf in leaves_of(results)]
         if not self._training:
             return Outcome(tensors)
         self._model.zero_grad()
         tree_leaves(results)[0].backward()
         if self._optimizer is None:
             gradients = {name: value.grad for name, value in self._parameters.items() if value.grad is not None}
-            return Outcome(tensors, {name: check.as_numpy(value) for name, value in gradients.items()})
+            return Outcome(tensors, {name: as_numpy(value) for name, value in gradients.items()})
         before = self._weights()
         if self._training.max_grad_norm:
             torch.nn.utils.clip_grad_norm_(self._model.parameters(), self._training.max_grad_norm)
@@ -150,10 +152,10 @@ def _first_inputs(source: Source, method: CompiledMethod) -> list[Array]:
     if example.args is None and example.kwargs is None and not (source.training and source.training.loss):
         example = Method(*getattr(source.original, "example_inputs", None) or (None,))
     if example.args is None and example.kwargs is None:
-        return inputs.made_up_inputs(method, inputs.typical_sizes(method), np.random.default_rng(0))
+        return random_inputs.made_up_inputs(method, random_inputs.typical_sizes(method), np.random.default_rng(0))
     args = () if example.args is None else example.args
     tensors = method.signature.flatten(args if type(args) in (tuple, list) else (args,), example.kwargs or {})
-    return [check.as_numpy(tensor) for tensor in tensors]
+    return [as_numpy(tensor) for tensor in tensors]
 
 
 def _why_not_pytorch(source: Source, program: Program, path_suffix: str) -> str | None:
@@ -170,7 +172,7 @@ def _why_not_pytorch(source: Source, program: Program, path_suffix: str) -> str 
 
 
 def _errors(got: Outcome, expected: Outcome, changes: str | None) -> dict[str, float]:
-    errors = {"result": check.largest_error(got.tensors, expected.tensors)}
+    errors = {"result": largest_error(got.tensors, expected.tensors)}
     return errors | ({changes: _change_error(got.changes, expected.changes)} if changes else {})
 
 
@@ -187,7 +189,7 @@ def _spreads(new_judge: Callable[[_Nudge | None], Any], calls: _Calls, changes: 
 
 def _bounds(method: CompiledMethod, what: str, has_stepped: bool) -> tuple[float, float]:
     """The tolerance, and the most that the judge's own spread can raise it to."""
-    exact = check.tolerance_of(method)
+    exact = tolerance_of(method)
     # Adam turns noise into whole steps, so the weights, and then the results, drift apart.
     if what == "result":
         return exact, _CHOOSING_TOLERANCE if has_stepped else exact
@@ -217,7 +219,7 @@ def check_file(source: Source, written: ExportedFile, **runner_options: Any) -> 
         (method, label, arrays)
         for method in program.methods.values()
         for label, arrays in itertools.islice(
-            check.calls_for(method, _first_inputs(source, method), 2 if source.training else 3), count
+            calls_for(method, _first_inputs(source, method), 2 if source.training else 3), count
         )
     ]
     spreads = functools.cache(lambda: _spreads(new_judge, calls, changes))

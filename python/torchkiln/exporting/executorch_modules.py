@@ -1,4 +1,4 @@
-"""`kiln export FILE.py --modules A,B`, for classes with the hooks that ExecuTorch's own test modules have."""
+"""Exports the classes of a Python file that have the hooks that ExecuTorch's own test modules have."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from torchkiln.cli import terminal
 from torchkiln.errors import CaptureError, Error, InputError
 from torchkiln.example import Method
 from torchkiln.exporting import export, targets
@@ -25,7 +24,7 @@ _WITHOUT_EFFECT = {
 }
 
 
-def _classes(path: Path, names: Sequence[str]) -> dict[str, Any]:
+def classes_in(path: Path, names: Sequence[str]) -> dict[str, Any]:
     with seeded():
         source = vars(_run_file(path))
     known = {
@@ -61,7 +60,7 @@ def _request(module: Any) -> dict[str, Any]:
     return {"methods": methods, "train": train, **settings}
 
 
-def _export_class(create: Any, path: Path, check: bool, options: dict[str, Any]) -> None:
+def export_class(create: Any, path: Path, check: bool, options: dict[str, Any]) -> None:
     with seeded():
         try:
             module = create()
@@ -71,19 +70,3 @@ def _export_class(create: Any, path: Path, check: bool, options: dict[str, Any])
         except Exception as error:
             raise CaptureError(f"Building it failed: {type(error).__name__}: {error}") from error
         export(module.train(request["train"]), None, path, check=check, **request | options)
-
-
-def export_all(path: Path, names: Sequence[str], folder: Path, check: bool, options: dict[str, Any]) -> None:
-    """One class's failure does not keep the others from being written."""
-    failures = []
-    for name, create in _classes(path, names).items():
-        target = folder / f"{name}.pte"
-        try:
-            with terminal.working(f"Writing {target}"):
-                _export_class(create, target, check, options)
-        except Error as error:
-            failures.append(f"{name}: {error}")
-            continue
-        terminal.say(f"{target}: {terminal.size_text(target.stat().st_size)}{', checked' if check else ''}")
-    if failures:
-        raise Error("\n".join(failures))

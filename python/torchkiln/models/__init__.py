@@ -4,7 +4,7 @@ import os
 import sys
 from typing import Any
 
-from torchkiln._extras import need
+from torchkiln._extras import is_transformer, need
 from torchkiln._stages import log
 from torchkiln.errors import InputError
 from torchkiln.example import Method
@@ -18,12 +18,6 @@ def is_file(model: Any) -> bool:
     if not isinstance(model, str):
         return isinstance(model, os.PathLike)
     return not model.startswith(_ZOOS) and not model.rpartition(":")[0].endswith(".py")
-
-
-def is_transformer(model: Any) -> bool:
-    """Whether it is a module from the `transformers` library."""
-    modeling = sys.modules.get("transformers.modeling_utils")
-    return modeling is not None and isinstance(model, modeling.PreTrainedModel)
 
 
 def check_task(model: Any, task: str | None) -> None:

@@ -25,7 +25,7 @@ def example_image(shape: tuple[int, ...], batch: int = 1) -> torch.Tensor:
 
 
 @torch.no_grad()
-def enliven(module: torch.nn.Module, sample: torch.Tensor) -> torch.nn.Module:
+def calibrate_seeded_weights(module: torch.nn.Module, sample: torch.Tensor) -> torch.nn.Module:
     """Makes fresh weights give results of order one, so that a comparison with them can fail.
 
     Many models start with a zero head, or with BatchNorm statistics under which the signal dies away.
@@ -68,4 +68,4 @@ def pretrained_or_seeded(
         return _fetched(name, create)
     with seeded():
         module = create(False)
-        return enliven(module, example_image(image_shape(module), batch=4))
+        return calibrate_seeded_weights(module, example_image(image_shape(module), batch=4))

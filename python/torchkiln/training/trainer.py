@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from torchkiln import _arrays, _complex, _core, _pickling
+from torchkiln import _arrays, _complex, _core
 from torchkiln.errors import InputError
 from torchkiln.program import Program
 from torchkiln.signature import Signature
@@ -114,10 +114,6 @@ class Trainer:
     def to_program(self) -> Program:
         """The model with its present weights, optimised for inference."""
         return Program(self._core.to_program())
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        self._follower.pass_changes()
-        return _pickling.reduced(self._core)
 
     def __repr__(self) -> str:
         return f"<Trainer step({', '.join(map(str, self.inputs))})>"

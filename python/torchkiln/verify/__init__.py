@@ -1,1 +1,1 @@
-"""Checks a captured model against eager PyTorch. Its modules need PyTorch."""
+"""Checks a program against eager PyTorch. Only `arrays` and `calls` work without it."""

@@ -11,20 +11,23 @@ from pathlib import Path
 import numpy as np
 
 from torchkiln._arrays import Array
-from torchkiln.cli import check, images, inputs, subject, tensor_files, terminal
+from torchkiln.cli import check, inputs, model_options, terminal
+from torchkiln.data import images, random_inputs, tensor_files
 from torchkiln.errors import InputError
 from torchkiln.generation import generate
 from torchkiln.generation.rules import log_softmax
 from torchkiln.models.named import Scoring
 from torchkiln.program import CompiledMethod
 from torchkiln.specs import ProfileStep
+from torchkiln.verify.arrays import as_numpy
+from torchkiln.verify.calls import call_with
 
 _TIMING_SECONDS = 0.5
 _TOP_CLASSES = 5
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    subject.add_model_arguments(parser)
+    model_options.add_model_arguments(parser)
     parser.add_argument(
         "--input",
         action="extend",
@@ -45,18 +48,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--check", action="store_true", help="compare with PyTorch, and show its time too")
     parser.add_argument("--profile", action="store_true", help="show the time of each step")
-    subject.add_engine_arguments(parser)
+    model_options.add_engine_arguments(parser)
     parser.add_argument("--low-memory", action="store_true", help="keep no Winograd transforms of weights; slower")
 
 
-def _first_inputs(found: subject.Subject, method: CompiledMethod) -> list[Array]:
+def _first_inputs(found: model_options.CompiledModel, method: CompiledMethod) -> list[Array]:
     if found.example is not None:
         from torchkiln.capture.tracing import example_call
 
-        return [check.as_numpy(tensor) for tensor in method.signature.flatten(*example_call(found.example))]
+        return [as_numpy(tensor) for tensor in method.signature.flatten(*example_call(found.example))]
     names = [spec.name for spec in method.inputs]
     if not found.given:
-        return inputs.made_up_inputs(method, inputs.typical_sizes(method), np.random.default_rng(0))
+        return random_inputs.made_up_inputs(method, random_inputs.typical_sizes(method), np.random.default_rng(0))
     given = {
         name: default.beside(found.given[default.like], method.inputs[names.index(name)].dtype)
         for name, default in method.signature.defaults.items()
@@ -95,7 +98,9 @@ def _show_classes(logits: Array, classes: Sequence[str], samples: Sequence[str],
             terminal.say(f"  {score}  {classes[index]}")
 
 
-def _show_continuations(found: subject.Subject, texts: Sequence[str], count: int, temperature: float | None) -> None:
+def _show_continuations(
+    found: model_options.CompiledModel, texts: Sequence[str], count: int, temperature: float | None
+) -> None:
     assert found.named is not None
     tokenizer = found.named.tokenizer
     for text in texts:
@@ -107,16 +112,14 @@ def _show_continuations(found: subject.Subject, texts: Sequence[str], count: int
         terminal.say(f"time:  {seconds:.3g} s for the whole text of {len(tokens)} tokens")
 
 
-def _show_times(found: subject.Subject, name: str, arrays: list[Array], with_eager: bool) -> None:
+def _show_times(found: model_options.CompiledModel, name: str, arrays: list[Array], with_eager: bool) -> None:
     method = found.program.clone().method(name)
-    ours = statistics.median(_repeat(check.call_with(method, method, arrays, in_torch=False)))
+    ours = statistics.median(_repeat(call_with(method, method, arrays, in_torch=False)))
     threads = found.program.threads
     line = f"time:  {1e3 * ours:.3g} ms on {threads} thread{'s' * (threads > 1)} ({found.program.instruction_set})"
     if with_eager:
         sys.modules["torch"].set_num_threads(threads)
-        theirs = statistics.median(
-            _repeat(check.call_with(check.eager_method(found, name), method, arrays, in_torch=True))
-        )
+        theirs = statistics.median(_repeat(call_with(check.eager_method(found, name), method, arrays, in_torch=True)))
         line += f"; PyTorch eager {1e3 * theirs:.3g} ms, {theirs / ours:.2f} times as long"
     terminal.say(line)
 
@@ -158,7 +161,7 @@ def execute(options: argparse.Namespace) -> None:
         raise InputError("--max-new-tokens needs a --text to continue.")
     if options.temperature is not None and not generates:
         raise InputError("--temperature applies only with --max-new-tokens.")
-    found = subject.compile_subject(options, generates)
+    found = model_options.compile_model(options, generates)
     if generates:
         _show_continuations(found, options.text, options.max_new_tokens, options.temperature)
     method = found.program.clone().method(options.method)

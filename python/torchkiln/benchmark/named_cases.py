@@ -1,17 +1,17 @@
-"""What `kiln compare` measures for a model's name."""
+"""The case to measure for a model that was opened by name."""
 
-import argparse
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
 
-from torchkiln import models
+from torchkiln.benchmark.case import Case, failing_in_pytorch, make_case
 from torchkiln.capture.tracing import example_call
-from torchkiln.cli import examples, subject
-from torchkiln.comparing.case import Case, failing_in_pytorch, make_case
 from torchkiln.example import Method
+from torchkiln.models import examples
 from torchkiln.models.named import NamedModel
+from torchkiln.specs import ShapeOption
 from torchkiln.training.classifiers import scores_of
 from torchkiln.training.compiler import CLASSIFY
 
@@ -37,14 +37,11 @@ def _with_labels(named: NamedModel, args: tuple[Any, ...], kwargs: dict[str, Any
     return Method(args, kwargs), None
 
 
-def case_for(name: str, options: argparse.Namespace) -> Case:
-    if models.is_file(name):
-        return make_case(name, Method(), options.train, None)  # which refuses it
-    named = subject.open_named(name, options.task, not options.seeded, options.train)
-    call = example_call(examples.example_for(named, "forward", options.shape, {}))
-    if options.batch_size:
-        call = pytree.tree_map_only(torch.Tensor, lambda tensor: _with_batch(tensor, options.batch_size), call)
-    if not options.train:
+def case_for(named: NamedModel, shapes: Sequence[ShapeOption], batch_size: int | None, train: bool) -> Case:
+    call = example_call(examples.example_for(named, "forward", shapes, {}))
+    if batch_size:
+        call = pytree.tree_map_only(torch.Tensor, lambda tensor: _with_batch(tensor, batch_size), call)
+    if not train:
         return make_case(named.module, Method(*call), False, None)
     example, loss = _with_labels(named, *call)
     return make_case(named.module.train(), example, True, loss)

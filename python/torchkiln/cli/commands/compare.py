@@ -5,19 +5,25 @@ import contextlib
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 from rich.live import Live
 
+from torchkiln import models
 from torchkiln._extras import need
-from torchkiln.cli import subject, terminal
+from torchkiln.benchmark import summary
+from torchkiln.benchmark.page import save_html
+from torchkiln.benchmark.report import Report
+from torchkiln.benchmark.results import COLUMNS
+from torchkiln.cli import model_options, terminal
 from torchkiln.cli.shapes import parse_shape
-from torchkiln.cli.trainee import at_least
-from torchkiln.comparing import summary
-from torchkiln.comparing.page import save_html
-from torchkiln.comparing.report import COLUMNS, Report
+from torchkiln.cli.training_options import at_least
 from torchkiln.errors import Error
+from torchkiln.example import Method
+
+if TYPE_CHECKING:
+    from torchkiln.benchmark.case import Case
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--train", action="store_true", help="time a step of SGD; a classifier gets a cross-entropy loss")
     add("--shape", action="append", default=[], type=parse_shape, metavar="[NAME=]SIZES[:DTYPE]", help="set an input")
     add("--batch-size", type=at_least(1), metavar="N", help="the first size of every input (default: the example's)")
-    subject.add_seeded_argument(parser)
+    model_options.add_seeded_argument(parser)
     add("--task", metavar="NAME", help="chooses the class of an hf: model, as for kiln run")
     add("--threads", type=int, metavar="N", help="for every back end (default: as for kiln run)")
     add("--atol", type=at_least(0, float), default=0.0, metavar="X", help="absolute tolerance (default: 0)")
@@ -60,11 +66,19 @@ def _show(report: Report) -> None:
     terminal.say(f"fastest that is right: {report.fastest}\n")
 
 
+def _case_for(name: str, options: argparse.Namespace) -> "Case":
+    from torchkiln.benchmark import case, named_cases
+
+    if models.is_file(name):
+        return case.make_case(name, Method(), options.train, None)  # which refuses it
+    named = model_options.open_named(name, options.task, not options.seeded, options.train)
+    return named_cases.case_for(named, options.shape, options.batch_size, options.train)
+
+
 def execute(options: argparse.Namespace) -> None:
     need("torch", "Comparing runtimes")
     need("cloudpickle", "Comparing runtimes")
-    from torchkiln.cli.cases import case_for
-    from torchkiln.comparing import process, runner
+    from torchkiln.benchmark import process, runner
 
     chosen = runner.choose_backends(options.backends, options.train)
     threads, extras = runner.thread_count(options.threads), {"trials": options.trials} if options.trials else {}
@@ -75,7 +89,7 @@ def execute(options: argparse.Namespace) -> None:
     with contextlib.closing(process.Launcher(threads)) as launcher:
         for name in options.models:
             try:
-                case = case_for(name, options)
+                case = _case_for(name, options)
                 with _live_table() as show:
                     reports.append(runner.measure(name, case, chosen, settings, launcher, show))
             except Error as error:

@@ -5,8 +5,8 @@ from html import escape
 from pathlib import Path
 
 from torchkiln._files import replacing
-from torchkiln.comparing import summary
-from torchkiln.comparing.report import COLUMNS, Report, Row
+from torchkiln.benchmark import summary
+from torchkiln.benchmark.results import COLUMNS, Results, Row
 
 _HEAD = """<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
@@ -61,7 +61,7 @@ def _table(rows: Iterable[Iterable[str]]) -> str:
     return f'<div class="scrolls"><table>\n{lines}</table></div>\n'
 
 
-def _link(reports: Sequence[Report], report: Report) -> str:
+def _link(reports: Sequence[Results], report: Results) -> str:
     place = next(place for place, other in enumerate(reports) if other is report)
     return f'<a href="#model-{place}">{escape(report.model).replace(":", ":<wbr>")}</a>'
 
@@ -72,7 +72,7 @@ def _bar(value: float, most: float, is_kiln: bool, marks_one: bool) -> str:
     return f'<div class="track">{bar}{even}</div>'
 
 
-def _chart(title: str, report: Report, column: str, measure: Callable[[Row], float | None]) -> str:
+def _chart(title: str, report: Results, column: str, measure: Callable[[Row], float | None]) -> str:
     rows = [(row, value) for row in report.in_order() if row.status == "ok" and (value := measure(row)) is not None]
     most = max((value for _, value in rows), default=0) or 1
     bars = (
@@ -88,7 +88,7 @@ def _status_class(row: Row) -> str:
     return {"ok": "", "unavailable": "faint"}.get(row.status, "bad")
 
 
-def _section(place: int, report: Report) -> str:
+def _section(place: int, report: Results) -> str:
     charts = (
         _chart("Speed-up over eager", report, "speed-up", lambda row: row.speed_up),
         _chart("Seconds to the first result", report, "compile s", lambda row: row.compile_seconds),
@@ -111,7 +111,7 @@ def _section(place: int, report: Report) -> str:
     )
 
 
-def _overview(found: summary.Summary, reports: Sequence[Report]) -> str:
+def _overview(found: summary.Summary, reports: Sequence[Results]) -> str:
     most = max([1, *found.speed_ups])
     ratios = [*(report[found.backend].speed_up_over_peer for report in found.reports), found.geometric_mean]
     links = [_link(reports, report) for report in found.reports]
@@ -131,8 +131,8 @@ def _overview(found: summary.Summary, reports: Sequence[Report]) -> str:
     return f"<h2>{escape(found.title)}</h2>\n<p>Past the line, Kiln is the faster.</p>\n{_table(rows)}"
 
 
-def _grid(reports: Sequence[Report]) -> str:
-    def cell(report: Report, backend: str) -> str:
+def _grid(reports: Sequence[Results]) -> str:
+    def cell(report: Results, backend: str) -> str:
         row = next((row for row in report.rows if row.backend == backend), Row(backend, "unavailable"))
         if row.status != "ok":
             return _cell(row.status, _status_class(row))
@@ -144,7 +144,7 @@ def _grid(reports: Sequence[Report]) -> str:
     return f"<h2>Speed-up over eager</h2>\n<p>The fastest for each model is marked.</p>\n{_table([head, *rows])}"
 
 
-def save_html(reports: Sequence[Report], path: Path) -> None:
+def save_html(reports: Sequence[Results], path: Path) -> None:
     parts = [
         _HEAD,
         *(_overview(found, reports) for found in summary.summarize(reports)),

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from torchkiln._files import replacing
-from torchkiln.comparing.report import Report, Row
+from torchkiln.benchmark.results import Results, Row
 
 COLUMNS = ("model", "speed-up", "ms", "fastest peer", "its ms")
 
@@ -17,7 +17,7 @@ COLUMNS = ("model", "speed-up", "ms", "fastest peer", "its ms")
 class Summary:
     # One of the engine's own back ends.
     backend: str
-    reports: list[Report]
+    reports: list[Results]
 
     @property
     def title(self) -> str:
@@ -31,7 +31,7 @@ class Summary:
     def geometric_mean(self) -> float | None:
         return statistics.geometric_mean(self.speed_ups) if self.speed_ups else None
 
-    def _cells_of(self, report: Report) -> list[str]:
+    def _cells_of(self, report: Results) -> list[str]:
         def milliseconds(row: Row) -> str:
             return row.cell("median ms")
 
@@ -60,7 +60,7 @@ class Summary:
         return {"backend": self.backend, "geometric_mean": self.geometric_mean, "models": models}
 
 
-def summarize(reports: Sequence[Report]) -> list[Summary]:
+def summarize(reports: Sequence[Results]) -> list[Summary]:
     summaries: dict[str, Summary] = {}
     for report in reports:
         for row in report.rows:
@@ -69,7 +69,7 @@ def summarize(reports: Sequence[Report]) -> list[Summary]:
     return list(summaries.values())
 
 
-def save_json(reports: Sequence[Report], path: Path) -> None:
+def save_json(reports: Sequence[Results], path: Path) -> None:
     facts = {"reports": [r.to_dict() for r in reports], "summaries": [s.to_dict() for s in summarize(reports)]}
     with replacing(path) as file:
         file.write(json.dumps(facts, indent=2).encode() + b"\n")

@@ -9,9 +9,10 @@ import numpy as np
 from torchkiln._arrays import Array
 from torchkiln._extras import need
 from torchkiln._stages import log
-from torchkiln.cli import images, tensor_files, terminal
-from torchkiln.cli.pictures import ImageFormat
+from torchkiln.data import images, tensor_files
+from torchkiln.data.image_formats import ImageFormat
 from torchkiln.errors import FileError, InputError
+from torchkiln.training.progress import Progress, silent
 
 # More decoded images than this are read again in every epoch.
 _MAX_KEPT_BYTES = 2 << 30
@@ -52,7 +53,9 @@ class Data:
             raise InputError(f"The folder '{unknown[0]}' is not one of the model's classes: {known}.")
         return Data(self.samples, np.array([classes.index(name) for name in self.classes])[self.labels], list(classes))
 
-    def reader(self, image_format: ImageFormat | None, dtype: str) -> Callable[[Array], Array]:
+    def reader(
+        self, image_format: ImageFormat | None, dtype: str, progress: Progress = silent
+    ) -> Callable[[Array], Array]:
         """From indices to a batch. Every image is read now, so that a bad one stops the run before it starts."""
         samples = self.samples
         if image_format is None or not self.holds_images:
@@ -71,7 +74,7 @@ class Data:
             return image_format.fit(pillow.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels))
 
         kept: list[Array] = []
-        with terminal.progress("Reading images", len(samples)) as advance:
+        with progress("Reading images", len(samples)) as advance:
             for index in range(len(samples)):
                 image = fitted(index)
                 if image.nbytes * index < _MAX_KEPT_BYTES:

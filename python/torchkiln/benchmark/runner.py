@@ -17,9 +17,10 @@ import numpy as np
 from torchkiln import _cache, _core, _options
 from torchkiln.backends import Backend, all_backends, backend_named
 from torchkiln.backends.artifact_cache import ArtifactCache
-from torchkiln.comparing.case import Case
-from torchkiln.comparing.process import Launcher, WorkerFailure, WorkerProcess
-from torchkiln.comparing.report import BASELINE, Report, Row
+from torchkiln.benchmark.case import Case
+from torchkiln.benchmark.process import Launcher, WorkerFailure, WorkerProcess
+from torchkiln.benchmark.report import Report
+from torchkiln.benchmark.results import BASELINE, Row
 from torchkiln.errors import BackendError, FileError, InputError
 
 _RTOL = 1e-4

@@ -1,4 +1,4 @@
-"""Pictures as people keep them."""
+"""Reads image files."""
 
 from pathlib import Path
 from typing import Any

@@ -2,10 +2,8 @@
 
 import dataclasses
 import math
-import os
 import statistics
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, Literal
 
 from torchkiln.errors import InputError
@@ -84,7 +82,7 @@ class Row:
 
 
 @dataclass
-class Report:
+class Results:
     model: str
     train: bool
     inputs: list[str]
@@ -138,16 +136,6 @@ class Report:
         for row in facts["rows"]:  # JSON has no infinity
             row["error"] = row["error"] if row["error"] is not None and math.isfinite(row["error"]) else None
         return facts
-
-    def save_json(self, path: str | os.PathLike[str]) -> None:
-        from torchkiln.comparing.summary import save_json
-
-        save_json([self], Path(path))
-
-    def save_html(self, path: str | os.PathLike[str]) -> None:
-        from torchkiln.comparing.page import save_html
-
-        save_html([self], Path(path))
 
     def __str__(self) -> str:
         table = [[*COLUMNS, "note"], *([*row.cells(), row.remarks] for row in self.in_order())]

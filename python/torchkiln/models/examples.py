@@ -10,12 +10,11 @@ from torchkiln._arrays import Array, dense
 from torchkiln.capture.dynamic import name_of
 from torchkiln.capture.tracing import example_call, positional_parameters
 from torchkiln.capture.wrappers import MethodOf
-from torchkiln.cli.inputs import made_up, typical_size
-from torchkiln.cli.shapes import ShapeOption
+from torchkiln.data.random_inputs import made_up, typical_size
 from torchkiln.errors import InputError
 from torchkiln.example import Method
 from torchkiln.models.named import NamedModel
-from torchkiln.specs import Dim
+from torchkiln.specs import Dim, ShapeOption
 
 
 def parameters_of(named: NamedModel, method: str) -> list[str]:

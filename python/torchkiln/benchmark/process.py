@@ -16,7 +16,7 @@ from typing import Any
 
 import cloudpickle
 
-from torchkiln.comparing.report import Status
+from torchkiln.benchmark.results import Status
 from torchkiln.errors import BackendError
 
 _MAX_NOTE = 300
@@ -46,7 +46,7 @@ class Launcher:
         ours, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-m", "torchkiln.comparing.launcher", str(theirs.fileno())],
+                [sys.executable, "-m", "torchkiln.benchmark.launcher", str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,

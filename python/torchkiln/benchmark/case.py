@@ -17,11 +17,11 @@ from torchkiln import models
 from torchkiln._arrays import Array
 from torchkiln.capture.tracing import copied_call, example_call
 from torchkiln.capture.wrappers import WithLoss
-from torchkiln.cli.check import as_numpy, relative_error
 from torchkiln.errors import Error, InputError
 from torchkiln.example import Method
 from torchkiln.training import classifiers
 from torchkiln.training.compiler import CLASSIFY
+from torchkiln.verify.arrays import as_numpy, relative_error
 
 # The first step is sized to take this share off the loss: far above rounding, and slow enough to time many more.
 _FIRST_DROP = 0.005

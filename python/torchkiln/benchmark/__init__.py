@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from torchkiln._extras import need
-from torchkiln.comparing.report import Report, Row
+from torchkiln.benchmark.report import Report
+from torchkiln.benchmark.results import Row
 from torchkiln.errors import InputError
 from torchkiln.example import Method
 
@@ -52,8 +53,8 @@ def compare(
     """
     need("torch", "Comparing runtimes")
     need("cloudpickle", "Comparing runtimes")
-    from torchkiln.comparing import process, runner
-    from torchkiln.comparing.case import make_case
+    from torchkiln.benchmark import process, runner
+    from torchkiln.benchmark.case import make_case
 
     if loss is not None and not train:
         raise InputError("loss= needs train=True.")

@@ -7,13 +7,14 @@ from typing import Any
 
 from torchkiln import _core, compiler, models
 from torchkiln._stages import log
-from torchkiln.cli import pictures, resuming, subject, terminal
-from torchkiln.cli.datasets import Data
-from torchkiln.cli.shapes import ShapeOption
+from torchkiln.cli import model_options, resuming, terminal
+from torchkiln.data import image_formats
 from torchkiln.errors import FileError, InputError
 from torchkiln.example import Method
 from torchkiln.models.named import NamedModel
+from torchkiln.specs import ShapeOption
 from torchkiln.training.compiler import CLASSIFY, compile_training
+from torchkiln.training.datasets import Data
 from torchkiln.training.optimizers import Optimizer, kind_of
 from torchkiln.training.trainer import Trainer
 
@@ -63,7 +64,7 @@ def _settings(options: argparse.Namespace) -> dict[str, Any]:
 
 def _example(named: NamedModel, options: argparse.Namespace, data: Data | None) -> Method:
     """A model that brings its own image size keeps it; any other takes the data as they are."""
-    from torchkiln.cli import examples
+    from torchkiln.models import examples
 
     shapes = options.shape
     if data and not shapes and not (data.holds_images and named.example):
@@ -83,7 +84,7 @@ def _classes_wanted(options: argparse.Namespace, data: Data | None, present: int
 
 
 def _compile_named(options: argparse.Namespace, data: Data | None) -> Trainer:
-    named = subject.open_named(options.model, options.task, not options.seeded, to_train=True)
+    named = model_options.open_named(options.model, options.task, not options.seeded, to_train=True)
     import torch
 
     from torchkiln.capture.diagnosis import explain
@@ -113,8 +114,8 @@ def _compile_named(options: argparse.Namespace, data: Data | None) -> Trainer:
     if frozen := [name for name in fresh if not named.module.get_parameter(name).requires_grad]:
         raise InputError(f"--trainable leaves out '{frozen[0]}', which is new and so would stay random.")
 
-    is_image = bool(args) and pictures.takes_images(args[0].shape[1:])
-    image_format = pictures.format_of(tuple(args[0].shape[1:]), named.preprocess) if is_image else None
+    is_image = bool(args) and image_formats.takes_images(args[0].shape[1:])
+    image_format = image_formats.format_of(tuple(args[0].shape[1:]), named.preprocess) if is_image else None
     if is_classifier:
         if len(scores) == 1 and len(args) == 1 and not kwargs:  # BatchNorm cannot train on one value
             args = (torch.cat([args[0]] * 2),)
@@ -127,7 +128,7 @@ def _compile_named(options: argparse.Namespace, data: Data | None) -> Trainer:
             loss=CLASSIFY if is_classifier else None,
             dynamic_shapes=None if is_classifier else example.dynamic_shapes,
             metadata={"source": options.model, **named.metadata}
-            | pictures.as_metadata(image_format, None if data else classes),
+            | image_formats.as_metadata(image_format, None if data else classes),
             **_settings(options),
         )
 
@@ -169,7 +170,7 @@ def refuse_inference_options(options: argparse.Namespace) -> None:
         raise InputError("--cache-length is for generating, and does not apply to training.")
 
 
-def compile_trainee(options: argparse.Namespace, data: Data | None = None) -> Trainer:
+def compile_trainer(options: argparse.Namespace, data: Data | None = None) -> Trainer:
     refuse_inference_options(options)
     models.check_task(options.model, options.task)
     models.check_seeded(options.model, options.seeded)

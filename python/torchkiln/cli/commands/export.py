@@ -11,7 +11,7 @@ from typing import Any
 
 from torchkiln import models
 from torchkiln._extras import need
-from torchkiln.cli import check, subject, terminal
+from torchkiln.cli import model_options, terminal
 from torchkiln.cli.shapes import parse_shape
 from torchkiln.errors import Error, FileError, InputError
 from torchkiln.example import Method
@@ -20,6 +20,7 @@ from torchkiln.exporting.source import Source, Training
 from torchkiln.exporting.written import check_request, write_file
 from torchkiln.training.compiler import CLASSIFY
 from torchkiln.training.optimizers import Optimizer
+from torchkiln.verify.calls import copy_of
 
 
 @dataclass
@@ -53,7 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--modules", type=_names, metavar="A,B", help="write DIR/<Class>.pte for these classes of FILE.py")
     add("--shape", action="append", default=[], type=parse_shape, metavar="[NAME=]SIZES[:DTYPE]", help="set an input")
     add("--task", metavar="NAME", help="for hf:, the task to load the model for")
-    subject.add_seeded_argument(parser)
+    model_options.add_seeded_argument(parser)
     add("--check", action="store_true", help="run each file in its own runtime against PyTorch")
     add("--dump", action="store_true", help="also write the graph, and the target's own stages")
     add = parser.add_argument_group("training").add_argument
@@ -88,7 +89,7 @@ def _gives_scores(module: Any, example: Method) -> bool:
     args, kwargs = copy.deepcopy(example_call(example))
     try:
         with torch.no_grad():
-            scores = scores_of(check.copy_of(module)[0](*args, **kwargs))
+            scores = scores_of(copy_of(module)[0](*args, **kwargs))
     except Exception as error:  # whatever the user's model raises
         raise explain("forward", error) from error
     return isinstance(scores, torch.Tensor) and scores.dim() == 2 and scores.shape[1] > 1
@@ -120,8 +121,8 @@ def _source(name: str, options: argparse.Namespace) -> Source:
         if options.shape:
             raise InputError(f"'{name}' is already captured, so --shape cannot change it.")
         return Source(name, Method(None), None, training)
-    named = subject.open_named(name, options.task, not options.seeded, options.train)
-    from torchkiln.cli import examples  # needs PyTorch, which a file does not
+    named = model_options.open_named(name, options.task, not options.seeded, options.train)
+    from torchkiln.models import examples  # needs PyTorch, which a file does not
 
     example = examples.example_for(named, "forward", options.shape, {})
     if training and options.loss is None and not _gives_scores(named.module, example):
@@ -212,6 +213,24 @@ def _check_usage(options: argparse.Namespace) -> None:
             options.usage_error(f"the option '{name}' is for {suffix} files, and none is being written")
 
 
+def _export_modules(options: argparse.Namespace) -> None:
+    """One class's failure does not keep the others from being written."""
+    from torchkiln.exporting import executorch_modules  # needs PyTorch, which a file does not
+
+    settings, failures = _options_for(".pte", options), []
+    for name, create in executorch_modules.classes_in(Path(options.models[0]), options.modules).items():
+        target = options.outdir / f"{name}.pte"
+        try:
+            with terminal.working(f"Writing {target}"):
+                executorch_modules.export_class(create, target, options.check, settings)
+        except Error as error:
+            failures.append(f"{name}: {error}")
+            continue
+        terminal.say(f"{target}: {terminal.size_text(target.stat().st_size)}{', checked' if options.check else ''}")
+    if failures:
+        raise Error("\n".join(failures))
+
+
 def execute(options: argparse.Namespace) -> None:
     _check_usage(options)
     if options.output:
@@ -222,12 +241,7 @@ def execute(options: argparse.Namespace) -> None:
     except OSError as error:
         raise FileError(f"Cannot make the folder '{options.outdir}': {error.strerror}.") from None
     if options.modules is not None:
-        from torchkiln.exporting import executorch_modules  # needs PyTorch, which a file does not
-
-        executorch_modules.export_all(
-            Path(options.models[0]), options.modules, options.outdir, options.check, _options_for(".pte", options)
-        )
-        return None
+        return _export_modules(options)
     stem, rows = "train" if options.train else "inf", []
     for name, folder in zip(options.models, _folder_names(options.models), strict=True):
         rows += _export_model(name, [options.outdir / folder / f"{stem}{suffix}" for suffix in options.to], options)

@@ -9,8 +9,9 @@ from typing import Any
 from torchkiln import compiler, models
 from torchkiln._arrays import Array
 from torchkiln._stages import Stages, log
-from torchkiln.cli import calibration, inputs, pictures, terminal
+from torchkiln.cli import calibration, inputs, terminal
 from torchkiln.cli.shapes import parse_shape
+from torchkiln.data import image_formats
 from torchkiln.errors import InputError
 from torchkiln.example import Method
 from torchkiln.models.named import SEEDED, NamedModel
@@ -19,7 +20,7 @@ from torchkiln.program import Program
 
 
 @dataclass
-class Subject:
+class CompiledModel:
     program: Program
     # What --input gave, by input name.
     given: dict[str, Array]
@@ -101,7 +102,7 @@ def open_named(name: str, task: str | None = None, pretrained: bool = True, to_t
     return named
 
 
-def _open_file(options: argparse.Namespace, settings: dict[str, Any]) -> Subject:
+def _open_file(options: argparse.Namespace, settings: dict[str, Any]) -> CompiledModel:
     for option in ("shape", "task", "cache_length", "text"):
         if getattr(options, option, None) not in (None, []):
             raise InputError(f"'{options.model}' is already captured, so --{option.replace('_', '-')} cannot apply.")
@@ -110,19 +111,19 @@ def _open_file(options: argparse.Namespace, settings: dict[str, Any]) -> Subject
     _warn_if_seeded(options.model, program.metadata)
     files = getattr(options, "input", [])
     if not files:
-        return Subject(program, {})
+        return CompiledModel(program, {})
     names = [spec.name for spec in program.method(options.method).inputs]
-    image_format, classes = pictures.from_metadata(program.metadata)
-    return Subject(program, inputs.read_inputs(files, names, image_format), classes)
+    image_format, classes = image_formats.from_metadata(program.metadata)
+    return CompiledModel(program, inputs.read_inputs(files, names, image_format), classes)
 
 
-def _compile_in_float32(options: argparse.Namespace, generates: bool) -> Subject:
+def _compile_in_float32(options: argparse.Namespace, generates: bool) -> CompiledModel:
     settings = {key: getattr(options, key) for key in ("threads", "winograd", "low_memory", "dump") if key in options}
     models.check_seeded(options.model, options.seeded)
     if models.is_file(options.model):
         return _open_file(options, settings)
     named = open_named(options.model, options.task, not options.seeded)
-    from torchkiln.cli import examples  # needs PyTorch, which a file does not
+    from torchkiln.models import examples  # needs PyTorch, which a file does not
 
     files = getattr(options, "input", [])
     given = inputs.read_inputs(files, examples.parameters_of(named, options.method), named.preprocess)
@@ -134,17 +135,17 @@ def _compile_in_float32(options: argparse.Namespace, generates: bool) -> Subject
         program = compiler.compile(
             named.module, methods={options.method: example, **more}, metadata=metadata, **settings
         )
-    return Subject(program, given, named.classes, named, example)
+    return CompiledModel(program, given, named.classes, named, example)
 
 
-def compile_subject(options: argparse.Namespace, generates: bool = True) -> Subject:
+def compile_model(options: argparse.Namespace, generates: bool = True) -> CompiledModel:
     """A language model gets the methods for `generate` too, unless `generates` is false."""
     if options.calibration and options.precision != "int8":
         raise InputError("--calibration applies only with --precision int8.")
     found = _compile_in_float32(options, generates)
     if options.precision != "fp32":
         method = found.program.method(options.method)
-        image_format = found.named.preprocess if found.named else pictures.from_metadata(found.program.metadata)[0]
+        image_format = found.named.preprocess if found.named else image_formats.from_metadata(found.program.metadata)[0]
         batches = list(calibration.read_batches(options.calibration, method, found.named, image_format))
         example = found.example or calibration.made_up_batch(method)
         with terminal.working(f"Reducing to {options.precision}"):

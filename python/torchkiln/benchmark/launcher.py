@@ -1,6 +1,6 @@
 """The process that the back ends' processes are forked from, so that PyTorch is imported only once.
 
-It is started as `python -m torchkiln.comparing.launcher DESCRIPTOR`. It computes nothing and touches no GPU, since
+It is started as `python -m torchkiln.benchmark.launcher DESCRIPTOR`. It computes nothing and touches no GPU, since
 neither OpenMP's threads nor CUDA survive a fork.
 """
 
@@ -16,7 +16,7 @@ from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
 from pathlib import Path
 
-from torchkiln.comparing import worker
+from torchkiln.benchmark import worker
 
 
 def _start(parent: Connection, modules: Sequence[str], log: Path) -> int:

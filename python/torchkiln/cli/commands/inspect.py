@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from torchkiln import _core, compiler
-from torchkiln.cli import inspect_executorch, terminal
+from torchkiln.cli import terminal
+from torchkiln.cli.commands import inspect_executorch
 from torchkiln.program import Program
 
 

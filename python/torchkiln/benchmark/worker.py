@@ -17,7 +17,7 @@ import torch
 
 from torchkiln import _heap
 from torchkiln.backends.backend import Job, Runner
-from torchkiln.cli.check import as_numpy
+from torchkiln.verify.arrays import as_numpy
 
 _TURN_SECONDS = 0.2
 _WARM_UP_CALLS = 3

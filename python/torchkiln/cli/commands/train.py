@@ -11,11 +11,12 @@ import numpy as np
 
 from torchkiln import _arrays, compiler
 from torchkiln._stages import log
-from torchkiln.cli import datasets, pictures, resuming, subject, terminal, trainee
-from torchkiln.cli.datasets import Data
-from torchkiln.cli.epochs import Epochs, Samples
+from torchkiln.cli import model_options, resuming, terminal, training_options
+from torchkiln.data import image_formats
 from torchkiln.errors import Error, FileError, InputError
-from torchkiln.training import data_parallel
+from torchkiln.training import data_parallel, datasets
+from torchkiln.training.datasets import Data
+from torchkiln.training.epochs import Epochs, Samples
 from torchkiln.training.trainer import Trainer
 
 _BATCH_SIZE = 32
@@ -23,7 +24,7 @@ _HELD_OUT_SHARE = 10
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    subject.add_model_arguments(parser)
+    model_options.add_model_arguments(parser)
     parser.add_argument(
         "--data", required=True, type=Path, metavar="PATH", help="a folder for each class, or a .npz with x and y"
     )
@@ -31,11 +32,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--val", type=Path, metavar="PATH", help="validation data (default: the data's own, or a tenth of the data)"
     )
     parser.add_argument("-o", "--output", required=True, type=Path, metavar="FILE", help="the checkpoint to write")
-    parser.add_argument("--epochs", type=trainee.at_least(1), default=5, metavar="N", help="in all (default: 5)")
-    parser.add_argument("--batch-size", type=trainee.at_least(1), metavar="N", help=f"default: {_BATCH_SIZE}")
+    parser.add_argument(
+        "--epochs", type=training_options.at_least(1), default=5, metavar="N", help="in all (default: 5)"
+    )
+    parser.add_argument("--batch-size", type=training_options.at_least(1), metavar="N", help=f"default: {_BATCH_SIZE}")
     parser.add_argument("--resume", action="store_true", help="go on from the checkpoint in FILE, if there is one")
-    trainee.add_arguments(parser)
-    subject.add_engine_arguments(parser)
+    training_options.add_arguments(parser)
+    model_options.add_engine_arguments(parser)
     parser.set_defaults(precision=None)  # a checkpoint has its own
 
 
@@ -63,7 +66,7 @@ def _open(options: argparse.Namespace, data: Data) -> tuple[Trainer, dict[str, A
     if not _has_content(options.output):
         if options.resume:
             log.warning("There is no '%s' to resume from, so training starts afresh.", options.output)
-        return trainee.compile_trainee(options, data), resuming.fresh_progress(options)
+        return training_options.compile_trainer(options, data), resuming.fresh_progress(options)
     trainer = compiler.load(options.output, options.threads, winograd=options.winograd)
     if not isinstance(trainer, Trainer):
         raise FileError(f"'{options.output}' is a program for inference, so there is nothing to resume.")
@@ -95,20 +98,22 @@ def _prepare(trainer: Trainer, parts: list[Data], keeps_classes: bool) -> list[S
             f"kiln train gives samples and labels, but the step takes: {', '.join(map(str, trainer.inputs))}."
         )
     spec = trainer.inputs[0]
-    image_format, classes = pictures.from_metadata(trainer.metadata)
+    image_format, classes = image_formats.from_metadata(trainer.metadata)
     if image_format is None and parts[0].holds_images:
         shape = [size if isinstance(size, int) else None for size in spec.shape[1:]]
-        image_format = pictures.format_of((parts[0].sample_shape or ()) if None in shape else shape)  # type: ignore[arg-type]
+        image_format = image_formats.format_of((parts[0].sample_shape or ()) if None in shape else shape)  # type: ignore[arg-type]
     if parts[0].classes and not (classes and (keeps_classes or set(parts[0].classes) <= set(classes))):
         classes = parts[0].classes
-    for key, value in pictures.as_metadata(image_format, classes).items():
+    for key, value in image_formats.as_metadata(image_format, classes).items():
         trainer.set_metadata(key, value)
     if classes:
         parts = [part.numbered_as(classes) for part in parts]
     for part in parts:
         _check_labels(trainer, part)
     dtype, label_dtype = (given.dtype.replace("bfloat16", "float32") for given in trainer.inputs)
-    return [Samples(part.reader(image_format, dtype), part.labels.astype(label_dtype)) for part in parts]
+    return [
+        Samples(part.reader(image_format, dtype, terminal.progress), part.labels.astype(label_dtype)) for part in parts
+    ]
 
 
 def _epochs(trainer: Trainer, team: data_parallel.Team, wanted: int, seed: int, count: int) -> Epochs:
@@ -119,7 +124,9 @@ def _epochs(trainer: Trainer, team: data_parallel.Team, wanted: int, seed: int, 
         raise InputError(f"--batch-size is {size}, but the model was captured for a batch of exactly {fixed}.")
     if min(size, count) < (fixed or team.size):
         raise InputError(f"A step needs {fixed or team.size} samples, but a batch would have {min(size, count)}.")
-    return Epochs(trainer, team, size, fixed is not None, seed)
+    return Epochs(
+        trainer, team, size, fixed is not None, seed, functools.partial(terminal.progress, shown=team.rank == 0)
+    )
 
 
 def _train(options: argparse.Namespace, team: data_parallel.Team) -> None:
@@ -162,7 +169,7 @@ def _train(options: argparse.Namespace, team: data_parallel.Team) -> None:
 
 
 def execute(options: argparse.Namespace) -> None:
-    trainee.refuse_inference_options(options)
+    training_options.refuse_inference_options(options)
     if _has_content(options.output) and not options.resume:
         raise FileError(f"'{options.output}' exists. Go on from it with --resume, or remove it, or choose another -o.")
     with data_parallel.launched_team() as team:

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from torchkiln._arrays import Array
-from torchkiln.cli import terminal
 from torchkiln.errors import Error
 from torchkiln.training.data_parallel import Team
+from torchkiln.training.progress import Progress, silent
 from torchkiln.training.trainer import Trainer
 
 # A long epoch also saves on the way.
@@ -55,6 +55,7 @@ class Epochs:
     # Whether the trainer takes only one batch size.
     is_fixed: bool
     seed: int
+    progress: Progress = silent
 
     def _batches(self, count: int, epoch: int) -> Iterator[Array]:
         order = np.random.default_rng([self.seed, epoch]).permutation(count)
@@ -69,7 +70,7 @@ class Epochs:
     def train(self, samples: Samples, epoch: int, seen: int, label: str, save: Callable[[int], None]) -> Score:
         """Skips the first `seen` samples. Calls `save` now and then with the count so far."""
         score, done, saved = Score(), 0, time.monotonic()
-        with terminal.progress(label, len(samples.labels), shown=self.team.rank == 0) as advance:
+        with self.progress(label, len(samples.labels)) as advance:
             for batch in self._batches(len(samples.labels), epoch):
                 done += len(batch)
                 if done > seen:
@@ -87,7 +88,7 @@ class Epochs:
     def validate(self, samples: Samples) -> Score:
         score, size = Score(), self.batch_size // self.team.size
         own = np.arange(len(samples.labels))[self.team.rank :: self.team.size]
-        with terminal.progress("Validating", len(own), shown=self.team.rank == 0) as advance:
+        with self.progress("Validating", len(own)) as advance:
             for start in range(0, len(own), size):
                 batch = own[start : start + size]
                 filled = np.resize(batch, size) if self.is_fixed else batch
