@@ -155,7 +155,7 @@ CASES = {
         ),
         IMAGE,
     ),
-    "products": (lambda x: (x.prod(1), x.prod(), x.cumsum(1), x.cumprod(0)), MATRIX),
+    "prod_and_scans": (lambda x: (x.prod(1), x.prod(), x.cumsum(1), x.cumprod(0)), MATRIX),
     "views": (
         lambda x: (
             x.permute(0, 2, 3, 1).reshape(2, -1),

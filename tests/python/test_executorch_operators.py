@@ -115,7 +115,7 @@ class Layers(nn.Module):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_random_windows_and_both_their_gradients(seed, tmp_path):
+def test_random_convolutions_and_pools_and_both_their_gradients(seed, tmp_path):
     model, scale = Layers(seed), torch.tensor(0.5)
     program, expected = torch.export.export(model, (scale,)), model(scale)
     check_calls(program, [((scale,), expected)], tmp_path / "m.pte", tolerance=1e-4)

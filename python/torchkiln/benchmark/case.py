@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils import _pytree as pytree
 
 from torchkiln import models
 from torchkiln._arrays import Array
+from torchkiln._torch_internals import pytree
 from torchkiln.capture.tracing import copied_call, example_call
 from torchkiln.capture.wrappers import WithLoss
 from torchkiln.errors import Error, InputError

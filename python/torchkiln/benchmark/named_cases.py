@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
+from torchkiln._torch_internals import pytree
 from torchkiln.benchmark.case import Case, failing_in_pytorch, make_case
 from torchkiln.capture.tracing import example_call
 from torchkiln.example import Method

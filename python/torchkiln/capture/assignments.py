@@ -10,10 +10,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import _disable_current_modes
 
+from torchkiln._torch_internals import (
+    DisableTorchFunction,
+    FakeTensor,
+    TracingContext,
+    assume,
+    buffer_registration_hooks,
+    disable_current_modes,
+    pytree,
+)
 from torchkiln.capture.generators import refusing_seeds
 from torchkiln.capture.recorder import flat, is_dense
 from torchkiln.capture.snapshot import SYMBOLIC, Snapshot
@@ -47,9 +53,9 @@ def _memory(tensor: torch.Tensor) -> int:
 
 def _fake_of(tensor: torch.Tensor) -> torch.Tensor:
     """With no step in the graph."""
-    mode = torch._guards.TracingContext.get().fake_mode
+    mode = TracingContext.get().fake_mode
     assert mode is not None
-    with torch._C.DisableTorchFunction(), _disable_current_modes():
+    with DisableTorchFunction(), disable_current_modes():
         return mode.from_tensor(tensor, static_shapes=True)
 
 
@@ -65,7 +71,7 @@ def _has_same_type(old: Any, new: Any) -> bool:
 
 def _remove_torchs_buffer_hook() -> None:
     """It writes assigned buffers back one after another, and finds them by a name and a position that may be wrong."""
-    hooks = torch.nn.modules.module._global_buffer_registration_hooks
+    hooks = buffer_registration_hooks
     for key in [key for key, hook in hooks.items() if getattr(hook, "__module__", "").startswith("torch._functorch")]:
         del hooks[key]
 
@@ -76,7 +82,7 @@ def _write_back(pairs: list[tuple[torch.Tensor, torch.Tensor]], results: Any) ->
     results = pytree.tree_map_only(torch.Tensor, torch.clone, results)
     for old, value in [(old, new.detach().clone()) for old, new in pairs]:
         for ours, theirs in zip(old.shape, value.shape, strict=True):
-            torch._check(ours == theirs)
+            assume(ours == theirs)
         old.detach().copy_(value)
     return results
 

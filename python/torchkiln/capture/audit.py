@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import torch
-from torch.utils import _pytree as pytree
 
 from torchkiln import _core
+from torchkiln._torch_internals import pytree
 from torchkiln.capture import aliases, dynamic
 from torchkiln.capture.assignments import Effects, is_expanded
 from torchkiln.capture.eager import EagerCall, one_at_a_time

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
+from torchkiln._torch_internals import pytree
 from torchkiln.errors import UnsupportedError
 
 

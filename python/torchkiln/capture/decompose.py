@@ -13,16 +13,22 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-import torch.fx.experimental._config as shape_config
-from torch._decomp import decomposition_table
-from torch._dispatch.python import enable_python_dispatcher
-from torch._dynamo.source import ConstantSource
-from torch._export.serde import serialize as serde
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import _disable_current_modes
+
+from torchkiln._torch_internals import (
+    ConstantSource,
+    FakeTensorMode,
+    OpOverload,
+    assume,
+    decomposition_table,
+    disable_current_modes,
+    enable_python_dispatcher,
+    pytree,
+    serde,
+    shape_config,
+    tracing,
+)
 
 _ENUMS = {
     "as_scalar_type": serde._SERIALIZE_TO_TORCH_DTYPE,
@@ -56,7 +62,7 @@ class _FakeArguments:
             self._numbers[text] = number
             self.symbols[str(number.node.expr)] = given
         if is_size and hint is None:
-            torch._check(self._numbers[text] >= 0)
+            assume(self._numbers[text] >= 0)
         return self._numbers[text]
 
     def _tensor(self, meta: dict[str, Any]) -> Any:
@@ -93,8 +99,8 @@ def _own_tracing() -> Iterator[None]:
     logging.disable(logging.ERROR)
     try:
         with (
-            _disable_current_modes(),
-            torch._guards.tracing(None),
+            disable_current_modes(),
+            tracing(None),
             torch.inference_mode(False),
             torch.autocast("cpu", enabled=False),
             shape_config.patch(backed_size_oblivious=True),
@@ -163,7 +169,7 @@ def _operator(target: str) -> Any:
         found = getattr(getattr(getattr(torch.ops, namespace), name), overload)
     except (ValueError, AttributeError, RuntimeError):
         return None
-    return found if isinstance(found, torch._ops.OpOverload) else None
+    return found if isinstance(found, OpOverload) else None
 
 
 def _decompositions(operator: Any) -> Iterator[tuple[Callable[..., Any], bool]]:

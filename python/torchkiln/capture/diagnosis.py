@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from torchkiln._torch_internals import DisableTorchFunction
 from torchkiln.errors import CaptureError
 
 _LIBRARY_FOLDERS = (str(Path(torch.__file__).parent) + "/", str(Path(__file__).parent.parent) + "/")
@@ -67,7 +68,7 @@ def find_change(probe: Callable[[], Any], run: Callable[[], Any]) -> Change | No
         nonlocal last, found, previous
         if found:
             return None
-        with torch._C.DisableTorchFunction():
+        with DisableTorchFunction():
             now = probe()
         in_operator = any(each.f_code.co_name in ("__torch_function__", "__torch_dispatch__") for each, _ in previous)
         if now != last and previous and not in_operator:

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
+from torchkiln._torch_internals import pytree
 from torchkiln.errors import InputError
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]

@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch._dynamo.convert_frame import compile_lock
-from torch.utils import _pytree as pytree
 
 from torchkiln._extras import is_transformer
+from torchkiln._torch_internals import compile_lock, pytree
 from torchkiln.capture.diagnosis import Change, find_change
 from torchkiln.capture.dynamic import Call
 from torchkiln.capture.recorder import Recorder, preserving

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from torchkiln._torch_internals import OpOverload, TorchDispatchMode, has_storage
 from torchkiln.capture.snapshot import Snapshot
 
 aten = torch.ops.aten
@@ -38,7 +38,7 @@ def is_dense(value: Any) -> bool:
         and not torch.nn.parameter.is_lazy(value)
         and value.layout is torch.strided
         and not value.is_nested
-        and torch._C._has_storage(value)
+        and has_storage(value)
     )
 
 
@@ -137,7 +137,7 @@ class Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not isinstance(op, torch._ops.OpOverload):
+        if not isinstance(op, OpOverload):
             self.reads_data = True
             self._all_arbitrary = any(map(self.is_arbitrary, flat(args)))
             return op(*(self._entering(value) if callable(value) else value for value in args), **kwargs)

@@ -11,13 +11,13 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch._subclasses.fake_tensor import is_fake
 
+from torchkiln._torch_internals import DispatchKey, is_fake
 from torchkiln.capture.diagnosis import present_line
 from torchkiln.errors import CaptureError
 
 _LAYERS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
-_KEYS = (torch._C.DispatchKey.CompositeImplicitAutograd, torch._C.DispatchKey.Autograd)
+_KEYS = (DispatchKey.CompositeImplicitAutograd, DispatchKey.Autograd)
 
 
 def _refuse_gradient(_: Any) -> None:

@@ -5,11 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch._export.serde import schema
-from torch._export.serde import serialize as serde
-from torch.utils import _pytree as pytree
 
 from torchkiln import _arrays, _core
+from torchkiln._torch_internals import pytree, schema, serde
 from torchkiln.capture.wrappers import WRAPPED
 from torchkiln.errors import CaptureError
 

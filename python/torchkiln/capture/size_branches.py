@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
-from torch.utils import _pytree as pytree
 
+from torchkiln._torch_internals import pytree
 from torchkiln.capture.dynamic import Call, tensors_of, traced_inputs
 from torchkiln.capture.size_of_one import have_same_steps
 

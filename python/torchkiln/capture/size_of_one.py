@@ -11,8 +11,8 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
+from torchkiln._torch_internals import pytree
 from torchkiln.capture.dynamic import Call, DynamicAxis, tensors_of, traced_inputs
 from torchkiln.capture.snapshot import SYMBOLIC
 

@@ -15,8 +15,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
 
+from torchkiln._torch_internals import FakeTensor
 from torchkiln.capture.wrappers import WRAPPED
 
 Items = dict[Any, Any]

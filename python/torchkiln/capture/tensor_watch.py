@@ -3,14 +3,19 @@
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
-from torch.utils._python_dispatch import _disable_current_modes
 
+from torchkiln._torch_internals import (
+    DisableTorchFunction,
+    FakeTensor,
+    TensorBase,
+    disable_current_modes,
+    unset_fake_temporarily,
+)
 from torchkiln.capture.diagnosis import present_line
 from torchkiln.capture.recorder import flat, is_dense
 from torchkiln.errors import CaptureError
 
-_DATA: Any = vars(torch._C.TensorBase)["data"]
+_DATA: Any = vars(TensorBase)["data"]
 _DESCRIBING = frozenset({"__get__", "__len__", "size", "dim", "numel", "stride"})
 _IN_PLACE_OPERATORS = frozenset({"__iadd__", "__isub__", "__imul__", "__itruediv__", "__ifloordiv__", "__setitem__"})
 
@@ -71,7 +76,7 @@ class TensorWatch(torch.overrides.TorchFunctionMode):
             self.read[id(tensor)] = tensor
         is_in_place = name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
         if is_first and is_in_place and is_dense(tensor) and id(tensor) not in self._backups:
-            with torch._C.DisableTorchFunction(), _disable_current_modes(), unset_fake_temporarily():
+            with DisableTorchFunction(), disable_current_modes(), unset_fake_temporarily():
                 self._backups[id(tensor)] = tensor, tensor.detach().clone()
 
     def _detached(self, value: Any) -> Any:

@@ -8,11 +8,10 @@ from typing import Any
 from unittest import mock
 
 import torch
-import torch.fx.experimental._config as shape_config
-from torch.utils import _pytree as pytree
 
 from torchkiln import _core
 from torchkiln._stages import log
+from torchkiln._torch_internals import pytree, shape_config
 from torchkiln.capture import dynamic, size_branches, size_of_one
 from torchkiln.capture.assignments import export_watched
 from torchkiln.capture.audit import Audit

@@ -10,11 +10,9 @@ from typing import Any
 
 import torch
 from functorch.compile import make_boxed_func
-from torch._decomp import get_decompositions
-from torch._dynamo.backends.common import aot_autograd
-from torch._functorch._aot_autograd.descriptors import PlainAOTInput
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from torchkiln._torch_internals import PlainAOTInput, TracingContext, aot_autograd, get_decompositions
 from torchkiln.dynamo import checkpoints
 from torchkiln.dynamo.freezing import weight_places
 from torchkiln.dynamo.settings import Settings
@@ -24,7 +22,7 @@ __all__ = ["backend"]
 
 
 def _facts() -> Any:
-    return torch._guards.TracingContext.get().fw_metadata
+    return TracingContext.get().fw_metadata
 
 
 def _written() -> set[int]:

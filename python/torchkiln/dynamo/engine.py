@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch.export import ModuleCallEntry, ModuleCallSignature
 from torch.export import graph_signature as signature
-from torch.utils import _pytree as pytree
 
 from torchkiln import _cache, _core, _options
 from torchkiln._stages import Stages, log
+from torchkiln._torch_internals import pytree
 from torchkiln.capture.serialize import serialize
 from torchkiln.dynamo import nodes
 from torchkiln.dynamo.segment import Order, Segment

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
-from torch.utils import _pytree as pytree
+
+from torchkiln._torch_internals import OpOverload, pytree
 
 # These need their operand laid out as in the trace. `reshape` does the same where it is, and copies where it is not.
 AS_RESHAPE = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
@@ -34,21 +35,19 @@ def call_of(node: Any) -> Any:
 
 def is_view(node: Any) -> bool:
     target = call_of(node).target
-    is_alias = isinstance(target, torch._ops.OpOverload) and (
-        target.is_view or target is torch.ops.aten._unsafe_view.default
-    )
+    is_alias = isinstance(target, OpOverload) and (target.is_view or target is torch.ops.aten._unsafe_view.default)
     return is_alias and not writes(node) and "as_strided" not in str(target)
 
 
 def writes(node: Any) -> bool:
     """The graph is functional but for its last steps, which store the new values of its inputs."""
-    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+    return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
 
 
 def belongs_to_pytorch(node: Any) -> bool:
     """Random draws, so that `torch.manual_seed` gives eager's numbers, and what depends on the layout of memory."""
     call = call_of(node)
-    if not isinstance(call.target, torch._ops.OpOverload):
+    if not isinstance(call.target, OpOverload):
         return False
     names = [argument.name for argument in call.target._schema.arguments]
     given = dict(zip(names, call.args, strict=False)) | call.kwargs

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_symbols
-from torch.utils import _pytree as pytree
 
+from torchkiln._torch_internals import pytree
 from torchkiln.dynamo import nodes
 
 Order = tuple[int, ...]

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
+from torchkiln._torch_internals import OpOverload
 from torchkiln.dynamo import nodes
 from torchkiln.dynamo.engine import EngineSegment, can_import
 from torchkiln.dynamo.foreign import ForeignSegment
@@ -77,7 +78,7 @@ class _Splitter:
 
     def _is_supported(self, node: Node) -> bool:
         call = nodes.call_of(node)
-        if not (isinstance(call.target, torch._ops.OpOverload) and nodes.has_plain_values(call)):
+        if not (isinstance(call.target, OpOverload) and nodes.has_plain_values(call)):
             return False
         if nodes.devices_of(call) - self._devices:
             return False

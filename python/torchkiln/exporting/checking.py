@@ -115,7 +115,8 @@ class _InPyTorch:
 
     def __call__(self, method: CompiledMethod, arrays: Sequence[Array]) -> Outcome:
         import torch
-        from torch.utils._pytree import tree_leaves
+
+        from torchkiln._torch_internals import pytree
 
         function = self._model if method.name == "forward" else getattr(self._model, method.name)
         with torch.set_grad_enabled(self._training is not None):
@@ -124,7 +125,7 @@ class _InPyTorch:
         if not self._training:
             return Outcome(tensors)
         self._model.zero_grad()
-        tree_leaves(results)[0].backward()
+        pytree.tree_leaves(results)[0].backward()
         if self._optimizer is None:
             gradients = {name: value.grad for name, value in self._parameters.items() if value.grad is not None}
             return Outcome(tensors, {name: as_numpy(value) for name, value in gradients.items()})

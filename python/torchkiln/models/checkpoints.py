@@ -6,9 +6,9 @@ from typing import Any
 import torch
 import transformers
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 from torchkiln._stages import log
+from torchkiln._torch_internals import pytree
 from torchkiln.capture.tracing import example_call
 from torchkiln.errors import FileError
 from torchkiln.models.hub_files import Repository
@@ -57,7 +57,7 @@ class _Reads(TorchFunctionMode):
         self.ids: set[int] = set()
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.ids.update(map(id, tree_leaves((args, kwargs))))
+        self.ids.update(map(id, pytree.tree_leaves((args, kwargs))))
         return function(*args, **(kwargs or {}))
 
 

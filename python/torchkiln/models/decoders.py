@@ -7,6 +7,7 @@ import torch
 from transformers import cache_utils
 
 from torchkiln._stages import log
+from torchkiln._torch_internals import assert_async
 from torchkiln.capture.dynamic import suggested_dim
 from torchkiln.capture.wrappers import WRAPPED, OtherModule
 from torchkiln.errors import InputError
@@ -44,16 +45,16 @@ class _Store(torch.nn.Module):
     def open_at(self, position: Any, tokens: Any) -> Any:
         """Forgets all from `position` on, and gives a cache that the model will write `tokens` to."""
         length = len(self.tokens)
-        torch._assert_async(
+        assert_async(
             position + tokens.shape[0] <= length,
             f"The cache is full at its limit of {length} tokens. Compile with a larger cache_length, or start again",
         )
-        torch._assert_async(
+        assert_async(
             (position >= 0) & (position <= (self.tokens >= 0).sum()),
             "The position must be from 0 to the number of tokens in the cache",
         )
         for threshold in self.thresholds:
-            torch._assert_async(
+            assert_async(
                 (position == 0) | ((position + tokens.shape[0] > threshold) == (self.tokens[threshold] >= 0)),
                 f"LongRoPE encodes every position anew past {threshold} tokens, so cross that length from position 0",
             )

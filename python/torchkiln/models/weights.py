@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from torchkiln._torch_internals import BatchNorm
 from torchkiln.errors import FileError
 
 _FETCH_TIMEOUT_SECONDS = 15
@@ -33,7 +34,7 @@ def calibrate_seeded_weights(module: torch.nn.Module, sample: torch.Tensor) -> t
     for parameter in module.parameters():
         if parameter.dim() > 1 and torch.count_nonzero(parameter) == 0:
             torch.nn.init.normal_(parameter, std=0.02)
-    momenta = {m: m.momentum for m in module.modules() if isinstance(m, torch.nn.modules.batchnorm._BatchNorm)}
+    momenta = {m: m.momentum for m in module.modules() if isinstance(m, BatchNorm)}
     module.eval()
     for norm in momenta:
         norm.train().momentum = 1.0

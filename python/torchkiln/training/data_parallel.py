@@ -55,7 +55,7 @@ def join(trainer: _core.Trainer, wanted: bool | None) -> None:
 
 
 @dataclass(frozen=True)
-class Team:
+class ProcessGroup:
     """This process's place among those that `torchrun` started, and its share of the machine's cores."""
 
     rank: int = 0
@@ -71,16 +71,16 @@ class Team:
 
 
 @contextlib.contextmanager
-def launched_team() -> Iterator[Team]:
+def launched_group() -> Iterator[ProcessGroup]:
     if int(os.environ.get("WORLD_SIZE", "1")) == 1 or "RANK" not in os.environ:
-        yield Team()
+        yield ProcessGroup()
         return
     distributed = need("torch.distributed", "Training under torchrun")
     distributed.init_process_group("gloo")
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     share = max(cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1")), 1)
     try:
-        yield Team(
+        yield ProcessGroup(
             distributed.get_rank(), distributed.get_world_size(), None if "KILN_THREADS" in os.environ else share
         )
     finally:

@@ -9,7 +9,7 @@ import numpy as np
 
 from torchkiln._arrays import Array
 from torchkiln.errors import Error
-from torchkiln.training.data_parallel import Team
+from torchkiln.training.data_parallel import ProcessGroup
 from torchkiln.training.progress import Progress, silent
 from torchkiln.training.trainer import Trainer
 
@@ -50,7 +50,7 @@ def _flat(results: object) -> tuple[Array, ...]:
 @dataclass
 class Epochs:
     trainer: Trainer
-    team: Team
+    processes: ProcessGroup
     batch_size: int
     # Whether the trainer takes only one batch size.
     is_fixed: bool
@@ -61,10 +61,10 @@ class Epochs:
         order = np.random.default_rng([self.seed, epoch]).permutation(count)
         starts = list(range(0, count, self.batch_size))
         # BatchNorm cannot train on one sample, so a remainder that small joins the batch before it.
-        if not self.is_fixed and len(starts) > 1 and count - starts[-1] < 2 * self.team.size <= self.batch_size:
+        if not self.is_fixed and len(starts) > 1 and count - starts[-1] < 2 * self.processes.size <= self.batch_size:
             starts.pop()
         for batch in np.split(order, starts[1:]):
-            if len(batch) >= (self.batch_size if self.is_fixed else self.team.size):
+            if len(batch) >= (self.batch_size if self.is_fixed else self.processes.size):
                 yield batch
 
     def train(self, samples: Samples, epoch: int, seen: int, label: str, save: Callable[[int], None]) -> Score:
@@ -75,7 +75,7 @@ class Epochs:
                 done += len(batch)
                 if done > seen:
                     # Equal shares make the mean of the processes' gradients that of the batch.
-                    own = batch[self.team.rank :: self.team.size][: len(batch) // self.team.size]
+                    own = batch[self.processes.rank :: self.processes.size][: len(batch) // self.processes.size]
                     score.add(_flat(self.trainer.step(samples.read(own), samples.labels[own])), samples.labels[own])
                 if not math.isfinite(score.loss):
                     raise Error(f"The loss became {score.loss} in epoch {epoch + 1}. Try a lower --lr.")
@@ -83,11 +83,11 @@ class Epochs:
                 if time.monotonic() - saved > _SECONDS_BETWEEN_SAVES:
                     save(done)
                     saved = time.monotonic()
-        return Score(*self.team.total([score.loss, score.right, score.count]))
+        return Score(*self.processes.total([score.loss, score.right, score.count]))
 
     def validate(self, samples: Samples) -> Score:
-        score, size = Score(), self.batch_size // self.team.size
-        own = np.arange(len(samples.labels))[self.team.rank :: self.team.size]
+        score, size = Score(), self.batch_size // self.processes.size
+        own = np.arange(len(samples.labels))[self.processes.rank :: self.processes.size]
         with self.progress("Validating", len(own)) as advance:
             for start in range(0, len(own), size):
                 batch = own[start : start + size]
@@ -96,4 +96,4 @@ class Epochs:
                     _flat(self.trainer.evaluate(samples.read(filled), samples.labels[filled])), samples.labels[batch]
                 )
                 advance(len(batch), str(score))
-        return Score(*self.team.total([score.loss, score.right, score.count]))
+        return Score(*self.processes.total([score.loss, score.right, score.count]))

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
 from torchkiln import _core, _options
+from torchkiln._torch_internals import pytree
 from torchkiln.capture.audit import Audit
 from torchkiln.capture.eager import EagerCall, evaluating, returning_no_cache
 from torchkiln.capture.recorder import Recorder, preserving

@@ -3,8 +3,8 @@
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
+from torchkiln._torch_internals import pytree
 from torchkiln.capture.recorder import Recorder, flat, is_dense, written_by
 
 aten = torch.ops.aten

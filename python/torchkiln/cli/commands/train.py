@@ -116,21 +116,26 @@ def _prepare(trainer: Trainer, parts: list[Data], keeps_classes: bool) -> list[S
     ]
 
 
-def _epochs(trainer: Trainer, team: data_parallel.Team, wanted: int, seed: int, count: int) -> Epochs:
+def _epochs(trainer: Trainer, processes: data_parallel.ProcessGroup, wanted: int, seed: int, count: int) -> Epochs:
     taken = trainer.inputs[0].shape[0] if trainer.inputs[0].shape else 1
-    fixed = taken * team.size if isinstance(taken, int) else None
+    fixed = taken * processes.size if isinstance(taken, int) else None
     size = wanted or fixed or _BATCH_SIZE
     if fixed and size != fixed:
         raise InputError(f"--batch-size is {size}, but the model was captured for a batch of exactly {fixed}.")
-    if min(size, count) < (fixed or team.size):
-        raise InputError(f"A step needs {fixed or team.size} samples, but a batch would have {min(size, count)}.")
+    if min(size, count) < (fixed or processes.size):
+        raise InputError(f"A step needs {fixed or processes.size} samples, but a batch would have {min(size, count)}.")
     return Epochs(
-        trainer, team, size, fixed is not None, seed, functools.partial(terminal.progress, shown=team.rank == 0)
+        trainer,
+        processes,
+        size,
+        fixed is not None,
+        seed,
+        functools.partial(terminal.progress, shown=processes.rank == 0),
     )
 
 
-def _train(options: argparse.Namespace, team: data_parallel.Team) -> None:
-    say = terminal.say if team.rank == 0 else lambda text: None
+def _train(options: argparse.Namespace, processes: data_parallel.ProcessGroup) -> None:
+    say = terminal.say if processes.rank == 0 else lambda text: None
     data, held = _read(options)
     trainer, progress = _open(options, data)
     if held and "evaluate" not in trainer.signatures:
@@ -139,7 +144,9 @@ def _train(options: argparse.Namespace, team: data_parallel.Team) -> None:
     training, *validation = _prepare(
         trainer, [data, held] if held else [data], keeps_classes=progress["batch size"] > 0
     )
-    epochs = _epochs(trainer, team, options.batch_size or progress["batch size"], progress["seed"], len(data.labels))
+    epochs = _epochs(
+        trainer, processes, options.batch_size or progress["batch size"], progress["seed"], len(data.labels)
+    )
     say(f"Training on {len(data.labels)} samples" + (f", validating on {len(held.labels)}" if held else ""))
 
     masks = _not_finite(trainer)
@@ -149,7 +156,7 @@ def _train(options: argparse.Namespace, team: data_parallel.Team) -> None:
             raise Error(f"'{min(broken)}' is no longer finite, so no checkpoint is written. Try a lower --lr.")
         reached = progress | {"epochs": epoch, "samples": samples, "batch size": epochs.batch_size}
         trainer.set_metadata(resuming.PROGRESS_KEY, json.dumps(reached))
-        if team.rank == 0:
+        if processes.rank == 0:
             trainer.save(options.output)
 
     for epoch in range(progress["epochs"], options.epochs):
@@ -165,13 +172,14 @@ def _train(options: argparse.Namespace, team: data_parallel.Team) -> None:
     if progress["epochs"] >= options.epochs:
         say(f"{options.output} has had {progress['epochs']} epochs already. Ask for more with --epochs.")
     else:
-        say(f"Wrote {options.output} ({terminal.size_text(options.output.stat().st_size) if team.rank == 0 else ''})")
+        size = terminal.size_text(options.output.stat().st_size) if processes.rank == 0 else ""
+        say(f"Wrote {options.output} ({size})")
 
 
 def execute(options: argparse.Namespace) -> None:
     training_options.refuse_inference_options(options)
     if _has_content(options.output) and not options.resume:
         raise FileError(f"'{options.output}' exists. Go on from it with --resume, or remove it, or choose another -o.")
-    with data_parallel.launched_team() as team:
-        options.threads = options.threads or team.threads
-        _train(options, team)
+    with data_parallel.launched_group() as processes:
+        options.threads = options.threads or processes.threads
+        _train(options, processes)

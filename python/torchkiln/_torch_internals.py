@@ -1,0 +1,54 @@
+"""PyTorch's private names, which any release may change. Only back ends that drive a private runtime have more."""
+
+from torch import _assert_async as assert_async
+from torch import _check as assume
+from torch._C import DisableTorchFunction, DispatchKey, TensorBase
+from torch._C import _has_storage as has_storage
+from torch._decomp import decomposition_table, get_decompositions
+from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.convert_frame import compile_lock
+from torch._dynamo.source import ConstantSource
+from torch._export.serde import schema
+from torch._export.serde import serialize as serde
+from torch._functorch._aot_autograd.descriptors import PlainAOTInput
+from torch._guards import TracingContext, tracing
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, is_fake, unset_fake_temporarily
+from torch.fx.experimental import _config as shape_config
+from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
+from torch.nn.modules.module import _global_buffer_registration_hooks as buffer_registration_hooks
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes as disable_current_modes
+
+__all__ = [
+    "BatchNorm",
+    "ConstantSource",
+    "DisableTorchFunction",
+    "DispatchKey",
+    "FakeTensor",
+    "FakeTensorMode",
+    "OpOverload",
+    "PlainAOTInput",
+    "TensorBase",
+    "TorchDispatchMode",
+    "TracingContext",
+    "aot_autograd",
+    "assert_async",
+    "assume",
+    "buffer_registration_hooks",
+    "compile_lock",
+    "decomposition_table",
+    "disable_current_modes",
+    "enable_python_dispatcher",
+    "get_decompositions",
+    "has_storage",
+    "is_fake",
+    "pytree",
+    "schema",
+    "serde",
+    "shape_config",
+    "tracing",
+    "unset_fake_temporarily",
+]
