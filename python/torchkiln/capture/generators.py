@@ -15,7 +15,7 @@ from torchkiln.capture.eager import EagerCall
 from torchkiln.capture.snapshot import hidden_state
 from torchkiln.errors import CaptureError
 
-_SHARED = {"Python's random": random._inst, "NumPy's random": np.random.mtrand._rand}  # type: ignore[attr-defined]
+_SHARED = {"Python's random": random._inst, "NumPy's random": np.random.mtrand._rand}
 
 
 @contextlib.contextmanager

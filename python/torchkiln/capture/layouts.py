@@ -7,7 +7,8 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
+
+from torchkiln._torch_internals import FakeTensor
 
 
 def _is_called_by_the_model() -> bool:
@@ -43,6 +44,8 @@ def _asserting_strides(query: Callable[..., Any]) -> Callable[..., Any]:
 @contextlib.contextmanager
 def recording_layouts() -> Iterator[None]:
     """A question about strides, and a `contiguous()` that changes nothing, would leave no mark for the importer."""
-    queries = {name: _asserting_strides(getattr(torch.Tensor, name)) for name in ("stride", "is_contiguous")}
+    queries: dict[str, Any] = {
+        name: _asserting_strides(getattr(torch.Tensor, name)) for name in ("stride", "is_contiguous")
+    }
     with mock.patch.multiple(FakeTensor, contiguous=_contiguous, to=_to, **queries):
         yield

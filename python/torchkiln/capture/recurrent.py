@@ -34,7 +34,7 @@ def _shapes_only(original: Callable[..., Any]) -> Callable[..., Any]:
         bidirectional, batch_first = settings[-2:]
         states = [initial] if isinstance(initial, torch.Tensor) else initial
         # The results keep their place in the autograd graph, which is searched for custom backward functions.
-        history = sum(tensor.sum() for tensor in (x, *states, *weights))
+        history: Any = sum(tensor.sum() for tensor in (x, *states, *weights))
         if history.grad_fn is not None:
             history.grad_fn.register_prehook(_refuse_gradient)
         steps_first = x.transpose(0, 1) if batch_first else x

@@ -69,7 +69,7 @@ class TensorWatch(torch.overrides.TorchFunctionMode):
 
     def __enter__(self) -> "TensorWatch":
         self._is_training = torch.is_grad_enabled()
-        return super().__enter__()  # type: ignore[no-any-return,no-untyped-call]
+        return super().__enter__()  # type: ignore[no-any-return]
 
     def _note_real(self, tensor: torch.Tensor, name: str, is_first: bool) -> None:
         if name not in _DESCRIBING:

@@ -59,9 +59,10 @@ class Data:
         """From indices to a batch. Every image is read now, so that a bad one stops the run before it starts."""
         samples = self.samples
         if image_format is None or not self.holds_images:
-            if np.dtype(dtype).kind in "iub" and not np.array_equal(np.asarray(samples).astype(dtype), samples):
+            values = np.asarray(samples)
+            if np.dtype(dtype).kind in "iub" and not np.array_equal(values.astype(dtype), values):
                 raise InputError(f"The model takes {dtype}, but the samples hold other numbers.")
-            return lambda indices: np.asarray(samples)[indices].astype(dtype, copy=False)
+            return lambda indices: values[indices].astype(dtype, copy=False)
         channels, height, width = image_format.shape
         if not isinstance(samples, list) and samples.shape[1:] == (height, width, channels) and not image_format.crops:
             return lambda indices: image_format.normalize(samples[indices]).astype(dtype, copy=False)

@@ -42,7 +42,7 @@ class Follower:
         if not isinstance(optimizer.state, SharedState):
             optimizer.state = SharedState(optimizer.state)
             optimizer.state.follow(self._trainer, self._trained, has_stepped=False)
-        return optimizer.state  # type: ignore[no-any-return]
+        return optimizer.state
 
     def _changed_flags(self) -> dict[str, bool]:
         changed = {

@@ -28,7 +28,8 @@ class _EveryResult(torch.nn.Module):
         self.add_module(WRAPPED, model)
 
     def forward(self, args: Any, kwargs: Any) -> dict[str, Any]:
-        model, found = getattr(self, WRAPPED), {}
+        model = getattr(self, WRAPPED)
+        found: dict[str, Any] = {}
 
         def keep(name: str, results: Any) -> None:
             for leaf in pytree.tree_leaves(results):
