@@ -38,6 +38,14 @@ def test_norms_stay_accurate_when_the_mean_dwarfs_the_spread():
     assert_same(torchkiln.compile(function, (x,))(x), [y.float() for y in function(x.double())], 2e-5)
 
 
+def test_views_of_a_complex_tensor():
+    def views(x):
+        z = torch.complex(x, x.flip(0))[None, :, None]
+        return z.squeeze(), z.squeeze(0), z.squeeze((0, 2)), z.flatten(), z.mT, z.unflatten(1, (2, 3)), z.chunk(2, 1)
+
+    check(views, (torch.randn(6),))
+
+
 def test_a_spectrogram_of_any_length_and_complex_results():
     def spectrum(x):
         return torch.stft(x, 16, 6, window=torch.hann_window(16), return_complex=True)

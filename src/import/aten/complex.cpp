@@ -18,11 +18,9 @@ bool is_linear(const ImportRule& rule) {
     std::istringstream names(
         "add.Tensor sub.Tensor rsub.Tensor neg where.self masked_fill.Scalar sum mean cumsum zeros copy tril triu cat "
         "stack repeat repeat_interleave.self_int flip roll pad index.Tensor index_put index_select index_add "
-        "index_copy "
-        "gather view reshape contiguous clone alias detach expand broadcast_tensors permute transpose.int numpy_T "
-        "movedim.int slice.Tensor select.int narrow split.Tensor unbind.int diagonal unfold slice_scatter "
-        "select_scatter "
-        "as_strided");
+        "index_copy gather view squeeze reshape contiguous clone alias detach expand broadcast_tensors permute "
+        "transpose.int numpy_T movedim.int slice.Tensor select.int narrow split.Tensor unbind.int diagonal unfold "
+        "slice_scatter select_scatter as_strided");
     std::vector<const ImportRule*> rules;
     for (std::string name; names >> name;) rules.push_back(find_rule(full_name(name)).rule);
     return rules;
