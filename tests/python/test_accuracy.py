@@ -94,7 +94,7 @@ def test_long_sums_of_equal_terms(threads):
         scores = y[:, 0]
         return x[0] @ scores, x[:1] @ y, x[:1] @ x.T, x @ y, y.T @ y, x.sum(1), x.cumsum(1), scores.softmax(0)
 
-    got = torchkiln.compile(Function(sums), (x, y), threads=threads)(x, y)
+    got = torchkiln.compile(Function(sums), (x, y), threads=threads, verify=False)(x, y)
     assert_same(got, [z.float() for z in sums(x.double(), y.double())], 2e-5)
 
 

@@ -96,7 +96,7 @@ def test_too_much_working_memory(tmp_path, side, count, complaint):
         parts = [(x[:, None] * (x + number)).cumsum(0) for number in range(count)]
         return torch.stack([part[:, 0] @ other for part in parts for other in parts]).sum()
 
-    torchkiln.compile(Function(squares), (torch.ones(side),)).save(tmp_path / "m.kiln")
+    torchkiln.compile(Function(squares), (torch.ones(side),), verify=False).save(tmp_path / "m.kiln")
     assert complaint in run_without_pytorch(UNDER_A_CAP, tmp_path / "m.kiln")
 
 

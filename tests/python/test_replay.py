@@ -79,6 +79,13 @@ def test_a_right_program_is_not_refused(function, caplog):
     assert torch.equal(torch.get_rng_state(), generator) and "could not be verified" not in caplog.text
 
 
+def test_a_sum_on_which_pytorch_drifts_is_not_refused_but_hides_no_fault():
+    x, y = torch.full((1, 1 << 20), 0.1), torch.full((1 << 20, 2), 0.7)
+    assert_same(torchkiln.compile(Function(torch.mm), (x, y))(x, y), (x.double() @ y.double()).float())
+    with pytest.raises(CaptureError, match="the result is off"):
+        torchkiln.compile(Function(lambda x, y: x @ y * (1.2 if torch.compiler.is_exporting() else 1)), (x, y))
+
+
 def test_the_model_and_the_program_start_afresh():
     model = nn.Sequential(nn.BatchNorm1d(3), Function(lambda x: TOTAL.add_(x[0]) * 1))
     x, before = torch.randn(4, 3), {name: value.clone() for name, value in model.state_dict().items()}

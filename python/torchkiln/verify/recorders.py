@@ -1,4 +1,4 @@
-"""The two ways in which a replay runs PyTorch: as it is, and with rounding made worse."""
+"""The ways in which a replay runs PyTorch: as it is, and with rounding made better or worse."""
 
 from typing import Any
 
@@ -9,6 +9,18 @@ from torchkiln.capture.recorder import Recorder, flat, is_dense, written_by
 
 aten = torch.ops.aten
 _COSTLY = (aten.convolution, aten.mm, aten.addmm, aten.bmm, aten._scaled_dot_product_flash_attention_for_cpu)
+_SUMMING = (
+    *_COSTLY,
+    *(aten.dot, aten.mv, aten.addmv, aten.baddbmm, aten.addbmm, aten.sum, aten.mean, aten.linalg_vector_norm),
+    *(
+        aten._softmax,
+        aten._log_softmax,
+        aten.native_layer_norm,
+        aten.native_group_norm,
+        aten._embedding_bag_forward_only,
+    ),
+    *(aten.avg_pool2d, aten.avg_pool3d, aten._adaptive_avg_pool2d, aten.index_add, aten.scatter_add),
+)
 _MOST_REMEMBERED_BYTES = 128 << 20
 _ORDERING = (aten.sort, aten.topk, aten.kthvalue, aten.median, aten.nanmedian, aten.mode)
 _UP_TO_SIGNS = (aten._linalg_svd, aten._linalg_eigh, aten.linalg_eig, aten.linalg_qr)
@@ -30,6 +42,19 @@ class Remembering(Recorder):
             self._bytes += sum(result.nbytes for result in flat([results]))
             self._remembered[number] = pytree.tree_map(torch.clone, results)
         return results
+
+
+class Widening(Recorder):
+    """Sums in float64. A long float32 sum of like terms drifts one way, which no random perturbation shows."""
+
+    def compute(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], number: int) -> Any:
+        operands = list(flat((*args, *kwargs.values())))
+        dtypes = {value.dtype for value in operands if _is_inexact(value)}
+        has_own_dtype = any(isinstance(value, torch.dtype) for value in operands)
+        if op.overloadpacket not in _SUMMING or op._schema.is_mutable or has_own_dtype or dtypes != {torch.float32}:
+            return super().compute(op, args, kwargs, number)
+        args, kwargs = pytree.tree_map_only(_is_inexact, torch.Tensor.double, (args, kwargs))
+        return pytree.tree_map_only(_is_inexact, torch.Tensor.float, super().compute(op, args, kwargs, number))
 
 
 class Perturbing(Recorder):

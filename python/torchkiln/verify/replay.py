@@ -19,7 +19,7 @@ from torchkiln.errors import CaptureError, Error
 from torchkiln.signature import Signature
 from torchkiln.verify.comparison import TOLERANCE, leaves_of, relative_error, tolerance_of
 from torchkiln.verify.first_difference import first_difference_in
-from torchkiln.verify.recorders import Perturbing, Remembering
+from torchkiln.verify.recorders import Perturbing, Remembering, Widening
 
 _ROUNDS = ("first", "second")
 # In roundings, with each size in both directions, so that one of the two flips a decision that is nearly a tie.
@@ -147,8 +147,8 @@ def _beyond_rounding(
     # A model with state outside itself differs from run to run, which must not pass for the effect of rounding.
     if any(spread > TOLERANCE for spread in spreads(Recorder()).values()):
         return errors
-    for size in _PERTURBATIONS:
-        spread = spreads(Perturbing(size, abs(size)))
+    for recorder in (Widening(), *(Perturbing(size, abs(size)) for size in _PERTURBATIONS)):
+        spread = spreads(recorder)
         errors = {place: error for place, error in errors.items() if error > _MARGIN * spread.get(place, 0)}
         if not errors:
             break
