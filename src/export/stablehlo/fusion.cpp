@@ -34,12 +34,26 @@ std::vector<Producer> producers_of(Value x) {
   return found;
 }
 
+Value viewed(Value x) {
+  while (info(x.op()).kind == OpKind::View) x = x.operand(0);
+  return x;
+}
+
+// Whether a reduction before the node `end` reads the memory of `x`, through pointwise steps and views alone.
+bool feeds_reduction(Value x, NodeId end) {
+  std::set<NodeId> derived{viewed(x).id()};
+  for (NodeId id = *derived.begin() + 1; id < end; ++id) {
+    const Node& node = x.graph()[id];
+    if (std::ranges::none_of(node.operands, [&](NodeId operand) { return derived.contains(operand); })) continue;
+    if (has_trait(node.op, Trait::Reduction)) return true;
+    if (info(node.op).kind == OpKind::Pointwise || info(node.op).kind == OpKind::View) derived.insert(id);
+  }
+  return false;
+}
+
 }  // namespace
 
-bool is_stored(Value x) {
-  while (info(x.op()).kind == OpKind::View) x = x.operand(0);
-  return info(x.op()).kind == OpKind::Source;
-}
+bool is_stored(Value x) { return info(viewed(x).op()).kind == OpKind::Source; }
 
 bool is_reduction(Value x) { return has_trait(x.op(), Trait::Reduction); }
 
@@ -69,16 +83,13 @@ bool follows_other_reduction(Value reduction) {
   });
 }
 
-bool has_forked_epilogue(Value product) {
+bool has_oversized_epilogue(Value product) {
   Graph& graph = product.graph();
   std::set<NodeId> epilogue{product.id()};
   std::set<NodeId> kept;
   const auto keep = [&](const std::vector<NodeId>& ids) {
     for (const NodeId id : ids) {
-      if (!epilogue.contains(id)) continue;
-      Value x(graph, id);
-      while (info(x.op()).kind == OpKind::View) x = x.operand(0);
-      kept.insert(x.id());
+      if (epilogue.contains(id)) kept.insert(viewed({graph, id}).id());
     }
   };
   for (NodeId id = product.id() + 1; id < graph.size(); ++id) {
@@ -86,6 +97,10 @@ bool has_forked_epilogue(Value product) {
     if (std::ranges::none_of(node.operands, [&](NodeId operand) { return epilogue.contains(operand); })) continue;
     const bool fuses = info(node.op).kind == OpKind::Pointwise || node.op == Op::Reshape || node.op == Op::Permute;
     const auto is_at_hand = [&](NodeId operand) { return epilogue.contains(operand) || is_stored({graph, operand}); };
+    const auto is_normed = [&](NodeId operand) {
+      return !is_at_hand(operand) && feeds_reduction({graph, operand}, id);
+    };
+    if (fuses && std::ranges::any_of(node.operands, is_normed)) return true;
     if (fuses && std::ranges::all_of(node.operands, is_at_hand)) {
       epilogue.insert(id);
     } else {

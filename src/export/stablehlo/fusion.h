@@ -29,8 +29,9 @@ bool follows_stored_mask(Value x);
 /// Whether a reduction reads the result of one over other axes. Fused, the two give a wrong answer.
 bool follows_other_reduction(Value reduction);
 
-/// Whether more than one result is kept of the pointwise steps that follow a product, which overflows IREE's stack.
-bool has_forked_epilogue(Value product);
+/// Whether the pointwise steps that follow a product would overflow IREE's stack if fused with it: more than one of
+/// their results is kept, or they take a residual that would be packed for them in the dispatch of its own norm.
+bool has_oversized_epilogue(Value product);
 
 /// Whether something else reads the computed memory that `x` lies in. If it reads through a barrier, IREE loses sight
 /// of it, and lets an operator that works in place overwrite that memory.

@@ -537,7 +537,7 @@ class Translator : Emitter {
       case Op::Put:
       case Op::ScatterReduce: return put_rows(x);
       case Op::MatMul:
-        return saves_for_backward_ || has_forked_epilogue(x) ? unfused(product_of(x), x.shape()) : product_of(x);
+        return saves_for_backward_ || has_oversized_epilogue(x) ? unfused(product_of(x), x.shape()) : product_of(x);
       default: return moved(x, operand_slots(x));
     }
   }
