@@ -103,6 +103,14 @@ def test_openvino_fails_where_it_would_draw_only_zeros(tmp_path):
         written.load(runtime="openvino")(torch.ones(8))
 
 
+def test_openvino_is_not_given_an_integer_that_it_would_cut(tmp_path):
+    x = torch.tensor([3, -(2**31)])
+    file = torchkiln.export(Function(lambda x: x + 1), (x,), tmp_path / "m.onnx").load(runtime="openvino")
+    assert_same(file(x), x + 1)
+    with pytest.raises(torchkiln.BackendError, match="32 bits"):
+        file(x + 2**40)
+
+
 def test_another_release_of_iree_is_refused(monkeypatch):
     monkeypatch.setattr("iree.compiler.version.VERSION", "3.15.0")
     with pytest.raises(torchkiln.BackendError, match=r"IREE is 3\.15\.0"):

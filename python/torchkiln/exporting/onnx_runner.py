@@ -14,6 +14,7 @@ import numpy as np
 from torchkiln import _core
 from torchkiln._arrays import Array
 from torchkiln._extras import need
+from torchkiln.errors import BackendError
 from torchkiln.exporting.runners import check_inputs, failures_of, split_results, updated_state
 
 CPU_PROVIDERS = ("CPUExecutionProvider",)
@@ -66,7 +67,13 @@ def openvino_session(model: Path | bytes, threads: int | None) -> Session:
     core = need("openvino", "Running an ONNX file in OpenVINO").Core()
     settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads or 0}
     request = core.compile_model(core.read_model(model), "CPU", settings).create_infer_request()
-    return lambda inputs: list(request.infer(list(inputs), share_inputs=True).values())
+
+    def run(inputs: Sequence[Array]) -> list[Array]:
+        if any(array.dtype == np.int64 and (array != array.astype(np.int32)).any() for array in inputs):
+            raise BackendError("OpenVINO has no 64-bit integers, and an input or the state does not fit in 32 bits.")
+        return list(request.infer(list(inputs), share_inputs=True).values())
+
+    return run
 
 
 def _no_session(inputs: Sequence[Array]) -> list[Array]:
