@@ -1,6 +1,9 @@
 """How Kiln drives `iree-compile`, and what it keeps of its work."""
 
+import os
+import signal
 import subprocess
+import sys
 
 import pytest
 import torch
@@ -49,6 +52,24 @@ def test_a_failure_leaves_the_old_file(program, stand_in, tmp_path, body, compla
     with pytest.raises(torchkiln.BackendError, match=complaint):
         torchkiln.export(program, path, compile_timeout=1 if "sleep" in body else 60)
     assert (count(), path.read_text()) == (runs, "old")
+
+
+def test_a_killed_export_leaves_no_files_and_no_compiler(program, stand_in, tmp_path):
+    stand_in('echo part > "$3"; echo part > "$TMPDIR/linked"; exec 3> "$0.pipe"; sleep 1; kill -KILL $PPID; sleep 600')
+    torch.export.save(program, tmp_path / "m.pt2")
+    (temporary := tmp_path / "temporary").mkdir()
+    os.mkfifo(tmp_path / "compiler.pipe")
+    code = """
+import torchkiln, torchkiln.exporting.iree_compiler as compiler
+compiler.find_compiler = lambda: "./compiler"
+torchkiln.export("m.pt2", "m.vmfb")
+"""
+    with subprocess.Popen(
+        [sys.executable, "-c", code], cwd=tmp_path, env=os.environ | {"TMPDIR": str(temporary)}
+    ) as child:
+        subprocess.run(["cat", tmp_path / "compiler.pipe"], timeout=120, check=True)  # until the compiler has gone
+    assert child.returncode == -signal.SIGKILL and not (tmp_path / "m.vmfb").exists()
+    subprocess.run(["sh", "-c", 'until rmdir "$0"; do sleep 0.1; done', temporary], timeout=120, check=True)
 
 
 def test_a_crash_is_tried_again(program, stand_in, tmp_path):
@@ -115,6 +136,15 @@ def test_a_value_that_is_gathered_in_part_and_also_read_whole(tmp_path):
         return y.index_select(1, torch.zeros(4, dtype=torch.long)), y[1].relu()
 
     torchkiln.export(Function(readers), (torch.rand(5, 2) + 1,), tmp_path / "m.vmfb", check=True)
+
+
+def test_a_residual_that_a_norm_also_reads(tmp_path):
+    def block(x, y, up, down):
+        x = x + y
+        return x + (torch.layer_norm(x, x.shape[1:]) @ up).relu() @ down
+
+    args = torch.randn(49, 1024), torch.randn(49, 1024), torch.randn(1024, 32), torch.randn(32, 1024)
+    torchkiln.export(Function(block), args, tmp_path / "m.vmfb", check=True)
 
 
 def test_other_systems(program, tmp_path):

@@ -2,11 +2,11 @@
 
 import argparse
 import shutil
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 from torchkiln import _core
+from torchkiln._cleanup import temporary_folder
 from torchkiln.errors import BackendError, FileError
 from torchkiln.exporting import stablehlo
 from torchkiln.exporting.iree_compiler import CompilerOptions, compile_mlir, find_compiler
@@ -59,8 +59,7 @@ def write(
 ) -> None:
     options = CompilerOptions(device, triple, cpu, cuda_arch, optimize, compile_timeout, compiler_flags)
     find_compiler()
-    with tempfile.TemporaryDirectory(prefix="kiln-") as name:
-        folder = Path(name)
+    with temporary_folder() as folder:
         stablehlo.write(model, folder / "model.mlir", None, external_data=True)
         compile_mlir(folder / "model.mlir", path, options, _dump_flags(folder) if dump else ())
         if dump:

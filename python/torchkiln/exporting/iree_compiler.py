@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from torchkiln._cleanup import if_killed, temporary_folder
 from torchkiln._extras import need
 from torchkiln._files import replacing
 from torchkiln._stages import log
@@ -92,16 +93,17 @@ def _summary(output: str) -> str:
 
 def run_tool(command: Sequence[str], timeout: float) -> tuple[int | None, str]:
     """The status, or None past the time limit, and the start of what it printed."""
-    with tempfile.TemporaryFile() as output:
+    with tempfile.TemporaryFile() as output, temporary_folder() as folder:
+        variables = os.environ | {"TMPDIR": os.fspath(folder)}  # a tool that is stopped leaves its own files behind
         try:
             child = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
+                command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=variables, start_new_session=True
             )
         except OSError as error:
             raise BackendError(f"Cannot start {command[0]}: {error.strerror}.") from None
         status = None
         try:
-            with contextlib.suppress(subprocess.TimeoutExpired):
+            with if_killed("kill", "-s", "KILL", "--", f"-{child.pid}"), contextlib.suppress(subprocess.TimeoutExpired):
                 status = child.wait(timeout)
         finally:
             if status is None:
@@ -134,8 +136,8 @@ def compile_mlir(source: Path, target: Path, options: CompilerOptions, extra_fla
 
 def run_compiler(source: Path, target: Path, flags: Sequence[str], timeout: float) -> None:
     """Tries again after a crash or a time-out. `target` changes only on success."""
-    with tempfile.TemporaryDirectory(prefix="kiln-") as folder:
-        result = Path(folder) / "model.vmfb"
+    with temporary_folder() as folder:
+        result = folder / "model.vmfb"
         command = [find_compiler(), os.fspath(source.absolute()), "-o", os.fspath(result), *flags]
         for attempt in range(1, _TRIES + 1):
             result.unlink(missing_ok=True)

@@ -2,12 +2,12 @@
 
 import argparse
 import os
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from torchkiln import _core
+from torchkiln._cleanup import temporary_folder
 from torchkiln.exporting.iree_compiler import CompilerOptions, compile_mlir
 from torchkiln.exporting.iree_runner import IreeRunner
 
@@ -27,7 +27,7 @@ def open_runner(
     path: Path, methods: Sequence[_core.MethodSpec], threads: int | None = None, **options: Any
 ) -> IreeRunner:
     """Compiles it first, with the options of a .vmfb file."""
-    with tempfile.TemporaryDirectory() as folder:
-        compiled = Path(folder) / "model.vmfb"
+    with temporary_folder() as folder:
+        compiled = folder / "model.vmfb"
         compile_mlir(path, compiled, CompilerOptions(**options))
         return IreeRunner(compiled, methods, threads, options.get("device", "cpu"))

@@ -3,9 +3,9 @@
 import argparse
 import json
 import re
-import tempfile
 from pathlib import Path
 
+from torchkiln._cleanup import temporary_folder
 from torchkiln._extras import need
 from torchkiln.cli import terminal
 from torchkiln.errors import BackendError, Error, FileError
@@ -32,8 +32,8 @@ def _times_in(source: Path, options: argparse.Namespace) -> list[tuple[float, st
     """Milliseconds for one run of each dispatch in the file."""
     tool = Path(need("iree._runtime_libs", "Timing dispatches").__path__[0]) / "iree-benchmark-module"
     timeout = CompilerOptions(compile_timeout=options.compile_timeout).compile_timeout
-    with tempfile.TemporaryDirectory(prefix="kiln-") as folder:
-        compiled, report = Path(folder) / "dispatch.vmfb", Path(folder) / "times.json"
+    with temporary_folder() as folder:
+        compiled, report = folder / "dispatch.vmfb", folder / "times.json"
         run_compiler(source, compiled, ["--iree-input-demote-f64-to-f32=false"], timeout)
         flags = {
             "module": compiled,
