@@ -23,7 +23,7 @@ before = read("VmRSS")
 assert "torch" not in sys.modules
 print(read("VmHWM") - before)
 """
-_KILN = "program = torchkiln.load(sys.argv[1], 2)\nfor _ in range(3): program(x)"
+_KILN = "program = torchkiln.load(sys.argv[1], 2, low_memory={low_memory})\nfor _ in range(3): program(x)"
 _GENERATE = "torchkiln.generate(torchkiln.load(sys.argv[1], 2), np.arange(100, 132), 64, eos_token_id=[])"
 _ONNX = """
 onnxruntime.disable_telemetry_events()
@@ -40,16 +40,17 @@ def peak(library: str, work: str, path: Path) -> int:
 
 
 def vision(names: list[str], folder: Path) -> None:
-    print("| Model | Weights, MB | Kiln, MB | ONNX Runtime, MB |\n|---|--:|--:|--:|")
+    print("| Model | Weights, MB | Kiln, MB | `low_memory`, MB | ONNX Runtime, MB |\n|---|--:|--:|--:|--:|")
     for name in names:
         program = torchkiln.compile(zoo.build(name), (zoo.images(1),))
         program.save(folder / "model.kiln")
         torchkiln.export(program, None, folder / "model.onnx")
-        ours, theirs = (
-            peak("torchkiln", _KILN, folder / "model.kiln"),
+        sizes = [
+            program.weight_bytes,
+            *(peak("torchkiln", _KILN.format(low_memory=low), folder / "model.kiln") for low in (False, True)),
             peak("onnxruntime", _ONNX, folder / "model.onnx"),
-        )
-        print(f"| {name} | {program.weight_bytes / 1e6:.0f} | {ours / 1e6:.0f} | {theirs / 1e6:.0f} |", flush=True)
+        ]
+        print(f"| {name} |", *(f"{size / 1e6:.0f} |" for size in sizes), flush=True)
 
 
 def language(folder: Path) -> None:
