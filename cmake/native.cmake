@@ -6,7 +6,7 @@ include(GNUInstallDirs)
 add_library(kiln_c_api OBJECT src/native/c_api.cpp)
 target_include_directories(kiln_c_api PRIVATE include)
 
-get_target_property(parts kiln_api KILN_ALLOWED)
+get_target_property(parts kiln_generate KILN_ALLOWED)
 list(TRANSFORM KILN_INSTRUCTION_SETS PREPEND simd_ OUTPUT_VARIABLE vector_parts)
 list(APPEND parts ${vector_parts} c_api)
 list(TRANSFORM parts REPLACE ".+" "$<TARGET_OBJECTS:kiln_\\0>")

@@ -7,3 +7,6 @@ target_link_libraries(train PRIVATE kiln::c)
 
 add_executable(classify classify.cpp)
 target_link_libraries(classify PRIVATE kiln::kiln)
+
+add_executable(generate generate.c)
+target_link_libraries(generate PRIVATE kiln::c)

@@ -1,4 +1,4 @@
-/* Kiln's C API: load, inspect, run, train and save. No exception crosses it.
+/* Kiln's C API: load, inspect, run, generate, train and save. No exception crosses it.
  * Any number of threads may use one program or trainer. Each `free` function takes null. */
 #ifndef KILN_KILN_H
 #define KILN_KILN_H
@@ -69,6 +69,18 @@ enum {
   KILN_LOW_MEMORY = 2
 };
 
+/* All but `input` may be null. kiln/generate.h says what each means. */
+typedef struct kiln_generation_request {
+  const kiln_tensor* input;
+  const kiln_tensor* attention_mask;
+  const kiln_tensor* decoder_input_ids;
+  /* A JSON object, such as {"max_new_tokens": 50}. */
+  const char* options;
+  /* Is given each new token. Returning anything but zero ends that row. */
+  int (*callback)(void* context, int64_t row, int64_t token);
+  void* context;
+} kiln_generation_request;
+
 typedef struct kiln_program kiln_program;
 typedef struct kiln_trainer kiln_trainer;
 /* One call's results. They stay valid until freed, even after the program is. */
@@ -87,6 +99,11 @@ KILN_EXPORT kiln_status kiln_program_save(const kiln_program* program, const cha
 /* A null method means "forward". */
 KILN_EXPORT kiln_status kiln_program_run(const kiln_program* program, const char* method, const kiln_tensor* inputs,
                                          size_t input_count, kiln_results** results);
+/* Continues each row with a language model. The results are the int64 sequences as [batch, length], how many new tokens
+ * each row has, and float64 [segments, 4] with the row, start, end and count of tokens of each segment of speech.
+ * A failure may change what the KV cache holds, which no later generation depends on. */
+KILN_EXPORT kiln_status kiln_program_generate(const kiln_program* program, const kiln_generation_request* request,
+                                              kiln_results** results);
 /* With its own copy of the present state, over the same weights. */
 KILN_EXPORT kiln_status kiln_program_clone(const kiln_program* program, kiln_program** clone);
 KILN_EXPORT kiln_status kiln_program_reset_state(const kiln_program* program);

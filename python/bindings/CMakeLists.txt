@@ -4,7 +4,7 @@ find_package(nanobind CONFIG REQUIRED)
 
 file(GLOB binding_sources CONFIGURE_DEPENDS *.cpp)
 nanobind_add_module(_core NB_SUPPRESS_WARNINGS NOSTRIP ${binding_sources})
-target_link_libraries(_core PRIVATE kiln_api)
+target_link_libraries(_core PRIVATE kiln_generate)
 install(TARGETS _core LIBRARY DESTINATION torchkiln)
 
 # The stub lands beside the extension, so that type checkers find it wherever that is built.

@@ -38,6 +38,7 @@ nb::bytes bytes_of(const Saved& saved) {
 
 void bind_files(nb::module_& module);
 void bind_program(nb::module_& module);
+void bind_generation(nb::module_& module);
 void bind_precision(nb::module_& module);
 void bind_compiler(nb::module_& module);
 void bind_trainer(nb::module_& module);

@@ -64,6 +64,7 @@ NB_MODULE(_core, module) {
   kiln::python::watch_for_ctrl_c();
   kiln::python::bind_files(module);
   kiln::python::bind_program(module);
+  kiln::python::bind_generation(module);
   kiln::python::bind_precision(module);
   kiln::python::bind_compiler(module);
   kiln::python::bind_trainer(module);

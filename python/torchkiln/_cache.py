@@ -28,8 +28,12 @@ def cpu_name() -> str:
     return f"{facts['model name']} (family {facts.get('cpu family', '?')}, model {facts.get('model', '?')})"
 
 
+def key_for_build(*parts: object) -> str:
+    """Another build of Kiln gives other keys."""
+    build = Path(_core.__file__).stat()
+    return hashlib.sha256(repr((build.st_size, build.st_mtime_ns, parts)).encode()).hexdigest()[:32]
+
+
 def key_of(*parts: object) -> str:
     """Another build of Kiln or of PyTorch gives other keys."""
-    build = Path(_core.__file__).stat()
-    versions = (build.st_size, build.st_mtime_ns, getattr(sys.modules.get("torch"), "__version__", ""))
-    return hashlib.sha256(repr((versions, parts)).encode()).hexdigest()[:32]
+    return key_for_build(getattr(sys.modules.get("torch"), "__version__", ""), parts)

@@ -8,7 +8,9 @@ from typing import Any
 from torchkiln.errors import Error
 
 _EXTRAS = {
-    **dict.fromkeys(("PIL", "timm", "torchvision", "transformers"), "models"),
+    **dict.fromkeys(("PIL", "huggingface_hub", "timm", "torchvision", "transformers"), "models"),
+    **dict.fromkeys(("jinja2", "tokenizers"), "text"),
+    **dict.fromkeys(("soundfile", "soxr"), "sound"),
     **{name: name for name in ("torch", "executorch", "iree", "onnx", "openvino")},
     "ai_edge_litert": "litert",
     "cloudpickle": "torch",

@@ -13,6 +13,7 @@ from torch._export.serde import schema
 from torch._export.serde import serialize as serde
 from torch._functorch._aot_autograd.descriptors import PlainAOTInput
 from torch._guards import TracingContext, tracing
+from torch._higher_order_ops.scan import scan_op
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, is_fake, unset_fake_temporarily
 from torch.fx.experimental import _config as shape_config
@@ -46,6 +47,7 @@ __all__ = [
     "has_storage",
     "is_fake",
     "pytree",
+    "scan_op",
     "schema",
     "serde",
     "shape_config",

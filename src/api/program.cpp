@@ -2,6 +2,7 @@
 
 #include "api/checkpoint.h"
 #include "api/program_parts.h"
+#include "api/turn.h"
 #include "engine/cpu/backend.h"
 #include "formats/kiln_file.h"
 #include "ir/printer.h"
@@ -58,12 +59,36 @@ std::unique_lock<std::mutex> begin_call(detail::ProgramParts& parts) {
   return take_turn(parts);
 }
 
+// For a call that has its turn.
+size_t index_to_run(detail::ProgramParts& parts, std::string_view method) {
+  const size_t index = parts.engine->method_index(method);
+  if (!parts.engine->outline().methods[index].graph.state_writes.empty()) ++parts.state_version;
+  return index;
+}
+
 State present_state(detail::ProgramParts& parts) {
   const auto turn = take_turn(parts);
   return parts.engine->release(parts.state);
 }
 
 }  // namespace
+
+detail::Turn::Turn(const Program& program) : parts_(ProgramParts::of(program)), lock_(begin_call(parts_)) {}
+
+std::vector<Tensor> detail::Turn::run(std::string_view method, std::span<const Tensor> inputs) const {
+  return parts_.engine->run(index_to_run(parts_, method), inputs, parts_.state);
+}
+
+uint64_t detail::Turn::state_version() const { return parts_.state_version; }
+
+std::unique_lock<std::recursive_mutex> detail::lock_for_generation(const Program& program) {
+  return std::unique_lock(ProgramParts::of(program).generation_mutex);
+}
+
+bool detail::has_state(const Program& program) {
+  const State& state = ProgramParts::of(program).initial_state;
+  return state.size() > state.count(kRandomState);
+}
 
 Program Program::load(const std::string& path, const RunOptions& options) {
   Module module = load_kiln_file(path);
@@ -84,14 +109,13 @@ void Program::save(const std::string& path) const { save_kiln_file(detail::modul
 std::string Program::to_bytes() const { return kiln_file_bytes(detail::module_of(*this)); }
 
 std::vector<Tensor> Program::run(std::string_view method, std::span<const Tensor> inputs) const {
-  const auto turn = begin_call(*parts_);
-  return parts_->engine->run(parts_->engine->method_index(method), inputs, parts_->state);
+  return detail::Turn(*this).run(method, inputs);
 }
 
 std::vector<ProfileStep> Program::profile(std::string_view method, std::span<const Tensor> inputs) const {
   const auto turn = begin_call(*parts_);
   std::vector<engine::StepTime> times;
-  parts_->engine->run(parts_->engine->method_index(method), inputs, parts_->state, &times);
+  parts_->engine->run(index_to_run(*parts_, method), inputs, parts_->state, &times);
   return detail::describe(times);
 }
 
@@ -99,7 +123,7 @@ std::vector<Tensor> Program::run_reference(std::string_view method, std::span<co
   const auto turn = begin_call(*parts_);
   const engine::Engine& engine = *parts_->engine;
   const Module module = engine.module();
-  const Method& found = module.methods[engine.method_index(method)];
+  const Method& found = module.methods[index_to_run(*parts_, method)];
   std::map<std::string, Tensor> state;
   for (const auto& [name, entry] : engine.release(parts_->state)) state[name] = entry.value;
   std::vector<Tensor> results = reference::run(found.graph, bind_symbols(found, inputs), inputs, state);
@@ -119,6 +143,7 @@ std::map<std::string, Tensor> Program::state_dict() const {
 void Program::reset_state() const {
   const auto turn = take_turn(*parts_);
   parts_->state = parts_->engine->adopt(parts_->initial_state);
+  if (turn) ++parts_->state_version;
   parts_->seed.draw_again();
 }
 

@@ -17,7 +17,9 @@ struct ProgramParts {
   State initial_state;
   std::mutex state_mutex;
   engine::StateValues state;
+  uint64_t state_version = 0;
   SeedDrawer seed;
+  std::recursive_mutex generation_mutex;
 
   static ProgramParts& of(const Program& program) { return *program.parts_; }
 };

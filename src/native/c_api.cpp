@@ -2,6 +2,7 @@
 #include <cstring>
 #include <deque>
 
+#include "kiln/generate.h"
 #include "kiln/kiln.h"
 #include "kiln/trainer.h"
 
@@ -115,6 +116,29 @@ std::vector<Tensor> borrowed(const kiln_tensor* inputs, size_t count) {
   return tensors;
 }
 
+kiln::GenerationRequest request_of(const kiln_generation_request& from) {
+  kiln::GenerationRequest request{borrowed(*given(from.input, "input"), 0)};
+  if (from.attention_mask != nullptr) request.attention_mask = borrowed(*from.attention_mask, 1);
+  if (from.decoder_input_ids != nullptr) request.decoder_input_ids = borrowed(*from.decoder_input_ids, 2);
+  if (from.options != nullptr) request.options = from.options;
+  if (from.callback != nullptr)
+    request.callback = [from](int64_t row, int64_t token) { return from.callback(from.context, row, token) != 0; };
+  return request;
+}
+
+std::vector<Tensor> tensors_of(const kiln::Generation& generation) {
+  const Tensor counts = Tensor::empty(kiln::DType::Int64, {std::ssize(generation.new_tokens)});
+  std::ranges::transform(generation.new_tokens, counts.data<int64_t>(), std::ranges::ssize);
+  std::vector<double> table;
+  for (size_t row = 0; row < generation.segments.size(); ++row) {
+    for (const auto& [start, end, tokens] : generation.segments[row])
+      table.insert(table.end(), {static_cast<double>(row), start, end, static_cast<double>(tokens.size())});
+  }
+  const Tensor segments = Tensor::empty(kiln::DType::Float64, {std::ssize(table) / 4, 4});
+  std::ranges::copy(table, segments.data<double>());
+  return {generation.sequences, counts, segments};
+}
+
 }  // namespace
 
 struct kiln_program {
@@ -161,6 +185,13 @@ kiln_status kiln_program_run(const kiln_program* program, const char* method, co
   return create(results, [&] {
     return given(program, "program")
         ->program.run(method != nullptr ? method : "forward", borrowed(inputs, input_count));
+  });
+}
+
+kiln_status kiln_program_generate(const kiln_program* program, const kiln_generation_request* request,
+                                  kiln_results** results) {
+  return create(results, [&] {
+    return tensors_of(kiln::generate(given(program, "program")->program, request_of(*given(request, "request"))));
   });
 }
 

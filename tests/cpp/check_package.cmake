@@ -17,6 +17,7 @@ expect("status 0$" ${CMAKE_COMMAND} -S ${SOURCE}/examples/native -B ${work} -G $
 expect("status 0$" ${CMAKE_COMMAND} --build ${work})
 expect("The loss fell.*status 0$" ${work}/train ${files}/checkpoint.kiln ${work}/tuned.kiln)
 expect("classes: [0-2] [0-2] [0-2]\nstatus 0$" ${work}/classify ${work}/tuned.kiln ${files}/input.npy ${work}/tuned.onnx)
+expect("^[0-9]+ [0-9]+ [0-9]+ \nstatus 0$" ${work}/generate ${files}/release/language.kiln "{\"max_new_tokens\": 3}" 5 6)
 
 set(run ${prefix}/bin/kiln-run ${files}/program.kiln)
 expect("float32.3, 3.*time: .*status 0$" ${run} --input ${files}/input.npy --output ${work}/result.npy --repeat 2)

@@ -7,9 +7,10 @@ import pytest
 import torch
 import torchkiln
 import transformers
+from language_models import reconfigured, with_metadata
 from torchkiln import UnsupportedError
 from torchkiln.cli import main
-from torchkiln.generation import sampling, settings
+from torchkiln.models import metadata_of
 
 PROMPT = torch.tensor([[5, 6, 7, 8]])
 SIDES = {
@@ -33,15 +34,6 @@ def gpt2():
     return model
 
 
-def reconfigured(program, model, monkeypatch, options):
-    """The same program and model, as if they had come with these options."""
-    model = copy.deepcopy(model)
-    vars(model.generation_config).update(options)
-    metadata = torchkiln.models.metadata_of(model)
-    monkeypatch.setattr(type(program), "metadata", metadata)
-    return program, model
-
-
 def assert_alike(program, model, prompt=PROMPT, **options):
     assert torchkiln.generate(program, prompt, **options).tolist() == model.generate(prompt, **options).tolist()
 
@@ -49,13 +41,20 @@ def assert_alike(program, model, prompt=PROMPT, **options):
 @pytest.fixture(scope="module")
 def causal():
     model = gpt2()
-    return torchkiln.compile(model, cache_length=0), model
+    return torchkiln.compile(model, cache_length=16), model
 
 
 @pytest.fixture(scope="module")
 def bart():
     model = seeded(transformers.BartForConditionalGeneration, **SIDES, vocab_size=40, d_model=16, init_std=0.5)
-    return torchkiln.compile(model, cache_length=0), model
+    return torchkiln.compile(model, cache_length=16), model
+
+
+@pytest.fixture(scope="module")
+def fixed_scores():
+    torch.manual_seed(0)
+    table = torch.nn.Embedding(2, 90)
+    return torchkiln.compile(table, (torch.ones(1, 1, dtype=torch.int64),)), table.weight[1:].detach()
 
 
 def random_options(chance, given):
@@ -92,14 +91,14 @@ def random_options(chance, given):
 
 @pytest.mark.parametrize("kind", ["causal", "bart"])
 @pytest.mark.parametrize("count", [8, pytest.param(200, marks=pytest.mark.slow)])
-def test_random_configurations_give_the_same_tokens(kind, count, request, monkeypatch):
+def test_random_configurations_give_the_same_tokens(kind, count, request, tmp_path):
     program, model = request.getfixturevalue(kind)
     chance, given = np.random.default_rng(count), model.generate(PROMPT, max_new_tokens=8)[0, 1:].numpy()
     given = np.setdiff1d(given, [2, 33, 34])  # a forced token may not be suppressed
     for _ in range(count):
         options = random_options(chance, given)
         prompt = [PROMPT, PROMPT[:, :1], torch.tensor([[5, 6, 7, 8], [0, 0, 9, 3]])][chance.integers(3)]
-        ours, theirs = reconfigured(program, model, monkeypatch, options)
+        ours, theirs = reconfigured(program, model, tmp_path, options)
         expected = theirs.generate(prompt).tolist()
         got = torchkiln.generate(ours, prompt).tolist()
         if "num_beams" in options and len(prompt) > 1 and kind == "causal":  # which pads with its end token for 0
@@ -107,8 +106,8 @@ def test_random_configurations_give_the_same_tokens(kind, count, request, monkey
         assert got == expected, options
 
 
-def test_a_call_overrides_the_configuration(causal, monkeypatch):
-    program, model = reconfigured(*causal, monkeypatch, {"num_beams": 3, "repetition_penalty": 3.0})
+def test_a_call_overrides_the_configuration(causal, tmp_path):
+    program, model = reconfigured(*causal, tmp_path, {"num_beams": 3, "repetition_penalty": 3.0})
     assert_alike(program, model, max_new_tokens=9, num_beams=1, repetition_penalty=None, min_new_tokens=8)
 
 
@@ -130,20 +129,27 @@ def test_decoder_input_ids_get_the_start_token(bart):
     ],
     ids=str,
 )
-def test_sampling_draws_from_the_same_distribution(causal, options):
-    model, scores = copy.deepcopy(causal[1]), torch.randn(1, 90)
+def test_sampling_draws_from_the_same_distribution(causal, fixed_scores, options, tmp_path):
+    model, (program, scores) = copy.deepcopy(causal[1]), fixed_scores
     model.generation_config.update(do_sample=True, temperature=0.7, **options)
     config, _ = model._prepare_generation_config(None)
     expected = model._get_logits_processor(config)(PROMPT, scores.clone()).softmax(1)[0]
-    tokens, chances = sampling.candidates(
-        scores[0].numpy(), settings.settings_for(torchkiln.models.metadata_of(model), {})
-    )
-    assert sorted(tokens) == expected.nonzero()[:, 0].tolist()
-    np.testing.assert_allclose(chances, expected[tokens], rtol=1e-4)
+    program, draws = with_metadata(program, metadata_of(model), tmp_path), 10_000
+    drawn = torchkiln.generate(program, torch.ones(draws, 1, dtype=torch.int64), 1, seed=0)[:, 1]
+    counts = drawn.bincount(minlength=len(expected))
+    assert counts.nonzero().tolist() == expected.nonzero().tolist()
+    assert ((counts - draws * expected).abs() <= 4 * (draws * expected).sqrt()).all()
 
 
-def test_a_model_that_samples_does_so_unless_told_not_to(causal, monkeypatch):
-    program, model = reconfigured(*causal, monkeypatch, {"do_sample": True, "temperature": 3.0})
+def test_a_seed_repeats_the_draws_and_no_seed_does_not(causal):
+    def drawn(seed):
+        return torchkiln.generate(causal[0], PROMPT, 12, temperature=5.0, eos_token_id=[], seed=seed).tolist()
+
+    assert drawn(2**64 - 1) == drawn(2**64 - 1) != drawn(1) and drawn(None) != drawn(None)
+
+
+def test_a_model_that_samples_does_so_unless_told_not_to(causal, tmp_path):
+    program, model = reconfigured(*causal, tmp_path, {"do_sample": True, "temperature": 3.0})
     assert len(set(torchkiln.generate(program, PROMPT.expand(20, -1), 1, seed=0)[:, -1].tolist())) > 3
     greedy = model.generate(PROMPT, max_new_tokens=3, do_sample=False)
     assert torch.equal(torchkiln.generate(program, PROMPT, 3, temperature=0), greedy)
@@ -154,24 +160,32 @@ def test_a_model_that_samples_does_so_unless_told_not_to(causal, monkeypatch):
     [{"guidance_scale": 2.0}, {"stop_strings": ["."]}, {"num_return_sequences": 2}, {"not_yet_invented": 0}],
     ids=str,
 )
-def test_an_option_that_kiln_lacks_is_refused_by_name(causal, monkeypatch, options):
-    program, _ = reconfigured(*causal, monkeypatch, options)
+def test_an_option_that_kiln_lacks_is_refused_by_name(causal, tmp_path, options):
+    program, _ = reconfigured(*causal, tmp_path, options)
     with pytest.raises(UnsupportedError, match=f"has {next(iter(options))}="):
         torchkiln.generate(program, PROMPT, 2)
     waived = torchkiln.generate(program, PROMPT, 2, **dict.fromkeys(options))
     assert torch.equal(waived, causal[1].generate(PROMPT, max_new_tokens=2))
 
 
-def test_a_model_that_prepares_its_own_inputs_is_refused():
+def test_a_model_that_prepares_its_own_inputs_is_refused(causal, tmp_path):
     model = seeded(transformers.XLMWithLMHeadModel, vocab_size=40, emb_dim=16, n_layers=1, n_heads=2)
     with pytest.raises(UnsupportedError, match="its own prepare_inputs_for_generation"):
-        settings.settings_for(torchkiln.models.metadata_of(model), {})
+        torchkiln.generate(with_metadata(causal[0], metadata_of(model), tmp_path), PROMPT)
 
 
-def test_the_first_releases_metadata_is_read():
-    stored = '{"endings": [2], "padding": null, "decoder_start": 7, "banned": [3], "banned_first": []}'
-    expected = settings.Settings([2], decoder_start_token_id=7, suppress_tokens=[3], begin_suppress_tokens=[])
-    assert settings.settings_for({"generation": stored}, {}) == expected
+def test_the_first_releases_metadata_is_read(bart, tmp_path):
+    def generated(stored, **options):
+        return torchkiln.generate(with_metadata(bart[0], {"generation": stored}, tmp_path), PROMPT, 9, **options)[0]
+
+    first = int(generated("{}", decoder_start_token_id=7)[1])
+    options = {"decoder_start_token_id": 7, "suppress_tokens": [first]}
+    ending = int(generated("{}", **options)[3])
+    stored = f'{{"endings": [{ending}], "padding": null, "decoder_start": 7, "banned": [{first}], "banned_first": []}}'
+    assert generated(stored).tolist() == generated("{}", **options, eos_token_id=ending).tolist()
+    for damaged in ("[", "[]", '{"num_beams": "many"}'):
+        with pytest.raises(torchkiln.FileError, match="'generation' is damaged"):
+            generated(damaged)
 
 
 class Scores(torch.nn.Module):
@@ -213,36 +227,13 @@ def test_every_route_keeps_the_configuration(route, tmp_path):
     assert_alike(torchkiln.load(tmp_path / "model.kiln"), model, max_new_tokens=7)
 
 
-def test_whisper_detects_the_language_and_names_its_task(monkeypatch):
-    special = {"bos_token_id": 30, "eos_token_id": 30, "pad_token_id": 30, "decoder_start_token_id": 31}
-    sizes = {"vocab_size": 40, "d_model": 16, "num_mel_bins": 4, "max_source_positions": 8, "max_target_positions": 32}
-    model = seeded(transformers.WhisperForConditionalGeneration, **SIDES, **special, **sizes, init_std=0.5)
-    model.generation_config = transformers.GenerationConfig(**special, suppress_tokens=[*range(30, 40)], max_length=5)
-    program, features = torchkiln.compile(model, cache_length=0), 9 * torch.randn(6, 4, 16)
-    languages = {"<|en|>": 32, "<|de|>": 33, "<|fr|>": 34, "<|es|>": 35}
-    usual = {"lang_to_id": languages, "task_to_id": {"transcribe": 37, "translate": 38}, "no_timestamps_token_id": 39}
-    for options in (
-        usual | {"forced_decoder_ids": [[1, None], [2, 37]]},
-        usual | {"forced_decoder_ids": [[1, 33], [2, 38], [3, 39]]},
-        usual | {"language": "German"},
-        usual | {"task": "translate"},
-        {"is_multilingual": False, "no_timestamps_token_id": 39, "forced_decoder_ids": [[1, 39]]},
-    ):
-        ours, theirs = reconfigured(program, model, monkeypatch, options)
-        expected = theirs.generate(features, return_dict_in_generate=True).sequences
-        assert torchkiln.generate(ours, features).tolist() == expected.tolist(), options
-    with pytest.raises(UnsupportedError, match="return_timestamps=True"):
-        torchkiln.generate(reconfigured(program, model, monkeypatch, {"return_timestamps": True})[0], features)
-
-
 @pytest.mark.parametrize("cache_length", [40, pytest.param(0, marks=pytest.mark.slow)])
-def test_longrope_is_followed_across_its_threshold(cache_length, monkeypatch):
+def test_longrope_is_followed_across_its_threshold(cache_length):
     rope = {"rope_type": "longrope", "factor": 4.0, "rope_theta": 100.0, "original_max_position_embeddings": 16}
     rope |= {"short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
     fields = {"original_max_position_embeddings": 16, "rope_parameters": rope, "eos_token_id": None}
     model = seeded(transformers.Phi3ForCausalLM, **DECODER, **fields, num_hidden_layers=2)
     program, long = torchkiln.compile(model, cache_length=cache_length), torch.randint(3, 40, (1, 22))
-    monkeypatch.setattr(torchkiln.generation.predictors, "_MOST_AT_ONCE", 5)
     for prompt in (long[:, :12], long, long[:, :9]):
         assert_alike(program, model, prompt, max_new_tokens=12)
     assert_alike(program, model, long[:, :12], max_new_tokens=4, num_beams=2)

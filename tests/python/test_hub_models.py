@@ -85,21 +85,25 @@ def test_conversations_interleave_on_clones(llama, program):
             talks[speaker] = torch.cat([reply, tokens(1, 3)], 1)
 
 
-def test_only_the_tokens_that_the_cache_lacks_are_read(llama, program, monkeypatch):
+def test_only_the_tokens_that_the_cache_lacks_are_read(llama, program):
     history = torchkiln.generate(program, tokens(1, 9), 6)
-    edited, starts, run = (
-        torch.cat([history[:, :11], (history[:, 11:] + 1) % VOCABULARY], 1),
-        [],
-        program.decode.run_flat,
-    )
-    monkeypatch.setattr(program.decode, "run_flat", lambda arrays: starts.append(int(arrays[1])) or run(arrays))
+    edited = torch.cat([history[:, :11], (history[:, 11:] + 1) % VOCABULARY], 1)
     assert torch.equal(torchkiln.generate(program, edited, 3), continued(llama, edited, 3))
-    assert starts == [11, 15, 16]
+    # The keys of a first token that was read at another position show whether it is read again.
+    order, visible = torch.arange(576), torch.ones(1, 576, dtype=torch.bool)
+    program.arrange(order[:1], order + 30, visible, torch.zeros(1, 2, dtype=torch.int64), torch.tensor(True))
+    program.decode(history[:, :1], torch.tensor(-(2**31)))
+    marked = program.state_dict()["cache.keys_0"][:, :, 0]
+    torchkiln.generate(program, history, 1)
+    assert torch.equal(program.state_dict()["cache.keys_0"][:, :, 0], marked)
 
 
-def test_a_token_touches_only_its_own_part_of_the_cache(program):
-    steps = program.decode.profile(tokens(1, 1), torch.tensor(0))
-    assert {step.kernel for step in steps if 72 in step.shape and np.prod(step.shape) > 72} == {"scatter"}
+@pytest.mark.parametrize("rows", [1, 5])
+def test_a_token_touches_only_its_own_part_of_the_cache(program, rows):
+    torchkiln.generate(program, tokens(rows, 3), 1, attention_mask=torch.ones(rows, 3, dtype=torch.int64))
+    steps = program.decode.profile(tokens(rows, 1), torch.tensor(0 if rows == 1 else -(2**31)))
+    cells = program.arrange.inputs[1].shape[0]
+    assert {step.kernel for step in steps if cells in step.shape and np.prod(step.shape) > rows * cells} == {"scatter"}
     kernels = {step.kernel for step in steps}
     assert "cached_attention" in kernels and "reference" not in kernels
 
@@ -124,6 +128,76 @@ def test_padded_rows_end_one_by_one(llama, program):
     result = torchkiln.generate(program, prompts, 9, attention_mask=mask, eos_token_id=ending, on_token=seen.append)
     assert torch.equal(result, continued(llama, prompts, 9, attention_mask=mask, eos_token_id=ending))
     assert seen[:4] == [*result[0, 6:9].tolist(), result[1, 6]]
+
+
+def padded_prompts(*lengths):
+    mask = (torch.arange(max(lengths)).flip(0) < torch.tensor(lengths)[:, None]).long()
+    return tokens(*mask.shape) * mask, mask
+
+
+def test_rows_decode_together_and_a_callback_ends_one(llama, program):
+    (prompts, mask), seen = padded_prompts(6, 1, 4, 4), []
+
+    def callback(row, token):
+        seen.append(row)
+        return row == 1 and seen.count(1) == 2
+
+    expected = continued(llama, prompts, 4, attention_mask=mask)
+    expected[1, -2:] = 0
+    assert torch.equal(torchkiln.generate(program, prompts, 4, attention_mask=mask, callback=callback), expected)
+    assert seen == [0, 1, 2, 3] * 2 + [0, 2, 3] * 2
+    with pytest.raises(ZeroDivisionError):
+        torchkiln.generate(program, prompts, 4, callback=lambda row, token: 1 / 0)
+
+
+def test_more_rows_than_fit_take_turns(llama, program):
+    for lengths, count in ((range(1, 41), 3), ([2] * 9, 70)):
+        prompts, mask = padded_prompts(*lengths)
+        assert torch.equal(
+            torchkiln.generate(program, prompts, count), continued(llama, prompts, count, attention_mask=mask)
+        )
+
+
+def test_rows_that_outgrow_the_cache_are_read_again():
+    model = seeded(transformers.LlamaForCausalLM, **LIVELY | {"max_position_embeddings": 2048}, eos_token_id=None)
+    program = torchkiln.compile(model)
+    for prompts, count in ((tokens(24, 9), 90), (tokens(2, 600), 3), (tokens(1, 1100), 3)):
+        assert torch.equal(torchkiln.generate(program, prompts, count), continued(model, prompts, count))
+    with pytest.raises(InputError, match="the model reads no more than its limit of 2048 tokens"):
+        torchkiln.generate(program, tokens(1, 2049))
+
+
+@pytest.mark.parametrize("beams", [3, 40])
+def test_beams_share_the_cache(llama, program, beams):
+    prompts, mask = padded_prompts(7, 2, 7)
+    expected = continued(llama, prompts, 8, attention_mask=mask, num_beams=beams)
+    assert torch.equal(torchkiln.generate(program, prompts, 8, num_beams=beams), expected)
+
+
+def test_a_callback_may_use_the_program(llama, program):
+    prompts = tokens(3, 5)
+    uses = [program.reset_state, lambda: torchkiln.generate(program, tokens(2, 9), 2)]
+    for use in uses:
+        result = torchkiln.generate(program, prompts, 4, on_token=lambda _, use=use: use())
+        assert torch.equal(result, continued(llama, prompts, 4))
+
+
+@pytest.mark.parametrize("options", [{}, {"sequence_bias": {(7,): 12.0}}, {"temperature": 0.5, "seed": 3}], ids=str)
+def test_drafting_changes_no_token(program, options):
+    prompt = torch.arange(3, 50)[None]
+    expected = torchkiln.generate(program.clone(), prompt, 26, **options)
+    result = torchkiln.generate(program, prompt, 26, prompt_lookup_num_tokens=5, **options)
+    assert torch.equal(result, expected) and torch.equal(program.cached_tokens()[:72], result[0, :-1])
+
+
+def test_a_right_draft_saves_calls(program):
+    held = []
+
+    def note(_):
+        held.append(int((program.cached_tokens() >= 0).sum()))
+
+    torchkiln.generate(program, [7] * 9, 12, sequence_bias={(7,): 99.0}, prompt_lookup_num_tokens=5, on_token=note)
+    assert sorted(set(held)) == [9, 15, 20]
 
 
 def test_sampling_follows_the_models_probabilities(llama, program):
@@ -203,6 +277,13 @@ def test_an_encoder_and_decoder_generate():
     program = torchkiln.compile(model, cache_length=16)
     for source in (tokens(1, 9), tokens(2, 1)):
         assert torch.equal(torchkiln.generate(program, source, 12), continued(model, source, 12))
+    sources, mask = (each.flip(1) for each in padded_prompts(3, 9, 1))
+    assert "arrange" in program.methods
+    for beams in (1, 3):
+        options = {"attention_mask": mask, "num_beams": beams}
+        assert torch.equal(
+            torchkiln.generate(program, sources, 12, **options), continued(model, sources, 12, **options)
+        )
     call = {"input_ids": tokens(3, 4), "decoder_input_ids": tokens(3, 1)}
     assert_same(program(**call).logits, model(**call).logits, 1e-4)
 

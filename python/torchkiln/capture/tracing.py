@@ -20,6 +20,7 @@ from torchkiln.capture.eager import EagerCall, own_copy, returning_no_cache
 from torchkiln.capture.layouts import recording_layouts
 from torchkiln.capture.recurrent import whole_recurrent_layers
 from torchkiln.capture.serialize import serialize
+from torchkiln.capture.stand_ins import library_stand_ins
 from torchkiln.capture.wrappers import WRAPPED
 from torchkiln.errors import CaptureError, Error, InputError
 from torchkiln.example import Method
@@ -68,6 +69,7 @@ def _export(model: Any, audit: Audit, call: dynamic.Call, shapes: Any, assume_no
     with (
         _quiet_failures(),
         whole_recurrent_layers(),
+        library_stand_ins(model),
         recording_layouts(),
         shape_config.patch(backed_size_oblivious=is_oblivious),
         size_branches.noting_comparisons() as comparisons,

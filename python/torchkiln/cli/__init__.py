@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from torchkiln import __version__
 from torchkiln.cli import destinations, terminal
-from torchkiln.cli.commands import backends, compare, compile, dispatches, export, inspect, run, train
+from torchkiln.cli.commands import backends, chat, compare, compile, dispatches, export, inspect, run, train
 from torchkiln.errors import Error
 
 _INTERRUPTED = 130
@@ -18,7 +18,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"kiln {__version__}")
     parser.add_argument("-v", "--verbose", action="store_true", help="log each stage with its time")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (run, compile, export, dispatches, train, compare, inspect, backends):
+    for command in (run, chat, compile, export, dispatches, train, compare, inspect, backends):
         summary = (command.__doc__ or "").strip()
         subparser = commands.add_parser(command.__name__.rpartition(".")[2], help=summary, description=summary)
         subparser.add_argument(

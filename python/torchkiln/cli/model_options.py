@@ -103,30 +103,35 @@ def open_named(name: str, task: str | None = None, pretrained: bool = True, to_t
 
 
 def _open_file(options: argparse.Namespace, settings: dict[str, Any]) -> CompiledModel:
-    for option in ("shape", "task", "cache_length", "text"):
+    for option in ("shape", "task", "cache_length"):
         if getattr(options, option, None) not in (None, []):
             raise InputError(f"'{options.model}' is already captured, so --{option.replace('_', '-')} cannot apply.")
     with terminal.working(f"Compiling {options.model}"):
         program = compiler.compile(options.model, **settings)
     _warn_if_seeded(options.model, program.metadata)
-    files = getattr(options, "input", [])
-    if not files:
+    files, texts = getattr(options, "input", []), getattr(options, "text", [])
+    if not files and not texts:
         return CompiledModel(program, {})
-    names = [spec.name for spec in program.method(options.method).inputs]
-    image_format, classes = image_formats.from_metadata(program.metadata)
-    return CompiledModel(program, inputs.read_inputs(files, names, image_format), classes)
+    names, metadata = [spec.name for spec in program.method(options.method).inputs], program.metadata
+    image_format, classes = image_formats.from_metadata(metadata)
+    given = inputs.tokenized_for(program, texts, names) | inputs.read_inputs(files, names, image_format, metadata)
+    return CompiledModel(program, given, classes)
 
 
-def _compile_in_float32(options: argparse.Namespace, generates: bool) -> CompiledModel:
+def open_for(options: argparse.Namespace) -> NamedModel:
+    return open_named(options.model, options.task, not options.seeded)
+
+
+def _compile_in_float32(options: argparse.Namespace, generates: bool, named: NamedModel | None) -> CompiledModel:
     settings = {key: getattr(options, key) for key in ("threads", "winograd", "low_memory", "dump") if key in options}
     models.check_seeded(options.model, options.seeded)
     if models.is_file(options.model):
         return _open_file(options, settings)
-    named = open_named(options.model, options.task, not options.seeded)
+    named = named or open_for(options)
     from torchkiln.models import examples  # needs PyTorch, which a file does not
 
     files = getattr(options, "input", [])
-    given = inputs.read_inputs(files, examples.parameters_of(named, options.method), named.preprocess)
+    given = inputs.read_inputs(files, examples.parameters_of(named, options.method), named.preprocess, named.metadata)
     given = inputs.tokenized(getattr(options, "text", []), named) | given
     example = examples.example_for(named, options.method, options.shape, given)
     with terminal.working(f"Compiling {options.model}"):
@@ -138,11 +143,13 @@ def _compile_in_float32(options: argparse.Namespace, generates: bool) -> Compile
     return CompiledModel(program, given, named.classes, named, example)
 
 
-def compile_model(options: argparse.Namespace, generates: bool = True) -> CompiledModel:
-    """A language model gets the methods for `generate` too, unless `generates` is false."""
+def compile_model(
+    options: argparse.Namespace, generates: bool = True, named: NamedModel | None = None
+) -> CompiledModel:
+    """A language model gets the methods for `generate` too, unless `generates` is false. `named` is it, if open."""
     if options.calibration and options.precision != "int8":
         raise InputError("--calibration applies only with --precision int8.")
-    found = _compile_in_float32(options, generates)
+    found = _compile_in_float32(options, generates, named)
     if options.precision != "fp32":
         method = found.program.method(options.method)
         image_format = found.named.preprocess if found.named else image_formats.from_metadata(found.program.metadata)[0]

@@ -25,6 +25,11 @@ def say(text: str = "") -> None:
     print(_plain(text), flush=True)
 
 
+def write(text: str) -> None:
+    """Without ending the line."""
+    print(_plain(text), end="", flush=True)
+
+
 def complain(text: str) -> None:
     print(f"kiln: {_plain(text)}", file=sys.stderr, flush=True)
 

@@ -1,76 +1,38 @@
-"""Continues token sequences with a compiled language model. It needs no PyTorch."""
+"""Continues tokens or text with a compiled language model. It needs no PyTorch."""
 
-import threading
-import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from torchkiln import _arrays
+from torchkiln import _arrays, _core
 from torchkiln._arrays import Array
 from torchkiln.errors import InputError
-from torchkiln.generation import prompts
-from torchkiln.generation.beams import beam_search
-from torchkiln.generation.predictors import Predictor, predictor_for
-from torchkiln.generation.prompts import Row
-from torchkiln.generation.rules import Rules, force, log_softmax
-from torchkiln.generation.sampling import Sampler, best_token
-from torchkiln.generation.settings import Settings, settings_for
+from torchkiln.generation import texts
+from torchkiln.generation.options import as_json
 from torchkiln.program import Program
 
-_USUAL_NEW_TOKENS = 50
-# A generation is many calls, so the program's own turns would not keep two of them apart.
-_TURNS: weakref.WeakKeyDictionary[Program, Any] = weakref.WeakKeyDictionary()
+_SEEDS = 2**62
 
 
-def _most_new(settings: Settings, prompt: int) -> int:
-    if settings.max_new_tokens is not None:
-        return settings.max_new_tokens
-    if settings.max_length is None:
-        return _USUAL_NEW_TOKENS
-    if settings.max_length <= prompt:
-        raise InputError(
-            f"The prompt has {prompt} tokens, and max_length is {settings.max_length}. Give max_new_tokens."
-        )
-    return settings.max_length - prompt
+def _array_of(value: Any, name: str) -> Array:
+    try:
+        array = np.array(value) if isinstance(value, list | tuple) else value
+    except ValueError:
+        raise InputError(f"{name} has rows of different lengths. Pad them, and give an attention_mask.") from None
+    return _arrays.dense(_arrays.view_of(array, name))
 
 
-def _check_room(predictor: Predictor, prompt: int, new: int) -> None:
-    # The last token is never read back.
-    if predictor.limit is not None and prompt + new - 1 > predictor.limit:
-        raise InputError(f"{prompt} tokens and {new} new ones do not fit: {predictor.limit_text}, or ask for fewer.")
+def _listener(callback: Callable[[int, int], Any] | None, on_token: Callable[[int], Any] | None) -> Any:
+    if on_token is None:
+        return callback
 
-
-def _continuation(
-    predictor: Predictor, prompt: Array, rules: Rules, choose: Sampler, on_token: Callable[[int], Any]
-) -> list[int]:
-    def scores_after(new: Sequence[int]) -> Array:
-        _check_room(predictor, len(prompt), len(new) + 1)
-        return predictor.next_scores(np.concatenate([prompt, np.array(new, np.int64)])).astype(np.float32)
-
-    if rules.settings.num_beams > 1:
-        best = beam_search(lambda new: rules(log_softmax(scores_after(new)), new), rules.settings, rules.most_new)
-        for token in best:
+    def listen(row: int, token: int) -> Any:
+        if row == 0:
             on_token(token)
-        return best
-    new: list[int] = []
-    while len(new) < rules.most_new and not (new and new[-1] in rules.settings.eos_token_id):
-        new.append(choose(rules(scores_after(new), new)))
-        on_token(new[-1])
-    return new
+        return callback and callback(row, token)
 
-
-def _detected_language(predictor: Predictor, settings: Settings) -> int:
-    scores = predictor.next_scores(np.array([settings.decoder_start_token_id], np.int64))
-    return best_token(scores + force(scores, settings.language_token_ids))
-
-
-def _joined(rows: Sequence[Row], continuations: Sequence[list[int]], settings: Settings) -> Array:
-    padding = settings.pad_token_id if settings.pad_token_id is not None else next(iter(settings.eos_token_id), 0)
-    longest = max(map(len, continuations))
-    added = np.array([new + [padding] * (longest - len(new)) for new in continuations], np.int64)
-    return np.concatenate([np.stack([row.given for row in rows]), added], axis=1)
+    return listen
 
 
 def generate(
@@ -86,9 +48,12 @@ def generate(
     seed: int | None = None,
     eos_token_id: int | Sequence[int] | None = None,
     on_token: Callable[[int], Any] | None = None,
+    callback: Callable[[int, int], Any] | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
+    return_segments: bool = False,
     **options: Any,
 ) -> Any:
-    """Gives each row of `input_ids` with its continuation, as int64 of the same kind and rank.
+    """Gives each row of `input_ids` with its continuation: as int64 of the same kind and rank, or as text for text.
 
     What the call leaves out comes from the model's generation configuration. Earlier calls play no part: to go on
     with a conversation, pass all of it, and what the program's cache already holds is not computed again.
@@ -96,7 +61,8 @@ def generate(
     Args:
         program: A language model from `torchkiln.compile` or `torchkiln.load`.
         input_ids: The prompt, as [length] or [batch, length]. For an encoder-decoder model it is the encoder's input,
-            which may be features, and the result is the decoder's tokens.
+            which may be features, and the result is the decoder's tokens. It may also be a string, a list of chat
+            messages, the path of a sound file, or a list of any of those; messages give the reply alone.
         max_new_tokens: The most tokens to add to each row. By default the model's own limit, or else 50.
         attention_mask: Zero where `input_ids` is padding.
         decoder_input_ids: How an encoder-decoder model's result starts. By default, as the model says.
@@ -105,36 +71,49 @@ def generate(
         top_p: Samples only from the fewest likeliest tokens that have this much of the probability.
         seed: Makes sampling repeatable.
         eos_token_id: A row ends with one of these, and is then padded. `[]` for none.
-        on_token: Is given each new token once it is chosen, one row after another.
+        on_token: Is given each new token, one row after another: the first row's once they are chosen.
+        callback: Is given the row and each new token once it is chosen. Returning True ends that row.
+        chat_template_kwargs: Further variables for the chat template, such as `tools`.
+        return_segments: For a speech model, gives a dict of the `sequences` and each row's timed `segments`.
         options: Others of `transformers.GenerationConfig`, such as `num_beams`. None takes away the model's own.
     """
     if not isinstance(program, Program):
         raise InputError(f"generate() takes a compiled program, but got a {type(program).__name__}.")
     named: dict[str, Any] = {"max_new_tokens": max_new_tokens, "eos_token_id": eos_token_id}
-    named |= {"temperature": temperature, "top_k": top_k, "top_p": top_p}
-    settings = settings_for(
-        program.metadata, options | {key: value for key, value in named.items() if value is not None}
-    )
-    choose, predictor = Sampler(settings, seed), predictor_for(program, settings)
-    if predictor.has_encoder:
-        sources = prompts.sources(input_ids, attention_mask, settings)
-        rows = prompts.decoder_prompts(decoder_input_ids, settings, len(sources))
-    elif decoder_input_ids is not None:
-        raise InputError("decoder_input_ids applies only to an encoder-decoder model.")
-    else:
-        sources = rows = prompts.prompts(input_ids, attention_mask, settings)
-    most_new = _most_new(settings, len(rows[0].given))
-    # A model's own limit is often far past the cache's length, and seldom reached.
-    _check_room(predictor, max(len(row.unpadded) for row in rows), 1 if max_new_tokens is None else most_new)
+    named |= {"temperature": temperature, "top_k": top_k, "top_p": top_p, "return_timestamps": return_segments or None}
+    named["seed"] = seed % _SEEDS if isinstance(seed, int) and seed >= _SEEDS else seed
+    options |= {name: value for name, value in named.items() if value is not None}
 
-    continuations = []
-    with _TURNS.setdefault(program, threading.RLock()):
-        for row, source in zip(rows, sources, strict=True):
-            predictor.begin(source.unpadded if predictor.has_encoder else None)
-            if predictor.has_encoder and decoder_input_ids is None and settings.language_token_ids:
-                row.given[1] = _detected_language(predictor, settings)
-            source_tokens = source.given if source.given.dtype == np.int64 else np.zeros(0, np.int64)
-            rules = Rules(settings, row.given, int(row.kept.argmax()), source_tokens, most_new)
-            continuations.append(_continuation(predictor, row.unpadded, rules, choose, on_token or (lambda _: None)))
-    result = _joined(rows, continuations, settings)
-    return _arrays.converter_for([input_ids])(result[0] if np.ndim(input_ids) == 1 else result)
+    is_one, prompts = texts.is_one_prompt(input_ids), None
+    if is_one or texts.is_prompt_batch(input_ids):
+        if attention_mask is not None:
+            raise InputError("attention_mask applies only to tokens or features.")
+        prompts = texts.Prompts(program, [input_ids] if is_one else input_ids, chat_template_kwargs)
+        given, attention_mask = prompts.input, prompts.mask
+    else:
+        given = _array_of(input_ids, "input_ids")
+        is_one = given.ndim == 1
+    mask = None if attention_mask is None else _array_of(attention_mask, "attention_mask")
+    start = None if decoder_input_ids is None else _array_of(decoder_input_ids, "decoder_input_ids")
+
+    result = _core.generate(program._core, given, mask, start, as_json(options), _listener(callback, on_token))
+    for token in (token for row in result.new_tokens[1:] for token in row) if on_token else ():
+        on_token(token)  # type: ignore[misc]
+
+    def of_rows(rows: Any) -> Any:
+        return rows[0] if is_one else rows
+
+    convert = _arrays.converter_for([input_ids])
+    if prompts:
+        sequences = of_rows([prompts.text_after(row, tokens) for row, tokens in enumerate(result.new_tokens)])
+    else:
+        sequences = convert(of_rows(np.asarray(result.sequences)))
+    if not return_segments:
+        return sequences
+
+    def described(row: int, segment: _core.SpeechSegment) -> dict[str, Any]:
+        fields = {"start": segment.start, "end": segment.end, "tokens": convert(np.array(segment.tokens, np.int64))}
+        return fields | ({"text": prompts.text_after(row, segment.tokens)} if prompts else {})
+
+    segments = [[described(row, segment) for segment in each] for row, each in enumerate(result.segments)]
+    return {"sequences": sequences, "segments": of_rows(segments)}

@@ -6,8 +6,8 @@ import torch
 import transformers
 from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
-from torchkiln.errors import UnsupportedError
-from torchkiln.generation import settings
+from torchkiln.generation.options import KEY, as_json
+from torchkiln.models.hub_inputs import position_limit
 
 # What `transformers` samples from where a configuration does not say.
 _USUAL_TOP_K = 50
@@ -21,36 +21,15 @@ def rope_thresholds(config: Any) -> list[int]:
     return sorted({each["original_max_position_embeddings"] for each in changing})
 
 
-def _take_speech_options(model: Any, options: dict[str, Any]) -> None:
-    """Puts the tokens that a multitask speech model starts with in place of the options that imply them."""
-    languages, tasks = options.pop("lang_to_id", {}), options.pop("task_to_id", {})
-    language, task = options.pop("language", None), options.pop("task", None)
-    forced = options.pop("forced_decoder_ids", None) or getattr(model.config, "forced_decoder_ids", None) or []
-    no_timestamps = options.pop("no_timestamps_token_id", None)
-    options.pop("is_multilingual", None)
-    options["do_sample"] = False  # such a model samples only when the call gives a temperature
-    tokens: list[int | None] = []
-    if language is None and task is None:
-        if [place for place, _ in forced] != list(range(1, len(forced) + 1)):
-            raise UnsupportedError(f"The model's forced_decoder_ids are {forced}, but must fill the places from 1 on.")
-        tokens = [token for _, token in forced]
-    if language is not None:
-        name = str(language).lower()
-        tokens = [languages.get(name, languages.get(f"<|{TO_LANGUAGE_CODE.get(name, name)}|>"))]
-        if tokens == [None]:
-            raise UnsupportedError(f"The model's generation configuration has language={language!r}, which it lacks.")
-    elif not tokens or tokens[0] is None:
-        options["language_token_ids"] = sorted(languages.values())
-    if task is not None and task not in tasks:
-        raise UnsupportedError(f"The model's generation configuration has task={task!r}, which it lacks.")
-    if task is not None or language is not None:
-        tokens.append(tasks.get(task or "transcribe"))
-    if tokens[-1:] != [no_timestamps]:
-        tokens.append(no_timestamps)
-    options["task_token_ids"] = [token for token in tokens if token is not None]
-    if "max_length" in options:  # which here leaves out the prompt
-        prompt = 1 + bool(options.get("language_token_ids")) + len(options["task_token_ids"])
-        options["max_length"] = min(options["max_length"] + prompt, model.config.max_target_positions)
+def _speech_options(model: Any, options: dict[str, Any]) -> dict[str, Any]:
+    """What a multitask speech model's own `generate` takes from elsewhere than its generation configuration."""
+    encoder, tokens = model.get_encoder(), options.get("lang_to_id", {})
+    return {
+        "do_sample": False,  # it samples only when the call gives a temperature
+        "forced_decoder_ids": options.get("forced_decoder_ids") or getattr(model.config, "forced_decoder_ids", None),
+        "window_frames": model.config.max_source_positions * encoder.conv1.stride[0] * encoder.conv2.stride[0],
+        "language_names": {name: tokens[f"<|{c}|>"] for name, c in TO_LANGUAGE_CODE.items() if f"<|{c}|>" in tokens},
+    }
 
 
 def _own_method(model: Any) -> str | None:
@@ -88,8 +67,10 @@ def metadata_of(model: Any) -> dict[str, str]:
         options["cache_config"] = "quantized"
     options["own_method"] = _own_method(model)
     options["rope_thresholds"] = rope_thresholds(model.config) or None
+    options["position_limit"] = position_limit(model.config, decoder=True)
     if hasattr(model, "detect_language"):
-        _take_speech_options(model, options)
+        options |= _speech_options(model, options)
     elif model.config.is_encoder_decoder and not options["own_method"]:
         options["adds_start_token"] = _adds_start_token(model)
-    return settings.as_metadata(options)
+    # Options that Kiln lacks are kept too, so that a saved program refuses them as a fresh one does.
+    return {KEY: as_json({name: value for name, value in options.items() if value is not None})}

@@ -11,6 +11,7 @@ from typing import Any
 from torchkiln import defaults
 from torchkiln._extras import need
 from torchkiln.capture.dynamic import name_of
+from torchkiln.data import text
 from torchkiln.errors import Error, FileError, InputError, UnsupportedError
 from torchkiln.models import sentence_config
 from torchkiln.models.hub_files import Repository
@@ -19,7 +20,6 @@ from torchkiln.models.sentence_config import SentenceConfig
 from torchkiln.models.weights import pretrained_or_seeded, seeded
 from torchkiln.models.zoos import describe_timm_model, timm_shape
 
-_TEXT_FORMAT_KEY = "text format"
 # The tasks that a sentence-transformers model's own files apply to.
 _SENTENCE_TASKS = (None, "sentence-similarity", "text-classification")
 # The hub's names for tasks, and the `AutoModel` classes that may serve each.
@@ -124,7 +124,7 @@ def describe_transformer(
     named.metadata |= defaults.as_metadata(inputs.defaults)
     if sentences is not None:
         named.text_format = TextFormat(sentences.prompt, inputs.max_length, sentences.lower_case)
-        named.metadata |= {_TEXT_FORMAT_KEY: json.dumps(dataclasses.asdict(named.text_format))}
+        named.metadata |= {text.FORMAT_KEY: json.dumps(dataclasses.asdict(named.text_format))}
     taken = (f"{key}[{_size_text(inputs.sizes[key], tensor)}]" for key, tensor in inputs.tensors.items())
     named.summary += f" that takes {', '.join(taken)}"
     if type(model).__name__.endswith(("ForImageClassification", "ForSequenceClassification")):
@@ -148,7 +148,7 @@ def _lower_case(tokenizer: Any) -> None:
 def _open_transformer(
     transformers: Any, repository: Repository, task: str | None, pretrained: bool, to_train: bool
 ) -> NamedModel:
-    from torchkiln.models import checkpoints
+    from torchkiln.models import checkpoints, formats
 
     config = transformers.AutoConfig.from_pretrained(repository.name, trust_remote_code=False)
     sentences = sentence_config.read(repository) if task in _SENTENCE_TASKS and repository.has("modules.json") else None
@@ -173,6 +173,7 @@ def _open_transformer(
         checkpoints.account_for(missing, named, to_train)
     if named.text_format.lower_case and named.tokenizer is not None:
         _lower_case(named.tokenizer)
+    named.metadata |= formats.metadata_of(model, repository, named.tokenizer)
     if sentences and pools:
         from torchkiln.models.sentences import SentenceEmbedding
 

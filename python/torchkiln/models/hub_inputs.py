@@ -22,6 +22,7 @@ from torchkiln.models.hub_files import Repository
 from torchkiln.models.sentence_config import SentenceConfig
 from torchkiln.models.weights import example_image
 
+SOUND_INPUTS = ("input_values", "input_features")
 _SENTENCES = ["A kiln is an oven that turns soft clay into hard pottery.", "It gets very hot."]
 _TEXT_LENGTH = 12
 _DECODER_LENGTH = 5
@@ -59,7 +60,7 @@ class Inputs:
         return Method(tuple(leading), rest, self.sizes)
 
 
-def _processor(kind: str, repository: Repository | None) -> Any:
+def processor(kind: str, repository: Repository | None) -> Any:
     if repository is None:
         return None
     # Fetched here, because transformers goes without a file that it cannot fetch.
@@ -89,7 +90,7 @@ def made_up_tokens(config: Any, length: int, decoder: bool = False) -> torch.Ten
 def _add_text(
     inputs: Inputs, module: Any, repository: Repository | None, batch: Any, sentences: SentenceConfig | None
 ) -> None:
-    tokenizer = _processor("AutoTokenizer", repository)
+    tokenizer = processor("AutoTokenizer", repository)
     encoded = dict(tokenizer(_SENTENCES[:1] * 2, return_tensors="pt")) if tokenizer is not None else {}
     limit = position_limit(module.config)
     # A folder with no tokenizer can still give an empty one.
@@ -116,8 +117,8 @@ def _add_text(
             inputs.defaults[name] = Default(_FILLS[name], "input_ids", (0, 1))
 
 
-def _pixels(processor: Any, parameters: Collection[str], image: Any) -> Any:
-    prepared = processor(images=image, return_tensors="pt")
+def _pixels(prepare: Any, parameters: Collection[str], image: Any) -> Any:
+    prepared = prepare(images=image, return_tensors="pt")
     for name in prepared.keys() & set(parameters) - {"pixel_values"}:
         if name != "pixel_mask" or not prepared[name].all():
             raise UnsupportedError(
@@ -132,10 +133,10 @@ def _add_image(inputs: Inputs, module: Any, repository: Repository | None, batch
     side = getattr(config, "image_size", None) or _IMAGE_SIDE
     shape = (getattr(config, "num_channels", 3), *([side] * 2 if isinstance(side, int) else side))
     parameters = inspect.signature(module.forward).parameters
-    if (processor := _processor("AutoImageProcessor", repository)) is not None:
-        inputs.preprocess = functools.partial(_pixels, processor, parameters)
+    if (prepare := processor("AutoImageProcessor", repository)) is not None:
+        inputs.preprocess = functools.partial(_pixels, prepare, parameters)
         blank = need("PIL.Image", "An image model").new("RGB", (640, 480))
-        shape = tuple(processor(images=blank, return_tensors="pt")["pixel_values"].shape[1:])
+        shape = tuple(prepare(images=blank, return_tensors="pt")["pixel_values"].shape[1:])
     plane = [suggested_hint("height"), suggested_hint("width")]
     inputs.add("pixel_values", example_image(shape, count), {0: batch, **dict(enumerate(plane, len(shape) - 1))})
     if "pixel_mask" in parameters:
@@ -145,7 +146,7 @@ def _add_image(inputs: Inputs, module: Any, repository: Repository | None, batch
 
 def _add_sound(inputs: Inputs, module: Any, repository: Repository | None, batch: Any) -> None:
     name, config = module.main_input_name, module.config
-    extractor = _processor("AutoFeatureExtractor", repository)
+    extractor = processor("AutoFeatureExtractor", repository)
     rate = getattr(extractor, "sampling_rate", _SAMPLING_RATE)
     noise = np.random.default_rng(0).standard_normal((2, rate), np.float32) / 10
     if extractor is not None:
@@ -179,7 +180,7 @@ def inputs_of(module: Any, repository: Repository | None, sentences: SentenceCon
     elif module.main_input_name == "pixel_values":
         is_alone = not has_decoder and "pixel_mask" not in parameters
         _add_image(inputs, module, repository, suggested_hint("batch", None) if is_alone else batch, 2 - is_alone)
-    elif module.main_input_name in ("input_values", "input_features"):
+    elif module.main_input_name in SOUND_INPUTS:
         _add_sound(inputs, module, repository, batch)
     if has_decoder and inputs.tensors:
         length = suggested_dim("decoder_length", position_limit(module.config, decoder=True))

@@ -11,6 +11,9 @@ from torchkiln.cli import terminal
 from torchkiln.cli.commands import inspect_executorch
 from torchkiln.program import Program
 
+# Of metadata, where a tokenizer takes megabytes.
+_LONGEST_SHOWN = 2000
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", type=Path, metavar="FILE")
@@ -47,7 +50,7 @@ def _show(facts: dict[str, Any], program: Program) -> None:
         terminal.say(f"{program.precision}: {program.precision_report or 'its error was not measured'}")
     for key, value in facts["metadata"].items():
         if not key.startswith("kiln:precision"):
-            terminal.say(f"{key}: {value}")
+            terminal.say(f"{key}: {value if len(value) <= _LONGEST_SHOWN else terminal.size_text(len(value))}")
     for name, method in program.methods.items():
         terminal.say(f"\n{name}()")
         for role, specs in (("input ", method.inputs), ("output", method.outputs)):

@@ -7,17 +7,16 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from torchkiln._arrays import Array
-from torchkiln.cli import check, inputs, model_options, terminal
-from torchkiln.data import images, random_inputs, tensor_files
+from torchkiln.cli import check, generating, inputs, model_options, program_cache, terminal
+from torchkiln.data import images, random_inputs, sound_formats, tensor_files
 from torchkiln.errors import InputError
-from torchkiln.generation import generate
-from torchkiln.generation.rules import log_softmax
 from torchkiln.models.named import Scoring
-from torchkiln.program import CompiledMethod
+from torchkiln.program import CompiledMethod, Program
 from torchkiln.specs import ProfileStep
 from torchkiln.verify.arrays import as_numpy
 from torchkiln.verify.calls import call_with
@@ -34,14 +33,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         default=[],
         metavar="[NAME=]FILE",
-        help="a .npy, .npz or .safetensors file, or a JPEG or PNG for an image model (default: seeded random inputs)",
+        help="a .npy, .npz or .safetensors file, a JPEG or PNG for an image model, or a .wav or .flac for a speech "
+        "model (default: seeded random inputs)",
     )
     parser.add_argument(
         "--text", action="append", default=[], help="for an hf: model's tokenizer to read; several make a batch"
-    )
-    parser.add_argument("--max-new-tokens", type=int, metavar="N", help="let a language model continue each --text")
-    parser.add_argument(
-        "--temperature", type=float, metavar="T", help="0 takes the likeliest tokens (default: as the model says)"
     )
     parser.add_argument(
         "--output", type=Path, metavar="FILE", help="write the results to a .npy, .npz or .safetensors file"
@@ -50,6 +46,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--profile", action="store_true", help="show the time of each step")
     model_options.add_engine_arguments(parser)
     parser.add_argument("--low-memory", action="store_true", help="keep no Winograd transforms of weights; slower")
+    group = generating.add_arguments(parser)
+    group.add_argument("--raw", action="store_true", help="continue --text as it is, without the chat template")
+    group.add_argument("--language", metavar="NAME", help="of the speech, such as german or de (default: detect it)")
+    group.add_argument("--translate", action="store_true", help="turn the speech into English text")
+    group.add_argument("--timestamps", action="store_true", help="show when each part of the speech starts and ends")
 
 
 def _first_inputs(found: model_options.CompiledModel, method: CompiledMethod) -> list[Array]:
@@ -91,25 +92,42 @@ def _show_result(name: str, result: Array) -> None:
 
 def _show_classes(logits: Array, classes: Sequence[str], samples: Sequence[str], scoring: Scoring) -> None:
     for sample, row in zip(samples, logits.astype(np.float64), strict=True):
-        chances = np.exp(-np.logaddexp(0, -row) if scoring == "sigmoid" else log_softmax(row))
+        chances = np.exp(-np.logaddexp(0, -row) if scoring == "sigmoid" else row - np.logaddexp.reduce(row))
         terminal.say(sample)
         for index in np.argsort(-row, kind="stable")[:_TOP_CLASSES]:
             score = f"{row[index]:6.4g}" if scoring == "none" else f"{chances[index]:6.1%}"
             terminal.say(f"  {score}  {classes[index]}")
 
 
-def _show_continuations(
-    found: model_options.CompiledModel, texts: Sequence[str], count: int, temperature: float | None
-) -> None:
-    assert found.named is not None
-    tokenizer = found.named.tokenizer
-    for text in texts:
-        with terminal.working("Generating"):
-            start = time.perf_counter()
-            tokens = generate(found.program, tokenizer(text)["input_ids"], count, temperature=temperature)
-            seconds = time.perf_counter() - start
-        terminal.say(tokenizer.decode(tokens.tolist(), skip_special_tokens=True))
-        terminal.say(f"time:  {seconds:.3g} s for the whole text of {len(tokens)} tokens")
+def _generation_flags(options: argparse.Namespace, has_sound: bool) -> list[str]:
+    """Those that were given. Each must have something to work on."""
+    general = list(generating.given_options(options))
+    for_speech = [name for name in ("language", "translate", "timestamps") if getattr(options, name)]
+    if general and not (options.text or has_sound):
+        raise InputError(f"{generating.flag_of(general[0])} needs a --text to continue, or a sound file as --input.")
+    if for_speech and not has_sound:
+        raise InputError(f"--{for_speech[0]} needs a sound file as --input.")
+    if options.raw and not options.text:
+        raise InputError("--raw needs a --text to continue.")
+    return general + for_speech + ["raw"] * options.raw
+
+
+def _show_generation(program: Program, options: argparse.Namespace, sounds: Sequence[Path]) -> None:
+    settings: dict[str, Any] = generating.given_options(options)
+    if len(sounds) < len(options.input) or (sounds and options.text):
+        raise InputError("To generate, give either --text or sound files, and no other --input.")
+    if not sounds:
+        return generating.show_texts(program, options.text, settings, options.raw)
+    settings |= {"language": options.language} if options.language else {}
+    settings |= {"task": "translate"} if options.translate else {}
+    return generating.show_transcripts(program, sounds, settings, options.timestamps)
+
+
+def _show_ctc_transcripts(program: Program, logits: Array, sounds: Sequence[Path]) -> None:
+    form = sound_formats.from_metadata(program.metadata)
+    if form and logits.ndim == 3 and (len(logits), logits.shape[2]) == (len(sounds), len(form.labels)):
+        for path, row in zip(sounds, logits, strict=True):
+            terminal.say(f"{path}\n  {form.transcript(row)}")
 
 
 def _show_times(found: model_options.CompiledModel, name: str, arrays: list[Array], with_eager: bool) -> None:
@@ -156,14 +174,19 @@ def show_profile(profile: Callable[[], list[ProfileStep]]) -> None:
 def execute(options: argparse.Namespace) -> None:
     if options.output:
         tensor_files.check_writable(options.output, 1)
-    generates = options.max_new_tokens is not None
-    if generates and not options.text:
-        raise InputError("--max-new-tokens needs a --text to continue.")
-    if options.temperature is not None and not generates:
-        raise InputError("--temperature applies only with --max-new-tokens.")
-    found = model_options.compile_model(options, generates)
-    if generates:
-        _show_continuations(found, options.text, options.max_new_tokens, options.temperature)
+    sounds = inputs.sounds_among(options.input)
+    flags = _generation_flags(options, bool(sounds))
+    examines = options.check or options.profile or options.output or options.method != "forward"
+    only_prompts = (options.text or sounds) and len(sounds) == len(options.input) and not examines
+    found = (
+        program_cache.compile_to_generate(options)
+        if only_prompts
+        else model_options.compile_model(options, bool(flags))
+    )
+    if flags or (only_prompts and generating.is_language_model(found.program)):
+        _show_generation(found.program, options, sounds)
+        if not examines:
+            return
     method = found.program.clone().method(options.method)
     arrays = _first_inputs(found, method)
     with terminal.working("Running"):
@@ -172,7 +195,9 @@ def execute(options: argparse.Namespace) -> None:
     for name, result in named_results.items():
         _show_result(name, result)
     pictures = [str(path) for _, path in map(inputs.split_option, options.input) if images.is_image(path)]
-    samples = pictures or options.text
+    samples = pictures or options.text or list(map(str, sounds))
+    if sounds:
+        _show_ctc_transcripts(found.program, results[0], sounds)
     if samples and found.classes and results[0].shape == (len(samples), len(found.classes)):
         _show_classes(results[0], found.classes, samples, found.named.scoring if found.named else "softmax")
     if options.output:

@@ -1,0 +1,38 @@
+"""Causal architectures against `transformers`, token for token."""
+
+import pytest
+import torch
+import torchkiln
+from helpers import assert_same
+from language_models import ARCHITECTURES, tiny
+
+QUICK = ("mistral", "jamba")
+# They take a token's place in the cache for its position.
+ONE_ROW_AT_A_TIME = ("bloom",)
+
+
+@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * (n not in QUICK)) for n in ARCHITECTURES])
+def test_greedy_and_beams_give_the_same_tokens(name):
+    model = tiny(name)
+    program = torchkiln.compile(model, cache_length=48)
+    assert "decode" in program.methods and ("arrange" in program.methods) == (name not in ONE_ROW_AT_A_TIME)
+    for shape in ((1, 1), (3, 19)):
+        ids = torch.randint(3, 61, shape)
+        assert_same(program(ids).logits, model(ids).logits, 1e-4)
+
+    mask = (torch.arange(9).flip(0) < torch.tensor([[9], [1], [4]])).long()
+    batch = torch.randint(3, 61, mask.shape) * mask
+    options = {"max_new_tokens": 12, "min_new_tokens": 12}
+    for prompts, beams in ((batch[:1], 1), (batch, 1), (batch[:1], 3), (batch, 2)):
+        expected = model.generate(prompts, attention_mask=mask[: len(prompts)], num_beams=beams, **options)
+        assert torchkiln.generate(program, prompts, num_beams=beams, **options).tolist() == expected.tolist()
+
+    step = program.methods.get("decode_step", program.decode)
+    assert "while" not in step.signature.operators
+    assert "reference" not in {each.kernel for each in step.profile(batch[:1, :1], torch.tensor(0))}
+
+    # A conversation goes on from the cache, and then back to an earlier place in it.
+    said = torchkiln.generate(program, batch[:1], **options)
+    for prompt in (torch.cat([said, batch[:1, :3]], 1), said[:, :11]):
+        options["attention_mask"] = torch.ones_like(prompt)
+        assert torchkiln.generate(program, prompt, **options).tolist() == model.generate(prompt, **options).tolist()
