@@ -15,6 +15,8 @@ import torch.nn.functional as F
 
 from torchkiln.capture import scans
 
+_SDPA = "transformers.integrations.sdpa_attention"
+
 
 def _causal_convolution(
     conv: Any, x: Any, cache: Any, layer_idx: int, activation: Any = None, state_idx: int = 0, **options: Any
@@ -53,6 +55,17 @@ def _chosen_linear(x: Any, weight: Any, bias: Any = None, is_transposed: bool = 
     return y if bias is None else y + bias
 
 
+def _attention(module: Any, query: Any, key: Any, value: Any, attention_mask: Any, *rest: Any, **options: Any) -> Any:
+    """With a mask, the library's tests for a lone query change nothing, but each would cost one more trace."""
+    library = sys.modules[_SDPA]
+    if attention_mask is None or rest or any(options.get(name) is not None for name in ("position_bias", "softcap")):
+        return library.sdpa_attention_forward(module, query, key, value, attention_mask, *rest, **options)
+    key, value = (library.repeat_kv(each, getattr(module, "num_key_value_groups", 1)) for each in (key, value))
+    dropout, scale = options.get("dropout", 0.0), options.get("scaling")
+    y = F.scaled_dot_product_attention(query, key, value, attention_mask, dropout, scale=scale)
+    return y.transpose(1, 2).contiguous(), None
+
+
 def _library_modules(model: Any) -> list[Any]:
     names = {kind.__module__ for layer in set(map(type, model.modules())) for kind in layer.__mro__}
     return [sys.modules[name] for name in names if name.startswith("transformers.models.")]
@@ -69,10 +82,14 @@ def recurrences_as_scans(model: Any) -> Iterator[None]:
 
 @contextlib.contextmanager
 def library_stand_ins(model: Any) -> Iterator[None]:
-    moe = sys.modules.get("transformers.integrations.moe")
     with recurrences_as_scans(model), contextlib.ExitStack() as undo:
-        if moe and hasattr(moe, "_batched_linear") and _library_modules(model):
-            batched = moe.batched_mm_experts_forward
-            undo.enter_context(mock.patch.object(moe.ALL_EXPERTS_FUNCTIONS, "get_interface", lambda *_: batched))
-            undo.enter_context(mock.patch.object(moe, "_batched_linear", _chosen_linear))
+        if _library_modules(model) and _SDPA in sys.modules:
+            attention = sys.modules["transformers.modeling_utils"].ALL_ATTENTION_FUNCTIONS
+            if attention["sdpa"] is sys.modules[_SDPA].sdpa_attention_forward:
+                undo.enter_context(mock.patch.dict(attention._local_mapping, sdpa=_attention))
+            moe: Any = sys.modules.get("transformers.integrations.moe")
+            if hasattr(moe, "_batched_linear"):
+                batched = moe.batched_mm_experts_forward
+                undo.enter_context(mock.patch.object(moe.ALL_EXPERTS_FUNCTIONS, "get_interface", lambda *_: batched))
+                undo.enter_context(mock.patch.object(moe, "_batched_linear", _chosen_linear))
         yield

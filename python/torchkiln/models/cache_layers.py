@@ -50,6 +50,7 @@ class _AttentionLayer(cache_utils.StaticLayer):
         cache_utils.CacheLayerMixin.__init__(self)
         self.keys, self.values, self.layout, self.device = keys, values, layout, keys.device
         self.max_cache_len, self.cumulative_length, self.is_initialized = keys.shape[2], layout.position, True
+        self.is_compileable = layout.visible is None  # which keeps the mask. Ours is kept without a test of the length
 
     def update(self, key_states: Any, value_states: Any, *_: Any, **__: Any) -> tuple[Any, ...]:
         whole = []
