@@ -22,7 +22,7 @@ bool is_whole(const Json& value) {
 
 bool is_flag(const Json& value) { return value.is_boolean(); }
 bool is_text(const Json& value) { return value.is_string(); }
-bool is_filled_text(const Json& value) { return value.is_string() && value != ""; }
+bool is_filled_text(const Json& value) { return value.is_string() && !value.get_ref<const std::string&>().empty(); }
 bool is_bias(const Json& value) { return value.is_number() || value == "Infinity" || value == "-Infinity"; }
 bool is_token_or_null(const Json& value) { return value.is_null() || is_whole(value); }
 

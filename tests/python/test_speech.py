@@ -115,7 +115,7 @@ def test_a_saved_model_hears_a_file_without_pytorch(whisper, suffix, tmp_path, c
     features = EXTRACTOR(sound.read(path, RATE), sampling_rate=RATE, truncation=False, padding="longest")
     tokens = model.generate(torch.tensor(np.array(features.input_features)))[0]
     expected = " ".join(f"w{token}" for token in tokens if token < 30)
-    program.save(tmp_path / "model.kiln")
+    reconfigured(program, model, tmp_path, {"return_timestamps": False})[0].save(tmp_path / "model.kiln")
     code = "print(torchkiln.generate(torchkiln.load(sys.argv[1]), sys.argv[2]))"
     assert expected and run_without_pytorch(code, tmp_path / "model.kiln", path) == f"{expected}\n"
     assert main(["run", str(tmp_path / "model.kiln"), "--input", str(path), "--timestamps"]) == 0

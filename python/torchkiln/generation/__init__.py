@@ -89,7 +89,7 @@ def generate(
         if attention_mask is not None:
             raise InputError("attention_mask applies only to tokens or features.")
         prompts = texts.Prompts(program, [input_ids] if is_one else input_ids, chat_template_kwargs)
-        given, attention_mask = prompts.input, prompts.mask
+        given, attention_mask, options = prompts.input, prompts.mask, prompts.options | options
     else:
         given = _array_of(input_ids, "input_ids")
         is_one = given.ndim == 1

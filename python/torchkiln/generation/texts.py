@@ -46,10 +46,15 @@ class Prompts:
         self._continues = not has_encoder(program)
         self._rows: list[list[int]] = []
         self.mask: Array | None = None
+        # What these prompts need of `generate`.
+        self.options: dict[str, Any] = {}
         if not self._continues and (sound_format := sound_formats.from_metadata(program.metadata)):
             if not all(isinstance(path, str | os.PathLike) and sound.is_sound(Path(path)) for path in prompts):
                 raise InputError("This model takes sound. Give the path of a .wav or .flac file, or features.")
-            self.input, self.mask = sound_format.batch([sound.read(Path(path), sound_format.rate) for path in prompts])
+            sounds = [sound.read(Path(path), sound_format.rate) for path in prompts]
+            self.input, self.mask = sound_format.batch(sounds)
+            if 0 < sound_format.least_samples < max(map(len, sounds)):  # each window starts at a timestamp
+                self.options["return_timestamps"] = True
             return
         if any(isinstance(prompt, os.PathLike) for prompt in prompts):
             raise InputError("A path stands for a sound file, and this program does not say how to prepare one.")
