@@ -15,6 +15,7 @@ import cloudpickle
 import numpy as np
 
 from torchkiln import _cache, _core, _options
+from torchkiln._cleanup import temporary_folder
 from torchkiln.backends import Backend, all_backends, backend_named
 from torchkiln.backends.artifact_cache import ArtifactCache
 from torchkiln.benchmark.case import Case
@@ -225,8 +226,8 @@ def measure(
         reason = backend.why_not(report.train)
         report.rows.append(Row(backend.name, "unavailable", reason) if reason else Row(backend.name))
     with (
-        tempfile.TemporaryDirectory(prefix="kiln-") as folder,
-        contextlib.closing(_Runner(report, case, settings, launcher, Path(folder), show)) as runner,
+        temporary_folder() as folder,
+        contextlib.closing(_Runner(report, case, settings, launcher, folder, show)) as runner,
     ):
         # Those that run in every group come first.
         for backend in sorted(backends, key=lambda b: (b.name != BASELINE, not report[b.name].is_kiln)):

@@ -1,6 +1,8 @@
 """A segment on another back end, or on whichever is fastest."""
 
+import atexit
 import contextlib
+import functools
 import json
 import tempfile
 from collections.abc import Sequence
@@ -11,12 +13,22 @@ import numpy as np
 import torch
 
 from torchkiln import _cache, backends
+from torchkiln._cleanup import temporary_folder
 from torchkiln._files import replacing
 from torchkiln._stages import log
 from torchkiln.benchmark import compare
 from torchkiln.dynamo import nodes
 from torchkiln.dynamo.variants import PreparedOnDemand, Run
 from torchkiln.errors import BackendError, FileError
+
+
+@functools.cache
+def _process_folder() -> Path:
+    """One for all segments, since each such folder has a process to remove it after a kill."""
+    stack = contextlib.ExitStack()
+    folder = stack.enter_context(temporary_folder())
+    atexit.register(stack.close)
+    return folder
 
 
 def _host_copy(tensor: Any) -> Any:
@@ -101,7 +113,7 @@ class ForeignSegment(PreparedOnDemand):
     def prepare(self, args: Sequence[Any], kind: tuple[Any, ...]) -> Run:
         places = [place for place in self.changing if isinstance(args[place], torch.Tensor)]
         threads = self.settings.threads or torch.get_num_threads()
-        folder = tempfile.TemporaryDirectory(prefix="kiln-")
+        folder = tempfile.TemporaryDirectory(dir=_process_folder())
         runners: list[Any] = []
 
         def job_for(args: Sequence[Any]) -> backends.Job:
