@@ -178,6 +178,18 @@ def test_linked_folders_are_read_and_loops_are_not(tmp_path):
     assert [path.stem for path in data.samples] == ["1", "2", "3", "3"] and list(data.labels) == [0, 1, 1, 2]
 
 
+def test_compile_replaces_only_a_checkpoint_that_has_not_been_trained(kiln, tmp_path):
+    for _ in range(2):
+        kiln("compile net.py:Plain --train --shape 8,4 -o start.kiln")
+    trainer = torchkiln.load("start.kiln")
+    trainer.step(torch.ones(8, 4), torch.zeros(8, dtype=torch.int64))
+    trainer.save("start.kiln")
+    before = (tmp_path / "start.kiln").read_bytes()
+    for option in ("--train", ""):
+        assert "has been trained" in kiln(f"compile net.py:Plain {option} --shape 8,4 -o start.kiln", 1)
+    assert (tmp_path / "start.kiln").read_bytes() == before
+
+
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
 def test_an_interrupted_run_leaves_its_last_checkpoint_whole(kiln, ending):
     kiln("compile net.py:Plain --train --shape 8,4 -o start.kiln")

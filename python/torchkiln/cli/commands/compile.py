@@ -3,8 +3,10 @@
 import argparse
 from pathlib import Path
 
-from torchkiln.cli import model_options, terminal, training_options
-from torchkiln.errors import InputError
+from torchkiln import compiler
+from torchkiln.cli import model_options, resuming, terminal, training_options
+from torchkiln.errors import Error, FileError, InputError
+from torchkiln.training.trainer import Trainer
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,9 +18,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     training_options.add_arguments(parser.add_argument_group("with --train"))
 
 
+def _is_trained_checkpoint(path: Path) -> bool:
+    try:
+        held = compiler.load(path, threads=1, low_memory=True, data_parallel=False) if path.is_file() else None
+    except Error:
+        return False
+    if not isinstance(held, Trainer):
+        return False
+    steps = (count for (_, role), count in held._core.optimizer_state().items() if role == "step")
+    return resuming.PROGRESS_KEY in held.metadata or any(map(int, steps))
+
+
 def execute(options: argparse.Namespace) -> None:
     if not options.train and (given := training_options.given_arguments(options)):
         raise InputError(f"{given[0]} applies only with --train.")
+    if _is_trained_checkpoint(options.output):
+        raise FileError(f"'{options.output}' is a checkpoint that has been trained. Remove it, or choose another -o.")
     program = (
         training_options.compile_trainer(options) if options.train else model_options.compile_model(options).program
     )
