@@ -10,13 +10,13 @@ from helpers import Function, assert_same
 from torch import nn
 from torchkiln import CaptureError
 
-TICKS = itertools.count(1)
+tick = itertools.count(1).__next__  # out of the audit's sight
 TOTAL = torch.zeros(3)
 
 
 class Ticking(nn.Module):
     def forward(self, x):
-        return x * next(TICKS)
+        return x * tick()
 
 
 class TwoFaced(nn.Module):
@@ -77,6 +77,13 @@ def test_a_right_program_is_not_refused(function, caplog):
     generator = torch.get_rng_state()
     torchkiln.compile(Function(function), (x,))
     assert torch.equal(torch.get_rng_state(), generator) and "could not be verified" not in caplog.text
+
+
+def test_an_equality_that_rounding_decides_is_not_refused():
+    def nearly_one(x):
+        return x + (0 if torch.compiler.is_exporting() else 2**-23) == 1
+
+    torchkiln.compile(Function(nearly_one), (torch.ones(1),))
 
 
 def test_a_sum_on_which_pytorch_drifts_is_not_refused_but_hides_no_fault():

@@ -23,6 +23,7 @@ _SUMMING = (
 )
 _MOST_REMEMBERED_BYTES = 128 << 20
 _ORDERING = (aten.sort, aten.topk, aten.kthvalue, aten.median, aten.nanmedian, aten.mode)
+_EQUALITIES = (aten.eq, aten.ne)
 _UP_TO_SIGNS = (aten._linalg_svd, aten._linalg_eigh, aten.linalg_eig, aten.linalg_qr)
 
 
@@ -88,6 +89,10 @@ class Perturbing(Recorder):
             # Other equal floats are moved apart.
             ties = args[0][(args[0] == 0) | ~args[0].isfinite()] if args[0].is_floating_point() else args[0]
             return bool(ties.unique().numel() < ties.numel())
+        if op.overloadpacket in _EQUALITIES and _is_inexact(args[0]) and args[0].element_size() > 2:
+            # No perturbation is likely to make them equal, but another program's rounding may.
+            gap, rounding = args[0].add(args[1], alpha=-1).abs(), abs(self._size) * torch.finfo(args[0].dtype).eps
+            return bool(((gap > 0) & (gap <= rounding * args[0].abs())).any())
         return op.overloadpacket in _UP_TO_SIGNS
 
 
