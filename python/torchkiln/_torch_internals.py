@@ -4,6 +4,7 @@ from torch import _assert_async as assert_async
 from torch import _check as assume
 from torch._C import DisableTorchFunction, DispatchKey, TensorBase
 from torch._C import _has_storage as has_storage
+from torch._C import _set_grad_enabled as set_grad_enabled
 from torch._decomp import decomposition_table, get_decompositions
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.backends.common import aot_autograd
@@ -17,14 +18,17 @@ from torch._higher_order_ops.scan import scan_op
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, is_fake, unset_fake_temporarily
 from torch.fx.experimental import _config as shape_config
+from torch.fx.experimental.symbolic_shapes import ShapeGuardPythonPrinter
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.nn.modules.module import _global_buffer_registration_hooks as buffer_registration_hooks
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as disable_current_modes
+from torch.utils.checkpoint import _checkpoint_hook as CheckpointHook
 
 __all__ = [
     "BatchNorm",
+    "CheckpointHook",
     "ConstantSource",
     "DisableTorchFunction",
     "DispatchKey",
@@ -32,6 +36,7 @@ __all__ = [
     "FakeTensorMode",
     "OpOverload",
     "PlainAOTInput",
+    "ShapeGuardPythonPrinter",
     "TensorBase",
     "TorchDispatchMode",
     "TracingContext",
@@ -50,6 +55,7 @@ __all__ = [
     "scan_op",
     "schema",
     "serde",
+    "set_grad_enabled",
     "shape_config",
     "tracing",
     "unset_fake_temporarily",

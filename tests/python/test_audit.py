@@ -1,6 +1,8 @@
 """What a model changes in itself is state, is harmless, or is refused by name and line."""
 
+import array
 import collections
+import itertools
 import pickle
 import random
 import sys
@@ -12,11 +14,15 @@ import pytest
 import torch
 import torchkiln
 from helpers import Function, assert_same, check
-from torch import nn
+from torch import default_generator, manual_seed, nn
 from torch.export import Dim
+from torch.utils.checkpoint import checkpoint
 from torchkiln import CaptureError, InputError
 
 Pair = collections.namedtuple("Pair", "first second")
+CALLS = 0
+DICE = np.random.default_rng(0)
+TABLES = {}
 
 
 class Holder(nn.Module):
@@ -82,6 +88,19 @@ def lazy_table(self, x):
     return x + self.table[: len(x)]
 
 
+def global_table(self, x):
+    return x + TABLES.setdefault("steps", torch.arange(3.0))
+
+
+def seeded_generators(self, x):
+    return x + np.random.default_rng(1).random() + np.random.RandomState(2).rand() + random.Random(3).random()
+
+
+def forked_for_nothing(self, x):
+    with torch.random.fork_rng(devices=[]):
+        return checkpoint(torch.dropout, x + 1, 0.5, False, use_reentrant=False)
+
+
 def shared_start():
     start = torch.ones(3)
     return Holder(swap, {"a": start, "b": start})
@@ -99,6 +118,10 @@ KEPT = {
     "data of a plain tensor": lambda: Holder(by_data, a=torch.ones(3)),
     "data of a local": lambda: Holder(local_data),
     "lazy table": lambda: Holder(lazy_table, table=None),
+    "global table": lambda: Holder(global_table),
+    "seeded generators": lambda: Holder(seeded_generators),
+    "fork with no draw": lambda: Holder(forked_for_nothing),
+    "unused iterator": lambda: Holder(local_data, unused=iter([1])),
 }
 
 
@@ -161,7 +184,67 @@ def reset_to_a_view(self, x):
     return y
 
 
+def rotating(self, x):
+    self.turns.move_to_end(key := next(iter(self.turns)))
+    return x + self.turns[key]
+
+
+def on_a_function(self, x):
+    on_a_function.calls += 1
+    return x + 1
+
+
+on_a_function.calls = 0
+
+
+def on_a_tensor(self, x):
+    self.a.calls = getattr(self.a, "calls", 0) + 1
+    return x + 1
+
+
+class InADefault(nn.Module):
+    def count(self, calls=[0]):  # noqa: B006
+        calls[0] += 1
+
+    def forward(self, x):
+        self.count()
+        return x + 1
+
+
+def count_globally():
+    global CALLS
+    CALLS += 1
+
+
+def forked(self, x):
+    with torch.random.fork_rng(devices=[]):
+        return torch.rand_like(x)
+
+
+def rewound(self, x):
+    state = default_generator.get_state()
+    noise = torch.rand_like(x)
+    default_generator.set_state(state)
+    return noise
+
+
 REFUSED = {
+    "iterator 'turns'.*next": lambda: Holder(lambda self, x: x * next(self.turns), turns=itertools.cycle([1, 1, 2])),
+    "iterator 'turns.0'": lambda: Holder(lambda self, x: x * self.turns[0].send(None), turns=[(i for i in range(9))]),
+    "'turns.*move_to_end": lambda: Holder(rotating, turns=collections.OrderedDict(a=1, b=1, c=2)),
+    "'step.calls'.*calls \\+= 1": lambda: Holder(on_a_function),
+    "'a.calls'": lambda: Holder(on_a_tensor, a=torch.ones(1)),
+    "'a.calls' on every": lambda: Holder(on_a_tensor, {"a": torch.ones(1)}),
+    "'InADefault.count.__defaults__.*calls": InADefault,
+    "'counts'.*counts.0. ": lambda: Holder(in_array, counts=array.array("d", [0])),
+    "CALLS'.*CALLS \\+= 1": lambda: Holder(lambda self, x: count_globally() or x + 1),
+    "DICE'.*DICE.random": lambda: Holder(lambda self, x: x * (DICE.random() < 2)),
+    "no seed.*default_rng": lambda: Holder(lambda self, x: x * np.random.default_rng().random()),
+    "no seed.*RandomState": lambda: Holder(lambda self, x: x * np.random.RandomState().rand()),
+    "no seed.*random.Random": lambda: Holder(lambda self, x: x * random.Random().random()),
+    "seeds PyTorch's.*x: .manual_seed": lambda: Holder(lambda self, x: (manual_seed(5), torch.rand_like(x))[1]),
+    "sets its state.*fork_rng": lambda: Holder(forked),
+    "sets its state.*set_state": lambda: Holder(rewound),
     "'a'.*shares memory with 'start'": lambda: Holder(reset_to_a_view, {"a": torch.zeros(3)}, start=torch.ones(3)),
     "'calls'.*self.calls \\+= 1": lambda: Holder(counting, calls=0),
     "'mean'.*self.mean = x.mean": lambda: Holder(first_batch, {"mean": None}),
@@ -269,6 +352,39 @@ def test_a_size_that_takes_another_branch_is_refused(function, least, size):
     program = check(function, (torch.randn(5, 3),), (torch.randn(least, 3),), dynamic_shapes=(({0: size},),))
     with pytest.raises(InputError, match="dimension 0"):
         program(torch.ones(least - 1, 3))
+
+
+@pytest.mark.parametrize(
+    "is_large", [lambda h, w: h * w > 1, lambda h, w: h > 1 or w > 1, lambda h, w: h + w > 2, lambda h, w: h * w > 2]
+)
+def test_a_branch_on_several_sizes_of_one(is_large):
+    taken = [(torch.randn(shape),) for shape in ((5, 4), (1, 3), (3, 1))]
+    program = check(lambda x: x + 1 if is_large(*x.shape) else x * 0, *taken, dynamic_shapes="auto")
+    for shape in ((1, 1), (1, 2)):
+        if not is_large(*shape):
+            with pytest.raises(InputError, match="captured on a path"):
+                program(torch.ones(shape))
+
+
+@pytest.mark.parametrize("copied", [lambda y: y.T.contiguous(), lambda y: y.T.flatten()])
+def test_a_copy_that_is_a_view_at_a_size_of_one(copied):
+    def function(x, reads_original):
+        y = x * 2
+        with torch.no_grad():
+            z = copied(y).add_(1)
+        return y if reads_original else z
+
+    rows, dynamic = [(torch.randn(n, 3),) for n in (4, 2, 1)], (({0: Dim.AUTO},),)
+    check(lambda x: function(x, False), *rows, dynamic_shapes=dynamic)
+    program = check(lambda x: function(x, True), *rows[:2], dynamic_shapes=dynamic)
+    with pytest.raises(InputError, match="captured on a path"):
+        program(*rows[2])
+
+
+def test_an_error_within_pytorchs_own_layers_cites_no_line_of_kilns():
+    program = torchkiln.compile(nn.Sequential(nn.Embedding(3, 2)), (torch.tensor([1]),))
+    with pytest.raises(InputError, match=r"sparse\.py"):
+        program(torch.tensor([7]))
 
 
 @pytest.mark.parametrize("view", [lambda x: x.T, lambda x: x[:, ::2]])

@@ -143,6 +143,38 @@ def test_unfreezing_does_not_lose_a_custom_backward():
         run.step()
 
 
+@pytest.mark.parametrize("is_trained", [False, True])
+def test_a_model_that_branches_on_requires_grad_is_not_followed_in_silence(is_trained):
+    run = Run()
+    run.model[0].requires_grad_(is_trained).register_forward_hook(lambda m, _, y: y * (1 + m.weight.requires_grad))
+    run.compile().model[2].bias.requires_grad_(False)
+    run.step()
+    run.model[0].requires_grad_(not is_trained)
+    with pytest.raises(torchkiln.InputError, match="reads that flag"):
+        run.step()
+
+
+@pytest.mark.parametrize(
+    ("change", "complaint"),
+    [
+        (lambda run: run.model[0].weight.register_hook(torch.neg), "'0.weight' has a backward hook"),
+        (lambda run: run.model[2].register_full_backward_hook(print), "'2' has a backward hook"),
+        (lambda run: setattr(run.optimizer, "step", print), "step has been replaced"),
+        (lambda run: run.optimizer.param_groups[0]["params"].append(run.model[0].bias), "'0.bias' twice"),
+        (lambda run: run.held["exp_avg"].zero_(), "reference from before"),
+        (lambda run: run.held.update(exp_avg=torch.zeros(6)), "reference from before"),
+    ],
+)
+def test_a_late_change_that_a_step_would_miss_is_refused(change, complaint):
+    run = Run().compile()
+    run.step()
+    run.held = run.optimizer.state[run.model[0].bias]
+    run.step()
+    change(run)
+    with pytest.raises(torchkiln.Error, match=complaint):
+        run.step()
+
+
 def test_a_plain_optimiser_has_pytorchs_defaults_and_follows_freezing():
     ours, theirs = runs = Run(), Run()
     ours.optimizer = torchkiln.Optimizer("adamw", lr=0.05)

@@ -9,6 +9,7 @@ import torchkiln
 import torchvision
 from helpers import assert_same, run_without_pytorch
 from torch import nn, optim
+from torch.utils.checkpoint import checkpoint
 
 
 def small_cnn(dropout=0.0):
@@ -260,6 +261,43 @@ def hooked(logits, labels):
 def test_a_loss_that_cannot_train_is_refused(loss, complaint):
     with pytest.raises(torchkiln.Error, match=complaint):
         torchkiln.compile_training(small_cnn(), batch(), loss=loss)
+
+
+class Around(nn.Module):
+    def __init__(self, call, layer):
+        super().__init__()
+        self.call, self.layer, self.head = call, layer, nn.Linear(3, 3)
+
+    def forward(self, x):
+        return (self.head(x) - self.call(self.layer, x)).square().mean()
+
+
+def inferred(layer, x):
+    with torch.inference_mode(), torch.enable_grad():
+        return layer(x)
+
+
+def checkpointed(layer, x):
+    return checkpoint(layer, x, use_reentrant=False)
+
+
+@pytest.mark.parametrize("call", [torch.inference_mode()(lambda layer, x: layer(x)), inferred, checkpointed])
+def test_inference_mode_stops_gradients_and_a_checkpoint_does_not(call):
+    model, x = Around(call, nn.Linear(3, 3)), torch.randn(4, 3)
+    gradients = torchkiln.compile_training(model, (x,)).gradients(x)
+    model(x).backward()
+    torch.testing.assert_close(gradients, {n: p.grad for n, p in model.named_parameters() if p.grad is not None})
+
+
+def test_state_that_a_checkpoint_would_change_twice_is_refused():
+    model, x = Around(checkpointed, nn.BatchNorm1d(3)), torch.randn(4, 3)
+    with pytest.raises(torchkiln.CaptureError, match=r"'layer\.\w+' within an activation checkpoint"):
+        torchkiln.compile_training(model, (x,))
+    model.layer.requires_grad_(False)  # so nothing is computed again
+    trainer = torchkiln.compile_training(model, (x,))
+    trainer.step(x)
+    model(x).backward()
+    assert_same(trainer.state_dict()["layer.running_mean"], model.layer.running_mean)
 
 
 def test_other_optimisers_and_module_hooks_are_refused():

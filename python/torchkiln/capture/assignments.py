@@ -4,6 +4,7 @@
 """
 
 import collections
+import contextlib
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -20,7 +21,9 @@ from torchkiln._torch_internals import (
     disable_current_modes,
     pytree,
 )
-from torchkiln.capture.generators import refusing_seeds
+from torchkiln.capture.generator_watch import refusing_entropy, watching_torchs_generator
+from torchkiln.capture.grad_modes import inference_mode_as_no_grad, noting_recomputed
+from torchkiln.capture.iterators import withheld
 from torchkiln.capture.recorder import flat, is_dense
 from torchkiln.capture.snapshot import SYMBOLIC, Snapshot
 from torchkiln.capture.tensor_watch import TensorWatch
@@ -45,6 +48,10 @@ class Effects:
     # The changes that no program can repeat, and those of them that store a dynamic size or a number from the data.
     others: list[str] = field(default_factory=list)
     varying: set[str] = field(default_factory=set)
+    recomputed: set[str] = field(default_factory=set)  # changed within an activation checkpoint
+    may_set_generator: bool = False
+    # The traced steps, if the model asks what requires a gradient, and so may take others once that changes.
+    steps_by_requires_grad: str | None = None
 
 
 def _memory(tensor: torch.Tensor) -> int:
@@ -103,14 +110,25 @@ class _Watched(torch.nn.Module):
 
 def _call(model: torch.nn.Module, watch: TensorWatch, args: Any, kwargs: Any) -> tuple[Any, Effects]:
     before = Snapshot(model)
+
+    def present_marks() -> dict[str, Any]:
+        tensors = {path: watch.present(tensor) for path, tensor in before.present_tensors().items()}
+        return {path: is_dense(tensor) and (id(tensor), _version(tensor)) for path, tensor in tensors.items()}
+
     try:
-        before.substitute(lambda _, value: watch.traced.get(id(value), value))
+        before.substitute(lambda path, value: withheld(path, watch.traced.get(id(value), value)))
         held = {path: tensor for path, tensor in before.tensors.items() if is_dense(tensor)}
         marks = {path: (_version(tensor), tensor.shape) for path, tensor in held.items()}
         places = collections.defaultdict(list)
         for path, tensor in held.items():
             places[id(tensor)].append(path)
-        with watch, refusing_seeds():
+        with (
+            inference_mode_as_no_grad() if torch.is_grad_enabled() else contextlib.nullcontext(),
+            noting_recomputed(present_marks) as recomputed,
+            watching_torchs_generator() as suspicion,
+            refusing_entropy(),
+            watch,
+        ):
             results = model(*args, **kwargs)
         after = Snapshot(model)
     finally:
@@ -119,6 +137,8 @@ def _call(model: torch.nn.Module, watch: TensorWatch, args: Any, kwargs: Any) ->
     objects = {(path, to) for to, new in after.tensors.items() if new is not held.get(to) for path in places[id(new)]}
     after.values.update({path: watch.present(tensor) for path, tensor in after.tensors.items()})
     effects = Effects(written={path for path, tensor in held.items() if _version(tensor) != marks[path][0]})
+    effects.recomputed = recomputed
+    effects.may_set_generator = suspicion.is_raised or "default_generator" in before.names
     effects.others = [path for path, tensor in held.items() if tensor.shape != marks[path][1]]
     pairs: dict[tuple[int, int], tuple[torch.Tensor, torch.Tensor]] = {}
     for path in before.changed_in(after):
@@ -192,4 +212,6 @@ def export_watched(
     _name_promoted(program, list(promoted.values()))
     constants = {_memory(tensor) for tensor in program.constants.values() if is_dense(tensor)}
     found[-1].read |= {path for path, t in snapshot.tensors.items() if is_dense(t) and _memory(t) in constants}
+    if watch.is_asked_about_gradients:
+        found[-1].steps_by_requires_grad = "".join(getattr(part, "code", "") for part in program.graph_module.modules())
     return program, found[-1]

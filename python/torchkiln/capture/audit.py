@@ -25,9 +25,12 @@ _KEEP_IN_A_BUFFER = (
 class Capture(list[_core.ExportedMethod]):
     """Captured methods, and the calls to replay them against."""
 
-    def __init__(self, methods: Iterable[_core.ExportedMethod], calls: Iterable[EagerCall] = ()) -> None:
+    def __init__(
+        self, methods: Iterable[_core.ExportedMethod], calls: Iterable[EagerCall] = (), effects: Iterable[Effects] = ()
+    ) -> None:
         super().__init__(methods)
         self.calls = list(calls)
+        self.steps_by_requires_grad = [each.steps_by_requires_grad for each in effects]
 
 
 @dataclass(frozen=True)
@@ -69,9 +72,13 @@ class Audit:
             generators.check([traced.call for traced in self._traced])
             self._check_aliases()
             for traced in self._traced:
+                if traced.effects.may_set_generator:
+                    generators.check_torchs(traced.call)
+                if traced.effects.recomputed and self.for_training and not traced.call.in_evaluation_mode:
+                    self._check_recomputed(traced)
                 if traced.effects.others:
                     self._check_harmless(traced)
-            return Capture(methods, (traced.call for traced in self._traced))
+            return Capture(methods, (t.call for t in self._traced), (t.effects for t in self._traced))
 
     @property
     def _models(self) -> list[torch.nn.Module]:
@@ -138,6 +145,14 @@ class Audit:
         registered = self._registered()
         used = self._union(lambda each: each.read) | {path for path, t in tensors.items() if id(t) in registered}
         aliases.check_trained(tensors, trained, used - self._copied)
+
+    def _check_recomputed(self, traced: _Traced) -> None:
+        if paths := traced.effects.recomputed.intersection(self._kept(self._tensors())):
+            raise CaptureError(
+                f"{traced.call.name}() changes '{min(paths)}' within an activation checkpoint. PyTorch changes it "
+                "again in the backward pass, and a trainer would not.\n"
+                "  Fix: Call that layer outside the checkpoint, or turn it off: a trainer recomputes nothing."
+            )
 
     def _outcome(self, call: EagerCall, recorder: Recorder, kept: list[str], label: str) -> list[int]:
         """What the results, arguments and state are computed from."""

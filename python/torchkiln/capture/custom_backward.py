@@ -1,6 +1,7 @@
 """Refuses the changes to a backward pass that `torch.export` would drop without a trace."""
 
 import contextlib
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,16 +17,25 @@ def _refuse_hook(owner: str) -> None:
     )
 
 
-def _check_registered_hooks(model: Any) -> None:
-    registry = torch.nn.modules.module
-    if registry._global_backward_hooks or registry._global_backward_pre_hooks:
-        _refuse_hook("Every module")
-    for name, module in model.named_modules():
-        if module._backward_hooks or module._backward_pre_hooks:
-            _refuse_hook(f"The module '{name}'" if name else "The model")
-    for name, parameter in model.named_parameters():
-        if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
-            _refuse_hook(f"The parameter '{name}'")
+class RegisteredHooks:
+    """Quick enough to check before each step, and keeps no model alive."""
+
+    def __init__(self, model: Any) -> None:
+        registry = torch.nn.modules.module
+        self._tables = [("Every module", registry._global_backward_hooks, registry._global_backward_pre_hooks)]
+        self._tables += [
+            (f"The module '{name}'" if name else "The model", module._backward_hooks, module._backward_pre_hooks)
+            for name, module in model.named_modules()
+        ]
+        self._parameters = [(name, weakref.ref(parameter)) for name, parameter in model.named_parameters()]
+
+    def check(self) -> None:
+        for owner, hooks, pre_hooks in self._tables:
+            if hooks or pre_hooks:
+                _refuse_hook(owner)
+        for name, reference in self._parameters:
+            if (p := reference()) is not None and (p._backward_hooks or p._post_accumulate_grad_hooks):
+                _refuse_hook(f"The parameter '{name}'")
 
 
 def _check_history(loss: Any) -> None:
@@ -55,7 +65,7 @@ class _TensorHookWatch(torch.overrides.TorchFunctionMode):
 @contextlib.contextmanager
 def refusing_custom_backward(wrapper: Any, model: Any) -> Iterator[None]:
     """Watches the traces of `wrapper`, which is Kiln's own module around `model`."""
-    _check_registered_hooks(model)
+    RegisteredHooks(model).check()
 
     def check(module: Any, args: Any, results: Any) -> None:
         for loss in [leaf for leaf in pytree.tree_leaves(results) if isinstance(leaf, torch.Tensor)][:1]:

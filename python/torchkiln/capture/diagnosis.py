@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import re
 import sys
 import traceback
 from collections.abc import Callable
@@ -16,6 +17,7 @@ from torchkiln.errors import CaptureError
 
 _LIBRARY_FOLDERS = (str(Path(torch.__file__).parent) + "/", str(Path(__file__).parent.parent) + "/")
 _STANDARD_LIBRARY = str(Path(traceback.__file__).parent) + "/"
+_OWN_FRAME = re.compile(rf' *File "{re.escape(_LIBRARY_FOLDERS[1])}.*\n?(?:    .*\n?)*')
 
 # The first entry with a sign that appears in the error wins.
 _FIXES = (
@@ -52,6 +54,13 @@ def _user_line(frames: traceback.StackSummary) -> str:
 def present_line() -> str:
     """The line of the model that is running."""
     return _user_line(traceback.extract_stack())
+
+
+def forget_own_frames(program: Any) -> None:
+    """The importer cites a step's innermost line outside PyTorch, which must not be one of Kiln's wrappers."""
+    graphs = (module.graph for module in program.graph_module.modules() if hasattr(module, "graph"))
+    for node in (node for graph in graphs for node in graph.nodes if node.stack_trace):
+        node.stack_trace = _OWN_FRAME.sub("", node.stack_trace)
 
 
 class Change(NamedTuple):

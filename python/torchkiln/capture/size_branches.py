@@ -1,26 +1,48 @@
 """Finds the model's branches on a size of 0 or 1, such as `n > 1`, which tracing decides and leaves no guard for."""
 
 import contextlib
+import dis
+import functools
+import itertools
 import operator
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
+from types import CodeType
 from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
 
 from torchkiln._torch_internals import pytree
+from torchkiln.capture import own_code, size_conditions
 from torchkiln.capture.dynamic import Call, tensors_of, traced_inputs
+from torchkiln.capture.size_conditions import Sizes, symbols_in, value_of
 from torchkiln.capture.size_of_one import have_same_steps
 
 _TORCH = str(Path(torch.__file__).parent) + "/"
 _RELATIONS = ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__")
+_SIGNS = {
+    getattr(operator, name): sign for name, sign in zip(_RELATIONS, ["==", "!=", "<", "<=", ">", ">="], strict=True)
+}
+_SIGNS[bool] = "!="
+# Each set of sizes that are 1 costs a trace. Further sets are refused untried.
+_MOST_TRACES = 16
+_MOST_SETS = 256
 
 
 class Comparison(NamedTuple):
     relation: Callable[..., Any]
     operands: tuple[Any, ...]
+    may_hide_another: bool
+
+
+@functools.lru_cache(maxsize=1024)
+def _may_hide_another(code: CodeType, line: int) -> bool:
+    """`h > 1 or w > 1` comes to w only if h is 1. Finding out costs traces, which a library's lone test is spared."""
+    spans = [range(start, end) for start, end, number in code.co_lines() if number == line]
+    tests = [step.offset for step in dis.get_instructions(code) if step.opname == "COMPARE_OP"]
+    return own_code.is_own_file(code.co_filename) or sum(offset in span for offset in tests for span in spans) > 1
 
 
 @contextlib.contextmanager
@@ -30,8 +52,8 @@ def noting_comparisons() -> Iterator[list[Comparison]]:
     def noting(original: Callable[..., Any], relation: Callable[..., Any]) -> Callable[..., Any]:
         def compare(*operands: Any) -> Any:
             are_numbers = all(isinstance(each, int | float | torch.SymInt | torch.SymFloat) for each in operands)
-            if are_numbers and not sys._getframe(1).f_code.co_filename.startswith(_TORCH):
-                noted.append(Comparison(relation, operands))
+            if are_numbers and not (caller := sys._getframe(1)).f_code.co_filename.startswith(_TORCH):
+                noted.append(Comparison(relation, operands, _may_hide_another(caller.f_code, caller.f_lineno)))
             return original(*operands)
 
         return compare
@@ -44,61 +66,108 @@ def noting_comparisons() -> Iterator[list[Comparison]]:
         yield noted
 
 
-def _value(number: Any, sizes: dict[Any, int]) -> Any:
-    return number.node.expr.xreplace(sizes) if isinstance(number, torch.SymInt | torch.SymFloat) else number
+def _outcome(comparison: Comparison, sizes: Sizes) -> bool | None:
+    try:
+        return bool(comparison.relation(*(float(value_of(each, sizes)) for each in comparison.operands)))
+    except (TypeError, ArithmeticError, AssertionError):  # a size from the data, or a division by zero
+        return None
 
 
-def _outcomes(comparisons: list[Comparison], sizes: dict[Any, int]) -> list[bool | None]:
-    def outcome(comparison: Comparison) -> bool | None:
-        try:
-            return bool(comparison.relation(*(float(_value(each, sizes)) for each in comparison.operands)))
-        except (TypeError, ArithmeticError, AssertionError):  # a size from the data, or a division by zero
-            return None
-
-    return list(map(outcome, comparisons))
-
-
-def _resized(program: Any, call: Call, sizes: dict[Any, int]) -> Call:
+def _resized(program: Any, call: Call, sizes: Sizes) -> Call:
     nodes = {id(tensor): node for tensor, node in zip(tensors_of(call), traced_inputs(program), strict=True)}
 
     def resize(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.new_zeros([int(_value(size, sizes)) for size in nodes[id(tensor)].meta["val"].shape])
+        return tensor.new_zeros([int(value_of(size, sizes)) for size in nodes[id(tensor)].meta["val"].shape])
 
     resized: Call = pytree.tree_map_only(torch.Tensor, resize, call)
     return resized
 
 
-def least_sizes(program: Any, call: Call, export: Callable[[Call], Any]) -> dict[str, int]:
-    """The least value of each symbol that the model treats differently below it. `export` traces fixed sizes."""
-    distinct = {(c.relation, *(_value(each, {}) for each in c.operands)): c for c in program.kiln_comparisons}
-    comparisons = list(distinct.values())
-    numbers = [each for comparison in comparisons for each in comparison.operands if not isinstance(each, int | float)]
-    if not numbers:
-        return {}
-    shape_env = numbers[0].node.shape_env
-    known = shape_env.backed_var_to_val if hasattr(shape_env, "backed_var_to_val") else shape_env.var_to_val
-    example = {symbol: int(value) for symbol, value in known.items() if symbol.is_integer}
-    expected = _outcomes(comparisons, example)
-    least = {}
-    for symbol in {symbol for number in numbers for symbol in number.node.expr.free_symbols} & example.keys():
-        lowest = shape_env.var_to_range[symbol].lower
-        if lowest > 2 or example[symbol] == 0:
-            continue
-        if _outcomes(comparisons, example | {symbol: 0}) != expected:
-            least[str(symbol)] = 1
-        one = example | {symbol: 1}
-        if _outcomes(comparisons, one) != expected and not _has_same_steps(program, call, one, symbol, export):
-            least[str(symbol)] = 2
-    return least
+class SizeBranches:
+    """Which small sizes a program must refuse. `export` traces fixed sizes."""
+
+    def __init__(self, program: Any, call: Call, export: Callable[[Call], Any]) -> None:
+        # The least value of each symbol that the model treats differently below it.
+        self.least: dict[str, int] = {}
+        # For what it treats differently only when several are small.
+        self.conditions: list[str] = []
+        self._program, self._call, self._export = program, call, export
+        noted = sorted(program.kiln_comparisons, key=lambda c: c.may_hide_another)
+        distinct = {(c.relation, *(value_of(each, {}) for each in c.operands)): c for c in noted}
+        numbers = [each for c in distinct.values() for each in c.operands if not isinstance(each, int | float)]
+        if not numbers:
+            return
+        self._shape_env = numbers[0].node.shape_env
+        self._example = size_conditions.example_sizes(self._shape_env)
+        self._comparisons = [c for c in distinct.values() if _outcome(c, self._example) is not None]
+        self._shown = symbols_in([size for node in traced_inputs(program) for size in node.meta["val"].shape])
+        for symbol in self._small(symbols_in(numbers)):
+            if self._turned({symbol: 0}):
+                self.least[str(symbol)] = 1
+            if self._turned({symbol: 1}) and not self._has_same_steps([symbol]):
+                self.least[str(symbol)] = 2
+        self._add_conditions()
+
+    def _small(self, symbols: set[Any]) -> list[Any]:
+        """Those that may still be 1."""
+        known = (symbol for symbol in symbols if self._example.get(symbol) and self.least.get(str(symbol)) != 2)
+        return sorted((symbol for symbol in known if size_conditions.admits_one(self._shape_env, symbol)), key=str)
+
+    def _turns(self, comparison: Comparison, sizes: Sizes) -> bool:
+        return _outcome(comparison, self._example | sizes) != _outcome(comparison, self._example)
+
+    def _turned(self, sizes: Sizes) -> bool:
+        return any(self._turns(comparison, sizes) for comparison in self._comparisons)
+
+    def _has_same_steps(self, ones: Collection[Any]) -> bool:
+        if not self._shown.issuperset(ones):
+            return False  # a dynamic int
+        try:
+            resized = _resized(self._program, self._call, self._example | dict.fromkeys(ones, 1))
+            return have_same_steps(self._program, self._export(resized))
+        except Exception:  # whatever the model raises at that size
+            return False
+
+    def _deciding(self, ones: tuple[Any, ...]) -> list[Any]:
+        """Those of these sizes that the model's path may depend on when all are 1."""
+        turned = [c for c in self._comparisons if self._turns(c, dict.fromkeys(ones, 1))]
+        compared = symbols_in([each for comparison in turned for each in comparison.operands])
+        return [symbol for symbol in ones if symbol in compared or any(c.may_hide_another for c in turned)]
+
+    def _turning_sizes(self, comparison: Comparison) -> Iterator[Sizes]:
+        """Tracing takes each size for 2 or more, so it has a guard unless a 0 or a 1 is needed to turn the outcome."""
+        symbols = self._small(symbols_in(comparison.operands))
+        for small in filter(None, _sets_of(symbols)):
+            zeros = {symbol: 0 for symbol in small if str(symbol) not in self.least}
+            for rest in ({}, dict.fromkeys(symbols, 2)):
+                for sizes in (rest | dict.fromkeys(small, 1), rest | dict.fromkeys(small, 1) | zeros):
+                    if self._turns(comparison, sizes):
+                        yield sizes
+
+    def _add_conditions(self) -> None:
+        turning = [(c, sizes) for c in self._comparisons if (sizes := list(self._turning_sizes(c)))]
+        if not turning:
+            return
+        among = self._small(self._shown.union(*(symbols_in(comparison.operands) for comparison, _ in turning)))
+        turned = [ones for ones in _sets_of(among) if self._turned(dict.fromkeys(ones, 1))]
+        harmless = [ones for ones in turned[:_MOST_TRACES] if self._has_same_steps(self._deciding(ones))]
+        exceptions = [f"({size_conditions.exactly_ones(self._shape_env, ones, among)})" for ones in harmless]
+        for comparison, found in turning:
+            is_settled = all(0 not in sizes.values() and self._turned(_ones_of(sizes)) for sizes in found)
+            doubtful = (ones for ones in turned if ones not in harmless)
+            if not is_settled or any(self._turns(comparison, dict.fromkeys(ones, 1)) for ones in doubtful):
+                self.conditions.append(" or ".join([self._as_traced(comparison), *exceptions]))
+
+    def _as_traced(self, comparison: Comparison) -> str:
+        left, right, *_ = (size_conditions.as_code(self._shape_env, value_of(n, {})) for n in (*comparison.operands, 0))
+        code = f"({left}) {_SIGNS[comparison.relation]} ({right})"
+        return code if _outcome(comparison, self._example) else f"not ({code})"
 
 
-def _has_same_steps(
-    program: Any, call: Call, sizes: dict[Any, int], symbol: Any, export: Callable[[Call], Any]
-) -> bool:
-    shapes = (size for node in traced_inputs(program) for size in node.meta["val"].shape)
-    if not any(isinstance(size, torch.SymInt) and symbol in size.node.expr.free_symbols for size in shapes):
-        return False  # a dynamic int
-    try:
-        return have_same_steps(program, export(_resized(program, call, sizes)))
-    except Exception:  # whatever the model raises at that size
-        return False
+def _sets_of(symbols: list[Any]) -> list[tuple[Any, ...]]:
+    """The smallest, and the whole."""
+    return list(dict.fromkeys([*itertools.islice(size_conditions.subsets(symbols), _MOST_SETS), tuple(symbols)]))
+
+
+def _ones_of(sizes: Sizes) -> Sizes:
+    return {symbol: 1 for symbol, size in sizes.items() if size == 1}

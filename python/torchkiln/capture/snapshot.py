@@ -1,5 +1,6 @@
 """Every Python value that a model holds, at any depth, so that changes can be found and undone."""
 
+import array
 import collections
 import enum
 import functools
@@ -17,6 +18,7 @@ import numpy as np
 import torch
 
 from torchkiln._torch_internals import FakeTensor
+from torchkiln.capture import own_code
 from torchkiln.capture.wrappers import WRAPPED
 
 Items = dict[Any, Any]
@@ -29,6 +31,10 @@ _SERVICES = frozenset(
     {"logging", "threading", "queue", "concurrent", "multiprocessing", "asyncio", "_io", "typing", "abc", "torchkiln"}
 )
 _TORCH_DATA = ("torch.nn", "torch.ao", "torch.distributions", "torch.optim")
+_NOT_IN_A_CALL = ("__init__", "__post_init__", "__repr__", "__getstate__", "__setstate__")
+# What PyTorch and libraries note on a tensor.
+_TENSOR_NOTES = ("_is_", "_dynamo", "persistent")
+_FAKE_FIELDS = frozenset({*dir(FakeTensor), *FakeTensor.__annotations__})
 # A longer table of plain values, such as a vocabulary, is compared as a whole.
 _MOST_NAMED_ITEMS = 256
 # A larger NumPy array is data that the model refers to.
@@ -97,6 +103,30 @@ def _class_data(kind: type) -> Items:
     }
 
 
+def _of_variable(variables: Items, name: str) -> _Holder:
+    def write(items: Items) -> None:
+        if items:
+            variables.update(items)
+        else:
+            del variables[name]
+
+    return _Holder(lambda: {name: variables[name]} if name in variables else {}, write)
+
+
+def _tensor_attributes(tensor: torch.Tensor) -> Items:
+    if isinstance(tensor, FakeTensor):
+        return {name: value for name, value in vars(tensor).items() if name[0] != "_" and name not in _FAKE_FIELDS}
+    return {name: value for name, value in vars(tensor).items() if not name.startswith(_TENSOR_NOTES)}
+
+
+def _defaults(function: types.FunctionType) -> Items:
+    return {name: value for name in ("__defaults__", "__kwdefaults__") if (value := getattr(function, name))}
+
+
+def _identities(items: Items) -> list[Any]:
+    return [(hash(key), id(value)) for key, value in items.items()]
+
+
 def _cell_contents(cell: types.CellType) -> Items:
     try:
         return {"cell_contents": cell.cell_contents}
@@ -122,6 +152,9 @@ def hidden_state(value: Any) -> tuple[Any, Callable[[], Any]] | None:
     if isinstance(value, np.random.Generator):
         bits = value.bit_generator.state
         return pickle.dumps(bits), lambda: setattr(value.bit_generator, "state", bits)
+    if isinstance(value, array.array):
+        items = value[:]
+        return items.tobytes(), lambda: value.__setitem__(slice(None), items)
     if type(value) is np.ndarray and value.flags.writeable and value.nbytes <= _MOST_ARRAY_BYTES:
         copy = value.copy()
         return (copy.shape, copy.tobytes()), lambda: np.copyto(value, copy)
@@ -152,6 +185,7 @@ def _rebuilt(original: tuple[Any, ...], items: list[Any]) -> Any:
 class Snapshot:
     """`values` maps each place, named as in a `state_dict`, to a tensor or to something for `is_same` to compare.
 
+    The user's own code is followed from `forward`, by the names that it uses, to its methods and global variables.
     It calls no tensor operator, so it can be taken during a trace. What tensors contain is left to `Recorder`.
     """
 
@@ -160,6 +194,10 @@ class Snapshot:
         self._holders: list[tuple[_Holder, dict[Any, str]]] = []
         self._hidden: list[tuple[Any, Any, Callable[[], Any]]] = []
         self._no_hooks: list[Items] = []
+        self.names = {"forward"}
+        # What to do if the code turns out to use a name.
+        self._if_named: dict[str, list[Callable[[], Any]]] = collections.defaultdict(list)
+        self._variables: set[tuple[int, str]] = set()
         # Modules come first, so that each has its registered name, and the user's come before Kiln's wrappers.
         listed: set[torch.nn.Module] = set()
         named = [pair for model in models for pair in model.named_modules(listed)]
@@ -180,6 +218,15 @@ class Snapshot:
         paths = {**self.values, **later.values}
         return [path for path in paths if not is_same(self.values.get(path, absent), later.values.get(path, absent))]
 
+    def present_tensors(self) -> dict[str, Any]:
+        """What is now in each place that held a tensor. It is quicker than a new snapshot."""
+        tensors = self.tensors
+        for holder, paths in self._holders:
+            if places := [(key, path) for key, path in paths.items() if path in tensors]:
+                now = holder.read()
+                tensors.update({path: now.get(key) for key, path in places})
+        return tensors
+
     def probe(self, path: str) -> Callable[[], Any]:
         """A quick function whose result changes when the model changes that place, or one that leads to it."""
 
@@ -197,7 +244,8 @@ class Snapshot:
             items = [holder.read().get(key) for holder, key in places]
             memories = [item.untyped_storage()._cdata for item in items if isinstance(item, torch.Tensor)]
             tables = [
-                holder.read() if path.endswith("[...]") else added in map(str, holder.read()) for holder in owners
+                _identities(holder.read()) if path.endswith("[...]") else added in map(str, holder.read())
+                for holder in owners
             ]
             return list(map(id, items)), memories, tables, [(hidden_state(value) or ())[:1] for value in values]
 
@@ -235,14 +283,19 @@ class Snapshot:
         while path in self.values:
             path += "'"
         self.values[path] = value
-        if type(value) in _ATOMS or isinstance(value, (enum.Enum, type, types.ModuleType, np.generic, *SYMBOLIC)):
+        if type(value) in _ATOMS or isinstance(value, (enum.Enum, np.generic, *SYMBOLIC)):
             return path
-        if type(value) is collections.OrderedDict and not value and "_hooks" in path:
+        if isinstance(value, type | types.ModuleType):
+            if own_code.is_own_class(value) if isinstance(value, type) else own_code.is_own_module(value):
+                self._wait_for(value.__name__, value)
+        elif type(value) is collections.OrderedDict and not value and "_hooks" in path:
             self.values[path] = type(value)
             self._no_hooks.append(value)  # most of a model's containers, so worth a shortcut
         elif isinstance(value, torch.Tensor):
             if not isinstance(value, FakeTensor):
                 self._holders.append((_of_dict(vars(value)), {}))
+            if _tensor_attributes(value):
+                self._wait_for(path, value)
         elif isinstance(value, tuple):
             self.values[path] = type(value)
             for index, item in enumerate(value):
@@ -270,7 +323,7 @@ class Snapshot:
     def _hold(self, path: str, holder: _Holder, skipped: tuple[str, ...] = ()) -> None:
         items, holder.path = holder.before, path
         if len(items) > _MOST_NAMED_ITEMS and _ATOMS.issuperset(map(type, items.values())):
-            self.values[f"{path}[...]"] = items
+            self.values[f"{path}[...]"] = list(items), items
             items = {}
         paths = {
             key: self._note(_join(path, key, position), item)
@@ -282,21 +335,56 @@ class Snapshot:
     def _open(self, path: str, value: Any) -> None:
         if isinstance(value, type):
             self._hold(path, _of_attributes(value, functools.partial(_class_data, value), type))
+            for name, member in vars(value).items() if own_code.is_own_class(value) else ():
+                if (function := own_code.function_of(member)) and name not in _NOT_IN_A_CALL:
+                    self._when_named(name, functools.partial(self._wait_for, f"{path}.{name}", function))
+        elif isinstance(value, types.ModuleType):
+            for name in [name for name in vars(value) if not name.startswith("__")]:
+                self._when_named(name, functools.partial(self._hold_variable, vars(value), name))
+        elif isinstance(value, torch.Tensor):
+            self._hold(path, _of_attributes(value, functools.partial(_tensor_attributes, value)))
         elif isinstance(value, types.FunctionType):
-            for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
-                holder = _of_attributes(cell, functools.partial(_cell_contents, cell))
-                paths = {key: self._note(_join(path, name, 0), item) for key, item in holder.before.items()}
-                self._holders.append((holder, paths))
+            self._open_function(path, value)
         elif isinstance(value, types.MethodType):
             self._note(_join(path, "__self__", 0), value.__self__)
+            self._note(_join(path, "__func__", 0), value.__func__)
         elif isinstance(value, functools.partial):
             self._note(_join(path, "args", 0), (value.func, *value.args, value.keywords))
         elif isinstance(value, dict):
-            self._hold(path, _of_dict(value))
+            self._hold(path, holder := _of_dict(value))
+            if len(holder.before) > 1:
+                self.values.setdefault(f"{path}[...]", list(map(hash, holder.before)))  # the keys' order
         elif isinstance(value, list | set | collections.deque | bytearray):
             self._hold(path, _of_collection(value))
         else:
             self._open_object(path, value)
+
+    def _when_named(self, name: str, action: Callable[[], Any]) -> None:
+        if name in self.names or name.startswith("__"):  # syntax calls those
+            action()
+        else:
+            self._if_named[name].append(action)
+
+    def _hold_variable(self, variables: Items, name: str) -> None:
+        if (id(variables), name) not in self._variables:
+            self._variables.add((id(variables), name))
+            self._hold(str(variables.get("__name__", "globals")), _of_variable(variables, name))
+
+    def _open_function(self, path: str, function: types.FunctionType) -> None:
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            holder = _of_attributes(cell, functools.partial(_cell_contents, cell))
+            paths = {key: self._note(_join(path, name, 0), item) for key, item in holder.before.items()}
+            self._holders.append((holder, paths))
+        if not own_code.is_own_file(function.__code__.co_filename):
+            return
+        self._hold(path, _of_dict(vars(function)))
+        self._hold(path, _of_attributes(function, functools.partial(_defaults, function)))
+        names = own_code.names_in(function.__code__)
+        for name in names.of_globals:
+            self._hold_variable(function.__globals__, name)
+        self.names.update(names.of_anything)
+        for action in [action for name in names.of_anything for action in self._if_named.pop(name, ())]:
+            action()
 
     def _open_object(self, path: str, value: Any) -> None:
         attributes = getattr(value, "__dict__", None)

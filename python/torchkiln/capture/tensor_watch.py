@@ -1,5 +1,6 @@
 """Sees each call on a tensor during a trace, to follow what `torch.export` does not: `.data`, and real tensors."""
 
+import sys
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from torchkiln.capture.recorder import flat, is_dense
 from torchkiln.errors import CaptureError
 
 _DATA: Any = vars(TensorBase)["data"]
+_ABOUT_GRADIENTS = [vars(TensorBase)[name] for name in ("requires_grad", "grad_fn", "is_leaf")]
 _DESCRIBING = frozenset({"__get__", "__len__", "size", "dim", "numel", "stride"})
 _IN_PLACE_OPERATORS = frozenset({"__iadd__", "__isub__", "__imul__", "__itruediv__", "__ifloordiv__", "__setitem__"})
 
@@ -30,6 +32,7 @@ class TensorWatch(torch.overrides.TorchFunctionMode):
         self._differentiated: dict[int, torch.Tensor] = {}
         self._backups: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self._trained: set[int] = set()
+        self.is_asked_about_gradients = False
 
     def begin(self, real: list[torch.Tensor], traced: list[torch.Tensor]) -> None:
         self.traced = {id(tensor): stand_in for tensor, stand_in in zip(real, traced, strict=True)}
@@ -90,7 +93,10 @@ class TensorWatch(torch.overrides.TorchFunctionMode):
         kwargs = kwargs or {}
         if torch.compiler.is_dynamo_compiling():  # the branches of torch.cond, which may change nothing
             return function(*args, **kwargs)
-        if getattr(function, "__self__", None) is _DATA:
+        field = getattr(function, "__self__", None)
+        if any(field is each for each in _ABOUT_GRADIENTS):
+            self.is_asked_about_gradients |= not sys._getframe(1).f_globals.get("__name__", "").startswith("torch.")
+        if field is _DATA:
             if function.__name__ == "__set__":
                 return self._rebind(self.traced.get(id(args[0]), args[0]), self.present(args[1]))
             function = torch.Tensor.detach

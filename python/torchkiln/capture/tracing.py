@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 from unittest import mock
 
@@ -12,10 +12,10 @@ import torch
 from torchkiln import _core
 from torchkiln._stages import log
 from torchkiln._torch_internals import pytree, shape_config
-from torchkiln.capture import dynamic, size_branches, size_of_one
+from torchkiln.capture import dynamic, size_branches, size_copies, size_of_one
 from torchkiln.capture.assignments import export_watched
 from torchkiln.capture.audit import Audit
-from torchkiln.capture.diagnosis import explain
+from torchkiln.capture.diagnosis import explain, forget_own_frames
 from torchkiln.capture.eager import EagerCall, own_copy, returning_no_cache
 from torchkiln.capture.layouts import recording_layouts
 from torchkiln.capture.recurrent import whole_recurrent_layers
@@ -31,6 +31,8 @@ _TALKATIVE = (
     "torch.fx.experimental.symbolic_shapes",
     "torch.export._trace",
 )
+
+_Fixed = Callable[[dynamic.Call], Any]
 
 
 def _own_copy(value: Any) -> Any:
@@ -81,14 +83,31 @@ def _export(model: Any, audit: Audit, call: dynamic.Call, shapes: Any, assume_no
     return program
 
 
-def _export_dynamic(model: Any, audit: Audit, call: dynamic.Call, shapes: Any, axes: list[dynamic.DynamicAxis]) -> Any:
+def _fixed_exports(model: Any, audit: Audit) -> _Fixed:
+    """Traces each set of fixed sizes once."""
+    programs: dict[tuple[Any, ...], Any] = {}
+
+    def export(call: dynamic.Call) -> Any:
+        shapes = tuple(tensor.shape for tensor in dynamic.tensors_of(call))
+        if shapes not in programs:
+            programs[shapes] = _export(model, audit, call, None)
+        return programs[shapes]
+
+    return export
+
+
+def _export_dynamic(
+    model: Any, audit: Audit, call: dynamic.Call, shapes: Any, axes: list[dynamic.DynamicAxis], fixed: _Fixed
+) -> Any:
     try:
         outcome = _export(model, audit, call, shapes)
     except Exception as error:  # raised below, unless the second way works
         outcome = error
     if axes:
         outcome = size_of_one.admitting_one(
-            lambda resized, keep: _export(model, audit, resized, shapes if keep else None, assume_not_one=True),
+            lambda resized, keep: (
+                _export(model, audit, resized, shapes, assume_not_one=True) if keep else fixed(resized)
+            ),
             outcome,
             call,
             axes,
@@ -98,14 +117,16 @@ def _export_dynamic(model: Any, audit: Audit, call: dynamic.Call, shapes: Any, a
     return outcome
 
 
-def _export_widest(model: Any, audit: Audit, call: dynamic.Call, shapes: Any, axes: list[dynamic.DynamicAxis]) -> Any:
+def _export_widest(
+    model: Any, audit: Audit, call: dynamic.Call, shapes: Any, axes: list[dynamic.DynamicAxis], fixed: _Fixed
+) -> Any:
     try:
-        return _export_dynamic(model, audit, call, shapes, axes)
+        return _export_dynamic(model, audit, call, shapes, axes, fixed)
     except Exception as error:
         for narrower in dynamic.narrower_forms(shapes):
             log.info("Trying narrower sizes, after: %s", str(error).strip().partition("\n")[0])
             with contextlib.suppress(Exception):
-                return _export_dynamic(model, audit, call, narrower, dynamic.dynamic_axes(narrower, model, call))
+                return _export_dynamic(model, audit, call, narrower, dynamic.dynamic_axes(narrower, model, call), fixed)
         raise
 
 
@@ -121,13 +142,15 @@ def _traced(name: str, model: Any, example: Method, audit: Audit, with_gradients
             shapes = dynamic.resolve(example.dynamic_shapes, model, example_call(example), call)
             axes = dynamic.dynamic_axes(shapes, model, call)
             with returning_no_cache(model, call):
-                program = _export_widest(model, audit, call, shapes, axes)
-                least = size_branches.least_sizes(program, call, lambda resized: _export(model, audit, resized, None))
+                fixed = _fixed_exports(model, audit)
+                program = _export_widest(model, audit, call, shapes, axes, fixed)
+                branches = size_branches.SizeBranches(program, call, fixed)
+            program._guards_code += branches.conditions + (size_copies.conditions(program) if axes else [])
         except Error:
             raise
         except Exception as error:
             raise explain(name, error) from error
-    return program, call, axes, least
+    return program, call, axes, branches.least
 
 
 def trace(
@@ -146,6 +169,7 @@ def trace(
             raise
         with_gradients = True  # the model takes a gradient, and counts on its caller to allow it
         program, call, axes, least = _traced(name, model, example, audit, with_gradients)
+    forget_own_frames(program)
     exported = serialize(name, program, least)
     exported.symbol_names = dynamic.symbol_names(program, call, axes)
     exported.positional_parameters = positional_parameters(model)

@@ -2,7 +2,6 @@
 
 import os
 import sys
-import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -67,26 +66,28 @@ def _loss_after_capture(what: str, example: Method, loss: Any, summarize: Any) -
 
 
 def _follower(
-    core: _core.Trainer, optimizer: TorchOptimizer | None, model: Any, example: Method, loss: Any, summarize: Any
+    core: _core.Trainer,
+    optimizer: TorchOptimizer | None,
+    model: Any,
+    captured: Any,
+    example: Method,
+    loss: Any,
+    summarize: Any,
 ) -> Follower:
+    from torchkiln.capture.custom_backward import RegisteredHooks
     from torchkiln.capture.training import capture_training, parameter_names
+    from torchkiln.training.recapture import Recapture
 
     torch, names = sys.modules["torch"], parameter_names(model, loss)
     if not isinstance(model, torch.nn.Module):
         return Follower(core, optimizer, {names[id(p)]: p for p in model.parameters() if id(p) in names})
     held = [*model.parameters(), *(loss.parameters() if isinstance(loss, torch.nn.Module) else ())]
     parameters = {names[id(parameter)]: parameter for parameter in held}
-    if all(parameter.requires_grad for parameter in held):
-        return Follower(core, optimizer, parameters)
-    reference = weakref.ref(model)
-
-    def capture_again() -> None:
-        """A custom backward behind frozen parameters shows only once they are unfrozen."""
-        if (alive := reference()) is None:
-            raise InputError("A parameter was unfrozen after its model was deleted. Compile the model again.")
-        capture_training(alive, example, loss, summarize)
-
-    return Follower(core, optimizer, parameters, capture_again)
+    hooks = RegisteredHooks(model).check
+    if all(parameter.requires_grad for parameter in held) and not any(captured.steps_by_requires_grad):
+        return Follower(core, optimizer, parameters, check_hooks=hooks)
+    recapture = Recapture(model, parameters, captured, lambda alive: capture_training(alive, example, loss, summarize))
+    return Follower(core, optimizer, parameters, recapture.check, hooks)
 
 
 def compile_training(
@@ -174,7 +175,9 @@ def compile_training(
         if verify and isinstance(model, torch.nn.Module):
             replay_training(methods)
             stages.finished("verify")
-        follower = Follower(core, followed) if by_name else _follower(core, followed, model, example, loss, summarize)
+        follower = (
+            Follower(core, followed) if by_name else _follower(core, followed, model, methods, example, loss, summarize)
+        )
     _heap.release_freed()
     parallel.join(core, data_parallel)
     return Trainer(core, follower)

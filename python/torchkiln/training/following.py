@@ -17,15 +17,16 @@ class Follower:
         optimizer: TorchOptimizer | None = None,
         parameters: Mapping[str, Any] | None = None,
         check_backward: Callable[[], object] = lambda: None,
+        check_hooks: Callable[[], object] = lambda: None,
     ) -> None:
         """`check_backward` refuses a model whose backward pass, with the present parameters, cannot be derived."""
         self._trainer = trainer
         self._optimizer = optimizer
         self._check_backward = check_backward
+        self._check_hooks = check_hooks
         flags = trainer.requires_grad()
         self._parameters = {name: weakref.ref(p) for name, p in (parameters or {}).items() if name in flags}
         self._requires_grad = {name: flags[name] for name in self._parameters}
-        self._checked = {name for name, flag in flags.items() if flag}
         self._versions = self._model_versions()
         self._has_new_weights = False
         if optimizer:
@@ -50,9 +51,8 @@ class Follower:
             for name, reference in self._parameters.items()
             if (parameter := reference()) is not None and parameter.requires_grad != self._requires_grad[name]
         }
-        if unfrozen := {name for name, flag in changed.items() if flag} - self._checked:
+        if changed:
             self._check_backward()
-            self._checked |= unfrozen
         return changed
 
     def _has_new_state(self, state: Any) -> bool:
@@ -68,6 +68,10 @@ class Follower:
                 "The optimiser has been given new state and the model new weights, but the trainer has its own copy of "
                 "those. Call trainer.load_state_dict(model.state_dict()) too."
             )
+
+    def prepare_step(self) -> None:
+        self._check_hooks()
+        self.pass_changes()
 
     def pass_changes(self) -> None:
         flags = self._changed_flags()

@@ -1,6 +1,7 @@
 """The `state` of a `torch.optim` object whose steps a trainer takes."""
 
 import sys
+import weakref
 from collections import UserDict, defaultdict
 from collections.abc import Mapping
 from typing import Any
@@ -45,13 +46,37 @@ class SharedState(UserDict[Any, Any]):
         self._parameters: Mapping[str, Any] | None = None
         self._versions: list[int] = []
         self._is_behind = self._was_read = False
+        # What `own` held when it fell behind, and the count of writes to each tensor that has been handed out.
+        self._entries: list[tuple[dict[str, Any], list[Any]]] = []
+        self._handed_out: list[tuple[weakref.ref[Any], int]] = []
 
     @property
     def data(self) -> dict[Any, Any]:  # type: ignore[override]
         if self._is_behind:
-            self.own.update(self._fetched())
+            self._refuse_stale_edits()
+            for parameter, entry in self._fetched().items():
+                self.own.setdefault(parameter, {}).update(entry)
+                self._handed_out += [(weakref.ref(tensor), version_of(tensor)) for tensor in entry.values()]
         self._is_behind, self._was_read = False, True
         return self.own
+
+    def _mark(self) -> None:
+        self._entries = [(entry, list(entry.values())) for entry in self.own.values()]
+        self._handed_out = [(held, version_of(held())) for held, _ in self._handed_out if held() is not None]
+
+    def _refuse_stale_edits(self) -> None:
+        """It is refused once, and then dropped."""
+        entries = self._entries if self._is_behind else []
+        fresh = set() if self._is_behind else {id(value) for entry in self.own.values() for value in entry.values()}
+        written = (t for held, version in self._handed_out if (t := held()) is not None and version_of(t) != version)
+        is_replaced = any(list(map(id, entry.values())) != list(map(id, values)) for entry, values in entries)
+        if is_replaced or not fresh.issuperset(map(id, written)):
+            self._mark()
+            raise InputError(
+                "The optimiser's state was changed through a reference from before the trainer's last step, which "
+                "holds old values, so the change has no effect. Read optimizer.state again after each step, and give "
+                "another optimiser a copy.deepcopy() of it."
+            )
 
     def __missing__(self, key: Any) -> dict[str, Any]:
         return self.own.setdefault(key, {})  # type: ignore[no-any-return]
@@ -91,9 +116,12 @@ class SharedState(UserDict[Any, Any]):
         self.trainer, self._parameters = trainer, parameters
         if is_new:
             self._versions = self._model_versions()
+        if has_stepped and not self._is_behind:
+            self._mark()
         self._is_behind, self._was_read = has_stepped, False
 
     def was_edited(self) -> bool:
+        self._refuse_stale_edits()
         if not self._was_read:
             return False
         own = {parameter: entry for parameter, entry in self.own.items() if entry}

@@ -62,6 +62,14 @@ def kind_of(optimizer: _core.Optimizer) -> str:
     return "adamw" if optimizer.groups[0].decoupled_weight_decay else "adam"
 
 
+def _has_own_step(optimizer: Any) -> bool:
+    """A scheduler wraps it, but only to note that it was called."""
+    step, own = optimizer.step, type(optimizer).step
+    if hasattr(step, "_wrapped_by_lr_sched"):
+        return getattr(step, "__wrapped__", None) is own
+    return getattr(step, "__func__", None) is own
+
+
 class TorchOptimizer:
     """Reads a `torch.optim` object."""
 
@@ -84,7 +92,7 @@ class TorchOptimizer:
             )
             for g in self.optimizer.param_groups
         )
-        return [hooks, *groups]
+        return [hooks, vars(self.optimizer).get("step"), *groups]
 
     def _held(self) -> list[Any]:
         return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
@@ -116,6 +124,15 @@ class TorchOptimizer:
             raise UnsupportedError(
                 "The optimiser has step hooks, which Kiln's compiled step would not call. Remove them."
             )
+        if not _has_own_step(optimizer):
+            raise UnsupportedError(
+                "The optimiser's step has been replaced, and Kiln's compiled step would not call the new one. "
+                "Put it back; for clipping, use max_grad_norm=."
+            )
+        if len(set(map(id, held := self._held()))) < len(held):
+            twice = next(p for index, p in enumerate(held) if any(p is other for other in held[:index]))
+            name = f"'{self._name_of(twice)}'" if self._names else "a parameter"
+            raise InputError(f"The optimiser holds {name} twice, so PyTorch would update it twice. List it once.")
         if self._names is None and len(optimizer.param_groups) > 1:
             raise InputError(
                 "Parameter groups need the nn.Module whose parameters they hold, but the model is a file or a name."

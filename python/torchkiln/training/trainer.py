@@ -30,14 +30,14 @@ class Trainer:
 
     def step(self, /, *args: Any, **kwargs: Any) -> Any:
         """Forward, backward and update. Gives the loss and the model's results, or without `loss=` just the latter."""
-        self._follower.pass_changes()
+        self._follower.prepare_step()
         results = self.signatures["step"].call(self._core.step, args, kwargs)
         self._follower.note_step()
         return results
 
     def profile(self, /, *args: Any, **kwargs: Any) -> list[ProfileStep]:
         """Makes a step and times each part of it."""
-        self._follower.pass_changes()
+        self._follower.prepare_step()
         signature = self.signatures["step"]
         steps = signature.run(self._core.profile, signature.flatten(args, kwargs))
         self._follower.note_step()
@@ -45,7 +45,7 @@ class Trainer:
 
     def gradients(self, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
         """The unclipped gradient of each parameter that has one, by name. Nothing changes."""
-        self._follower.pass_changes()
+        self._follower.prepare_step()
         signature = self.signatures["step"]
         tensors = signature.flatten(args, kwargs)
         convert = _arrays.converter_for(tensors)
