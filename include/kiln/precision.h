@@ -4,9 +4,9 @@
 
 namespace kiln {
 
-enum class Precision : uint8_t { Float32, BFloat16, Int8, Int4 };
+enum class Precision : uint8_t { Float32, BFloat16, Int8, Int4, BFloat16x3 };
 
-/// "fp32", "bf16", "int8" or "int4".
+/// "fp32", "bf16x3", "bf16", "int8" or "int4".
 std::string_view name_of(Precision precision);
 /// The inverse of `name_of`. Throws UnsupportedError for any other name.
 Precision precision_named(std::string_view name);
@@ -18,7 +18,8 @@ struct PrecisionOptions {
   Precision precision = Precision::Int8;
   /// The method that the batches are for.
   std::string method = "forward";
-  /// For int8: typical inputs, from which each layer's input gets its range. Without them only the weights are narrow.
+  /// Typical inputs. For int8 they give each layer's input its range, which is otherwise found as it runs. For int4
+  /// they say which weights matter most.
   std::vector<Batch> calibration;
   /// What the error is measured on, where there is no calibration.
   std::vector<Batch> examples;
@@ -34,8 +35,7 @@ struct PrecisionError {
   int64_t batches = 0;
 };
 
-/// A new program with narrower weights in its matrix products, convolutions and embeddings. Sums, and the tensors
-/// between layers, stay float32.
+/// A new program with narrower weights in its matrix products, convolutions and embeddings. Sums stay 32 bits.
 Program reduce_precision(const Program& program, const PrecisionOptions& options);
 
 Precision precision_of(const Program& program);

@@ -25,6 +25,7 @@ Program reduce(const Program& program, Precision precision, const std::string& m
 void bind_precision(nb::module_& module) {
   nb::enum_<Precision>(module, "Precision")
       .value("FP32", Precision::Float32)
+      .value("BF16X3", Precision::BFloat16x3)
       .value("BF16", Precision::BFloat16)
       .value("INT8", Precision::Int8)
       .value("INT4", Precision::Int4);

@@ -11,8 +11,9 @@ from torchkiln.errors import InputError
 from torchkiln.example import Method
 from torchkiln.signature import Signature
 
-PRECISIONS = ("fp32", "bf16", "int8", "int4")
+PRECISIONS = ("fp32", "bf16x3", "bf16", "int8", "int4")
 # What still counts as right, as a share of the largest result.
+BFLOAT16X3_RTOL = 1e-3
 BFLOAT16_RTOL = 5e-2
 INT8_RTOL = 0.25
 INT4_RTOL = 0.5
@@ -49,8 +50,8 @@ def report_of(core: _core.Program) -> PrecisionReport | None:
 
 def check(precision: Any, calibration: Any = None) -> _core.Precision:
     named = _core.precision_named(str(precision))
-    if calibration is not None and precision != "int8":
-        raise InputError(f"calibration applies only to precision='int8', but that is {precision!r}.")
+    if calibration is not None and precision not in ("int8", "int4"):
+        raise InputError(f"calibration applies only to precision='int8' and 'int4', but that is {precision!r}.")
     return named
 
 
@@ -76,7 +77,7 @@ def _calibration_arrays(signature: Signature, calibration: Any) -> list[list[Arr
         except InputError as error:
             raise InputError(f"Calibration batch {number}: {error}") from None
     if not batches:
-        raise InputError("calibration has no batches. Leave it out to narrow only the weights.")
+        raise InputError("calibration has no batches. Leave it out to do without.")
     return batches
 
 

@@ -7,6 +7,7 @@
 #include "api/program_parts.h"
 #include "core/elements.h"
 #include "engine/cpu/backend.h"
+#include "passes/passes.h"
 #include "passes/quantize.h"
 
 namespace kiln {
@@ -15,30 +16,34 @@ namespace {
 const std::string kPrecisionKey = "kiln:precision";
 const std::string kErrorKey = "kiln:precision_error";
 // In the order of `Precision`.
-constexpr std::pair<std::string_view, Format> kPrecisions[] = {
-    {"fp32", Format::Float32}, {"bf16", Format::BFloat16}, {"int8", Format::Int8}, {"int4", Format::Int4}};
+constexpr std::pair<std::string_view, Format> kPrecisions[] = {{"fp32", Format::Float32},
+                                                               {"bf16", Format::BFloat16},
+                                                               {"int8", Format::Int8},
+                                                               {"int4", Format::Int4},
+                                                               {"bf16x3", Format::Float32}};
 
-Calibration calibrate(const Program& program, const PrecisionOptions& options) {
-  const engine::Engine& original = *detail::ProgramParts::of(program).engine;
-  Module module = detail::module_of(program);
-  Method method = module.methods[original.method_index(options.method)];
+Calibration calibrate(Module module, size_t index, const std::vector<Batch>& batches, const RunOptions& options) {
+  constexpr size_t kFields = 5;
+  Method method = module.methods[index];
   RangeProbe probe = probe_ranges(method.graph);
   method.graph = std::move(probe.graph);
   method.output_names.assign(method.graph.outputs.size(), "range");
   module.methods = {method};
   const State state = module.state;
-  const auto engine = detail::make_engine(std::move(module), program.options());
+  const auto engine = detail::make_engine(std::move(module), options);
   const engine::StateValues values = engine->adopt(state);
 
-  Calibration calibration;
-  for (size_t number = 0; number < options.calibration.size(); ++number) {
-    const std::vector<Tensor> rows = engine->run(0, options.calibration[number], values);
+  Calibration calibration{index};
+  for (size_t number = 0; number < batches.size(); ++number) {
+    require<InputError>(std::ranges::count(batches[number], 0, &Tensor::size) == 0,
+                        "Calibration batch {} is empty, so it gives no range.", number);
+    const std::vector<Tensor> rows = engine->run(0, batches[number], values);
     require<InputError>(std::ranges::all_of(rows, all_finite),
                         "Calibration batch {} brings a NaN or an infinity to a layer, so it gives no range.", number);
-    for (size_t i = 0; i < probe.keys.size(); ++i) {
-      const auto row = [&](size_t which) { return elements_of<float>(rows[4 * i + which]); };
-      const ChannelRanges seen{row(0), row(1), row(2), row(3)};
-      const auto [entry, is_new] = calibration.try_emplace(probe.keys[i], seen);
+    for (size_t i = 0; i < probe.layers.size(); ++i) {
+      const auto row = [&](size_t which) { return elements_of<float>(rows[kFields * i + which]); };
+      const ChannelRanges seen{row(0), row(1), row(2), row(3), row(4)[0]};
+      const auto [entry, is_new] = calibration.layers.try_emplace(probe.layers[i], seen);
       if (!is_new) entry->second.merge(seen);
     }
   }
@@ -81,20 +86,42 @@ struct Differences {
 
 double ratio(double part, double whole) { return whole > 0 ? part / whole : part; }
 
-// Each call starts from the programs' present state, and changes neither that nor the batch.
+// Calls on a copy of a program, whose state goes on from one to the next as it will in use.
+class Trial {
+ public:
+  Trial(const Program& program, const std::string& method) : original_(program), method_(method), copy_(fresh()) {}
+
+  std::vector<Tensor> run(const Batch& batch) {
+    Batch inputs;
+    for (const Tensor& input : batch) inputs.push_back(input.clone());
+    try {
+      return copy_.run(method_, inputs);
+    } catch (const InputError&) {  // a cache may be full
+      copy_ = fresh();
+      return copy_.run(method_, inputs);
+    }
+  }
+
+ private:
+  Program fresh() const {
+    Program copy = original_.clone();
+    copy.keep_seed();
+    return copy;
+  }
+
+  const Program& original_;
+  const std::string& method_;
+  Program copy_;
+};
+
 PrecisionError measure(const Program& reduced, const Program& original, const std::string& method,
                        const std::vector<Batch>& batches) {
   std::map<size_t, Differences> results;
+  Trial ours(reduced, method);
+  Trial theirs(original, method);
   for (const Batch& batch : batches) {
-    const auto run = [&](const Program& program) {
-      Batch copy;
-      for (const Tensor& input : batch) copy.push_back(input.clone());
-      const Program fresh = program.clone();
-      fresh.keep_seed();
-      return fresh.run(method, copy);
-    };
-    const std::vector<Tensor> expected = run(original);
-    const std::vector<Tensor> got = run(reduced);
+    const std::vector<Tensor> expected = theirs.run(batch);
+    const std::vector<Tensor> got = ours.run(batch);
     for (size_t i = 0; i < got.size(); ++i) {
       if (is_floating(got[i].dtype())) results[i].add(got[i], expected[i]);
     }
@@ -118,7 +145,7 @@ Format detail::format_of(Precision precision) { return kPrecisions[static_cast<s
 Precision precision_named(std::string_view name) {
   const auto* found = std::ranges::find_if(kPrecisions, [&](const auto& entry) { return entry.first == name; });
   require<UnsupportedError>(found != std::end(kPrecisions),
-                            "precision is '{}', but must be 'fp32', 'bf16', 'int8' or 'int4'.", name);
+                            "precision is '{}', but must be 'fp32', 'bf16x3', 'bf16', 'int8' or 'int4'.", name);
   return static_cast<Precision>(found - kPrecisions);
 }
 
@@ -156,24 +183,30 @@ std::optional<PrecisionError> precision_error_of(const Program& program) {
 }
 
 Program reduce_precision(const Program& program, const PrecisionOptions& options) {
-  require<InputError>(options.calibration.empty() || options.precision == Precision::Int8,
-                      "Calibration applies only to int8, but the precision is {}.", name_of(options.precision));
+  const Format format = detail::format_of(options.precision);
+  require<InputError>(options.calibration.empty() || info(format).is_integer(),
+                      "Calibration applies only to int8 and int4, but the precision is {}.",
+                      name_of(options.precision));
   const Precision present = precision_of(program);
   if (options.precision == present && options.calibration.empty()) return program;
   require<InputError>(present == Precision::Float32,
                       "This program is already {}. Compile the model itself for another precision or calibration.",
                       name_of(present));
-  const Calibration calibration = options.calibration.empty() ? Calibration() : calibrate(program, options);
+  const RunOptions run = program.options();
   Module module = detail::module_of(program);
-  const Format format = detail::format_of(options.precision);
-  const int64_t changed = quantize(module, format, calibration);
+  for (Method& method : module.methods) method.graph = widen_halves(method.graph);
+  Calibration calibration;
+  if (!options.calibration.empty())
+    calibration = calibrate(module, detail::ProgramParts::of(program).engine->method_index(options.method),
+                            options.calibration, run);
+  const int64_t changed =
+      format == Format::Float32 ? 0 : quantize(module, format, calibration, ThreadPool(program.threads()));
   require<InputError>(changed > 0 || !info(format).is_integer(),
-                      "{} would change nothing: the program has no float32 matrix product, convolution or embedding "
-                      "with fixed weights and at least 16 inputs.",
+                      "{} would change nothing: the program has no matrix product, convolution or embedding "
+                      "with fixed, finite weights and at least 16 inputs.",
                       name_of(options.precision));
   detail::set_precision(module, options.precision);
 
-  const RunOptions run = program.options();
   const std::vector<Batch>& batches = options.calibration.empty() ? options.examples : options.calibration;
   if (!batches.empty()) {
     const PrecisionError error = measure(detail::make_program(module, run), program, options.method, batches);

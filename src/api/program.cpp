@@ -14,10 +14,12 @@ namespace kiln {
 
 std::unique_ptr<const engine::Engine> detail::make_engine(Module module, const RunOptions& options) {
   const ThreadPool pool(options.threads == 0 ? default_thread_count() : options.threads);
+  const Precision precision = precision_of(module);
   const engine::cpu::Settings settings{{&kernels::default_instruction_set(), pool},
                                        options.winograd,
                                        options.low_memory,
-                                       info(format_of(precision_of(module))).activations};
+                                       precision == Precision::BFloat16 ? Format::BFloat16 : Format::Float32,
+                                       precision == Precision::Float32 ? 3 : 2};
   return std::make_unique<const engine::Engine>(std::move(module), engine::cpu::make_backend(settings));
 }
 

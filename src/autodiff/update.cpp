@@ -145,9 +145,10 @@ Value Updater::clipping_factor(const std::vector<Value>& gradients) const {
 Value Updater::descend(const std::string& name, Value weight, Value gradient, const ParameterGroup& group,
                        const Factors& factors) {
   if (group.momentum != 0) {
+    const Type type = state_.read(name).type();
     const std::string buffer = optimizer_state_name("momentum_buffer", name);
-    const Value velocity = state_.read(buffer, weight.type()) * factors.momentum + gradient * factors.gradient_share;
-    state_.write(buffer, velocity);
+    const Value velocity = widened(state_.read(buffer, type)) * factors.momentum + gradient * factors.gradient_share;
+    state_.write(buffer, cast(velocity, type.dtype));
     gradient = group.nesterov ? gradient + velocity * factors.momentum : velocity;
   }
   return gradient * factors.step_size + weight;
@@ -155,9 +156,10 @@ Value Updater::descend(const std::string& name, Value weight, Value gradient, co
 
 Value Updater::adapt(const std::string& name, Value weight, Value gradient, const ParameterGroup& group,
                      const Factors& factors) {
+  const Type type = state_.read(name).type();
   const auto moment = [&](std::string_view role, auto advance) {
-    const Value value = advance(state_.read(optimizer_state_name(role, name), weight.type()));
-    state_.write(optimizer_state_name(role, name), value);
+    const Value value = advance(widened(state_.read(optimizer_state_name(role, name), type)));
+    state_.write(optimizer_state_name(role, name), cast(value, type.dtype));
     return value;
   };
   const Value mean =
@@ -172,7 +174,10 @@ void Updater::update(const std::string& parameter, size_t group_index, Value gra
   require<UnsupportedError>(!state_.graph().state_writes.contains(parameter),
                             "The model changes the parameter '{}' itself, so it cannot be trained too.", parameter);
   const ParameterGroup& group = optimizer_.groups[group_index];
-  Value weight = state_.read(parameter);
+  // Half precision cannot hold such settings as 0.999 and 1e-8.
+  const Value stored = state_.read(parameter);
+  Value weight = widened(stored);
+  gradient = widened(gradient);
   Factors factors = factors_.at({group_index, steps_of(state_.values(), parameter)});
   for (Value* factor :
        {&factors.step_size, &factors.decay, &factors.kept_weight, &factors.momentum, &factors.gradient_share,
@@ -185,8 +190,9 @@ void Updater::update(const std::string& parameter, size_t group_index, Value gra
   } else if (group.weight_decay != 0) {
     gradient = gradient + weight * factors.decay;
   }
-  state_.write(parameter, optimizer_.kind == OptimizerKind::Sgd ? descend(parameter, weight, gradient, group, factors)
-                                                                : adapt(parameter, weight, gradient, group, factors));
+  weight = optimizer_.kind == OptimizerKind::Sgd ? descend(parameter, weight, gradient, group, factors)
+                                                 : adapt(parameter, weight, gradient, group, factors);
+  state_.write(parameter, cast(weight, stored.dtype()));
 }
 
 }  // namespace kiln

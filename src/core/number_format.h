@@ -10,7 +10,7 @@
 // not switch on its name.
 namespace kiln {
 
-enum class Format : uint8_t { Float32, BFloat16, Int16, Int8, UInt8, Int4 };
+enum class Format : uint8_t { Float32, BFloat16, Float16, Int16, Int8, UInt8, Int4 };
 
 struct FormatInfo {
   Format format;
@@ -19,7 +19,7 @@ struct FormatInfo {
   int bits;
   /// Of a tensor that holds such numbers. Those under 8 bits share bytes along its last axis, the first lowest.
   DType dtype;
-  /// An integer's range. Both are zero for a float, which is the leading bits of a float32.
+  /// An integer's range. Both are zero for a float.
   int32_t min = 0;
   int32_t max = 0;
   /// Whether layers read weights in this format as they are.
@@ -29,6 +29,8 @@ struct FormatInfo {
   Format scale_format = Format::Float32;
   /// What a product with such weights may round its other operand to, with no calibration.
   Format activations = Format::Float32;
+  /// Of a float. With eight, it is the leading bits of a float32.
+  int exponent_bits = 8;
 
   [[gnu::always_inline]] constexpr bool is_integer() const { return max > 0; }
   /// Kernels move numbers in 32-bit words, each of which takes a float's place in a vector.
@@ -40,14 +42,20 @@ struct FormatInfo {
 constexpr FormatInfo kFormats[] = {
     {Format::Float32, "float32", 32, DType::Float32, 0, 0, true},
     {Format::BFloat16, "bf16", 16, DType::BFloat16, 0, 0, true, 0, Format::Float32, Format::BFloat16},
+    {Format::Float16, "fp16", 16, DType::Float16, 0, 0, true, 0, Format::Float32, Format::Float32, 5},
     {Format::Int16, "int16", 16, DType::Int16, -32768, 32767},
-    {Format::Int8, "int8", 8, DType::Int8, -128, 127, true},
+    {Format::Int8, "int8", 8, DType::Int8, -128, 127, true, 0, Format::Float32, Format::Int8},
     {Format::UInt8, "uint8", 8, DType::UInt8, 0, 255},
-    {Format::Int4, "int4", 4, DType::UInt8, -8, 7, true, 32, Format::BFloat16},
+    {Format::Int4, "int4", 4, DType::UInt8, -8, 7, true, 32, Format::BFloat16, Format::Int8},
 };
 constexpr int kFormatCount = sizeof kFormats / sizeof kFormats[0];
 
 [[gnu::always_inline]] constexpr FormatInfo info(Format format) { return kFormats[static_cast<int>(format)]; }
+
+/// The narrowest float that is as accurate as a format. An integer's group shares one exponent, so bfloat16 is.
+constexpr Format as_float(Format format) { return info(format).is_integer() ? Format::BFloat16 : format; }
+
+constexpr bool is_half(DType dtype) { return dtype == DType::Float16 || dtype == DType::BFloat16; }
 
 /// These throw UnsupportedError if there is none.
 Format format_named(std::string_view name);

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "core/elements.h"
+#include "core/number_format.h"
 
 namespace kiln {
 namespace {
@@ -45,7 +46,14 @@ Value binary(Op op, const Operand& a, const Operand& b) {
   return left.graph().add(op, {left, b.beside(a)});
 }
 
-Value cast(Value x, DType dtype) { return x.dtype() == dtype ? x : x.graph().add(Op::Cast, {x}, {{"dtype", dtype}}); }
+Value convert(Value x, DType dtype) {
+  return x.dtype() == dtype ? x : x.graph().add(Op::Cast, {x}, {{"dtype", dtype}});
+}
+
+Value cast(Value x, DType dtype) {
+  if (x.dtype() != DType::Float32 || !is_half(dtype)) return convert(x, dtype);
+  return x.graph().add(Op::Cast, {x}, {{"dtype", dtype}, {"implicit", flag(true)}});
+}
 
 Value where(Value mask, const Operand& a, const Operand& b) {
   return mask.graph().add(Op::Where, {mask, a.beside(b), b.beside(a)});

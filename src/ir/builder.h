@@ -69,6 +69,9 @@ inline Value sigmoid(Value x) { return unary(Op::Sigmoid, x); }
 inline Value detach(Value x) { return is_floating(x.dtype()) ? unary(Op::Detach, x) : x; }
 inline Value full_like(Value x, double value) { return full(x.graph(), x.type(), value); }
 
+/// A cast that the model itself asks for.
+Value convert(Value x, DType dtype);
+/// The same where it only gives an operator's result or operand its dtype. A target may skip its rounding to 16 bits.
 Value cast(Value x, DType dtype);
 /// Half precision as float32. A formula of several steps works in that and rounds once, as PyTorch's kernels do.
 inline DType widened(DType dtype) { return is_floating(dtype) ? std::max(dtype, DType::Float32) : dtype; }

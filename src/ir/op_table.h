@@ -37,7 +37,7 @@ KILN_OP(Atanh, "atanh", Pointwise, Function, 1, 1, floating)
 KILN_OP(Erf, "erf", Pointwise, Function, 1, 1, floating)
 KILN_OP(Sigmoid, "sigmoid", Pointwise, Function, 1, 1, floating)
 KILN_OP(Not, "not", Pointwise, Bitwise, 1, 1, bitwise)
-KILN_OP(Cast, "cast", Pointwise, MixedTypes, 1, 1, cast)  // (x; dtype)
+KILN_OP(Cast, "cast", Pointwise, MixedTypes, 1, 1, cast)  // (x; dtype, implicit): see `cast`
 KILN_OP(Detach, "detach", Pointwise, None, 1, 1, arithmetic)  // x, with no gradient
 
 KILN_OP(Add, "add", Pointwise, Arithmetic, 2, 2, arithmetic)
@@ -87,6 +87,7 @@ KILN_OP(Put, "put", Other, Indexed, 3, 3, put)  // (x, 1-D indices, slices; axis
 KILN_OP(Gather, "gather", Other, Indexed, 2, 2, gather)  // (x, indices; axis): one index for each element
 KILN_OP(Scatter, "scatter", Other, Indexed, 3, 3, scatter)  // (x, indices, values; axis, accumulate)
 
+// These and attention may name in `products` a number format that their operands can be rounded to.
 KILN_OP(MatMul, "matmul", Other, Contraction, 2, 2, matmul)  // matrices in the last two axes; the others broadcast
 // The next three take a Window and `groups`. Data is [batch, channels, ...] and weights [out, in / groups, ...].
 KILN_OP(Conv, "conv", Other, Contraction | Convolution, 2, 2, conv)  // (x, weights)

@@ -14,6 +14,15 @@ constexpr int64_t kMaxIntegerDepth = 65536;
 
 inline Format format_in(const Attributes& attributes) { return format_named(attributes.text("format")); }
 
+/// The narrowest format that a product or attention may round its operands to.
+inline Format products_in(const Attributes& attributes) {
+  return attributes.has("products") ? format_named(attributes.text("products")) : Format::Float32;
+}
+inline Attributes with_products(const Attributes& attributes, Format format) {
+  const Attributes others = attributes.without("products");
+  return format == Format::Float32 ? others : others.with("products", std::string(to_text(format)));
+}
+
 /// `round(x * (1 / scale)) + zero_point`, kept within the range of an integer format of whole bytes.
 Value quantize(Value x, Format format, Value scale, Value zero_point);
 /// `(numbers - zero_point) * scale` in float32.

@@ -2,6 +2,7 @@
 
 #include "core/elements.h"
 #include "ir/builder.h"
+#include "ir/quantized.h"
 #include "ir/rewrite.h"
 #include "passes/passes.h"
 
@@ -40,15 +41,36 @@ class ScaleFolder {
   }
 
   // Only what nobody else reads may change.
-  std::optional<Layer> layer_ending_in(Value x) const {
+  std::optional<Layer> layer_ending_in(Value x, bool is_sum) const {
     std::optional<Value> bias;
     if (x.op() == Op::Add && !shared_.contains(x.id())) {
       bias = x.operand(1);
       x = x.operand(0);
     }
     if ((x.op() != Op::Conv && x.op() != Op::MatMul) || shared_.contains(x.id())) return std::nullopt;
-    if (x.dtype() < DType::Float32 || !is_fixed(x.operand(1)) || (bias && !is_fixed(*bias))) return std::nullopt;
+    if (x.dtype() < DType::Float32 || !(is_fixed(x.operand(1)) || takes_scales(x) || is_sum) ||
+        (bias && !is_fixed(*bias)))
+      return std::nullopt;
     return Layer{x, bias};
+  }
+
+  // Weights of 16 bits keep their bits, and the factor becomes their scale.
+  bool takes_scales(Value product) const {
+    const Value weights = product.operand(1);
+    const Value narrow = weights.op() == Op::Permute && weights.rank() == 2 ? weights.operand(0) : weights;
+    return narrow.op() == Op::Dequantize && narrow.node().operands.size() == 1 && is_half(narrow.operand(0).dtype()) &&
+           narrow.operand(0).op() == Op::Constant && (product.op() == Op::Conv || narrow.rank() == 2);
+  }
+
+  Value scaled(Value product, Value factor) {
+    const Value weights = product.operand(1);
+    const int axis = product.op() == Op::Conv ? 0 : weights.rank() - 1;
+    if (is_fixed(weights)) return fixed(weights * spread(factor, axis, weights.rank()));
+    const bool is_transposed = weights.op() == Op::Permute;
+    const Value narrow = is_transposed ? weights.operand(0) : weights;
+    const Value result = dequantize(narrow.operand(0), format_in(narrow.attributes()),
+                                    spread(factor, is_transposed ? 0 : axis, weights.rank()));
+    return is_transposed ? transpose(result) : result;
   }
 
   bool is_fixed(Value x) const {
@@ -66,14 +88,13 @@ class ScaleFolder {
     if (at.node.op != Op::Mul && at.node.op != Op::Add) return std::nullopt;
     const size_t factor_index = at.operands[0].op() == Op::Constant ? 0 : 1;
     const Value factor = at.operands[factor_index];
-    const std::optional<Layer> layer = layer_ending_in(at.operands[1 - factor_index]);
+    const std::optional<Layer> layer = layer_ending_in(at.operands[1 - factor_index], at.node.op == Op::Add);
     if (!layer || !is_per_channel(factor, layer->product)) return std::nullopt;
     const Value product = layer->product;
     at.graph.origin = product.node().origin;
     if (at.node.op == Op::Add) return product + (layer->bias ? fixed(*layer->bias + factor) : factor);
-    const Value weights = product.operand(1);
-    const Value scaled = weights * spread(factor, product.op() == Op::Conv ? 0 : weights.rank() - 1, weights.rank());
-    const Value result = at.graph.add(product.op(), {product.operand(0), fixed(scaled)}, product.attributes());
+    const Value result =
+        at.graph.add(product.op(), {product.operand(0), scaled(product, factor)}, product.attributes());
     return layer->bias ? result + fixed(*layer->bias * factor) : result;
   }
 

@@ -31,6 +31,10 @@ Graph fold_scales(const Graph& graph);
 /// markers.
 Graph narrow_to_slices(const Graph& graph);
 
+/// Computes float16 and bfloat16 operators in float32, and rounds only what is stored, returned, compared or cast by
+/// the model itself. Weights and caches stay in 16 bits, behind `dequantize`. The result is nearer to the exact one.
+Graph widen_halves(const Graph& graph);
+
 /// Keeps one of each set of nodes with the same operator, operands and attributes.
 Graph merge_duplicates(const Graph& graph);
 

@@ -1,37 +1,45 @@
 #pragma once
 
 #include "core/number_format.h"
+#include "core/thread_pool.h"
 #include "ir/module.h"
 
 // Narrower weights for a module whose weights are constants. Unlike the other passes, this one changes the answer.
 namespace kiln {
 
-/// Names one weight, whichever layers and methods read it.
-using WeightKey = std::pair<const std::byte*, bool>;
-
-/// What each input channel of a weight's layers has been, over some number of calls.
+/// What each input channel of a layer has been.
 struct ChannelRanges {
   std::vector<float> least;
   std::vector<float> most;
   std::vector<float> mean;
   std::vector<float> mean_square;
-  int64_t calls = 1;
+  /// How many values each channel had.
+  double samples;
 
   void merge(const ChannelRanges& other);
 };
 
-using Calibration = std::map<WeightKey, ChannelRanges>;
+/// For the layers of one method.
+struct Calibration {
+  size_t method = 0;
+  std::map<NodeId, ChannelRanges> layers;
+};
 
-/// A graph with the same inputs, which changes nothing and gives the four rows of a ChannelRanges for each key.
+/// A graph with the same inputs, which changes nothing and gives the five fields of a ChannelRanges for each layer.
 struct RangeProbe {
   Graph graph;
-  std::vector<WeightKey> keys;
+  std::vector<NodeId> layers;
 };
 
 RangeProbe probe_ranges(const Graph& graph);
 
-/// Holds the weights of matrix products, convolutions and embeddings in `format`, behind `dequantize`. Layers that
-/// have ranges round their input to 8 bits too. Returns how many nodes changed.
-int64_t quantize(Module& module, Format format, const Calibration& calibration = {});
+/// For weights of this shape, with their outputs first.
+bool gains_from_narrow_weights(const Sizes& shape, int64_t groups);
+
+/// Holds the weights of matrix products, convolutions and embeddings in `format`, behind `dequantize`. With int8,
+/// layers whose ranges can be trusted round their input to 8 bits by them, and the others may as they run. The module's
+/// halves must have been widened. Returns how many nodes changed.
+int64_t quantize(Module& module, Format format, const Calibration& calibration = {},
+                 const ThreadPool& pool = ThreadPool(1));
 
 }  // namespace kiln

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <numeric>
 
 namespace kiln {
 namespace {
@@ -73,37 +74,71 @@ void round_to_cancel(std::span<const float> exact, std::span<const Signal> input
   }
 }
 
-float round_group(std::span<float> weights, const FormatInfo& format) {
+float scale_to_bytes(std::span<float> weights, std::span<const float> steps) {
+  const size_t taps = weights.size() / steps.size();
+  double largest = 0;
+  for (size_t input = 0; input < steps.size(); ++input) {
+    for (size_t i = input * taps; i < (input + 1) * taps; ++i) {
+      const double weight = static_cast<double>(weights[i]) * steps[input];
+      const double partner = input % 2 == 1 ? static_cast<double>(weights[i - taps]) * steps[input - 1] : 0;
+      largest = std::max({largest, std::fabs(weight), std::fabs(weight + partner)});
+    }
+  }
+  const double factor = largest > 0 ? 127 / largest : 0;
+  for (size_t input = 0; input < steps.size(); ++input) {
+    for (size_t i = input * taps; i < (input + 1) * taps; ++i)
+      weights[i] = static_cast<float>(weights[i] * (steps[input] * factor));
+  }
+  return static_cast<float>(largest / 127);
+}
+
+std::vector<float> importance_of(std::vector<float> mean_squares) {
+  // An input that calibration found quiet may not stay so.
+  constexpr double kLeastShare = 0.05;
+  const double mean =
+      std::accumulate(mean_squares.begin(), mean_squares.end(), 0.0) / static_cast<double>(mean_squares.size());
+  for (float& square : mean_squares) square = static_cast<float>((mean > 0 ? square / mean : 0) + kLeastShare);
+  return mean_squares;
+}
+
+float round_group(std::span<float> weights, const float* importance, const FormatInfo& format) {
   const float extreme = *std::ranges::max_element(weights, {}, [](float weight) { return std::fabs(weight); });
-  const auto whole = [&](float weight, float inverse) {
+  const auto least = static_cast<float>(format.min);
+  const auto most = static_cast<float>(format.max);
+  const auto whole = [&](float number) {
     constexpr float kRounder = 0x1.8p23F;
-    return std::clamp(weight * inverse, static_cast<float>(format.min), static_cast<float>(format.max)) + kRounder -
-           kRounder;
+    return std::min(std::max(number, least), most) + kRounder - kRounder;
   };
   const auto stored = [&](float scale) {
     std::array<std::byte, sizeof(float)> bytes{};
     encode(format.scale_format, &scale, 1, bytes.data(), 0);
     return decode(format.scale_format, bytes.data(), 0);
   };
-  // The extreme weight goes to about the longer end of the range. Each try's rounding then gets its best scale.
-  constexpr int kTries = 4;
-  float scale = extreme / static_cast<float>(format.min);
-  float best = 0;
-  for (int i = -kTries; std::isnormal(extreme) && i <= kTries; ++i) {
-    const float inverse = static_cast<float>(format.min) * (1 + 0.125F * static_cast<float>(i) / kTries) / extreme;
-    float products = 0;
-    float squares = 0;
-    for (float weight : weights) {
-      const float number = whole(weight, inverse);
-      products += number * weight;
-      squares += number * number;
+  // The extreme weight goes to about the longer end of the range. Each try's rounding then gets its best scale. The
+  // tries are the inner loop, which the compiler makes vectors of.
+  constexpr int kTries = 16;
+  std::array<float, kTries> reaches{};
+  for (int i = 0; i < kTries; ++i) reaches[i] = least * (0.85F + 0.025F * static_cast<float>(i));
+  std::array<float, kTries> products{};
+  std::array<float, kTries> squares{};
+  for (size_t k = 0; std::isnormal(extreme) && k < weights.size(); ++k) {
+    const float share = weights[k] / extreme;
+    for (int i = 0; i < kTries; ++i) {
+      const float number = whole(share * reaches[i]);
+      products[i] += importance[k] * number * share;
+      squares[i] += importance[k] * number * number;
     }
-    if (!(products * products / squares > best)) continue;
-    best = products * products / squares;
-    scale = products / squares;
+  }
+  float scale = 0;
+  float best = 0;
+  for (int i = 0; i < kTries; ++i) {
+    if (!(products[i] * products[i] > best * squares[i])) continue;
+    best = products[i] * products[i] / squares[i];
+    scale = products[i] / squares[i] * extreme;
   }
   scale = stored(scale);
-  for (float& weight : weights) weight = std::isnormal(scale) ? whole(weight, 1 / scale) : 0;
+  const float inverse = std::isnormal(scale) ? 1 / scale : 0;
+  for (float& weight : weights) weight = whole(weight * inverse);
   return scale;
 }
 

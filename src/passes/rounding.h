@@ -21,6 +21,14 @@ void round_to_cancel(std::span<const float> exact, std::span<const Signal> input
 
 /// Replaces one group of weights with whole numbers of the format, and returns the scale, which its scale format holds
 /// exactly. Of several scales it takes the one with the least squared error.
-float round_group(std::span<float> weights, const FormatInfo& format);
+/// Each weight's squared error counts by its `importance`.
+float round_group(std::span<float> weights, const float* importance, const FormatInfo& format);
+/// From the mean square of each input.
+std::vector<float> importance_of(std::vector<float> mean_squares);
+
+/// Turns one output's weights, as [inputs, taps] and times their inputs' steps, into multiples of the scale that it
+/// returns. Each is then within 127, and so is the sum of those of inputs 2i and 2i + 1 at one tap, which keeps x86's
+/// older byte product from saturating. That costs half a bit on normal weights, and less where there are outliers.
+float scale_to_bytes(std::span<float> weights, std::span<const float> steps);
 
 }  // namespace kiln

@@ -32,13 +32,16 @@ const std::vector<kernels::Microkernels>& all_instruction_sets() {
     std::vector<kernels::Microkernels> found = kernels::supported_instruction_sets();
     for (const kernels::Microkernels& plain : kernels::find_instruction_sets(false)) {
       const auto is_same = [&](const kernels::Microkernels& set) {
-        return set.copy_block == plain.copy_block && set.matrix_kernel_count == plain.matrix_kernel_count;
+        return set.copy_block == plain.copy_block &&
+               set.matrix_kernels[1].multiply == plain.matrix_kernels[1].multiply &&
+               set.matrix_kernel_count == plain.matrix_kernel_count;
       };
       if (std::ranges::none_of(found, is_same)) found.push_back(plain);
     }
 #if defined(KILN_TEST_WIDE_VECTORS)
-    found.insert(found.end(), {kernels::generic8::make_table({true, true}),
-                               kernels::generic16::make_table({.byte_products = true})});
+    found.insert(found.end(),
+                 {kernels::generic8::make_table({true, true}), kernels::generic16::make_table({.byte_products = true}),
+                  kernels::generic16::make_table({.byte_matrices = true, .bf16_matrices = true})});
 #endif
     return found;
   }();
@@ -122,7 +125,7 @@ std::set<std::string> Case::expect_match(const std::vector<Value>& outputs, doub
     const int threads = static_cast<int>(pick({1, 2, 3, 5}));
     const engine::Engine engine(
         {{method}, state, {}},
-        engine::cpu::make_backend({{&set, ThreadPool(threads)}, winograd, pick(0, 3) == 0, products}));
+        engine::cpu::make_backend({{&set, ThreadPool(threads)}, winograd, pick(0, 3) == 0, products, least_parts}));
     const engine::StateValues values = engine.adopt(state);
     std::vector<engine::StepTime> steps;
     const std::vector<Tensor> got = engine.run(0, inputs_, values, &steps);

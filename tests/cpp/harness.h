@@ -13,11 +13,15 @@
 namespace kiln::testing {
 
 /// Those that this CPU has, with and without its extensions, and the generic vector type at the widths of AVX2 and
-/// AVX-512.
+/// AVX-512, with software forms of their extensions.
 const std::vector<kernels::Microkernels>& all_instruction_sets();
 
 /// The largest difference over the largest expected magnitude; infinite unless NaN and infinities match.
 double relative_error(const Tensor& got, const Tensor& expected);
+
+inline bool any_has(const std::set<std::string>& kernels, const std::string& part) {
+  return std::ranges::any_of(kernels, [&](const std::string& name) { return name.find(part) != std::string::npos; });
+}
 
 /// A graph under construction, with seeded values for its inputs.
 class Case {
@@ -48,6 +52,7 @@ class Case {
   Graph graph;
   State state;
   Format products = Format::Float32;
+  int least_parts = 3;
   /// Those that `expect_match` runs on.
   std::span<const kernels::Microkernels> sets = all_instruction_sets();
 

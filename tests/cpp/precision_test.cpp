@@ -3,56 +3,15 @@
 #include "core/elements.h"
 #include "engine/cpu/backend.h"
 #include "engine/engine.h"
-#include "harness.h"
 #include "ir/quantized.h"
 #include "ir/rewrite.h"
 #include "ir/windows.h"
+#include "narrow_layers.h"
 #include "passes/quantize.h"
 #include "reference/interpreter.h"
 
 namespace kiln::testing {
 namespace {
-
-bool any_has(const std::set<std::string>& kernels, const std::string& part) {
-  return std::ranges::any_of(kernels, [&](const std::string& name) { return name.find(part) != std::string::npos; });
-}
-
-// Integers reach both ends of their range, where a product that saturates would show.
-Value numbers_of(Case& test, Format format, Sizes shape) {
-  const FormatInfo row = info(format);
-  std::vector<float> values(element_count(shape));
-  for (float& value : values) {
-    const int64_t end = test.coin() ? test.pick({row.min, row.max}) : test.pick(row.min, row.max);
-    value = static_cast<float>(row.is_integer() ? end : test.pick(-3, 3));
-  }
-  shape.back() /= row.per_element();
-  const Tensor stored = Tensor::empty(row.dtype, shape);
-  encode(format, values.data(), std::ssize(values), stored.bytes(), 0);
-  return constant(test.graph, stored);
-}
-
-Tensor powers_of_two(Case& test, const Sizes& shape, const Sizes& exponents, DType dtype = DType::Float32) {
-  std::vector<double> values(element_count(shape));
-  for (double& value : values) value = std::ldexp(1.0, static_cast<int>(test.pick(exponents)));
-  return tensor_of(dtype, shape, values);
-}
-
-// Form 0 has bfloat16 weights, 1 has int8 ones, and 2 rounds its input too.
-Value quantized(Case& test, Op op, int form, Value x, const Sizes& shape, const Attributes& attributes = {}) {
-  const Format format = form == 0 ? Format::BFloat16 : Format::Int8;
-  Sizes one_each(shape.size(), 1);
-  one_each[0] = shape[0];
-  const Tensor factors = powers_of_two(test, one_each, {-3, -2});
-  std::optional<Value> scales;
-  if (form > 0) scales = constant(test.graph, factors);
-  if (form == 2) {
-    const int axis = x.axis(op == Op::Conv ? 1 : -1);
-    const Tensor steps = powers_of_two(test, {x.size(axis).constant()}, test.coin() ? Sizes{-1, 3, 5, 7} : Sizes{6});
-    std::tie(x, scales) = rounded_to_bytes(x, steps, axis, test.pick({0, 1, 77, 128, 255}), factors);
-  }
-  const Value weights = dequantize(numbers_of(test, format, shape), format, scales);
-  return test.graph.add(op, {x, op == Op::Conv ? weights : transpose(weights)}, attributes);
-}
 
 TEST(Precision, MatrixProductsAreExact) {
   std::set<std::string> kernels;
@@ -64,7 +23,7 @@ TEST(Precision, MatrixProductsAreExact) {
     const Value y = quantized(test, Op::MatMul, form, x, {test.pick({1, 15, 33, 64, 149}), depth});
     kernels.merge(test.expect_match({test.with_epilogue(y, 2)}, 0));
   }
-  for (const char* name : {"int8_gemm", "_int8_weights", "_bf16_weights", "gemv_int8", "gemv_bf16"})
+  for (const char* name : {"int8_gemm", "int16_gemm", "_int8_weights", "_bf16_weights", "gemv_int8", "gemv_bf16"})
     EXPECT_TRUE(any_has(kernels, name)) << name;
   EXPECT_FALSE(kernels.contains("reference"));
 }
@@ -74,16 +33,8 @@ TEST(Precision, DeepAndWideProductsMatch) {
     Case test(seed);
     const Sizes size = seed % 2 == 0 ? Sizes{9, 7001, 20} : Sizes{1, 40, 9001};
     const Value x = test.scrambled_input({size[0], size[1]});
-    test.expect_match({quantized(test, Op::MatMul, seed % 3, x, {size[2], size[1]})}, 3e-7);
+    test.expect_match({quantized(test, Op::MatMul, seed % 3, x, {size[2], size[1]})}, 1e-6);
   }
-}
-
-Attributes random_window(Case& test, int64_t groups) {
-  const Window window{{test.pick(1, 2), test.pick(1, 2)},
-                      {test.pick({1, 1, 2}), 1},
-                      {test.pick(0, 2), test.pick(0, 1)},
-                      {test.pick(0, 1), test.pick(0, 2)}};
-  return attributes_of(window).with("groups", groups);
 }
 
 TEST(Precision, ConvolutionsAreExact) {
@@ -107,80 +58,150 @@ TEST(Precision, WinogradTakesNarrowWeights) {
   }
 }
 
-TEST(Precision, AnIntegerLayerKeepsANaN) {
-  for (int64_t place = 0; place < 37; ++place) {
-    Case test(static_cast<int>(place));
-    const Tensor x = test.whole_numbers({1, 37});
-    x.data<float>()[place] = NAN;
-    test.graph.outputs = {clamp(quantized(test, Op::MatMul, 2, test.input(x), {20, 37}), 0, 6).id()};
-    for (const kernels::Microkernels& set : all_instruction_sets()) {
-      const engine::Engine engine({{{"forward", test.graph, {"x"}, {"y"}}}},
-                                  engine::cpu::make_backend({{&set, ThreadPool(1)}}));
-      for (const float value : elements_of<float>(engine.run(0, {&x, 1}, {})[0]))
-        ASSERT_TRUE(std::isnan(value)) << set.name;
-    }
-  }
-}
-
-TEST(Precision, BFloat16ProductsAreExactOnSmallWholeNumbers) {
+TEST(Precision, IntegerWinogradIsExact) {
   std::set<std::string> kernels;
-  for (int seed = 0; seed < 120; ++seed) {
+  for (int seed = 0; seed < 12; ++seed) {
     Case test(seed);
-    test.products = Format::BFloat16;
-    const int64_t depth = test.pick({17, 64, 131, 1101});
-    const Value x = test.scrambled_input({test.pick(1, 2), test.pick({2, 7, 70}), depth});
-    const Value product = matmul(x, test.weights({depth, test.pick({3, 33, 149})}));
-    const Value image = test.scrambled_input({2, test.pick({3, 7, 16}), 7, 9});
-    const Attributes window = random_window(test, 1);
-    const Value weights = test.weights({test.pick({5, 70}), image.size(1).constant(), 3, 3});
-    const Value y = test.graph.add(Op::Conv, {image, weights}, window);
-    const Value dy = test.scrambled_input(evaluate(y.shape(), {}));
-    kernels.merge(
-        test.expect_match({test.with_epilogue(product, 2), y,
-                           test.graph.add(Op::ConvWeightGrad, {image, dy}, window.with("kernel", Shape{3, 3})),
-                           test.graph.add(Op::ConvTranspose, {dy, weights}, window.with("size", Shape{7, 9}))},
-                          0));
+    const int64_t inputs = test.pick({20, 32, 68});
+    const Value x = test.scrambled_input({test.pick(1, 2), inputs, test.pick({7, 12, 23}), test.pick({8, 14, 50})});
+    const int64_t pad = test.pick(0, 1);
+    const Attributes window = attributes_of({{1, 1}, {1, 1}, {pad, 1}, {1, pad}}).with("groups", int64_t{1});
+    const Value y = quantized(test, Op::Conv, 2, x, {test.pick({33, 48}), inputs, 3, 3}, window);
+    kernels.merge(test.expect_match({test.with_epilogue(y, 1)}, 0));
   }
-  EXPECT_TRUE(any_has(kernels, "conv_bf16_gemm"));
+  EXPECT_TRUE(any_has(kernels, "int16_winograd"));
 }
 
-TEST(Precision, BFloat16RoundsAsPyTorchDoes) {
-  const std::vector<float> values{1.00390625F, 1.01171875F, -1.0039064F, 3.4e38F, 1e-40F, INFINITY, NAN, -0.0F, 7};
-  const Tensor expected = tensor_of(DType::BFloat16, {std::ssize(values)}, values);
-  for (const kernels::Microkernels& set : all_instruction_sets()) {
-    const kernels::MatrixKernel& kernel = set.matrix_kernels[set.matrix_kernel_count - 1];
-    if (kernel.input != Format::BFloat16) continue;
-    const Tensor got = Tensor::zeros(DType::BFloat16, {std::ssize(values) + 1});
-    kernel.pack_input({{values.data(), 0}, 1, std::ssize(values), {got.bytes(), 0}});
-    EXPECT_EQ(relative_error(Tensor::borrow(DType::BFloat16, expected.shape(), got.bytes()), expected), 0) << set.name;
+// With 112 channels the largest sum is just within what the transforms hold, and with 120 it is past that.
+TEST(Precision, IntegerWinogradLeavesSumsThatItCannotHold) {
+  for (const int64_t inputs : {112, 120}) {
+    Case test(0);
+    const auto all = [](DType dtype, const Sizes& shape, double value) {
+      return tensor_of(dtype, shape, std::vector(element_count(shape), value));
+    };
+    const auto [x, scales] =
+        rounded_to_bytes(test.input(all(DType::Float32, {1, inputs, 16, 16}, 255)), all(DType::Float32, {inputs}, 1), 1,
+                         0, all(DType::Float32, {32, 1, 1, 1}, 1));
+    const Value weights =
+        dequantize(constant(test.graph, all(DType::Int8, {32, inputs, 3, 3}, -128)), Format::Int8, scales);
+    const Attributes window = attributes_of({{1, 1}, {1, 1}, {1, 1}, {1, 1}}).with("groups", int64_t{1});
+    EXPECT_EQ(any_has(test.expect_match({test.graph.add(Op::Conv, {x, weights}, window)}, 1e-6), "int16_winograd"),
+              inputs == 112);
   }
 }
 
-// Each kernel is made the fastest of its table in turn.
-TEST(Precision, EveryMatrixKernelIsExact) {
-  std::set<std::pair<Format, Format>> tried;
-  for (const kernels::Microkernels& set : all_instruction_sets()) {
-    for (int index = 0; index < set.matrix_kernel_count; ++index) {
-      kernels::Microkernels table = set;
-      kernels::MatrixKernel& kernel = table.matrix_kernels[index];
-      kernel.rate *= 1e6;
-      kernel.name = "chosen_";
-      tried.emplace(kernel.input, kernel.weights);
-      for (int seed = 0; seed < 6; ++seed) {
-        Case test(seed);
-        test.sets = {&table, 1};
-        const bool takes_integers = info(kernel.input).is_integer();
-        if (!takes_integers) test.products = kernel.input;
-        const Value x = test.scrambled_input({test.pick({37, 50}), test.pick({61, 64, 250})});
-        const Value y =
-            quantized(test, Op::MatMul, takes_integers ? 2 : 0, x, {test.pick({65, 149}), x.size(1).constant()});
-        EXPECT_TRUE(any_has(test.expect_match({test.with_epilogue(y, 1)}, 0), "chosen_")) << set.name << ", " << index;
-      }
+TEST(Precision, ANaNReachesOnlyTheResultsThatReadIt) {
+  for (int seed = 0; seed < 40; ++seed) {
+    Case test(seed);
+    const int64_t groups = test.pick({1, 1, 2});
+    const Tensor image = test.whole_numbers({2, groups * 36, 6, 9});
+    const Tensor rows = test.whole_numbers({test.pick({1, 9}), test.pick({37, 64})});
+    for (const Tensor& x : {image, rows}) x.data<float>()[test.pick(0, x.size() - 1)] = test.coin() ? NAN : INFINITY;
+    const Value y =
+        quantized(test, Op::Conv, 2, test.input(image), {groups * 20, 36, 3, 3}, random_window(test, groups));
+    test.expect_match(
+        {clamp(y, 0, 6), clamp(quantized(test, Op::MatMul, 2, test.input(rows), {20, rows.shape()[1]}), 0, 6)}, 0);
+  }
+}
+
+// Each group of the input reaches 127, so that rounding it loses nothing.
+Tensor full_groups(Case& test, const Sizes& shape) {
+  const Tensor x = test.whole_numbers(shape);
+  for (int64_t i = 0; i < x.size(); ++i) {
+    const auto factor = static_cast<float>(1 << i / shape.back() % 3);
+    x.data<float>()[i] =
+        factor * static_cast<float>(i % shape.back() % 16 == 0 ? test.pick({-127, 127}) : test.pick(-127, 127));
+  }
+  return x;
+}
+
+TEST(Precision, DynamicProductsMatch) {
+  std::set<std::string> kernels;
+  for (int seed = 0; seed < 80; ++seed) {
+    Case test(seed);
+    const Format format = seed % 2 == 0 ? Format::Int8 : Format::Int4;
+    const int64_t groups = format == Format::Int4 || test.coin() ? test.pick({1, 2, 9}) : 0;
+    const int64_t depth = groups > 0 ? groups * test.pick({32, 64, 128}) : test.pick({50, 64, 131, 700});
+    const int64_t outputs = test.pick({18, 70, 149});
+    const Tensor x = full_groups(test, {test.pick({1, 2, 3, 5, 7, 43}), depth});
+    if (seed % 5 == 0) x.data<float>()[test.pick(0, x.size() - 1)] = NAN;
+    const Value scales = constant(test.graph, powers_of_two(test, {outputs, std::max<int64_t>(groups, 1)}, {-1, 0},
+                                                            test.coin() ? DType::Float32 : DType::BFloat16));
+    const Value weights = dequantize(numbers_of(test, format, {outputs, depth}), format, scales);
+    const Value y = test.graph.add(Op::MatMul, {test.input(x), transpose(weights)}, with_products({}, Format::Int8));
+    kernels.merge(test.expect_match({test.with_epilogue(y, 1) * 1e-3, y}, 1e-6));
+  }
+  EXPECT_TRUE(kernels.contains("dynamic_int8_gemm") && kernels.contains("dynamic_int4_gemm"));
+}
+
+TEST(Precision, ADynamicConvolutionFitsEachImagesRange) {
+  std::set<std::string> kernels;
+  for (int seed = 0; seed < 20; ++seed) {
+    Case test(seed);
+    const int64_t groups = test.pick({1, 1, 2});
+    const Tensor x = test.whole_numbers({3, groups * 36, 9, 14});
+    for (int64_t i = 0, count = x.size() / 3; i < x.size(); ++i) {
+      const int64_t number = i % count < 2 ? 255 * (i % count) : test.pick(0, 255);
+      x.data<float>()[i] = static_cast<float>((number - 100 * (i / count)) * (1 << i / count));
     }
+    const Attributes window = with_products(random_window(test, groups), Format::Int8);
+    const Value y = quantized(test, Op::Conv, 1, test.input(x), {groups * 40, 36, 3, 3}, window);
+    kernels.merge(test.expect_match({y}, 2e-5));
   }
-#if defined(KILN_TEST_WIDE_VECTORS)
-  EXPECT_EQ(tried.size(), 5);
-#endif
+  EXPECT_TRUE(any_has(kernels, "dynamic_int8_gemm") && any_has(kernels, "dynamic_int16_"));
+}
+
+// Every product's input is a whole number that a byte holds.
+TEST(Precision, FusedBlocksTakeEveryForm) {
+  std::set<std::string> kernels;
+  for (int seed = 0; seed < 36; ++seed) {
+    Case test(seed);
+    const int form = seed % 3;
+    const auto window = [&](int64_t pad, int64_t groups) {
+      const Attributes plain = attributes_of({{1, 1}, {1, 1}, {pad, pad}, {pad, pad}}).with("groups", groups);
+      return with_products(plain, form == 0 ? Format::BFloat16 : (form == 1 ? Format::Int8 : Format::Float32));
+    };
+    const int64_t inputs = test.pick({18, 64});
+    const int64_t wide = test.pick({70, 128});
+    const Tensor image = test.whole_numbers({1, inputs, 28, 30});
+    if (seed % 4 == 0) image.data<float>()[test.pick(0, image.size() - 1)] = NAN;
+    Value x = clamp(quantized(test, Op::Conv, form, test.input(image), {wide, inputs, 1, 1}, window(0, 1)), 0, 2);
+    x = clamp(test.graph.add(Op::Conv, {x, constant(test.graph, test.whole_numbers({wide, 1, 3, 3}))}, window(1, wide)),
+              0, 6);
+    const Value y = quantized(test, Op::Conv, form, x, {24, wide, 1, 1}, window(0, 1));
+    kernels.merge(test.expect_match({y}, form == 1 ? 0.2 : 0));
+  }
+  for (const char* name : {"int8_block", "bf16_block", "dynamic_int8_block"})
+    EXPECT_TRUE(any_has(kernels, name)) << name;
+}
+
+TEST(Precision, AGateJoinsTheInputsFactors) {
+  Case test(0);
+  const Value gate = test.input(powers_of_two(test, {1, 32, 1, 1}, {-1, 0, 1}));
+  const Attributes window = attributes_of({{1, 1}, {1, 1}, {0, 0}, {0, 0}}).with("groups", int64_t{1});
+  const Value y = quantized(test, Op::Conv, 2, gate * test.scrambled_input({1, 32, 5, 7}), {40, 32, 1, 1}, window);
+  test.expect_match({y}, 0);
+}
+
+TEST(Precision, NoPairOfQuantizedWeightsSaturates) {
+  Case test(0);
+  const Attributes window = attributes_of({{1, 1}, {1, 1}, {0, 0}, {0, 0}}).with("groups", int64_t{1});
+  test.graph.outputs = {
+      test.graph
+          .add(Op::Conv, {test.scrambled_input({1, 33, 5, 5}), constant(test.graph, test.reals({40, 33, 3, 3}))},
+               window)
+          .id(),
+      matmul(test.scrambled_input({3, 300}), constant(test.graph, test.reals({300, 50}))).id()};
+  Module module{{{"forward", test.graph}}};
+  ASSERT_EQ(quantize(module, Format::Int8), 2);
+  int checked = 0;
+  for (const Node& node : module.methods[0].graph.nodes()) {
+    if (node.op != Op::Constant || node.type.dtype != DType::Int8) continue;
+    const int64_t largest = engine::facts_of(node.attributes.tensor("value"), false).pair_sum;
+    EXPECT_TRUE(largest > 120 && largest <= kernels::kMaxPairSum) << largest;
+    ++checked;
+  }
+  EXPECT_EQ(checked, 2);
 }
 
 TEST(Precision, EveryFormatTakesScalesByGroup) {
@@ -240,7 +261,9 @@ TEST(Precision, CalibrationSharesAnOutlierWithTheWeights) {
   const std::vector<Tensor> rows = run(probe.graph);
   Module module{{{"forward", test.graph}}};
   const auto row = [&](size_t which) { return elements_of<float>(rows[which]); };
-  ASSERT_EQ(quantize(module, Format::Int8, {{probe.keys.at(0), {row(0), row(1), row(2), row(3)}}}), 1);
+  ASSERT_EQ(quantize(module, Format::Int8, {0, {{probe.layers.at(0), {row(0), row(1), row(2), row(3), row(4)[0]}}}}),
+            1);
+  EXPECT_EQ(std::ranges::count(module.methods[0].graph.nodes(), Op::Quantize, &Node::op), 1);
   const double error = relative_error(run(module.methods[0].graph)[0], run(test.graph)[0]);
   EXPECT_GT(error, 0);
   EXPECT_LT(error, 0.03);

@@ -19,7 +19,17 @@ from torchkiln.verify.arrays import as_numpy
 from torchkiln.verify.first_difference import first_difference
 
 # Each of these takes from ten seconds to minutes.
-SLOW = ("inductor", "inductor_bf16", "aot_inductor", "tvm", "tvm_tuned", "tensorflow", "ncnn", "onnxruntime_int8")
+SLOW = (
+    "inductor",
+    "inductor_bf16",
+    "aot_inductor",
+    "tvm",
+    "tvm_tuned",
+    "tensorflow",
+    "ncnn",
+    "onnxruntime_int8",
+    "openvino_int8",
+)
 
 
 @pytest.fixture(autouse=True)

@@ -47,6 +47,14 @@ def through_file(suffix: str, train: bool = False, writing: Mapping[str, Any] | 
     return functools.partial(_through_file, suffix=suffix, train=train, writing=writing or {}, loading=loading)
 
 
+def in_bfloat16(run: Runner) -> Runner:
+    def call(*tensors: Any) -> list[Any]:
+        with torch.autocast("cpu", torch.bfloat16):
+            return [result.float() if result.dtype is torch.bfloat16 else result for result in run(*tensors)]
+
+    return call
+
+
 def sgd_step(job: Job, forward: Callable[..., Any]) -> Runner:
     """`forward` stands for `job.model`, over the same parameters."""
     trained = [parameter for parameter in job.model.parameters() if parameter.requires_grad]

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 
 from torchkiln.backends.backend import Backend, Job, Runner
-from torchkiln.backends.common import on_gpu, sgd_step
+from torchkiln.backends.common import in_bfloat16, on_gpu, sgd_step
+from torchkiln.precision import BFLOAT16_RTOL
 
 
 def _channels_last(job: Job) -> Runner:
@@ -23,6 +24,13 @@ BACKENDS = [
         "PyTorch with images and weights channels-last",
         _channels_last,
         lambda job: sgd_step(job, _channels_last(job)),
+    ),
+    Backend(
+        "eager_bf16",
+        "PyTorch channels-last under bfloat16 autocast",
+        lambda job: in_bfloat16(_channels_last(job)),
+        lambda job: sgd_step(job, in_bfloat16(_channels_last(job))),
+        rtol=BFLOAT16_RTOL,
     ),
     Backend(
         "eager_cuda",

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from torchkiln.backends.backend import Backend, Job, Runner
-from torchkiln.backends.common import exported_program, no_compiler, on_gpu, sgd_step
+from torchkiln.backends.common import exported_program, in_bfloat16, no_compiler, on_gpu, sgd_step
 from torchkiln.precision import BFLOAT16_RTOL
 
 
@@ -28,14 +28,6 @@ def _frozen(job: Job) -> Runner:
             results = compiled(*tensors)
         is_first.clear()
         return results
-
-    return call
-
-
-def _in_bfloat16(run: Runner) -> Runner:
-    def call(*tensors: Any) -> list[Any]:
-        with torch.autocast("cpu", torch.bfloat16):
-            return [result.float() if result.dtype is torch.bfloat16 else result for result in run(*tensors)]
 
     return call
 
@@ -79,8 +71,8 @@ BACKENDS = [
     Backend(
         "inductor_bf16",
         "Inductor under bfloat16 autocast",
-        lambda job: _in_bfloat16(_frozen(job)),
-        lambda job: sgd_step(job, _in_bfloat16(_compiled(job))),
+        lambda job: in_bfloat16(_frozen(job)),
+        lambda job: sgd_step(job, in_bfloat16(_compiled(job))),
         obstacle=no_compiler,
         rtol=BFLOAT16_RTOL,
     ),

@@ -36,7 +36,7 @@ def _stock_file(job: Job) -> Path:
     return job.kept_files("onnx", ["onnx", "onnxscript"], write) / "model.onnx"
 
 
-def _int8_file(job: Job) -> Path:
+def int8_file(job: Job) -> Path:
     def write(folder: Path) -> None:
         import onnx
         import onnxruntime
@@ -124,7 +124,7 @@ BACKENDS = [
     Backend(
         "onnxruntime_int8",
         "ONNX Runtime's static int8, calibrated on the inputs",
-        lambda job: _on_cpu(_int8_file(job), job),
+        lambda job: _on_cpu(int8_file(job), job),
         None,
         *_STOCK_NEEDS,
         rtol=INT8_RTOL,

@@ -74,7 +74,7 @@ std::unique_ptr<Backend> make_backend(const Settings& settings) { return std::ma
 
 bool gains_from(Format format, const kernels::CpuContext& cpu) {
   constexpr int64_t kLarge = 1024;
-  return kernels::choose_matrix_kernel({kLarge, kLarge, kLarge, Format::Float32, format}, *cpu.micro).input == format;
+  return kernels::choose_matrix_kernel({kLarge, kLarge, kLarge, {}, format}, *cpu.micro).input == format;
 }
 
 }  // namespace kiln::engine::cpu

@@ -12,6 +12,8 @@ struct Settings {
   bool low_memory = false;
   /// The narrowest format that a product may round its operands to.
   Format products = Format::Float32;
+  /// The fewest bfloat16 parts that it may split a float32 into. Three lose nothing.
+  int least_parts = 3;
 };
 
 std::unique_ptr<Backend> make_backend(const Settings& settings);

@@ -1,11 +1,14 @@
-#include "engine/cpu/bind.h"
+#include "engine/cpu/bind_layer.h"
 #include "kernels/attention/cached_attention.h"
 
 namespace kiln::engine::cpu {
 namespace {
 
 kernels::MatrixStack stack_of(const Array& array) {
-  return {{array.strides.begin(), array.strides.end() - 2}, *(array.strides.end() - 2), array.strides.back()};
+  return {{array.strides.begin(), array.strides.end() - 2},
+          *(array.strides.end() - 2),
+          array.strides.back(),
+          format_of(array.dtype)};
 }
 
 kernels::AttentionShape attention_shape(const OperatorStep& step, const BindContext& context, bool masked) {
@@ -22,7 +25,8 @@ kernels::AttentionShape attention_shape(const OperatorStep& step, const BindCont
           .value = stack_of(context[2]),
           .mask = masked ? stack_of(context[3]) : kernels::MatrixStack(),
           .result = stack_of(context[masked ? 4 : 3]),
-          .safe = !step.attributes.flag("unsafe")};
+          .safe = !step.attributes.flag("unsafe"),
+          .products = as_float(products_for(step.attributes, context))};
 }
 
 // The array after the operands is the result, or the incoming gradient.
@@ -42,7 +46,7 @@ BoundKernel bind_attention(const OperatorStep& step, const BindContext& context)
   const kernels::AttentionShape shape = attention_shape(step, context, masked);
   auto attention = std::make_shared<kernels::Attention>(shape, context.cpu());
   return {
-      "attention",
+      attention->name(),
       [attention, masked](const KernelArguments& arguments) { attention->run(call_of(arguments, masked)); },
       attention->scratch_bytes(),
       2.0 * static_cast<double>(context[0].size() + context.arrays.back().size()) * static_cast<double>(shape.keys)};
@@ -68,7 +72,7 @@ BoundKernel bind_attention_gradient(const OperatorStep& step, const BindContext&
     attention->run(call_of(arguments, masked),
                    {arguments.at(incoming + 1), arguments.at(incoming + 2), arguments.at(incoming + 3)});
   };
-  return {"attention_gradient", run, attention->scratch_bytes(),
+  return {attention->name() + "_gradient", run, attention->scratch_bytes(),
           static_cast<double>(6 * context[0].size() + 4 * context[incoming].size()) * static_cast<double>(shape.keys)};
 }
 

@@ -62,9 +62,9 @@ class BlockBinder {
       return conv_shape(layer(i).attributes, arrays_[i][0], arrays_[i][1], arrays_[i].back());
     };
     kernels::BlockShape shape{.depthwise = shape_of(depthwise_), .sums = has_sums()};
-    if (depthwise_ > 0) shape.expansion = {shape_of(0), layer(0).weights.format};
+    if (depthwise_ > 0) shape.expansion = {shape_of(0), options_for(layer(0), context_of(0))};
     if (depthwise_ + 1 < parts_.size() && !has_sums())
-      shape.projection = {shape_of(depthwise_ + 1), layer(depthwise_ + 1).weights.format};
+      shape.projection = {shape_of(depthwise_ + 1), options_for(layer(depthwise_ + 1), context_of(depthwise_ + 1))};
     return shape;
   }
 

@@ -53,6 +53,12 @@ const std::map<Op, Arithmetic>& float_operations() {
   return operations;
 }
 
+Arithmetic operation_of(const Formula::Instruction& instruction) {
+  if (instruction.op == Op::Cast)
+    return instruction.dtype == DType::Float16 ? Arithmetic::ToFloat16 : Arithmetic::ToBFloat16;
+  return instruction.adds ? Arithmetic::MulAdd : float_operations().at(instruction.op);
+}
+
 using kernels::IntegerOp;
 
 const std::map<Op, IntegerOp>& integer_operations() {
@@ -92,8 +98,8 @@ bool has_integer_loop(Op op, DType dtype) {
 
 BoundKernel bind(const LoopStep& step, const BindContext& context) {
   kernels::Formula formula{step.formula.inputs, step.formula.constants};
-  for (const auto& [op, adds, operands] : step.formula.instructions)
-    formula.instructions.push_back({adds ? Arithmetic::MulAdd : float_operations().at(op), operands});
+  for (const Formula::Instruction& instruction : step.formula.instructions)
+    formula.instructions.push_back({operation_of(instruction), instruction.operands});
   for (const auto& [value, sums] : step.formula.outputs) formula.outputs.push_back({value, sums});
   std::vector<kernels::LoopArray> arrays;
   for (const Array& array : context.arrays) arrays.push_back({array.dtype, array.strides});

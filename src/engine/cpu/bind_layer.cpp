@@ -2,6 +2,7 @@
 
 #include "engine/cpu/layer_shapes.h"
 #include "engine/cpu/packed_weights.h"
+#include "ir/quantized.h"
 #include "kernels/gemm/panel_weights.h"
 
 namespace kiln::engine::cpu {
@@ -15,11 +16,8 @@ constexpr int64_t kMinRoundedDepth = 16;
 std::unique_ptr<kernels::Layer> plan_layer(const LayerStep& step, const BindContext& context,
                                            const kernels::LayerOptions& options) {
   const Array& result = context.arrays.back();
-  if (step.input) {
-    return plan_integer_convolution(step.op == Op::Conv ? conv_shape(step.attributes, context[0], context[1], result)
-                                                        : rows_as_convolution(context[0], context[1]),
-                                    step.weights.format, step.input->zero_point, context.cpu());
-  }
+  if (step.input && step.op == Op::MatMul)
+    return plan_convolution(rows_as_convolution(context[0], context[1]), options, context.cpu());
   switch (step.op) {
     case Op::MatMul: return plan_contraction(matmul_shape(context[0], context[1], result), options, context.cpu());
     case Op::Conv:
@@ -54,24 +52,6 @@ Activation activation_of(std::optional<Op> op) {
   }
 }
 
-kernels::LayerOptions options_for(const LayerStep& step, const BindContext& context) {
-  const WeightType& type = step.weights;
-  const Array& result = context.arrays.back();
-  const bool is_deep = flops_of(step, context) >= 2.0 * kMinRoundedDepth * static_cast<double>(result.size());
-  kernels::LayerOptions options{.weights = {type.format, type.group_size},
-                                .products = is_deep ? context.settings.products : Format::Float32,
-                                .winograd = context.settings.winograd,
-                                .may_derive = !context.settings.low_memory};
-  if (type.group_size > 0) options.weights.scale_format = format_of(context[type.scales].dtype);
-  const int constant = step.op == Op::ConvWeightGrad ? -1 : context[1].constant;
-  if (constant < 0) return options;
-  const PackedWeightCache::Uses uses = context.weights.uses_of(constant);
-  options.only_one_row = !uses.has_many_rows && !uses.is_looked_up;
-  options.prepacked = !options.only_one_row || !streams_as_it_lies(step, context);
-  options.finite_weights = (options.only_one_row || step.op != Op::MatMul) && context.weights.is_finite(constant);
-  return options;
-}
-
 kernels::Weights pack_weights(const LayerStep& step, const std::shared_ptr<const kernels::Layer>& layer,
                               const BindContext& context) {
   const WeightType& type = step.weights;
@@ -89,6 +69,38 @@ kernels::Weights pack_weights(const LayerStep& step, const std::shared_ptr<const
 }
 
 }  // namespace
+
+Format products_for(const Attributes& attributes, const BindContext& context) {
+  const Format own = products_in(attributes);
+  return info(own).bits < info(context.settings.products).bits ? own : context.settings.products;
+}
+
+kernels::LayerOptions options_for(const LayerStep& step, const BindContext& context) {
+  const WeightType& type = step.weights;
+  const Array& result = context.arrays.back();
+  const bool is_deep = flops_of(step, context) >= 2.0 * kMinRoundedDepth * static_cast<double>(result.size());
+  kernels::LayerOptions options{.weights = {.format = type.format,
+                                            .group_size = type.group_size,
+                                            .has_zero_points = type.zero_points >= 0,
+                                            .pair_sum = type.facts.pair_sum,
+                                            .channel_sum = type.facts.channel_sum},
+                                .products = is_deep ? products_for(step.attributes, context) : Format::Float32,
+                                .least_parts = context.settings.least_parts,
+                                .input_zero_point = step.input ? std::optional(step.input->zero_point) : std::nullopt,
+                                // Its transforms would leak rounding through a tap that is masked.
+                                .winograd = context.settings.winograd && !type.facts.has_masked_taps,
+                                .may_derive = !context.settings.low_memory};
+  if (type.group_size > 0) options.weights.scale_format = format_of(context[type.scales].dtype);
+  const int constant = step.op == Op::ConvWeightGrad ? -1 : context[1].constant;
+  if (constant < 0) return options;
+  const PackedWeightCache::Uses uses = context.weights.uses_of(constant);
+  options.only_one_row = !uses.has_many_rows && !uses.is_looked_up;
+  options.prepacked = !options.only_one_row || !streams_as_it_lies(step, context);
+  options.finite_weights = (options.only_one_row || step.op != Op::MatMul) && context.weights.is_finite(constant);
+  // They would also turn an infinite weight's results into NaN.
+  options.winograd &= options.finite_weights;
+  return options;
+}
 
 kernels::LayerCall call_of(const LayerStep& step, size_t result, const KernelArguments& arguments,
                            const kernels::Weights& packed) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 
 #include "core/elements.h"
 
@@ -20,16 +21,16 @@ const std::map<Op, Op>& truth_operations() {
 class Translator {
  public:
   Translator(const Graph& graph, const std::vector<NodeId>& members, const std::vector<NodeId>& results)
-      : graph_(graph) {
+      : graph_(graph), is_result_(results.begin(), results.end()) {
     for (NodeId id : results) ++readers_[id];
     for (NodeId id : members) {
       for (NodeId operand : graph[id].operands) ++readers_[operand];
     }
     for (NodeId id : members) values_[id] = compute(id);
     for (NodeId id : results) values_[id] = value_of(id);
-    for (const auto& [op, adds, operands] : steps_) {
+    for (const auto& [op, adds, operands, dtype] : steps_) {
       result_.formula.instructions.push_back(
-          {op, adds, {number(operands[0]), number(operands[1]), number(operands[2])}});
+          {op, adds, {number(operands[0]), number(operands[1]), number(operands[2])}, dtype});
     }
     for (NodeId id : results) result_.formula.outputs.push_back({number(values_[id]), graph[id].op == Op::Sum});
   }
@@ -55,10 +56,10 @@ class Translator {
     return {Kind::Constant, static_cast<int>(result_.formula.constants.size()) - 1};
   }
 
-  Reference step(Op op, std::vector<Reference> operands) {
+  Reference step(Op op, std::vector<Reference> operands, DType dtype = DType::Float32) {
     const bool adds = op == Op::Mul && operands.size() == 3;
     operands.resize(3, operands[0]);
-    steps_.emplace_back(op, adds, std::move(operands));
+    steps_.emplace_back(op, adds, std::move(operands), dtype);
     return {Kind::Result, static_cast<int>(steps_.size()) - 1};
   }
 
@@ -95,6 +96,9 @@ class Translator {
     }
     std::vector<Reference> operands = operands_of(node);
     if (node.op == Op::Cast && node.type.dtype == DType::Bool) return step(Op::NotEqual, {operands[0], literal(0)});
+    // A store rounds by itself.
+    if (node.op == Op::Cast && is_half(node.type.dtype) && readers_[id] > (is_result_.contains(id) ? 1 : 0))
+      return step(Op::Cast, operands, node.type.dtype);
     if (node.op == Op::Cast || node.op == Op::Sum) {
       return operands[0].kind == Kind::Constant ? step(Op::Mul, {operands[0], literal(1)}) : operands[0];
     }
@@ -106,9 +110,10 @@ class Translator {
   }
 
   const Graph& graph_;
+  std::set<NodeId> is_result_;
   std::map<NodeId, int> readers_;
   std::map<NodeId, Reference> values_;
-  std::vector<std::tuple<Op, bool, std::vector<Reference>>> steps_;
+  std::vector<std::tuple<Op, bool, std::vector<Reference>, DType>> steps_;
   Translation result_;
 };
 
@@ -123,7 +128,8 @@ bool fits_formula(const Graph& graph, const Node& node, const Support& support) 
 }
 
 bool ends_formula(const Node& node) {
-  return node.op == Op::Sum || (node.type.dtype != DType::Float32 && node.type.dtype != DType::Bool);
+  return node.op == Op::Sum ||
+         (node.type.dtype != DType::Float32 && node.type.dtype != DType::Bool && !is_half(node.type.dtype));
 }
 
 Translation translate(const Graph& graph, const std::vector<NodeId>& members, const std::vector<NodeId>& results) {

@@ -35,8 +35,9 @@ class BlockFinder {
   }
 
   bool is_depthwise(const Step& step) const {
-    return is_convolution(step) && step.layer()->addend < 0 && step.layer()->weights.format == Format::Float32 &&
-           step.reads[1].shape[1] == 1 && groups_of(step) > 1 && step.reads[1].shape[0] == groups_of(step);
+    return is_convolution(step) && step.layer()->addend < 0 && !step.layer()->input &&
+           step.layer()->weights.format == Format::Float32 && step.reads[1].shape[1] == 1 && groups_of(step) > 1 &&
+           step.reads[1].shape[0] == groups_of(step);
   }
 
   bool expands_for(const Step& step, const Step& depthwise) const {
@@ -57,9 +58,8 @@ class BlockFinder {
   static int64_t groups_of(const Step& step) { return step.layer()->attributes.integer("groups"); }
 
   bool is_convolution(const Step& step) const {
-    return step.layer() != nullptr && step.layer()->op == Op::Conv && !step.layer()->input &&
-           step.writes[0].shape.size() == 4 && product(step.reads[1].shape) != 0 &&
-           plan_.buffers[step.reads[1].buffer].storage == Storage::Constant &&
+    return step.layer() != nullptr && step.layer()->op == Op::Conv && step.writes[0].shape.size() == 4 &&
+           product(step.reads[1].shape) != 0 && plan_.buffers[step.reads[1].buffer].storage == Storage::Constant &&
            plan_.buffers[step.writes[0].buffer].storage != Storage::State &&
            plan_.buffers[step.writes[0].buffer].storage != Storage::Input;
   }

@@ -11,8 +11,10 @@ bool lower_cached_attention(Lowering& lowering, NodeId id) {
   if (node.op != Op::Attention || node.operands.size() != 4) return false;
   const CachedAttentionStep work{{node.op, node.attributes}};
   if (!lowering.support().has_kernel(work, node.type.dtype)) return false;
+  const Node& keys = graph[node.operands[1]];
   if (node.attributes.flag("causal") || node.attributes.flag("unsafe") ||
-      !is_update(graph[beneath_views(graph, node.operands[1])].op) || !updates_a_cache(graph))
+      !is_update(graph[beneath_views(graph, keys.op == Op::Dequantize ? keys.operands[0] : node.operands[1])].op) ||
+      !updates_a_cache(graph))
     return false;
   const int last = node.type.rank() - 1;
   Shape scores = node.type.shape;
@@ -20,7 +22,7 @@ bool lower_cached_attention(Lowering& lowering, NodeId id) {
   const View mask = broadcasted(lowering.view(node.operands[3]), scores);
   if (!is_contiguous_along(mask, last)) return false;
   const View query = lowering.view(node.operands[0]);
-  lowering.emit(id, {query, lowering.view(node.operands[1]), lowering.view(node.operands[2]), mask},
+  lowering.emit(id, {query, stored_view(lowering, node.operands[1]), stored_view(lowering, node.operands[2]), mask},
                 {lowering.allocate(node.type, with_innermost(lowering.order_of(query), last))}, work);
   return true;
 }

@@ -94,17 +94,23 @@ void read_weights(Lowering& lowering, NodeId id, Operands& operands) {
   const Graph& graph = lowering.graph();
   if (!is_part_of_a_layer(graph, graph[id])) {
     operands.reads[1] = lowering.view(id);
+    if (operands.layer.op == Op::Conv && graph[id].op == Op::Constant)
+      operands.layer.weights.facts = facts_of(graph[id].attributes.tensor("value"), false);
     return;
   }
   const bool is_transposed = graph[id].op == Op::Permute;
   const Node& node = graph[is_transposed ? graph[id].operands[0] : id];
   const auto turned = [&](const View& view) { return is_transposed ? permuted(view, {1, 0}) : view; };
   View values = lowering.view(node.operands[0]);
-  values.shape = node.type.shape;
-  values.strides = dense_strides(values.shape, axis_range(0, node.type.rank()));
-  operands.reads[1] = turned(values);
   WeightType& type = operands.layer.weights;
   type.format = format_in(node.attributes);
+  if (const Node& stored = graph[node.operands[0]]; stored.op == Op::Constant) {
+    values.shape = node.type.shape;
+    values.strides = dense_strides(values.shape, axis_range(0, node.type.rank()));
+    if (operands.layer.op == Op::Conv || node.type.rank() == 2)
+      type.facts = facts_of(stored.attributes.tensor("value"), operands.layer.op == Op::MatMul && !is_transposed);
+  }
+  operands.reads[1] = turned(values);
   if (node.operands.size() == 1) return;
   const View scales = turned(lowering.view(node.operands[1]));
   type.scales = operands.add(scales);
@@ -121,13 +127,9 @@ Operands operands_of(Lowering& lowering, const Node& node) {
   read_weights(lowering, node.operands[1], operands);
   if (!is_rounded) return operands;
   const Node& rounding = graph[graph[operands.input].operands[0]];
-  const auto numbers = [&](size_t i) {
-    return elements_of<float>(graph[rounding.operands[i]].attributes.tensor("value"));
-  };
-  std::vector<float> factors = numbers(1);
-  for (float& factor : factors) factor = 1 / factor;
-  operands.layer.input = {operands.add(lowering.constant(tensor_of(DType::Float32, {std::ssize(factors)}, factors))),
-                          static_cast<int>(numbers(2)[0])};
+  const Tensor& zero_point = graph[rounding.operands[2]].attributes.tensor("value");
+  const View factors = lowering.dense(rounding.operands[1], axis_range(0, rounding.type.rank()));
+  operands.layer.input = {operands.add(factors), static_cast<int>(elements_of<float>(zero_point)[0])};
   operands.input = rounding.operands[0];
   return operands;
 }
@@ -183,6 +185,11 @@ bool is_in_open_loop(const Lowering& lowering, NodeId id, const Type& type) {
 bool is_part_of_a_layer(const Graph& graph, const Node& node) {
   const Op op = node.op == Op::Permute ? graph[node.operands[0]].op : node.op;
   return op == Op::Quantize || op == Op::Dequantize;
+}
+
+View stored_view(Lowering& lowering, NodeId id) {
+  const Node& node = lowering.graph()[id];
+  return lowering.view(node.op == Op::Dequantize ? node.operands[0] : id);
 }
 
 bool lower_layer(Lowering& lowering, NodeId id) {

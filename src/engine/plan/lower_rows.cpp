@@ -28,7 +28,8 @@ View mask_of(Lowering& lowering, const Node& node, NodeId mask) {
 
 void lower_attention(Lowering& lowering, NodeId id, const Node& node) {
   const bool masked = node.operands.size() == 4;
-  std::vector reads{lowering.view(node.operands[0]), lowering.view(node.operands[1]), lowering.view(node.operands[2])};
+  std::vector reads{lowering.view(node.operands[0]), stored_view(lowering, node.operands[1]),
+                    stored_view(lowering, node.operands[2])};
   if (masked) reads.push_back(mask_of(lowering, node, node.operands[3]));
   // In the query's order the heads usually lie side by side, so that joining them again is free.
   const View result = lowering.allocate(node.type, with_innermost(lowering.order_of(reads[0]), node.type.rank() - 1));

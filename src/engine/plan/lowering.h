@@ -119,5 +119,7 @@ void lower_to_reference(Lowering& lowering, NodeId id);
 
 /// Whether the layer that reads this node does its work, as for quantised weights.
 bool is_part_of_a_layer(const Graph& graph, const Node& node);
+/// The view of a node or, if it only widens 16-bit floats, of those.
+View stored_view(Lowering& lowering, NodeId id);
 
 }  // namespace kiln::engine

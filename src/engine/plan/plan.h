@@ -6,6 +6,7 @@
 #include <variant>
 
 #include "core/number_format.h"
+#include "engine/plan/weight_facts.h"
 #include "ir/graph.h"
 
 // The first stage of planning, done once for a graph: its steps, and how every value lies in memory. It is plain data,
@@ -39,6 +40,8 @@ struct Formula {
     bool adds;
     /// An operator with fewer operands repeats its first. Clamp's last two are its bounds.
     std::array<int, 3> operands;
+    /// What a cast rounds to.
+    DType dtype = DType::Float32;
   };
   struct Output {
     int value;
@@ -60,6 +63,7 @@ struct WeightType {
   int64_t group_size = 0;
   int scales = -1;
   int zero_points = -1;
+  WeightFacts facts;
 };
 
 /// The rounding of a layer's input to the 256 values of a byte: `round(x * factor) + zero_point`.

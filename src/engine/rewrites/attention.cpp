@@ -2,6 +2,7 @@
 
 #include "engine/rewrites/rewrites.h"
 #include "ir/builder.h"
+#include "ir/quantized.h"
 #include "ir/rewrite.h"
 
 namespace kiln::engine {
@@ -81,7 +82,8 @@ class AttentionFinder {
     std::vector<Value> operands{query, transpose(key), at.operands[1]};
     if (mask) operands.push_back(*mask);
     return at.graph.add(Op::Attention, operands,
-                        {{"scale", scale}, {"unsafe", flag(!softmax.attributes.flag("safe"))}});
+                        with_products({{"scale", scale}, {"unsafe", flag(!softmax.attributes.flag("safe"))}},
+                                      products_in(product.attributes)));
   }
 
   const Graph& graph_;

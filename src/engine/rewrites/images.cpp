@@ -2,8 +2,10 @@
 
 #include "engine/rewrites/rewrites.h"
 #include "ir/builder.h"
+#include "ir/quantized.h"
 #include "ir/rewrite.h"
 #include "ir/windows.h"
+#include "reference/interpreter.h"
 
 namespace kiln::engine {
 namespace {
@@ -46,11 +48,23 @@ bool is_pointwise(const Node& node, const Shape& weights) {
          all(window.stride, 1) && all(window.pad_before, 0) && all(window.pad_after, 0);
 }
 
+bool is_fixed(Value weights) {
+  const auto is_constant = [&](NodeId id) { return weights.graph()[id].op == Op::Constant; };
+  return is_constant(weights.id()) ||
+         (weights.op() == Op::Dequantize && std::ranges::all_of(weights.node().operands, is_constant));
+}
+
+Tensor floats_of(Value weights) {
+  std::vector<Tensor> operands;
+  for (NodeId id : weights.node().operands) operands.push_back(weights.graph()[id].attributes.tensor("value"));
+  return reference::evaluate(weights.op(), weights.attributes(), operands);
+}
+
 std::optional<Value> gate_weights(const Rewriting& at) {
   constexpr int64_t kMinPixelsPerOutput = 3;
   const Value gated = at.operands[0];
   const Value weights = at.operands[1];
-  if (gated.op() != Op::Mul || gated.dtype() != DType::Float32 || weights.op() != Op::Constant ||
+  if (gated.op() != Op::Mul || gated.dtype() != DType::Float32 || !is_fixed(weights) ||
       !is_pointwise(at.node, weights.shape())) {
     return std::nullopt;
   }
@@ -67,11 +81,11 @@ std::optional<Value> gate_weights(const Rewriting& at) {
     Shape column(gated.rank(), 1);
     column[0] = gated.size(0);
     column[gated.rank() - 2] = inputs;
-    const Tensor by_inputs =
-        Tensor::gather(DType::Float32, {inputs, outputs}, {1, inputs}, weights.attributes().tensor("value").bytes());
+    const Tensor by_inputs = Tensor::gather(DType::Float32, {inputs, outputs}, {1, inputs}, floats_of(weights).bytes());
     Sizes order = axis_range(0, gated.rank());
     std::rotate(order.begin() + 1, order.begin() + 2, order.end());
-    return permute(matmul(permute(x, order), reshape(gate, column) * constant(at.graph, by_inputs)),
+    return permute(at.graph.add(Op::MatMul, {permute(x, order), reshape(gate, column) * constant(at.graph, by_inputs)},
+                                with_products({}, products_in(at.node.attributes))),
                    inverse_order(order));
   }
   return std::nullopt;

@@ -8,7 +8,7 @@ namespace kiln::engine {
 
 Graph prepare(const Graph& graph, const std::function<bool(const Node&)>& keeps_whole) {
   const auto hoist = [](const Graph& from) { return hoist_over_views(from, true); };
-  Graph result = expand_composites(graph, [&](const Node& node) {
+  Graph result = expand_composites(widen_halves(graph), [&](const Node& node) {
     return is_control(node.op) || node.op == Op::Quantize || node.op == Op::Dequantize ||
            has_trait(node.op, Trait::Direct) || keeps_whole(node);
   });

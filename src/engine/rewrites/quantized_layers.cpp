@@ -49,6 +49,8 @@ struct RoundedInput {
   int64_t zero_point;
   /// What one step of the rounded input is worth.
   float step;
+  /// A squeeze-and-excite gate, by which `source` is multiplied first.
+  std::optional<NodeId> gate;
 };
 
 class Matcher {
@@ -61,6 +63,7 @@ class Matcher {
       case Op::Quantize: return info(at.node.op).expand(at.operands, at.node.attributes);
       case Op::Dequantize: return expand_dequantize(at);
       case Op::Take: return take_rows(at);
+      case Op::Attention: return attention(at);
       case Op::MatMul:
       case Op::Conv: return layer(at);
       default: return std::nullopt;
@@ -149,14 +152,44 @@ class Matcher {
                        elements_of<float>(out->scale)[0]};
 
     // SmoothQuant's factors join the scales.
-    const Node& source = graph_[input.source];
-    const Tensor smoothing = source.op == Op::Mul ? constant_at(source.operands[1]) : Tensor();
-    if (!smoothing.defined() || graph_[source.operands[0]].type != source.type) return input;
-    if (const auto factors = by_channel(smoothing, rank, axis, channels)) {
+    const auto factor_of = [&](NodeId id) {
+      const Node& node = graph_[id];
+      return node.op == Op::Mul && graph_[node.operands[0]].type == node.type ? std::optional(node.operands[1])
+                                                                              : std::nullopt;
+    };
+    const Tensor smoothing = factor_of(input.source) ? constant_at(graph_[input.source].operands[1]) : Tensor();
+    if (const auto factors = smoothing.defined() ? by_channel(smoothing, rank, axis, channels) : std::nullopt) {
       std::ranges::transform(input.scales, *factors, input.scales.begin(), std::divides());
-      input.source = source.operands[0];
+      input.source = graph_[input.source].operands[0];
+    }
+    Shape one_each(rank, 1);
+    one_each[axis] = channels;
+    const Node& source = graph_[input.source];
+    for (size_t side = 0; source.op == Op::Mul && side < 2 && !input.gate; ++side) {
+      if (graph_[source.operands[side]].type != source.type || graph_[source.operands[1 - side]].type.shape != one_each)
+        continue;
+      input.source = source.operands[side];
+      input.gate = source.operands[1 - side];
     }
     return input;
+  }
+
+  // Views of widened 16-bit floats, as the widening of views.
+  std::optional<Value> widened_last(NodeId id) const {
+    std::vector<const Node*> views;
+    for (; info(graph_[id].op).kind == OpKind::View; id = graph_[id].operands[0]) views.push_back(&graph_[id]);
+    const Node& node = graph_[id];
+    if (node.op != Op::Dequantize || node.operands.size() > 1 || !is_half(graph_[node.operands[0]].type.dtype))
+      return std::nullopt;
+    Value x = made_[node.operands[0]];
+    for (size_t i = views.size(); i-- > 0;) x = x.graph().add(views[i]->op, {x}, views[i]->attributes);
+    return dequantize(x, format_in(node.attributes));
+  }
+
+  Value attention(const Rewriting& at) const {
+    std::vector<Value> operands(at.operands.begin(), at.operands.end());
+    for (size_t i : {1, 2}) operands[i] = widened_last(at.node.operands[i]).value_or(operands[i]);
+    return at.graph.add(at.node.op, operands, at.node.attributes);
   }
 
   // Null if no kernel takes these weights. The result may replace the input too.
@@ -175,8 +208,11 @@ class Matcher {
     const bool has_integer_sums = format.is_integer() && format.bits == 8 && weights.depth() <= kMaxIntegerDepth;
     if (const std::optional<RoundedInput> input = has_integer_sums ? input_of(at.node) : std::nullopt) {
       const Value zero_point = scalar(at.graph, DType::UInt8, static_cast<double>(input->zero_point));
-      const Value steps = spread_out(input->scales, at.node.op == Op::Conv ? 1 : x.rank() - 1, x.rank());
-      x = dequantize(quantize(made_[input->source], Format::UInt8, steps, zero_point), Format::UInt8,
+      std::vector<float> inverses = input->scales;
+      for (float& each : inverses) each = 1 / each;
+      Value factors = spread_out(inverses, at.node.op == Op::Conv ? 1 : x.rank() - 1, x.rank());
+      if (input->gate) factors = factors * made_[*input->gate];
+      x = dequantize(quantize(made_[input->source], Format::UInt8, factors, zero_point), Format::UInt8,
                      scalar(at.graph, DType::Float32, 1.0), zero_point);
       for (float& scale : *scales) scale *= input->step;
     }
@@ -201,7 +237,11 @@ class Matcher {
 
   std::optional<Value> layer(const Rewriting& at) const {
     const std::optional<StoredWeights> stored = weights_of(at.node);
-    if (!stored) return std::nullopt;
+    if (!stored) {
+      const std::optional<Value> halves = at.node.op == Op::MatMul ? widened_last(at.node.operands[1]) : std::nullopt;
+      return halves ? std::optional(at.graph.add(at.node.op, {at.operands[0], *halves}, at.node.attributes))
+                    : std::nullopt;
+    }
     Value x = at.operands[0];
     std::optional<Value> weights = with_channel_scales(at, *stored, x);
     if (!weights) weights = with_group_scales(at, *stored);

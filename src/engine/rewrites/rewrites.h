@@ -23,7 +23,8 @@ Graph move_gates_into_weights(const Graph& graph);
 /// Leaves `quantize` and `dequantize` only where a layer's kernel does their work, and expands the others. A layer's
 /// weights are then `dequantize` of constants, perhaps transposed: with no scale, with one for each output channel, or
 /// with scales and perhaps zero points of a float format for groups along the depth. Its input may be `dequantize` at a
-/// scale of one, of `quantize` to uint8 with a constant scale for each channel and one zero point.
+/// scale of one, of `quantize` to uint8 with one zero point and, in place of its scale, a factor for each channel. A
+/// product's weights, and attention's keys and values, may also be `dequantize` of any 16-bit floats, with no scale.
 Graph match_quantized_layers(const Graph& graph);
 
 }  // namespace kiln::engine

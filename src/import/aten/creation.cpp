@@ -172,7 +172,11 @@ constexpr ImportRule kRules[] = {
      filled<0>},
     {"ones ones_like new_ones", filled<1>},
     {"copy",
-     [](const AtenCall& call) -> Results { return broadcast(call.operand("src", call.dtype()), call.self().shape()); }},
+     [](const AtenCall& call) -> Results {
+       const Value source =
+           call.is_tensor("src") ? convert(call.tensor("src"), call.dtype()) : call.operand("src", call.dtype());
+       return broadcast(source, call.self().shape());
+     }},
     {"arange arange.start arange.start_step", arange},
     {"linspace", evenly_spaced},
     {"eye eye.m", identity_matrix},

@@ -234,7 +234,7 @@ Results resize(const AtenCall& call) {
 
 Results convert(const AtenCall& call) {
   call.ignore({"other"});
-  return cast(call.self(), call.dtype());
+  return kiln::convert(call.self(), call.dtype());
 }
 
 using enum Aliasing;

@@ -11,6 +11,8 @@ struct MatrixStack {
   Sizes batch;
   int64_t row = 0;
   int64_t column = 0;
+  /// Keys and values may be narrow floats, but not for the gradient.
+  Format format = Format::Float32;
 };
 
 struct AttentionShape {
@@ -26,15 +28,24 @@ struct AttentionShape {
   MatrixStack query, key, value, mask, result;
   /// Whether a query whose scores are all -inf gets zeros, and not NaN.
   bool safe = true;
+  /// The narrowest float that the products may round their operands to.
+  Format products = Format::Float32;
 };
 
 struct AttentionCall {
   const float* query;
-  const float* key;
-  const float* value;
+  const void* key;
+  const void* value;
   const float* mask;  // may be null
   float* result;
   std::byte* scratch;
+};
+
+/// The keys that each query may see. A mask hides the others, so they need not be read.
+struct VisibleKeys {
+  const Range* ranges;
+  /// Over them; it has no columns.
+  const MatrixStack& stack;
 };
 
 /// Reads its operands where they lie, and keeps only a strip of the scores at a time.
@@ -43,9 +54,35 @@ class Attention {
   Attention(AttentionShape shape, const CpuContext& cpu);
 
   int64_t scratch_bytes() const { return scratch_.bytes(); }
-  void run(const AttentionCall& call) const;
+  std::string name() const { return std::string(kernel_.name) + "attention"; }
+  void run(const AttentionCall& call, const VisibleKeys* visible = nullptr) const;
 
  protected:
+  /// A matrix of numbers in some format.
+  struct Matrix {
+    const std::byte* first;
+    int64_t row_stride;
+    int64_t column_stride;
+    Format format = Format::Float32;
+
+    static Matrix of(const float* first, int64_t row_stride, int64_t column_stride) {
+      return {reinterpret_cast<const std::byte*>(first), row_stride, column_stride};
+    }
+    const float* floats() const { return reinterpret_cast<const float*>(first); }
+    Matrix transposed() const { return {first, column_stride, row_stride, format}; }
+    /// Some of its rows, if they are contiguous.
+    Prefetch source_of(Range rows, int64_t columns) const;
+  };
+
+  /// One thread's view of a call.
+  struct Work {
+    const AttentionCall& call;
+    int thread;
+    const VisibleKeys* visible = nullptr;
+
+    float* area(const Area<>& which) const { return which.in(call.scratch, thread); }
+  };
+
   /// A matrix packed as the right-hand side of a product.
   struct Packed {
     float* first;
@@ -53,16 +90,19 @@ class Attention {
     Panels panels;
   };
 
-  template <class T>
-  Pixels<T> matrix_of(T* first, const MatrixStack& stack, int64_t head, int64_t row = 0) const;
-  Packed pack(Pixels<const float> matrix, int64_t depth, int64_t columns, float* to) const;
-  void multiply(Pixels<const float> a, int64_t rows, const Packed& b, int64_t depth, int64_t columns, Rows<float> c,
-                bool accumulate = false, Prefetch ahead = {}) const;
-  /// Fills `weights` with the probabilities of some queries, each row still to be scaled by its one of `factors`.
-  /// Returns how many keys any of them sees.
-  int64_t weigh(const AttentionCall& call, int64_t head, Range queries, const Packed& keys, float* weights,
-                float* factors, Prefetch ahead = {}) const;
-  void run_head(const AttentionCall& call, int64_t head, Range strips, bool has_next, int thread) const;
+  int64_t offset_of(const MatrixStack& stack, int64_t head, int64_t row = 0) const;
+  Matrix matrix_of(const void* first, const MatrixStack& stack, int64_t head, int64_t row = 0) const;
+  Range keys_of(const Work& work, int64_t head, Range queries) const;
+  Packed pack(const Matrix& matrix, int64_t depth, int64_t columns, float* to) const;
+  void multiply(const Work& work, Matrix a, int64_t rows, const Packed& b, int64_t depth, int64_t columns,
+                Rows<float> c, bool accumulate = false, Prefetch ahead = {}) const;
+  /// Fills `weights` with the probabilities of some queries over the keys from `first_key` on, each row still to be
+  /// scaled by its one of `factors`. Returns how many of those keys any of them sees.
+  int64_t weigh(const Work& work, int64_t head, Range queries, const Packed& keys, int64_t first_key, float* weights,
+                Prefetch ahead = {}) const;
+  void run_head(const Work& work, int64_t head, Range strips, bool has_next) const;
+  /// Makes room for a left-hand side of this size, if the kernel rounds it.
+  void reserve_rounded(int64_t rows, int64_t depth);
 
   AttentionShape shape_;
   CpuContext cpu_;
@@ -71,7 +111,7 @@ class Attention {
   int64_t heads_;
   int64_t weight_stride_;
   int64_t strip_rows_;
-  Area<> keys_, values_, weights_, factors_;
+  Area<> keys_, values_, weights_, factors_, rounded_;
 };
 
 /// The gradients of the query, key and value, whose columns are contiguous. It works the probabilities out again

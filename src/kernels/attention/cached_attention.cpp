@@ -11,24 +11,6 @@ namespace {
 // Up to this many, packing the keys and values would cost more than it saves.
 constexpr int64_t kFewQueries = 4;
 
-Sizes distinct_rows(const AttentionShape& shape) {
-  LoopNest nest{shape.batch, {shape.mask.batch}};
-  nest.sizes.push_back(shape.queries);
-  nest.strides[0].push_back(shape.mask.row);
-  for (size_t axis = 0; axis < nest.sizes.size(); ++axis) {
-    if (nest.strides[0][axis] == 0) nest.sizes[axis] = std::min<int64_t>(nest.sizes[axis], 1);
-  }
-  Sizes offsets(element_count(nest.sizes));
-  list_offsets(nest.sizes, nest.strides[0], 0, std::ssize(offsets), offsets.data());
-  return offsets;
-}
-
-// One past the last entry above `floor`, looking no further back than `known`.
-int64_t end_of_visible(const float* row, int64_t known, int64_t end, float floor) {
-  while (end > known && row[end - 1] <= floor) --end;
-  return end;
-}
-
 }  // namespace
 
 CachedAttention::CachedAttention(const AttentionShape& shape, const CpuContext& cpu)
@@ -36,29 +18,40 @@ CachedAttention::CachedAttention(const AttentionShape& shape, const CpuContext& 
       cpu_(cpu),
       whole_(shape, cpu),
       streams_(shape.queries <= kFewQueries && shape.query.column == 1 && shape.key.column == 1 &&
-               shape.value.column == 1 && shape.keys > 0 && shape.keys <= INT32_MAX),
-      mask_rows_(distinct_rows(shape)),
-      positions_(scratch_.add<int32_t>(shape.keys)),
-      weights_(scratch_.add(round_up(shape.keys, kMaxLanes), cpu.threads())) {}
-
-// Models also mask with the lowest float. That hides a key only from a query that has a far higher entry.
-int64_t CachedAttention::visible_keys(const float* mask) const {
-  constexpr float kHidden = -3e38F;
-  constexpr float kShown = -1e30F;
-  int64_t keys = std::min<int64_t>(shape_.keys, 1);
-  for (size_t i = mask_rows_.size(); i-- > 0;) {
-    const float* row = mask + mask_rows_[i];
-    const bool shows_one = std::any_of(row, row + shape_.keys, [](float entry) { return entry > kShown; });
-    keys = end_of_visible(row, keys, shape_.keys, shows_one ? kHidden : -INFINITY);
+               shape.value.column == 1 && shape.keys > 0 && shape.keys <= INT32_MAX) {
+  Sizes sizes = shape.batch;
+  Sizes strides = shape.mask.batch;
+  sizes.push_back(shape.queries);
+  strides.push_back(shape.mask.row);
+  for (size_t axis = 0; axis < sizes.size(); ++axis) {
+    if (strides[axis] == 0) sizes[axis] = std::min<int64_t>(sizes[axis], 1);
   }
-  return keys;
+  mask_rows_.resize(element_count(sizes));
+  list_offsets(sizes, strides, 0, std::ssize(mask_rows_), mask_rows_.data());
+  Sizes steps = row_major_strides(sizes);
+  for (size_t axis = 0; axis < sizes.size(); ++axis) steps[axis] *= sizes[axis] > 1 ? 1 : 0;
+  distinct_ = {{steps.begin(), steps.end() - 1}, steps.back()};
+
+  ranges_ = scratch_.add<Range>(std::ssize(mask_rows_));
+  positions_ = scratch_.add<int32_t>(streams_ ? shape.keys : 0);
+  weights_ = scratch_.add(streams_ ? round_up(shape.keys, kMaxLanes) : 0, cpu.threads());
+  whole_scratch_ = scratch_.add<std::byte>(streams_ ? 0 : whole_.scratch_bytes());
 }
 
-void CachedAttention::stream(const AttentionCall& call, int64_t keys) const {
+// Models also mask with the lowest float. That hides a key only from a query that has a far higher entry.
+Range CachedAttention::visible_keys(const float* mask) const {
+  const float hidden = info(shape_.key.format).exponent_bits < 8 ? -65000.0F : -3e38F;
+  Range keys = cpu_.micro->range_above(mask, shape_.keys, hidden);
+  if (cpu_.micro->range_above(mask + keys.begin, keys.size(), hidden / 4).size() == 0)
+    keys = cpu_.micro->range_above(mask, shape_.keys, -INFINITY);
+  return keys.size() > 0 ? keys : Range{0, std::min<int64_t>(shape_.keys, 1)};
+}
+
+void CachedAttention::stream(const AttentionCall& call, const Range* ranges, int64_t longest) const {
   int32_t* positions = positions_.in(call.scratch);
-  std::iota(positions, positions + keys, 0);
+  std::iota(positions, positions + longest, 0);
   const int64_t rows = element_count(shape_.batch) * shape_.queries;
-  const double cycles = static_cast<double>(rows * keys * (shape_.depth + shape_.value_depth)) / 4;
+  const double cycles = static_cast<double>(rows * longest * (shape_.depth + shape_.value_depth)) / 4;
   cpu_.split(rows, cycles, [&](Range range, int thread) {
     const Microkernels& micro = *cpu_.micro;
     float* weights = weights_.in(call.scratch, thread);
@@ -67,26 +60,36 @@ void CachedAttention::stream(const AttentionCall& call, int64_t keys) const {
         return offset_at(row / shape_.queries, shape_.batch, stack.batch);
       };
       const auto query = [&](const MatrixStack& stack) { return head(stack) + row % shape_.queries * stack.row; };
-      micro.dot_rows({call.key + head(shape_.key), shape_.key.row}, keys, call.query + query(shape_.query),
+      const Range keys = ranges[query(distinct_)];
+      const auto visible = [&](const void* first, const MatrixStack& stack) {
+        return Rows<const void>{after_numbers(stack.format, first, head(stack) + keys.begin * stack.row), stack.row};
+      };
+      micro.dot_rows(shape_.key.format, visible(call.key, shape_.key), keys.size(), call.query + query(shape_.query),
                      shape_.depth, weights);
-      micro.softmax_row({weights, weights, keys, SoftmaxKind::Safe, shape_.scale, call.mask + query(shape_.mask)});
-      micro.combine_rows({{call.value + head(shape_.value), shape_.value.row},
-                          positions,
-                          weights,
-                          keys,
-                          shape_.value_depth,
-                          call.result + query(shape_.result)});
+      micro.softmax_row({weights, weights, keys.size(), SoftmaxKind::Safe, shape_.scale,
+                         call.mask + query(shape_.mask) + keys.begin});
+      micro.combine_rows({visible(call.value, shape_.value), positions, weights, keys.size(), shape_.value_depth,
+                          call.result + query(shape_.result), shape_.value.format});
     }
   });
 }
 
 void CachedAttention::run(const AttentionCall& call) const {
-  const int64_t keys = visible_keys(call.mask);
-  if (streams_) return stream(call, keys);
+  Range* ranges = ranges_.in(call.scratch);
+  cpu_.split(std::ssize(mask_rows_), static_cast<double>(std::ssize(mask_rows_) * shape_.keys) / 8,
+             [&](Range rows, int) {
+               for (int64_t i = rows.begin; i < rows.end; ++i) ranges[i] = visible_keys(call.mask + mask_rows_[i]);
+             });
   AttentionShape shape = shape_;
-  shape.keys = keys;
+  shape.keys = 0;
+  for (size_t i = 0; i < mask_rows_.size(); ++i) shape.keys = std::max(shape.keys, ranges[i].end);
+  if (streams_) return stream(call, ranges, shape.keys);
+  // Its strips are sized for the keys that there are.
   const Attention shortened(shape, cpu_);
-  (shortened.scratch_bytes() <= whole_.scratch_bytes() ? shortened : whole_).run(call);
+  AttentionCall inner = call;
+  inner.scratch = whole_scratch_.in(call.scratch);
+  const VisibleKeys visible{ranges, distinct_};
+  (shortened.scratch_bytes() <= whole_.scratch_bytes() ? shortened : whole_).run(inner, &visible);
 }
 
 }  // namespace kiln::kernels

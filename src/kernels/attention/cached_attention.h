@@ -4,28 +4,31 @@
 
 namespace kiln::kernels {
 
-/// Masked attention over a cache of fixed length. It never reads the keys after the last that the mask lets through,
-/// and for a few queries it reads the others where they lie.
+/// Masked attention over a cache of fixed length. A query reads only the keys from the first to the last that the mask
+/// lets through, and a few queries read them where they lie.
 class CachedAttention {
  public:
   CachedAttention(const AttentionShape& shape, const CpuContext& cpu);
 
-  int64_t scratch_bytes() const { return streams_ ? scratch_.bytes() : whole_.scratch_bytes(); }
+  int64_t scratch_bytes() const { return scratch_.bytes(); }
   void run(const AttentionCall& call) const;
 
  private:
-  int64_t visible_keys(const float* mask) const;
-  void stream(const AttentionCall& call, int64_t keys) const;
+  Range visible_keys(const float* mask) const;
+  void stream(const AttentionCall& call, const Range* ranges, int64_t longest) const;
 
   AttentionShape shape_;
   CpuContext cpu_;
   Attention whole_;
   bool streams_;
-  /// Where each distinct row of the mask starts.
+  /// Where each distinct row of the mask starts, and the way from a query to its one.
   Sizes mask_rows_;
+  MatrixStack distinct_;
   ScratchPlan scratch_;
+  Area<Range> ranges_;
   Area<int32_t> positions_;
   Area<> weights_;
+  Area<std::byte> whole_scratch_;
 };
 
 }  // namespace kiln::kernels

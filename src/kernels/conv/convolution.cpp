@@ -77,17 +77,32 @@ std::unique_ptr<Layer> plan_convolution(const ConvShape& shape, const LayerOptio
     if (shape.is_depthwise()) return plan_depthwise(shape, options, cpu);
     if (auto layer = plan_narrow_groups(shape, options, cpu)) return layer;
   }
-  if (const auto choice = options.winograd ? choose_winograd(shape, options, cpu) : std::nullopt)
-    return plan_winograd(shape, *choice, options, cpu);
+  const ConvAlgorithm floats = choose_float_algorithm(shape, options, cpu);
+  // With no calibration, a window's pixels must share a scale, which would be too coarse for an image's own colours.
+  const bool may_round = info(options.products).is_integer() && info(options.weights.format).bits == 8 &&
+                         shape.taps() > 1 && shape.inputs > kFewChannels;
+  if (options.input_zero_point || may_round) {
+    const ConvAlgorithm integers = choose_integer_algorithm(shape, options, cpu);
+    const bool pays = integers.cycles < floats.cycles && shape.pixels() > 1;
+    if (pays || options.input_zero_point) return plan_narrow_convolution(shape, pays ? integers : floats, options, cpu);
+  }
+  if (floats.winograd != nullptr) return plan_winograd(shape, floats, options, cpu);
+  // Windows overlap, so each pixel is rounded once beforehand.
+  const bool fills_words = shape.inputs % floats.kernel->depth_alignment == 0 ||
+                           (options.prepacked && options.weights.format != Format::Float32);
+  if (floats.kernel->input != Format::Float32 && shape.taps() > 1 && shape.pixels() > 1 && fills_words)
+    return plan_narrow_convolution(shape, floats, options, cpu);
   return std::make_unique<DirectConvolution>(shape, as_contraction, options, cpu);
 }
 
 std::unique_ptr<Layer> plan_weight_gradient(const ConvShape& shape, const LayerOptions& options,
                                             const CpuContext& cpu) {
   if (shape.is_depthwise()) return plan_depthwise_weight_gradient(shape, cpu);
-  const LayerOptions unpacked{.products = options.products};
-  if (const auto choice = options.winograd && shape.batch > 0 ? choose_winograd(shape, unpacked, cpu) : std::nullopt)
-    return plan_winograd_weight_gradient(shape, choice->variant, cpu);
+  const LayerOptions unpacked{.products = options.products,
+                              .least_parts = options.least_parts,
+                              .winograd = options.winograd && shape.batch > 0};
+  if (const WinogradKernels* variant = choose_float_algorithm(shape, unpacked, cpu).winograd)
+    return plan_winograd_weight_gradient(shape, *variant, cpu);
   return std::make_unique<DirectConvolution>(shape, as_weight_gradient, unpacked, cpu);
 }
 

@@ -46,6 +46,7 @@ struct ConvShape {
   const ConvAxis& height() const { return axes[1]; }
   const ConvAxis& width() const { return axes[2]; }
   int64_t taps() const { return axes[0].taps * axes[1].taps * axes[2].taps; }
+  int64_t pixels() const { return batch * axes[0].output * axes[1].output * axes[2].output; }
   /// What decides where each weight is.
   std::string weights_text() const;
   bool is_planar() const { return axes[0].output == 1 && axes[0].taps == 1 && axes[0].pad == 0; }
@@ -55,18 +56,13 @@ struct ConvShape {
 /// The loops of a convolution that has no padding.
 Contraction as_contraction(const ConvShape& shape);
 
-/// Chooses among direct, depthwise and Winograd convolution.
+/// Chooses among direct, depthwise and Winograd convolution, and among their formats.
 std::unique_ptr<Layer> plan_convolution(const ConvShape& shape, const LayerOptions& options, const CpuContext& cpu);
 
 /// `shape` is the transposed convolution's own, except that `stride` and `pad` say which of its results each of
 /// its inputs reaches: input `i` adds to result `i * stride + tap * dilation - pad`.
 std::unique_ptr<Layer> plan_transposed_convolution(const ConvShape& shape, const LayerOptions& options,
                                                    const CpuContext& cpu);
-
-/// Over weights that are whole numbers of 8 bits, and inputs that are rounded to bytes with this zero point. A NaN
-/// among the inputs makes every result NaN.
-std::unique_ptr<Layer> plan_integer_convolution(const ConvShape& shape, Format format, int zero_point,
-                                                const CpuContext& cpu);
 
 /// Null unless the groups are so narrow that the depthwise kernel, which fills a vector with several, should run them.
 std::unique_ptr<Layer> plan_narrow_groups(const ConvShape& shape, const LayerOptions& options, const CpuContext& cpu);
@@ -75,17 +71,28 @@ DepthwiseRow depthwise_row_at(const ConvShape& shape, const LayerCall& call, Pix
                               int64_t index);
 std::unique_ptr<Layer> plan_depthwise(const ConvShape& shape, const LayerOptions& options, const CpuContext& cpu);
 
-struct WinogradChoice {
-  const WinogradKernels& variant;
+/// How a dense convolution runs, and an estimate of one core's cycles for it.
+struct ConvAlgorithm {
+  const MatrixKernel* kernel;
+  /// Null for direct convolution.
+  const WinogradKernels* winograd = nullptr;
   /// Whether prepacked weights have their transform kept beside them. If not, each call makes it again in cache.
-  bool keeps_transform;
+  bool keeps_transform = false;
+  double cycles = 0;
 };
 
-/// The Winograd variant that should beat direct convolution, if there is one.
-std::optional<WinogradChoice> choose_winograd(const ConvShape& shape, const LayerOptions& options,
-                                              const CpuContext& cpu);
-std::unique_ptr<Layer> plan_winograd(const ConvShape& shape, const WinogradChoice& choice, const LayerOptions& options,
-                                     const CpuContext& cpu);
+/// The best in floats, and the best over an input that is rounded to bytes first.
+ConvAlgorithm choose_float_algorithm(const ConvShape& shape, const LayerOptions& options, const CpuContext& cpu);
+ConvAlgorithm choose_integer_algorithm(const ConvShape& shape, const LayerOptions& options, const CpuContext& cpu);
+
+/// For the integer variant, the shape's inputs are words of two.
+std::unique_ptr<Layer> plan_winograd(const ConvShape& shape, const ConvAlgorithm& algorithm,
+                                     const LayerOptions& options, const CpuContext& cpu);
+
+/// Runs an algorithm on a copy of the input in its kernel's format. For integers, the rounding is the options' own or,
+/// if they have none, fits each image's range.
+std::unique_ptr<Layer> plan_narrow_convolution(const ConvShape& shape, const ConvAlgorithm& algorithm,
+                                               const LayerOptions& options, const CpuContext& cpu);
 
 /// The gradient of a convolution's weights, as a layer whose "weights" are the incoming gradient, laid out like the
 /// convolution's result. It writes dense [taps..., inputs, outputs], which is what `shape` must say of the weights.

@@ -1,7 +1,5 @@
 #include "kernels/conv/depthwise_block.h"
 
-#include "kernels/gemm/matrix_choice.h"
-
 namespace kiln::kernels {
 namespace {
 
@@ -21,8 +19,10 @@ bool is_pointwise(const ConvShape& shape) {
 // Whether the result's pixels are one stride apart throughout.
 bool writes_evenly(const ConvShape& shape) { return Walk(as_contraction(shape).rows, &Axis::c).is_linear(); }
 
-int64_t weight_count(const std::optional<BlockLayer>& shape) {
-  return shape ? shape->taps() * shape->inputs * shape->outputs : 0;
+int64_t weight_words(const std::optional<BlockLayer>& shape) {
+  if (!shape) return 0;
+  const bool takes_bytes = shape->options.input_zero_point.has_value();
+  return shape->taps() * shape->inputs * shape->outputs / (takes_bytes ? 4 : 1);
 }
 
 // Whether every row of results reads at least one line, and its lines are neighbours.
@@ -42,22 +42,15 @@ struct DepthwiseBlock::Task {
   int thread;
 };
 
-// Every band reads all the weights again, so narrow ones are widened as they are packed.
-DepthwiseBlock::Product::Product(const Contraction& shape, Format stored, const CpuContext& cpu)
-    : kernel(choose_matrix_kernel({kBandPixels, shape.columns.size, Walk(shape.depth, &Axis::a).count()}, *cpu.micro)),
-      weights(shape, stored, layout_for(Format::Float32, kernel), cpu),
-      a_rows(shape.rows, &Axis::a) {
-  const Walk depth(shape.depth, &Axis::a);
-  run = depth.is_linear() && depth.step() == 1 ? depth.count() : 1;
-  for (int64_t k = 0; k < depth.count(); k += run) segments.push_back(depth.offset(k));
-}
-
 std::unique_ptr<DepthwiseBlock> DepthwiseBlock::plan(const BlockShape& shape, const CpuContext& cpu) {
   const ConvShape& depthwise = shape.depthwise;
   const ConvAxis& height = depthwise.height();
   if (!depthwise.is_depthwise() || depthwise.axes[0].input != 1 || !reads_plain_lines(height)) return nullptr;
   // Any other window is Winograd's.
   if (shape.expansion && shape.expansion->taps() > 1 && shape.expansion->inputs > kFewChannels) return nullptr;
+  if (shape.expansion && shape.expansion->options.input_zero_point &&
+      (!is_pointwise(*shape.expansion) || shape.expansion->x_channel != 1))
+    return nullptr;
 
   const int64_t threads = cpu.threads();
   const int64_t rows = depthwise.batch * height.output;
@@ -73,8 +66,8 @@ std::unique_ptr<DepthwiseBlock> DepthwiseBlock::plan(const BlockShape& shape, co
 
   const int64_t lines = (division.band_rows - 1) * height.stride + height.taps;
   const int64_t expansion_floats =
-      shape.expansion ? weight_count(shape.expansion) + lines * depthwise.width().input * depthwise.groups : 0;
-  const int64_t projection_floats = weight_count(shape.projection) + division.band_rows * width * depthwise.groups;
+      shape.expansion ? weight_words(shape.expansion) + lines * depthwise.width().input * depthwise.groups : 0;
+  const int64_t projection_floats = weight_words(shape.projection) + division.band_rows * width * depthwise.groups;
   division.projects = shape.projection && is_pointwise(*shape.projection) && writes_evenly(*shape.projection) &&
                       division.row_parts >= threads && expansion_floats + projection_floats <= l2_floats() * 2 / 3;
   if (!shape.expansion && !shape.sums && !division.projects) return nullptr;
@@ -103,7 +96,7 @@ DepthwiseBlock::DepthwiseBlock(const BlockShape& shape, const Division& division
   const int threads = cpu.threads();
   if (shape.expansion) {
     input_.emplace(*shape.expansion, cpu);
-    expansion_.emplace(as_contraction(input_->shape()), shape.expansion->format, cpu);
+    expansion_.emplace(*shape.expansion, as_contraction(input_->shape()), kBandPixels, cpu);
     for (int64_t row = 0; row < std::min(shape_.height().output, rows()); ++row)
       ring_lines_ = std::max(ring_lines_, lines_of({row, std::min(row + division.band_rows, rows())}).size());
     padded_ = scratch_.add(input_->floats());
@@ -112,12 +105,21 @@ DepthwiseBlock::DepthwiseBlock(const BlockShape& shape, const Division& division
   }
   if (division.projects) {
     const Contraction loops = as_contraction(shape.projection.value());
-    projection_.emplace(loops, shape.projection.value().format, cpu);
+    projection_.emplace(shape.projection.value(), loops, kBandPixels, cpu);
     projected_stride_ = Walk(loops.rows, &Axis::c).step();
     band_ = scratch_.add(division.band_rows * shape_.width().output * pixel_stride_, threads);
   }
+  rounded_ =
+      scratch_.add(std::max(expansion_ ? expansion_->scratch_words(ring_lines_ * shape_.width().input) : 0,
+                            projection_ ? projection_->scratch_words(division.band_rows * shape_.width().output) : 0),
+                   threads);
   // A run of rows has sums for each image that it touches, at the sum of their two numbers.
   if (sums_) partial_sums_ = scratch_.add(shape_.groups, division.row_parts + shape_.batch);
+}
+
+std::string DepthwiseBlock::name() const {
+  const std::optional<BlockProduct>& product = projection_ ? projection_ : expansion_;
+  return (product ? product->name() : "") + "block_" + taps_->name();
 }
 
 Range DepthwiseBlock::channels_of(int64_t part) const {
@@ -135,49 +137,23 @@ Range DepthwiseBlock::lines_of(Range band) const {
   return {line(band.begin, 0), line(band.end - 1, height.taps)};
 }
 
-// `product` has its rows, its C and epilogue as they are for the first of the columns, and what to ask for at the last.
-void DepthwiseBlock::multiply(const Product& layer, const std::byte* packed, Range columns,
-                              PanelProduct product) const {
-  const Panels& panels = layer.weights.panels();
-  const Epilogue epilogue = product.epilogue;
-  float* const c = product.c.first;
-  const Prefetch afterwards = product.next_b;
-  const Range depths{0, layer.run * std::ssize(layer.segments)};
-  product.a_step = 1;
-  product.segments = layer.segments.data();
-  product.segment_count = std::ssize(layer.segments);
-  product.depth = layer.run;
-  for (int64_t column = columns.begin; column < columns.end; column += product.columns) {
-    const int64_t panel = column / panels.width();
-    product.columns = std::min(columns.end, panels.first(panel) + panels.width()) - column;
-    product.b = after_words(packed + layer.weights.packed_offset(0, panel, 0), column - panels.first(panel));
-    product.b_stride = panels.padded(panel);
-    product.c.first = c + column - columns.begin;
-    product.epilogue = shifted(epilogue, column - columns.begin, column - columns.begin);
-    const bool has_next = column + product.columns < columns.end;
-    product.next_b = has_next ? layer.weights.packed_source(packed, 0, panel + 1, depths) : afterwards;
-    layer.kernel.multiply(product);
-    product.next_a = {};
-  }
-}
-
 void DepthwiseBlock::expand(const Task& task, Range lines, Prefetch afterwards) const {
   const LayerCall& call = task.call.expansion;
   const int64_t width = shape_.width().input;
-  const Product& layer = expansion_.value();
+  const BlockProduct& layer = expansion_.value();
   for (int64_t line = lines.begin; line < lines.end;) {
     const int64_t count = std::min(lines.end - line, ring_lines_ - line % ring_lines_);
     const Range pixels{line * width, (line + count) * width};
     PanelProduct product{
         .rows = pixels.size(),
-        .a = layer.a_rows.rows(task.x, pixels, offsets_.in(task.call.scratch, task.thread)),
+        .a = layer.a_rows().rows(task.x, pixels, offsets_.in(task.call.scratch, task.thread)),
         .c = {ring_.in(task.call.scratch, task.thread) + line % ring_lines_ * width * pixel_stride_, pixel_stride_},
         .epilogue = shifted(call.epilogue, task.channels.begin, 0),
         .next_b = line + count == lines.end ? afterwards : Prefetch(),
         .c_is_near = true};
-    if (layer.a_rows.is_linear() && layer.a_rows.step() == layer.run && pixels.end < layer.a_rows.count())
-      product.next_a = {task.x + pixels.end * layer.run, pixels.size() * layer.run * kFloatBytes};
-    multiply(layer, call.weights.values, task.channels, product);
+    if (layer.a_rows().is_linear() && layer.a_rows().step() == layer.depth() && pixels.end < layer.a_rows().count())
+      product.next_a = {task.x + pixels.end * layer.depth(), pixels.size() * layer.depth() * kFloatBytes};
+    layer.multiply(call, task.channels, product, rounded_.in(task.call.scratch, task.thread));
     line += count;
   }
 }
@@ -214,14 +190,15 @@ void DepthwiseBlock::convolve(const Task& task, Range band) const {
 
 void DepthwiseBlock::project(const Task& task, Range band, Prefetch afterwards) const {
   const LayerCall& call = task.call.projection;
-  const Panels& panels = projection_.value().weights.panels();
+  const BlockProduct& layer = projection_.value();
   const int64_t offset = band.begin * shape_.width().output * projected_stride_;
-  multiply(projection_.value(), call.weights.values, {0, panels.total()},
-           {.rows = band.size() * shape_.width().output,
-            .a = {band_.in(task.call.scratch, task.thread), pixel_stride_},
-            .c = {call.y + offset, projected_stride_},
-            .epilogue = shifted(call.epilogue, 0, offset),
-            .next_b = afterwards});
+  layer.multiply(call, {0, layer.columns()},
+                 {.rows = band.size() * shape_.width().output,
+                  .a = {band_.in(task.call.scratch, task.thread), pixel_stride_},
+                  .c = {call.y + offset, projected_stride_},
+                  .epilogue = shifted(call.epilogue, 0, offset),
+                  .next_b = afterwards},
+                 rounded_.in(task.call.scratch, task.thread));
 }
 
 void DepthwiseBlock::add_up(const BlockCall& call) const {
@@ -239,9 +216,7 @@ void DepthwiseBlock::add_up(const BlockCall& call) const {
 Prefetch DepthwiseBlock::first_weights(const std::byte* expansion, int thread) const {
   if (!expansion_) return {};
   const int64_t task = cpu_.own_tasks(division_.row_parts * division_.channel_parts, thread).begin;
-  const int64_t panel = channels_of(task % division_.channel_parts).begin / expansion_->weights.panels().width();
-  return expansion_->weights.packed_source(expansion, 0, panel,
-                                           {0, expansion_->run * std::ssize(expansion_->segments)});
+  return expansion_->source_of(expansion, channels_of(task % division_.channel_parts).begin);
 }
 
 void DepthwiseBlock::run(const BlockCall& call) const {

@@ -1,13 +1,9 @@
 #pragma once
 
+#include "kernels/conv/block_product.h"
 #include "kernels/conv/padded_input.h"
-#include "kernels/gemm/panel_weights.h"
 
 namespace kiln::kernels {
-
-struct BlockLayer : ConvShape {
-  Format format;
-};
 
 /// A depthwise convolution with what comes around it in an inverted residual. Each reads the last one's dense result.
 struct BlockShape {
@@ -33,11 +29,11 @@ class DepthwiseBlock {
 
   /// If not, the caller runs the projection afterwards.
   bool projects() const { return projection_.has_value(); }
-  const Packer& expansion_weights() const { return expansion_.value().weights; }
+  const Packer& expansion_weights() const { return expansion_.value(); }
   const Packer& depthwise_weights() const { return *taps_->packer(); }
-  const Packer& projection_weights() const { return projection_.value().weights; }
+  const Packer& projection_weights() const { return projection_.value(); }
 
-  std::string name() const { return "block_" + taps_->name(); }
+  std::string name() const;
   int64_t scratch_bytes() const { return scratch_.bytes(); }
   void run(const BlockCall& call) const;
   Prefetch first_weights(const std::byte* expansion, int thread) const;
@@ -51,15 +47,6 @@ class DepthwiseBlock {
     bool projects;
   };
 
-  struct Product {
-    Product(const Contraction& shape, Format stored, const CpuContext& cpu);
-    const MatrixKernel& kernel;
-    PanelWeights weights;
-    Walk a_rows;
-    Sizes segments;
-    int64_t run;
-  };
-
   struct Task;
 
   DepthwiseBlock(const BlockShape& shape, const Division& division, const CpuContext& cpu);
@@ -67,7 +54,6 @@ class DepthwiseBlock {
   int64_t rows() const { return shape_.batch * shape_.height().output; }
   Range channels_of(int64_t part) const;
   Range lines_of(Range band) const;
-  void multiply(const Product& layer, const std::byte* packed, Range columns, PanelProduct product) const;
   void expand(const Task& task, Range lines, Prefetch afterwards) const;
   void convolve(const Task& task, Range band) const;
   void project(const Task& task, Range band, Prefetch afterwards) const;
@@ -78,14 +64,14 @@ class DepthwiseBlock {
   Division division_;
   bool sums_;
   std::optional<PaddedInput> input_;
-  std::optional<Product> expansion_;
+  std::optional<BlockProduct> expansion_;
   std::unique_ptr<Layer> taps_;
-  std::optional<Product> projection_;
+  std::optional<BlockProduct> projection_;
   int64_t projected_stride_ = 0;
   int64_t pixel_stride_;
   int64_t ring_lines_ = 0;
   ScratchPlan scratch_;
-  Area<> padded_, ring_, band_, partial_sums_;
+  Area<> padded_, ring_, band_, rounded_, partial_sums_;
   Area<int64_t> offsets_;
 };
 

@@ -25,6 +25,7 @@ ConvShape over_windows(ConvShape shape) {
 DirectTiles DirectTiles::forward(const WinogradTiles& tiles, LayerOptions options, const CpuContext& cpu) {
   options.winograd = false;
   options.products = Format::Float32;
+  options.only_one_row = false;
   return {tiles, plan_convolution(over_windows(tiles.shape()), options, cpu), cpu};
 }
 

@@ -3,7 +3,6 @@
 #include "core/format.h"
 #include "kernels/conv/direct_tiles.h"
 #include "kernels/conv/winograd_weights.h"
-#include "kernels/gemm/matrix_choice.h"
 
 namespace kiln::kernels {
 namespace {
@@ -12,17 +11,16 @@ constexpr int64_t kGroupColumns = 64;
 
 class Winograd : public Layer {
  public:
-  Winograd(const ConvShape& shape, const WinogradChoice& choice, const LayerOptions& options, const CpuContext& cpu)
+  Winograd(const ConvShape& shape, const ConvAlgorithm& algorithm, const LayerOptions& options, const CpuContext& cpu)
       : Layer(cpu),
         shape_(shape),
-        variant_(choice.variant),
+        variant_(*algorithm.winograd),
         tiles_(shape, variant_),
-        direct_(DirectTiles::forward(tiles_, options, cpu)),
-        kernel_(choose_matrix_kernel({tiles_.count(), shape.outputs, shape.inputs}, micro_)),
+        kernel_(*algorithm.kernel),
+        direct_(is_exact() ? std::nullopt : std::optional(DirectTiles::forward(tiles_, options, cpu))),
         panels_(shape.outputs, kernel_),
         weights_(tiles_, variant_, kernel_, options, cpu),
-
-        keeps_weights_(choice.keeps_transform),
+        keeps_weights_(algorithm.keeps_transform),
         late_weights_(!keeps_weights_ && tiles_.count() <= kMaxTilesForLateWeights),
         tile_stride_(round_up(shape.inputs, kMaxLanes)) {
     choose_blocks();
@@ -34,7 +32,7 @@ class Winograd : public Layer {
     unsafe_ = scratch_.add<bool>(tiles_.count());
     // The direct pass comes last, and takes over the memory of all that follows here.
     direct_scratch_ = scratch_.add<std::byte>(0);
-    const int64_t least_bytes = scratch_.bytes() + direct_.scratch_bytes();
+    const int64_t least_bytes = scratch_.bytes() + (direct_ ? direct_->scratch_bytes() : 0);
     inputs_ = scratch_.add(tiles_.points() * input_stride_, shares_inputs_ ? 1 : cpu.threads());
     sums_ = scratch_.add(tiles_.points() * sum_stride_, cpu.threads());
     if (late_weights_) packing_ = scratch_.add(tiles_.points() * slice_stride(), cpu.threads());
@@ -43,9 +41,9 @@ class Winograd : public Layer {
   }
 
   std::string name() const override {
-    return message("winograd_f{}_{}x{}", variant_.outputs, variant_.taps, variant_.taps);
+    return message("{}winograd_f{}_{}x{}", kernel_.name, variant_.outputs, variant_.taps, variant_.taps);
   }
-  const Packer* packer() const override { return &direct_.packer(); }
+  const Packer* packer() const override { return direct_ ? &direct_->packer() : &weights_.packing(); }
 
   int64_t derived_bytes() const override { return keeps_weights_ ? transformed_floats() * kFloatBytes : 0; }
   std::string derived_name() const override { return name(); }
@@ -62,11 +60,15 @@ class Winograd : public Layer {
 
   void run(const LayerCall& call) const override {
     run_safe_tiles(call);
-    direct_.convolve({call.x, call.weights, call.y, call.epilogue, direct_scratch_.in(call.scratch)},
-                     unsafe_.in(call.scratch));
+    if (!direct_) return;
+    direct_->convolve({call.x, call.weights, call.y, call.epilogue, direct_scratch_.in(call.scratch)},
+                      unsafe_.in(call.scratch));
   }
 
  private:
+  // Integers need no range guard.
+  bool is_exact() const { return info(kernel_.input).is_integer(); }
+
   void transform_all_weights(const Weights& weights, float* to) const {
     const int64_t slices = divide_up(shape_.inputs, weights_.slice_inputs());
     cpu_.split(panels_.count() * slices, static_cast<double>(transformed_floats()) / 4, [&](Range range, int) {
@@ -151,7 +153,7 @@ class Winograd : public Layer {
   void transform_inputs(const LayerCall& call, Range block, float* to) const {
     for (int64_t tile = block.begin; tile < block.end; ++tile) {
       // An unsafe tile is a row of each product like any other, but its sums are dropped.
-      unsafe_.in(call.scratch)[tile] = !tiles_.is_safe_input(micro_, call.x, tile);
+      unsafe_.in(call.scratch)[tile] = direct_ && !tiles_.is_safe_input(micro_, call.x, tile);
       tiles_.transform_input(call.x, tile, {0, shape_.inputs}, to + (tile - block.begin) * tile_stride_, input_stride_);
     }
   }
@@ -183,8 +185,12 @@ class Winograd : public Layer {
     const Prefetch afterwards = next_group < 0 || late_weights_
                                     ? call.upcoming_for(thread)
                                     : point_weights(transformed, panels_of(next_group).begin, 0);
-    PanelProduct product{
-        .rows = block.size(), .a_step = 1, .segments = kOneSegment, .segment_count = 1, .c_is_near = true};
+    PanelProduct product{.rows = block.size(),
+                         .a_step = 1,
+                         .segments = kOneSegment,
+                         .segment_count = 1,
+                         .c_is_near = true,
+                         .keeps_integers = is_exact()};
     for (int64_t first = 0; first < shape_.inputs; first += step) {
       if (late_weights_) weights_.transform(call.weights, panels.begin, first, slice, slice_stride());
       product.depth = std::min(step, shape_.inputs - first);
@@ -218,8 +224,8 @@ class Winograd : public Layer {
   ConvShape shape_;
   WinogradKernels variant_;
   WinogradTiles tiles_;
-  DirectTiles direct_;
   const MatrixKernel& kernel_;
+  std::optional<DirectTiles> direct_;
   Panels panels_;
   WinogradWeights weights_;
   bool keeps_weights_;
@@ -241,9 +247,9 @@ class Winograd : public Layer {
 
 }  // namespace
 
-std::unique_ptr<Layer> plan_winograd(const ConvShape& shape, const WinogradChoice& choice, const LayerOptions& options,
-                                     const CpuContext& cpu) {
-  return std::make_unique<Winograd>(shape, choice, options, cpu);
+std::unique_ptr<Layer> plan_winograd(const ConvShape& shape, const ConvAlgorithm& algorithm,
+                                     const LayerOptions& options, const CpuContext& cpu) {
+  return std::make_unique<Winograd>(shape, algorithm, options, cpu);
 }
 
 }  // namespace kiln::kernels

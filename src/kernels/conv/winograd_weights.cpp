@@ -8,6 +8,11 @@ int64_t slice_depth(int64_t points, int64_t width) {
   return std::max<int64_t>(l2_floats() * 2 / 5 / (points * width) / kMaxLanes, 1) * kMaxLanes;
 }
 
+Contraction weights_of(ConvShape shape, const MatrixKernel& kernel) {
+  shape.inputs *= kernel.depth_alignment;
+  return as_contraction(shape);
+}
+
 }  // namespace
 
 WinogradWeights::WinogradWeights(const WinogradTiles& tiles, const WinogradKernels& variant, const MatrixKernel& kernel,
@@ -16,13 +21,14 @@ WinogradWeights::WinogradWeights(const WinogradTiles& tiles, const WinogradKerne
       variant_(variant),
       kernel_(kernel),
       micro_(*cpu.micro),
-      packing_(as_contraction(tiles.shape()), options.weights.format, layout_for(options.weights.format, kernel), cpu),
+      packing_(weights_of(tiles.shape(), kernel), options.weights.format, layout_for(options.weights.format, kernel),
+               cpu),
       prepacked_(options.prepacked),
       slice_inputs_(std::min(slice_depth(tiles.points(), packing_.panels().width()), tiles.shape().inputs)) {}
 
 void WinogradWeights::gather(const Weights& weights, int64_t panel, int64_t tap, Range inputs, float* to) const {
   const ConvShape& shape = tiles_.shape();
-  const Range depths{tap * shape.inputs + inputs.begin, tap * shape.inputs + inputs.end};
+  const Range depths = depths_of({tap * shape.inputs + inputs.begin, tap * shape.inputs + inputs.end});
   if (prepacked_) return kernel_.widen_weights(packing_.panel_of(weights, {}, 0, panel), packing_.rows_of(depths), to);
   const Panels& panels = packing_.panels();
   micro_.copy_block({weights.floats() + packing_.plain_offset(0, panel, depths.begin), shape.w_input, shape.w_output,
@@ -62,10 +68,10 @@ void WinogradWeights::transform(const Weights& weights, int64_t panel, int64_t f
 
 Prefetch WinogradWeights::source_of(const Weights& weights, int64_t panel, int64_t first_input) const {
   const int64_t inputs = tiles_.shape().inputs;
-  Prefetch source =
-      packing_.packed_source(weights.values, 0, panel, {first_input, std::min(first_input + slice_inputs_, inputs)});
+  Prefetch source = packing_.packed_source(weights.values, 0, panel,
+                                           depths_of({first_input, std::min(first_input + slice_inputs_, inputs)}));
   source.count = tiles_.shape().taps();
-  source.stride = info(packing_.format()).bytes(inputs * packing_.panels().padded(panel));
+  source.stride = info(packing_.format()).bytes(inputs * kernel_.depth_alignment * packing_.panels().padded(panel));
   return source;
 }
 

@@ -68,6 +68,8 @@ class FusedLoop::Worker {
     return array.dtype == DType::Float32 ? kFloatBytes : size_of(array.dtype);
   }
 
+  static bool is_dense_half(const Array& array) { return is_half(array.dtype) && array.column_stride == 1; }
+
   void fill(float* to, float number) const { micro_.copy_block({&number, 0, 0, 1, loop_.group(), to, 0}); }
 
   void enter_plane(int64_t plane) {
@@ -102,6 +104,9 @@ class FusedLoop::Worker {
       return micro_.copy_block({reinterpret_cast<const float*>(from), array.row_stride, array.column_stride, rows,
                                 block.columns, to, block.columns});
     }
+    if (is_dense_half(array))
+      return micro_.widen_block(
+          {format_of(array.dtype), {from, array.row_stride}, rows, block.columns, {to, block.columns}});
     for (int64_t row = 0; row < rows; ++row) {
       read_elements(array.dtype, from + row * array.row_stride * width_of(array), array.column_stride, block.columns,
                     to + row * block.columns);
@@ -127,8 +132,12 @@ class FusedLoop::Worker {
           {values, block.columns, 1, block.rows, block.columns, reinterpret_cast<float*>(to), array.row_stride});
     }
     for (int64_t row = 0; row < block.rows; ++row) {
-      write_elements(values + row * block.columns, block.columns, array.dtype,
-                     to + row * array.row_stride * width_of(array), array.column_stride);
+      std::byte* line = to + row * array.row_stride * width_of(array);
+      if (is_dense_half(array)) {
+        micro_.narrow_row(format_of(array.dtype), values + row * block.columns, block.columns, line);
+      } else {
+        write_elements(values + row * block.columns, block.columns, array.dtype, line, array.column_stride);
+      }
     }
   }
 

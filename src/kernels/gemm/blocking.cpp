@@ -26,8 +26,8 @@ double finish_time(const ProductSizes& sizes, const Blocking& blocking, const Ma
   const auto columns = static_cast<double>(
       std::min(divide_up(panels.count(), blocking.column_groups) * panels.width(), panels.padded_columns()));
   const auto depth = static_cast<double>(divide_up(sizes.depth_blocks, blocking.depth_parts) * sizes.block_depth);
-  const double arithmetic =
-      std::max<double>(rows, kernel.tile_rows / 2.0) * columns * depth / (2.0 * kernel.column_alignment);
+  const double arithmetic = std::max<double>(rows, kernel.tile_rows / 2.0) * columns * depth /
+                            (2.0 * kernel.column_alignment * std::min(kernel.step_words, 2));
   const double partial = blocking.depth_parts > 1 ? rows * columns * kCyclesPerPartialSum + kWakeCycles : 0;
   const double task = arithmetic + (rows + columns) * depth * kCyclesPerOperandFloat + partial + kTaskCycles;
   const int64_t tasks = sizes.batch * blocking.row_blocks * blocking.column_groups * blocking.depth_parts;

@@ -19,6 +19,7 @@ Walk::Walk(const std::vector<Axis>& axes, int64_t Axis::* array) {
 std::string Walk::text() const { return count_ == 1 ? "once" : message("{} by {}", sizes_, strides_); }
 
 std::unique_ptr<Layer> plan_contraction(const Contraction& shape, const LayerOptions& options, const CpuContext& cpu) {
+  if (auto layer = plan_dynamic_gemm(shape, options, cpu)) return layer;
   if (auto layer = plan_gemv(shape, options, cpu)) return layer;
   return plan_gemm(shape, options, cpu);
 }

@@ -67,9 +67,13 @@ std::unique_ptr<Layer> plan_contraction(const Contraction& shape, const LayerOpt
 
 std::unique_ptr<Layer> plan_gemm(const Contraction& shape, const LayerOptions& options, const CpuContext& cpu);
 /// `words` has the loops over A's words, which are in the kernel's format. `weights` has those over the numbers of B,
-/// and its innermost depth is padded to whole words. Its packed weights' `derived` are what the sums start from.
-std::unique_ptr<Layer> plan_integer_gemm(const Contraction& words, const Contraction& weights, Format format,
-                                         const MatrixKernel& kernel, const CpuContext& cpu);
+/// and its innermost depth is padded to whole words, which only prepacked narrow weights can be.
+std::unique_ptr<Layer> plan_gemm_of_words(const Contraction& words, const Contraction& weights,
+                                          const MatrixKernel& kernel, const LayerOptions& options,
+                                          const CpuContext& cpu);
+
+/// Null unless rounding the input to integers as it comes is allowed, and pays.
+std::unique_ptr<Layer> plan_dynamic_gemm(const Contraction& shape, const LayerOptions& options, const CpuContext& cpu);
 
 /// Null unless the contraction is one row times a matrix that can be streamed, or a column times a long row.
 std::unique_ptr<Layer> plan_gemv(const Contraction& shape, const LayerOptions& options, const CpuContext& cpu);

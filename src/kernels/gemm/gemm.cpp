@@ -14,9 +14,10 @@ constexpr int64_t kBlockDepth = 768;
 // A weight gradient steps through the rows of both operands. So few of them keep a panel in L1, and cannot overfill
 // the sets of L2 that they all fall in.
 constexpr int64_t kTransposedBlockDepth = 128;
-
 // So does a panel that is widened for only a few rows.
 constexpr int64_t kFewRows = 64;
+// Tiles take so little time over a block that it must be deep to pay for storing its sums. Split operands are larger.
+constexpr int64_t kTileBlockDepth = 384;
 // Runs this short cost more to start than to look each element up.
 constexpr int64_t kShortRun = 12;
 
@@ -32,24 +33,26 @@ struct DepthBlock {
   Range depths() const { return {first, first + depth()}; }
 };
 
-// Segments of one element are cut apart only between words.
-std::vector<DepthBlock> depth_blocks(int64_t depth, int64_t run, int64_t most) {
+// Segments are cut only between the kernel's steps, and those of one element only between words.
+std::vector<DepthBlock> depth_blocks(int64_t depth, int64_t run, int64_t most, int64_t step) {
   if (depth == 0) return {{0, 0, 0, 0, 0}};
   const int64_t segments = depth / run;
+  const auto piece_of = [](int64_t total, int64_t unit, int64_t count, int64_t index) {
+    const Range units = share(divide_up(total, unit), count, index);
+    return Range{units.begin * unit, std::min(units.end * unit, total)};
+  };
   std::vector<DepthBlock> blocks;
   if (run > most) {
     const int64_t pieces = divide_up(run, most);
     for (int64_t i = 0; i < segments * pieces; ++i) {
-      const Range piece = share(run, pieces, i % pieces);
+      const Range piece = piece_of(run, step, pieces, i % pieces);
       blocks.push_back({i / pieces * run + piece.begin, i / pieces, 1, piece.begin, piece.size()});
     }
     return blocks;
   }
-  const int64_t unit = run == 1 ? 4 : 1;
   const int64_t count = divide_up(segments, most / run);
   for (int64_t i = 0; i < count; ++i) {
-    const Range units = share(divide_up(segments, unit), count, i);
-    const Range group{units.begin * unit, std::min(units.end * unit, segments)};
+    const Range group = piece_of(segments, run == 1 ? std::max<int64_t>(step, 4) : 1, count, i);
     blocks.push_back({group.begin * run, group.begin, group.size(), 0, run});
   }
   return blocks;
@@ -67,9 +70,10 @@ enum class WeightAccess : uint8_t {
 class Gemm : public Layer {
  public:
   Gemm(const Contraction& shape, const Contraction& weights, const MatrixKernel& kernel, const LayerOptions& options,
-       const CpuContext& cpu)
+       bool takes_words, const CpuContext& cpu)
       : Layer(cpu),
         kernel_(kernel),
+        takes_words_(takes_words),
         type_(options.weights),
         a_batch_(shape.batch, &Axis::a),
         c_batch_(shape.batch, &Axis::c),
@@ -77,20 +81,23 @@ class Gemm : public Layer {
         c_rows_(shape.rows, &Axis::c),
         a_depth_(shape.depth, &Axis::a),
         bias_per_batch_(shape.bias_per_batch),
-        weights_(weights, type_.format, layout_for(type_.format, kernel), cpu),
+        weights_(weights, type_.format,
+                 layout_for(options.prepacked ? type_.format : Format::Float32, kernel, takes_words), cpu),
         panels_(weights_.panels()) {
     const bool is_transposed = std::abs(a_depth_.step()) > 1;
     const bool gathers = rounds_a() || (!a_depth_.is_linear() && a_depth_.run() <= kShortRun);
     const int64_t run = gathers ? 1 : a_depth_.run();
-    blocks_ = depth_blocks(depth(), run,
-                           is_transposed || (widens() && rows() <= kFewRows) ? kTransposedBlockDepth : kBlockDepth);
+    int64_t most = is_transposed || (widens() && rows() <= kFewRows) ? kTransposedBlockDepth : kBlockDepth;
+    if (kernel.step_words >= kMaxLanes) most = splits() ? kTileBlockDepth : std::max(most, kTileBlockDepth);
+    blocks_ = depth_blocks(depth(), run, most, int64_t{kernel.step_words} * (takes_words ? 1 : kernel.depth_alignment));
     for (int64_t k = 0; k < depth() && !rounds_a(); k += run) segments_.push_back(a_depth_.offset(k));
     int64_t block_depth = 0;
     for (const DepthBlock& block : blocks_) block_depth = std::max(block_depth, block.depth());
     blocking_ = choose_blocking({batch(), rows(), columns(), depth(), block_depth, std::ssize(blocks_)}, kernel, cpu);
     access_ = options.prepacked ? WeightAccess::Prepacked : choose_access();
     // A transposed A uses a few floats of each line it touches; that is worth a copy once several panels read it.
-    packs_a_ = rounds_a() || (is_transposed && panels_.count() > 2 * blocking_.column_groups);
+    packs_a_ = rounds_a() || (splits() && a_depth_.step() != 1) ||
+               (is_transposed && panels_.count() > 2 * blocking_.column_groups);
 
     const int64_t block_rows = divide_up(rows(), blocking_.row_blocks);
     a_offsets_ = scratch_.add<int64_t>(block_rows, cpu.threads());
@@ -99,15 +106,26 @@ class Gemm : public Layer {
     // A widened block has whole words at both its ends.
     if (access_ == WeightAccess::PackedByTask || widens())
       packing_ = scratch_.add((block_depth + 16) * panels_.width(), cpu.threads());
+    if (splits()) {
+      a_parts_ = scratch_.add(block_rows * parts_stride(block_depth), cpu.threads());
+      b_parts_ = scratch_.add(parts_stride(block_depth) * panels_.width(), cpu.threads());
+    }
     if (access_ == WeightAccess::PackedFirst) packing_ = scratch_.add(weights_.packed_bytes() / kFloatBytes);
     if (blocking_.depth_parts > 1) partial_sums_ = scratch_.add(batch() * rows() * columns(), blocking_.depth_parts);
   }
 
   std::string name() const override {
     return message("{}gemm_{}x{}{}", kernel_.name, kernel_.tile_rows, panels_.width(),
-                   widens() && !takes_words() ? message("_{}_weights", type_.format) : "");
+                   info(type_.format).bits < info(kernel_.weights).bits && !info(kernel_.input).is_integer()
+                       ? message("_{}_weights", type_.format)
+                       : "");
   }
   const Packer* packer() const override { return &weights_; }
+
+  // Bytes come with a zero point.
+  int64_t derived_bytes() const override { return info(kernel_.input).bits == 8 ? weights_.column_sums_bytes() : 0; }
+  std::string derived_name() const override { return "column sums"; }
+  void derive(const std::byte* packed, std::byte* derived) const override { weights_.sum_columns(packed, derived); }
 
   Prefetch first_weights(const Weights& packed, int thread) const override {
     const Range own = cpu_.own_tasks(task_count(), thread);
@@ -137,12 +155,14 @@ class Gemm : public Layer {
   int64_t rows() const { return a_rows_.count(); }
   int64_t depth() const { return a_depth_.count(); }
   int64_t columns() const { return panels_.total(); }
-  // An integer input comes as words, and the depth then counts those.
-  bool takes_words() const { return info(kernel_.input).is_integer(); }
-  bool rounds_a() const { return kernel_.pack_input != nullptr && !takes_words(); }
+  bool splits() const { return kernel_.parts > 1; }
+  bool rounds_a() const { return kernel_.pack_input != nullptr && !takes_words_ && !splits(); }
+  int64_t parts_stride(int64_t depth) const {
+    return round_up(divide_up(depth, 2) * kernel_.parts, kMaxLanes) | kMaxLanes;
+  }
   bool widens() const { return weights_.format() != kernel_.weights || type_.group_size > 0; }
   Range weight_depths(const DepthBlock& block) const {
-    const int64_t unit = takes_words() ? kernel_.depth_alignment : 1;
+    const int64_t unit = takes_words_ ? kernel_.depth_alignment : 1;
     return {block.first * unit, (block.first + block.depth()) * unit};
   }
   int64_t task_count() const {
@@ -174,7 +194,7 @@ class Gemm : public Layer {
   Prefetch source_of(const Weights& weights, int64_t entry, int64_t panel, const DepthBlock& block) const {
     return access_ == WeightAccess::Prepacked || access_ == WeightAccess::PackedFirst
                ? weights_.packed_source(weights.values, entry, panel, weight_depths(block))
-               : weights_.plain_source(weights.floats(), entry, panel, block.depths());
+               : weights_.plain_source(weights.values, entry, panel, weight_depths(block));
   }
 
   Prefetch first_source(const Weights& weights, int64_t index) const {
@@ -250,7 +270,7 @@ class Gemm : public Layer {
       product.b_stride = weights_.plain_stride().value();
     } else if (access_ == WeightAccess::PackedByTask) {
       product.b = packing_.in(call.scratch, thread);
-      weights_.pack_block(call.weights.floats(), entry, panel, block.depths(), packing_.in(call.scratch, thread));
+      weights_.pack_block(call.weights.values, entry, panel, weight_depths(block), packing_.in(call.scratch, thread));
     } else if (widens()) {
       float* widened = packing_.in(call.scratch, thread);
       const Range depths = weight_depths(block);
@@ -286,6 +306,12 @@ class Gemm : public Layer {
       product.c_is_near = product.accumulate && task.rows.size() * task.panels.size() * panels_.width() <= l2_floats();
       product.a.first = after_words(product.a.first, block.skipped * a_depth_.step());
       if (packs_a_) pack_a(a, task.rows, block, a_block_.in(call.scratch, thread), product);
+      const bool has_parts =
+          splits() && !kernel_.pack_input({{static_cast<const float*>(product.a.first) + product.segments[0],
+                                            product.a.stride, product.a.offsets},
+                                           product.rows,
+                                           product.depth,
+                                           {a_parts_.in(call.scratch, thread), parts_stride(product.depth)}});
       const Prefetch ahead = next_rows(call.x, index, thread, task, number);
       for (int64_t panel = task.panels.begin; panel < task.panels.end; ++panel) {
         point_at_b(call, task.entry, panel, block, thread, product);
@@ -298,16 +324,33 @@ class Gemm : public Layer {
         // The addend goes in first, because it may be the very memory that C is written to.
         if (product.accumulate) product.epilogue.bias = product.epilogue.addend = nullptr;
         if (number + 1 < task.blocks.end) product.epilogue.activation = Activation::None;
-        if (takes_words() && number == 0)
-          product.compensation =
-              reinterpret_cast<const int32_t*>(call.weights.derived) + bias_start(task.entry) + panels_.first(panel);
+        if (call.zero_point != 0 && number == 0) {
+          product.zero_point = call.zero_point;
+          product.column_sums =
+              reinterpret_cast<const int32_t*>(call.weights.derived) + task.entry * columns() + panels_.first(panel);
+        }
         product.next_b = next_source(call, index, thread, task, number, panel);
         const Range pieces = share(ahead.count, task.panels.size(), panel - task.panels.begin);
         product.next_a = {static_cast<const char*>(ahead.first) + pieces.begin * ahead.stride, ahead.bytes,
                           pieces.size(), ahead.stride};
-        kernel_.multiply(product);
+        splits() ? multiply_parts(call, product, has_parts, thread) : kernel_.multiply(product);
       }
     }
+  }
+
+  // The range guard: a block with a number that splitting would spoil is multiplied whole.
+  void multiply_parts(const LayerCall& call, PanelProduct product, bool a_has_parts, int thread) const {
+    const int64_t width = round_up(product.columns, kernel_.column_alignment);
+    float* b = b_parts_.in(call.scratch, thread);
+    if (!a_has_parts ||
+        kernel_.pack_weights({static_cast<const float*>(product.b), product.b_stride}, product.depth, width, b))
+      return micro_.float_kernel().multiply(product);
+    product.a = {a_parts_.in(call.scratch, thread), parts_stride(product.depth)};
+    product.segments = kOneSegment;
+    product.depth = divide_up(product.depth, 2);
+    product.b = b;
+    product.b_stride = width;
+    kernel_.multiply(product);
   }
 
   int64_t bias_start(int64_t entry) const { return bias_per_batch_ ? entry * columns() : 0; }
@@ -333,6 +376,8 @@ class Gemm : public Layer {
   }
 
   const MatrixKernel& kernel_;
+  /// Whether the input is in the kernel's format already. The depth then counts its words.
+  bool takes_words_;
   WeightType type_;
   Walk a_batch_, c_batch_, a_rows_, c_rows_, a_depth_;
   bool bias_per_batch_;
@@ -344,20 +389,22 @@ class Gemm : public Layer {
   WeightAccess access_;
   bool packs_a_;
   Area<int64_t> a_offsets_, c_offsets_;
-  Area<> a_block_, packing_, partial_sums_;
+  Area<> a_block_, packing_, a_parts_, b_parts_, partial_sums_;
 };
 
 }  // namespace
 
 std::unique_ptr<Layer> plan_gemm(const Contraction& shape, const LayerOptions& options, const CpuContext& cpu) {
-  const ProductNeeds needs{Walk(shape.rows, &Axis::a).count(), shape.columns.size, Walk(shape.depth, &Axis::a).count(),
-                           options.weights.format, options.weights.group_size > 0 ? Format::Float32 : options.products};
-  return std::make_unique<Gemm>(shape, shape, choose_matrix_kernel(needs, *cpu.micro), options, cpu);
+  const Walk depth(shape.depth, &Axis::a);
+  ProductNeeds needs = float_needs(Walk(shape.rows, &Axis::a).count(), shape.columns.size, depth.count(), options);
+  if (!depth.is_linear() || depth.count() == 0) needs.least_parts = 0;
+  return std::make_unique<Gemm>(shape, shape, choose_matrix_kernel(needs, *cpu.micro), options, false, cpu);
 }
 
-std::unique_ptr<Layer> plan_integer_gemm(const Contraction& words, const Contraction& weights, Format format,
-                                         const MatrixKernel& kernel, const CpuContext& cpu) {
-  return std::make_unique<Gemm>(words, weights, kernel, LayerOptions{.weights = {format}, .prepacked = true}, cpu);
+std::unique_ptr<Layer> plan_gemm_of_words(const Contraction& words, const Contraction& weights,
+                                          const MatrixKernel& kernel, const LayerOptions& options,
+                                          const CpuContext& cpu) {
+  return std::make_unique<Gemm>(words, weights, kernel, options, true, cpu);
 }
 
 }  // namespace kiln::kernels

@@ -61,7 +61,8 @@ class RowGemv : public Layer {
       const int64_t columns = std::min(range.end * kMaxLanes, columns_.size) - first;
       float* sums = sums_.in(call.scratch) + first;
       if (by_dots_) {
-        micro_.dot_rows({call.weights.floats() + first * stride_, stride_}, columns, factors, count, sums);
+        micro_.dot_rows(format_, {after_numbers(format_, call.weights.values, first * stride_), stride_}, columns,
+                        factors, count, sums);
       } else {
         combine(call.weights, {first, first + columns}, {{}, indices, factors, count, columns, sums, format_});
       }
@@ -75,7 +76,7 @@ class RowGemv : public Layer {
 
   void combine(const Weights& weights, Range columns, RowCombination sum) const {
     if (!weights_) {
-      sum.matrix = {weights.floats() + columns.begin, stride_};
+      sum.matrix = {after_numbers(format_, weights.values, columns.begin), stride_};
       return micro_.combine_rows(sum);
     }
     const Panels& panels = weights_->panels();
@@ -189,16 +190,14 @@ class OuterProduct : public Layer {
 std::unique_ptr<Layer> plan_gemv(const Contraction& shape, const LayerOptions& options, const CpuContext& cpu) {
   const Walk depth(shape.depth, &Axis::b);
   constexpr int64_t kLeastOuterColumns = 256;
-  if (depth.count() == 1 && Walk(shape.batch, &Axis::c).count() == 1 && !options.prepacked && shape.columns.b == 1 &&
-      shape.columns.size >= kLeastOuterColumns) {
+  if (depth.count() == 1 && Walk(shape.batch, &Axis::c).count() == 1 && !options.prepacked &&
+      options.weights.format == Format::Float32 && shape.columns.b == 1 && shape.columns.size >= kLeastOuterColumns) {
     return std::make_unique<OuterProduct>(shape, cpu);
   }
   const bool one_row = Walk(shape.batch, &Axis::c).count() * Walk(shape.rows, &Axis::c).count() == 1;
   const bool streams = options.prepacked || (depth.is_linear() && (shape.columns.b == 1 || depth.step() == 1));
   if (!one_row || !streams || depth.count() > INT32_MAX) return nullptr;
-  const bool has_long_rows =
-      options.only_one_row && options.weights.group_size == 0 && info(options.weights.format).bits >= 8;
-  if (options.prepacked && !has_long_rows) return std::make_unique<PanelsGemv>(shape, options.weights, cpu);
+  if (options.prepacked && !options.has_long_rows()) return std::make_unique<PanelsGemv>(shape, options.weights, cpu);
   return std::make_unique<RowGemv>(shape, options, cpu);
 }
 

@@ -15,13 +15,24 @@ struct WeightType {
   /// How many weights along the depth share a scale and a zero point. With zero, scales are the epilogue's.
   int64_t group_size = 0;
   Format scale_format = Format::Float32;
+  bool has_zero_points = false;
+  /// For 8 bits, the largest magnitudes of the sum of two weights in half a word, and of the sum of an output's weights
+  /// of one sign.
+  int64_t pair_sum = INT32_MAX;
+  int64_t channel_sum = INT32_MAX;
 };
 
 struct LayerOptions {
   WeightType weights;
-  /// The narrowest format that both operands may be rounded to, where that is faster.
+  /// The narrowest format that both operands may be rounded to, where that is faster. An integer's scales are found as
+  /// the layer runs.
   Format products = Format::Float32;
-  /// The weights never change, so the caller will pack them once. Only float32 ones may come unpacked.
+  /// The fewest bfloat16 parts that a float32 may be split into. Zero keeps it whole.
+  int least_parts = 0;
+  /// Set if the input must be rounded to bytes with this zero point, by the call's factors.
+  std::optional<int> input_zero_point;
+  /// The weights never change, so the caller will pack them once. Otherwise they are floats, and a convolution's are
+  /// float32.
   bool prepacked = false;
   /// No product with these weights has more than one row.
   bool only_one_row = false;
@@ -30,6 +41,9 @@ struct LayerOptions {
   bool winograd = true;
   /// Whether a second form of the weights may be kept for speed's sake.
   bool may_derive = true;
+
+  /// Whether the packing is in rows that a zero input can skip, and not in panels.
+  bool has_long_rows() const { return only_one_row && weights.group_size == 0 && info(weights.format).bits >= 8; }
 };
 
 /// Plain, or as the layer's packer left them. Groups' scales and zero points come from `group_packer`.
@@ -53,6 +67,8 @@ struct LayerCall {
   const Prefetch* upcoming = nullptr;
   /// For an integer layer, each input channel's factor on the way to 8 bits.
   const float* input_factors = nullptr;
+  /// For an input that is integers already, the one that stands for zero.
+  int32_t zero_point = 0;
 
   Prefetch upcoming_for(int thread) const { return upcoming != nullptr ? upcoming[thread] : Prefetch(); }
 };
@@ -148,6 +164,14 @@ class Panels {
 inline const void* after_words(const void* first, int64_t count) {
   return static_cast<const std::byte*>(first) + count * kFloatBytes;
 }
+
+/// `count` numbers of whole bytes further on.
+inline const std::byte* after_numbers(Format format, const void* first, int64_t count) {
+  return static_cast<const std::byte*>(first) + count * (info(format).bits / 8);
+}
+
+/// A block copy whose source holds numbers of a format of whole bytes.
+void copy_as_floats(const Microkernels& micro, Format format, const void* from, BlockCopy copy);
 
 /// The segment list of a matrix row that is one run.
 constexpr int64_t kOneSegment[] = {0};

@@ -29,14 +29,14 @@ void with_copy_of(int bits, const Body& body) {
 
 }  // namespace
 
-PanelLayout layout_for(Format stored, const MatrixKernel& kernel) {
+PanelLayout layout_for(Format stored, const MatrixKernel& kernel, bool pads_runs) {
   const bool rounds = info(kernel.weights).bits < info(stored).bits;
   const Format format = rounds ? kernel.weights : stored;
   return {format,
           info(format).per_word(),
           kernel.column_alignment,
           kernel.tile_columns,
-          info(kernel.input).is_integer(),
+          pads_runs,
           rounds ? kernel.pack_weights : nullptr};
 }
 
@@ -92,17 +92,14 @@ void PanelWeights::each_weight(int64_t entry, int64_t panel, const Move& move) c
 
 void PanelWeights::pack_panel(const std::byte* plain, int64_t entry, int64_t panel, std::byte* to) const {
   const auto* words = reinterpret_cast<const float*>(plain);
-  if (stored_ == Format::Float32) return pack_block(words, entry, panel, {0, depth_.count()}, to);
+  if (layout_.format == Format::Float32 || layout_.round != nullptr)
+    return pack_block(plain, entry, panel, {0, depth_.count()}, to);
   if (has_plain_words()) {
     const int64_t step = column_step_ / layout_.interleave;
     return cpu_.micro->copy_block({words + panels_.first(panel) * step, 1, step, rows_, panels_.columns(panel),
                                    reinterpret_cast<float*>(to), panels_.padded(panel), true});
   }
   std::fill_n(to, rows_ * panels_.padded(panel) * cell_bytes_, std::byte{});
-  if (layout_.format != stored_) {
-    return each_weight(entry, panel,
-                       [&](int64_t i, int64_t j) { reinterpret_cast<float*>(to)[j] = decode(stored_, plain, i); });
-  }
   with_copy_of(info(stored_).bits, [&](const auto& copy) {
     each_weight(entry, panel, [&](int64_t i, int64_t j) { copy(plain, i, to, j); });
   });
@@ -170,20 +167,37 @@ PackedPanel PanelWeights::panel_of(const Weights& packed, const WeightType& type
 }
 
 std::optional<int64_t> PanelWeights::plain_stride() const {
-  const bool fits = layout_.format == Format::Float32 && column_step_ == 1 &&
+  const bool fits = stored_ == Format::Float32 && layout_.format == Format::Float32 && column_step_ == 1 &&
                     panels_.total() == panels_.padded_columns() && depth_.is_linear();
   return fits ? std::optional(depth_.step()) : std::nullopt;
 }
 
-void PanelWeights::copy_rows(const float* plain, int64_t entry, int64_t panel, Range depths, float* to) const {
-  const int64_t width = panels_.padded(panel);
-  depth_.each_run(depths, [&](int64_t k, int64_t count) {
-    cpu_.micro->copy_block({plain + plain_offset(entry, panel, k), depth_.step(), column_step_, count,
-                            panels_.columns(panel), to + (k - depths.begin) * width, width, true});
+void PanelWeights::sum_columns(const std::byte* packed, std::byte* sums) const {
+  std::fill_n(sums, column_sums_bytes(), std::byte{});
+  const std::vector<float> ones(round_up(depth(), kMaxLanes), 1);
+  cpu_.split(batch_.count() * panels_.count(), static_cast<double>(packed_bytes()) / 8, [&](Range range, int) {
+    for (int64_t i = range.begin; i < range.end; ++i) {
+      const int64_t entry = i / panels_.count();
+      const int64_t panel = i % panels_.count();
+      std::array<float, kMaxPanelWidth> totals{};  // exact, since the depth is limited
+      cpu_.micro->multiply_row({panel_of({packed}, {}, entry, panel), ones.data(), depth(), totals.data()});
+      std::transform(totals.begin(), totals.begin() + panels_.columns(panel),
+                     reinterpret_cast<int32_t*>(sums) + entry * panels_.total() + panels_.first(panel),
+                     [](float total) { return static_cast<int32_t>(total); });
+    }
   });
 }
 
-void PanelWeights::pack_block(const float* plain, int64_t entry, int64_t panel, Range depths, void* to) const {
+void PanelWeights::copy_rows(const std::byte* plain, int64_t entry, int64_t panel, Range depths, float* to) const {
+  const int64_t width = panels_.padded(panel);
+  depth_.each_run(depths, [&](int64_t k, int64_t count) {
+    copy_as_floats(*cpu_.micro, stored_, after_numbers(stored_, plain, plain_offset(entry, panel, k)),
+                   {nullptr, depth_.step(), column_step_, count, panels_.columns(panel),
+                    to + (k - depths.begin) * width, width, true});
+  });
+}
+
+void PanelWeights::pack_block(const std::byte* plain, int64_t entry, int64_t panel, Range depths, void* to) const {
   auto* words = static_cast<float*>(to);
   if (layout_.round == nullptr) return copy_rows(plain, entry, panel, depths, words);
   constexpr int64_t kRows = 64;
@@ -192,18 +206,19 @@ void PanelWeights::pack_block(const float* plain, int64_t entry, int64_t panel, 
   for (int64_t k = depths.begin; k < depths.end; k += kRows, words += kRows / layout_.interleave * width) {
     const Range some{k, std::min(k + kRows, depths.end)};
     copy_rows(plain, entry, panel, some, rows);
-    layout_.round(rows, some.size(), width, words);
+    layout_.round({rows, width}, some.size(), width, words);
   }
 }
 
-Prefetch PanelWeights::plain_source(const float* plain, int64_t entry, int64_t panel, Range depths) const {
+Prefetch PanelWeights::plain_source(const std::byte* plain, int64_t entry, int64_t panel, Range depths) const {
   if (!depth_.is_linear()) return {};
-  const float* first = plain + plain_offset(entry, panel, depths.begin);
+  const int64_t bytes = info(stored_).bytes(1);
+  const std::byte* first = plain + plain_offset(entry, panel, depths.begin) * bytes;
   const int64_t columns = panels_.columns(panel);
-  if (column_step_ == 1) return {first, columns * kFloatBytes, depths.size(), depth_.step() * kFloatBytes};
+  if (column_step_ == 1) return {first, columns * bytes, depths.size(), depth_.step() * bytes};
   if (depth_.step() != 1 || column_step_ != depth_.count()) return {};
   // The panel's rows are one stretch of memory, of which this block asks for its share.
-  return {first + depths.begin * (columns - 1), depths.size() * columns * kFloatBytes};
+  return {first + depths.begin * (columns - 1) * bytes, depths.size() * columns * bytes};
 }
 
 std::shared_ptr<const Packer> group_packer(const Sizes& shape, const Sizes& strides, Format format,

@@ -18,7 +18,7 @@ struct PanelLayout {
 
 /// The layout that serves this kernel and a product with one row. It keeps the stored format unless the kernel's is
 /// narrower.
-PanelLayout layout_for(Format stored, const MatrixKernel& kernel);
+PanelLayout layout_for(Format stored, const MatrixKernel& kernel, bool pads_runs = false);
 
 /// A contraction's right-hand side, cut into panels of columns.
 class PanelWeights : public Packer {
@@ -59,11 +59,17 @@ class PanelWeights : public Packer {
   /// With its groups' scales, if the type has them.
   PackedPanel panel_of(const Weights& packed, const WeightType& type, int64_t entry, int64_t panel) const;
 
-  /// From float32. `depths` must start at a packed row.
-  void pack_block(const float* plain, int64_t entry, int64_t panel, Range depths, void* to) const;
+  /// The sum of each column's integers, with room for a vector after the last.
+  int64_t column_sums_bytes() const {
+    return (batch_.count() * panels_.total() + kMaxLanes) * int64_t{sizeof(int32_t)};
+  }
+  void sum_columns(const std::byte* packed, std::byte* sums) const;
+
+  /// To a layout of floats, which has no padded runs. `depths` must start at a packed row.
+  void pack_block(const std::byte* plain, int64_t entry, int64_t panel, Range depths, void* to) const;
 
   /// The memory that a block comes from.
-  Prefetch plain_source(const float* plain, int64_t entry, int64_t panel, Range depths) const;
+  Prefetch plain_source(const std::byte* plain, int64_t entry, int64_t panel, Range depths) const;
   Prefetch packed_source(const std::byte* packed, int64_t entry, int64_t panel, Range depths) const {
     return {packed + packed_offset(entry, panel, depths.begin),
             rows_of(depths).size() * panels_.padded(panel) * cell_bytes_};
@@ -72,7 +78,7 @@ class PanelWeights : public Packer {
  private:
   /// Whether each column's packed words lie in the plain weights as they are, in a row.
   bool has_plain_words() const;
-  void copy_rows(const float* plain, int64_t entry, int64_t panel, Range depths, float* to) const;
+  void copy_rows(const std::byte* plain, int64_t entry, int64_t panel, Range depths, float* to) const;
   /// Of panels, counted across the batch.
   void pack_panels(const std::byte* plain, Range panels, std::byte* packed) const;
   void pack_panel(const std::byte* plain, int64_t entry, int64_t panel, std::byte* to) const;

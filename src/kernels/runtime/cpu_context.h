@@ -10,10 +10,11 @@
 
 namespace kiln::kernels {
 
-/// The instruction sets that this CPU runs, from `generic` up to the best.
-const std::vector<Microkernels>& supported_instruction_sets();
-/// The same, with or without the CPU's extensions for narrow products.
+/// The vector instruction sets that this CPU runs, from `generic` up to the best, with or without its extensions for
+/// narrow products.
 std::vector<Microkernels> find_instruction_sets(bool extended);
+/// Those with the extensions, and then `amx` if the tiles can be used.
+const std::vector<Microkernels>& supported_instruction_sets();
 
 /// The best of those that KILN_ISA allows.
 const Microkernels& default_instruction_set();

@@ -70,8 +70,11 @@ struct PanelProduct {
   Prefetch next_a;
   /// Whether C is scratch memory that is in cache already.
   bool c_is_near = false;
-  /// What an integer product's sums start from, one for each column, readable in whole vectors.
-  const int32_t* compensation = nullptr;
+  /// The number in an integer A that stands for zero. Unless it is zero, B's columns' sums, readable in whole vectors.
+  int32_t zero_point = 0;
+  const int32_t* column_sums = nullptr;
+  /// Whether a product of 16-bit integers leaves its sums in C as they are, modulo 2^32, in whole vectors.
+  bool keeps_integers = false;
 };
 
 /// Rows of floats to rows of words. An integer is `round(x * factors[column]) + zero_point`, kept within 0 to 255, plus
@@ -108,19 +111,56 @@ struct MatrixKernel {
   int tile_rows;
   int tile_columns;
   int column_alignment;
-  /// The depths that one step multiplies.
+  /// The depths in one word.
   int depth_alignment;
   /// Multiply-adds in a cycle on one core.
   double rate;
-  /// Null if it reads floats where they lie. Says whether it met a NaN that an integer cannot hold.
+  /// One instruction takes this many rows and words of depth, however few there are.
+  int row_alignment = 1;
+  int step_words = 1;
+  /// Whether it is exact only if no two weights in half a word add up to more than `kMaxPairSum` in magnitude.
+  bool needs_bounded_pairs = false;
+  /// Above one, it multiplies float32 as sums of this many bfloat16 parts. Its packers then write the parts one after
+  /// another: those of a row of A, and those of the whole of B.
+  int parts = 1;
+  /// Both say whether they met a number that their format cannot hold. The first is null if it reads floats where they
+  /// lie, and the second unless it rounds float32 weights.
   bool (*pack_input)(const InputRows&);
-  /// Rounds dense rows of floats to a panel. Null unless its weights are narrow floats.
-  void (*pack_weights)(const float* from, int64_t rows, int64_t width, void* words);
+  bool (*pack_weights)(Rows<const float> from, int64_t rows, int64_t width, void* words);
   /// Turns some rows of words of a panel in a narrower format into its own. Null if it takes no other.
   void (*widen_weights)(const PackedPanel&, Range word_rows, void* to);
   void (*multiply)(const PanelProduct&);
 };
-constexpr int kMaxMatrixKernels = 4;
+constexpr int kMaxMatrixKernels = 12;
+
+/// 255 times this fits in 16 bits, where x86's older byte product saturates.
+constexpr int64_t kMaxPairSum = 128;
+
+/// A product whose A is rounded as it comes (dynamic quantisation), over the whole depth of a panel.
+struct DynamicProduct {
+  /// Its A is what `quantize` wrote, its depth counts numbers, and it has no segments.
+  PanelProduct product;
+  /// For the scales alone, from the product's first column on.
+  PackedPanel panel;
+  /// Room for a word for each group and column.
+  int32_t* scratch;
+};
+
+/// Multiplies integer weights, as they are packed, by bytes that have a scale for each row and group of depths.
+struct DynamicKernel {
+  Format weights;
+  int64_t group_size;
+  double rate;
+  bool needs_bounded_pairs;
+  void (*quantize)(const InputRows&);
+  void (*multiply)(const DynamicProduct&);
+
+  /// A group is its scale, what its sums start from, and its bytes.
+  [[gnu::always_inline]] int64_t row_words(int64_t depth) const {
+    return (depth + group_size - 1) / group_size * (2 + group_size / 4);
+  }
+};
+constexpr int kMaxDynamicKernels = 3;
 
 /// `y = x B` for a packed panel. `x` is readable, and zero, from `depth` up to a whole word.
 struct PanelGemv {
@@ -141,6 +181,22 @@ struct BlockCopy {
   int64_t to_stride;
   /// Whether to fill each row up to whole vectors with zeros.
   bool pad = false;
+};
+
+/// The same for rows of contiguous numbers in a format of whole bytes, whose stride counts numbers.
+struct BlockWidening {
+  Format format;
+  Rows<const void> from;
+  int64_t rows;
+  int64_t columns;
+  Rows<float> to;
+  bool pad = false;
+};
+
+/// Of some numbers and zero. One that is not finite makes both NaN.
+struct Extremes {
+  float least;
+  float most;
 };
 
 /// A grid of pixels whose channels are contiguous.
@@ -182,6 +238,8 @@ struct WinogradKernels {
   Transform weight_gradient;
 };
 constexpr int kWinogradVariants = 4;
+/// The integer variant is exact for results below this in magnitude.
+constexpr int64_t kMaxIntegerWinogradSum = int64_t{1} << 25;
 
 /// The width of a window over narrow groups, and its greatest height.
 constexpr int kGroupTaps = 3;
@@ -236,10 +294,10 @@ struct PoolGradientRow {
 enum class Arithmetic : uint8_t {
   Add, Sub, Mul, Div, MulAdd, Maximum, Minimum, Clamp, Equal, NotEqual, Less, LessEqual, Where,
   Neg, Abs, Sqrt, Rsqrt, Exp, Erf, Tanh, Sigmoid, Silu, Gelu, GeluTanh, HardSwish, SiluGrad, GeluGrad,
-  Log, Log1p, Log2, Log10, Sin, Cos, Pow, Floor, Round, Trunc,
+  Log, Log1p, Log2, Log10, Sin, Cos, Pow, Floor, Round, Trunc, ToBFloat16, ToFloat16,
 };
 // clang-format on
-constexpr int kArithmeticCount = static_cast<int>(Arithmetic::Trunc) + 1;
+constexpr int kArithmeticCount = static_cast<int>(Arithmetic::ToFloat16) + 1;
 
 [[gnu::always_inline]] constexpr int operand_count(Arithmetic operation) {
   using enum Arithmetic;
@@ -330,7 +388,7 @@ struct LayerNormGradientRow {
 };
 
 /// `y = sum of factors[i] * row indices[i]`, over `columns` columns. The stride counts numbers of the
-/// format, which has whole bytes. A narrow row is readable in whole vectors.
+/// format, which has whole bytes.
 struct RowCombination {
   Rows<const void> matrix;
   const int32_t* indices;
@@ -345,6 +403,10 @@ struct RowCombination {
 struct Extensions {
   bool byte_products = false;
   bool bf16_products = false;
+  /// AMX, or Arm's i8mm.
+  bool byte_matrices = false;
+  /// AMX, or Arm's BFMMLA.
+  bool bf16_matrices = false;
 };
 
 struct Microkernels {
@@ -356,11 +418,20 @@ struct Microkernels {
   int matrix_kernel_count;
   [[gnu::always_inline]] const MatrixKernel& float_kernel() const { return matrix_kernels[0]; }
 
+  DynamicKernel dynamic_kernels[kMaxDynamicKernels];
+  int dynamic_kernel_count;
+
   void (*multiply_row)(const PanelGemv&);
   void (*copy_block)(const BlockCopy&);
+  void (*widen_block)(const BlockWidening&);
+  /// To a float format of 16 bits.
+  void (*narrow_row)(Format, const float* from, int64_t count, void* to);
+  /// As an integer kernel's `pack_input`, less the zero point, and in floats. So it keeps a NaN, and returns false.
+  bool (*round_rows)(const InputRows&);
+  Extremes (*measure_rows)(Rows<const float>, int64_t rows, int64_t columns);
   void (*combine_rows)(const RowCombination&);
-  /// `y[row] = x . matrix row`
-  void (*dot_rows)(Rows<const float> matrix, int64_t rows, const float* x, int64_t depth, float* y);
+  /// `y[row] = x . matrix row`, for a float format.
+  void (*dot_rows)(Format, Rows<const void> matrix, int64_t rows, const float* x, int64_t depth, float* y);
   void (*finish_row)(float* y, int64_t columns, const Epilogue&);
   /// The same for sums that are `x * factor`.
   void (*finish_scaled_row)(const float* x, float factor, float* y, int64_t columns, const Epilogue&);
@@ -370,6 +441,8 @@ struct Microkernels {
 
   Magnitudes (*measure_pixels)(Pixels<const float>, int64_t rows, int64_t columns, int64_t channels);
   WinogradKernels winograd[kWinogradVariants];
+  /// F(4x4, 3x3) from words of 16-bit pairs, within 255 and 128 in magnitude, through 32-bit sums. It has no gradients.
+  WinogradKernels integer_winograd;
   void (*depthwise_row)(const DepthwiseRow&);
   void (*max_pool_row)(const PoolRow&);
   void (*average_pool_row)(const PoolRow&);
@@ -388,6 +461,8 @@ struct Microkernels {
 
   void (*softmax_row)(const SoftmaxRow&);
   void (*exponentiate_scores)(const ScoreRows&);
+  /// From the first to the last of the entries that are not at or below `floor`.
+  Range (*range_above)(const float* row, int64_t count, float floor);
   void (*layer_norm_rows)(const LayerNormRows&);
   /// Turns the gradient of a softmax's result `y` into that of its input, times `scale`.
   void (*softmax_gradient_row)(const float* y, float* gradient, int64_t length, float scale);

@@ -1,5 +1,5 @@
 // An epilogue as a pass of its own.
-#include "kernels/simd/functions.h"
+#include "kernels/simd/tiles.h"
 
 namespace kiln::kernels::KILN_ISA {
 namespace {
@@ -23,7 +23,40 @@ void scale_rows(Rows<float> block, int64_t rows, int64_t columns, const float* f
   }
 }
 
+template <bool kAreIntegers>
+[[gnu::flatten]] void store_sums_of(const PanelProduct& product, Range rows, Range columns, Rows<const float> sums) {
+  const Epilogue epilogue = product.epilogue;
+  const Rows<float> c = product.c;
+  const bool accumulates = product.accumulate;
+  const bool clamps = epilogue.activation == Activation::Clamp;
+  for_each_part(columns.end - columns.begin, [&](int64_t i, Part part) {
+    const int64_t column = columns.begin + i;
+    const Vec factor = epilogue.scale * (epilogue.scales != nullptr ? part.load(epilogue.scales + column) : splat(1));
+    const Vec bias = epilogue.bias != nullptr ? part.load(epilogue.bias + column) : -Vec{};
+    const Ints start = kAreIntegers ? first_sums<Ints>(product, column) : Ints{};
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      float* to = row_at(c, row) + column;
+      Vec sum = load(row_at(sums, row - rows.begin) + i);
+      if (kAreIntegers) sum = __builtin_convertvector(wrapping_sum(bits_of(sum), start), Vec);
+      sum = sum * factor + bias;
+      if (accumulates) sum += part.load(to);
+      if (epilogue.addend != nullptr) sum += part.load(epilogue.addend + (to - c.first));
+      part.store(to, clamps ? clamp(sum, splat(epilogue.min), splat(epilogue.max)) : sum);
+    }
+  });
+}
+
 }  // namespace
+
+void store_sums(const PanelProduct& product, Range rows, Range columns, Rows<const float> sums, bool are_integers) {
+  (are_integers ? store_sums_of<true> : store_sums_of<false>)(product, rows, columns, sums);
+  if (!runs_after_store(product.epilogue.activation)) return;
+  const Rows<float>& c = product.c;
+  activate(product.epilogue.activation,
+           c.offsets != nullptr ? Rows<float>{c.first + columns.begin, 0, c.offsets + rows.begin}
+                                : Rows<float>{c.first + rows.begin * c.stride + columns.begin, c.stride},
+           rows.end - rows.begin, columns.end - columns.begin);
+}
 
 void add_epilogue_kernels(Microkernels& table) {
   table.finish_row = finish_row;

@@ -16,6 +16,63 @@ KILN_INLINE void with_weight_format(Format format, Body body) {
   }
 }
 
+using Halves = uint16_t __attribute__((vector_size(kLanes * 2)));
+
+// The lanes' low bits side by side.
+template <class Narrow>
+KILN_INLINE auto narrowed(Unsigned numbers) {
+  using Result [[gnu::vector_size(kLanes * sizeof(Narrow))]] = Narrow;
+#if defined(KILN_AVX512)
+  const auto lanes = __builtin_bit_cast(__m512i, numbers);
+  if constexpr (sizeof(Narrow) == 1) return __builtin_bit_cast(Result, _mm512_maskz_cvtepi32_epi8(0xffff, lanes));
+  if constexpr (sizeof(Narrow) == 2) return __builtin_bit_cast(Result, _mm512_maskz_cvtepi32_epi16(0xffff, lanes));
+#elif defined(KILN_AVX2)
+  const __m256i picks = sizeof(Narrow) == 1 ? _mm256_set1_epi32(0x0c080400) : _mm256_set1_epi64x(0x0d0c090805040100);
+  const __m256i picked = _mm256_shuffle_epi8(__builtin_bit_cast(__m256i, numbers), picks);
+  const __m128i joined = _mm_blend_epi32(_mm256_castsi256_si128(picked), _mm256_extracti128_si256(picked, 1),
+                                         sizeof(Narrow) == 1 ? 0b0010 : 0b1100);
+  Result result;
+  __builtin_memcpy(&result, &joined, sizeof result);
+  return result;
+#else
+  return __builtin_convertvector(numbers, Result);
+#endif
+}
+
+KILN_INLINE Vec from_float16(Halves halves) {
+#if defined(KILN_AVX512)
+  return _mm512_maskz_cvtph_ps(0xffff, __builtin_bit_cast(__m256i, halves));
+#elif defined(KILN_AVX2)
+  return _mm256_cvtph_ps(__builtin_bit_cast(__m128i, halves));
+#elif defined(KILN_NEON)
+  return vcvt_f32_f16(__builtin_bit_cast(float16x4_t, halves));
+#else
+  const Ints bits = __builtin_convertvector(halves, Ints);
+  const Ints rest = bits & 0x7fff;
+  const Vec normal = from_bits((rest << 13) + (rest >= 0x7c00 ? Ints{} + (224 << 23) : Ints{} + (112 << 23)));
+  const Vec size = rest < 0x400 ? __builtin_convertvector(rest, Vec) * 0x1p-24F : normal;
+  return (bits & 0x8000) != 0 ? -size : size;
+#endif
+}
+
+KILN_INLINE Halves to_float16(Vec x) {
+#if defined(KILN_AVX512)
+  return __builtin_bit_cast(Halves, _mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(KILN_AVX2)
+  return __builtin_bit_cast(Halves, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(KILN_NEON)
+  return __builtin_bit_cast(Halves, vcvt_f16_f32(x));
+#else
+  const Vec size = magnitude(x);
+  const auto bits = __builtin_bit_cast(Unsigned, size);
+  const Unsigned normal = (bits - (112U << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
+  const Unsigned subnormal = __builtin_bit_cast(Unsigned, size + 0.5F) & 0x7ff;  // the last place of 0.5 is 2^-24
+  const Unsigned special = bits > 0x7f800000 ? Unsigned{} + 0x7e00 : Unsigned{} + 0x7c00;
+  const Unsigned rest = size < 65520.0F ? (size < 0x1p-14F ? subnormal : normal) : special;
+  return narrowed<uint16_t>(rest | (__builtin_bit_cast(Unsigned, x) >> 16 & 0x8000));
+#endif
+}
+
 /// Number `index` of each word, for an integer format.
 template <Format kFormat>
 KILN_INLINE Ints integer_of(Vec words, int index) {
@@ -31,6 +88,8 @@ KILN_INLINE Vec number_of(Vec words, int index) {
   constexpr FormatInfo kInfo = info(kFormat);
   if constexpr (kInfo.is_integer()) {
     return __builtin_convertvector(integer_of<kFormat>(words, index), Vec);
+  } else if constexpr (kInfo.exponent_bits < 8) {
+    return from_float16(narrowed<uint16_t>(__builtin_bit_cast(Unsigned, words) >> (16 * index)));
   } else {
     const Unsigned highest = __builtin_bit_cast(Unsigned, words) << (32 - kInfo.bits * (index + 1));
     return __builtin_bit_cast(Vec, index == 0 ? highest : highest & ~0U << (32 - kInfo.bits));
@@ -61,11 +120,26 @@ KILN_INLINE Vec load_numbers(const void* from, int64_t first) {
   };
   if constexpr (kInfo.bits == 32) {
     return load(reinterpret_cast<const float*>(bytes));
+  } else if constexpr (kInfo.exponent_bits < 8) {
+    Halves halves;
+    __builtin_memcpy(&halves, bytes, sizeof halves);
+    return from_float16(halves);
   } else {
     const Ints numbers = kInfo.bits == 8 ? widened(int8_t{}) : widened(int16_t{});
     if (kInfo.min < 0) return __builtin_convertvector(numbers, Vec);
     return number_of<kFormat>(from_bits(numbers), 0);
   }
+}
+
+/// The same for a part of a vector.
+template <Format kFormat>
+KILN_INLINE Vec load_numbers(const void* from, int64_t first, Part part) {
+  constexpr int64_t kBytes = info(kFormat).bits / 8;
+  if constexpr (kBytes == kFloatBytes) return part.load(static_cast<const float*>(from) + first);
+  if (part.count() == kLanes) return load_numbers<kFormat>(from, first);
+  char some[kLanes * kBytes] = {};
+  __builtin_memcpy(some, static_cast<const char*>(from) + first * kBytes, part.count() * kBytes);
+  return load_numbers<kFormat>(some, 0);
 }
 
 /// The scales or zero points of one group, for the vector of columns at `column`.
@@ -85,36 +159,39 @@ KILN_INLINE Unsigned round_to_bfloat16(Vec x) {
 }
 KILN_INLINE Unsigned round_to_integer(Vec x) { return __builtin_bit_cast(Unsigned, x + 0x1.8p23F); }
 
-// The lanes' low bits side by side.
-template <class Narrow>
-KILN_INLINE auto narrowed(Unsigned numbers) {
-  using Result [[gnu::vector_size(kLanes * sizeof(Narrow))]] = Narrow;
-#if defined(KILN_AVX512)
-  const auto lanes = __builtin_bit_cast(__m512i, numbers);
-  if constexpr (sizeof(Narrow) == 1) return __builtin_bit_cast(Result, _mm512_maskz_cvtepi32_epi8(0xffff, lanes));
-  if constexpr (sizeof(Narrow) == 2) return __builtin_bit_cast(Result, _mm512_maskz_cvtepi32_epi16(0xffff, lanes));
-#else
-  return __builtin_convertvector(numbers, Result);
-#endif
+// The packers of the kernels that take bytes, 16-bit integers and bfloat16.
+bool quantize_to_bytes(const InputRows& request);
+bool quantize_to_pairs(const InputRows& request);
+bool round_to_pairs(const InputRows& request);
+bool round_weights_to_pairs(Rows<const float> from, int64_t rows, int64_t width, void* to);
+void widen_to_bfloat16(const PackedPanel& panel, Range rows, void* to);
+
+KILN_INLINE float* row_of_words(const Rows<void>& rows, int64_t row) {
+  return row_at(Rows<float>{static_cast<float*>(rows.first), rows.stride, rows.offsets}, row);
 }
 
-template <class Narrow, class Convert>
-KILN_INLINE void encode_each(const InputRows& block, Convert convert) {
-  constexpr int64_t kPerWord = 4 / sizeof(Narrow);
-  for (int64_t row = 0; row < block.rows; ++row) {
-    const float* from = row_at(block.from, row);
-    float* to = row_at(Rows<float>{static_cast<float*>(block.to.first), block.to.stride, block.to.offsets}, row);
-    for_each_vector(block.columns, [&](int64_t i, Part part) {
-      const auto numbers = narrowed<Narrow>(convert(part.load(from + i), i, part));
-      const int64_t words_left = (block.columns - i + kPerWord - 1) / kPerWord;
-      const int64_t room = words_left + (block.rows - 1 - row) * block.to.stride;
-      if (i + kLanes <= block.columns || room >= kLanes / kPerWord) {
-        __builtin_memcpy(to + i / kPerWord, &numbers, sizeof numbers);
-      } else {
-        const auto copy = numbers;
-        __builtin_memcpy(to + i / kPerWord, &copy, words_left * sizeof(float));
+/// Calls `body(word, row, column, finish)` for each vector of words in some rows of a panel, counted from the first.
+/// `finish` applies its group's zero point and scale to one of its numbers.
+template <Format kFormat, class Body>
+KILN_INLINE void each_packed_word(const PackedPanel& panel, Range rows, Body body) {
+  constexpr int kCount = info(kFormat).per_word();
+  const auto* words = static_cast<const float*>(panel.words);
+  for (int64_t row = rows.begin, end = 0; row < rows.end; row = end) {
+    const int64_t group = panel.group_size > 0 ? row * kCount / panel.group_size : 0;
+    end = panel.group_size > 0 ? smaller((group + 1) * panel.group_size / kCount, rows.end) : rows.end;
+    for (int64_t column = 0; column < panel.width; column += kLanes) {
+      const auto each = [&](auto finish) __attribute__((always_inline)) {
+        for (int64_t i = row; i < end; ++i)
+          body(load(words + i * panel.width + column), i - rows.begin, column, finish);
+      };
+      if (panel.group_size == 0) {
+        each([](Vec x) { return x; });
+        continue;
       }
-    });
+      const Vec scale = load_parameters(panel, panel.scales, group, column);
+      const Vec zero = panel.zero_points != nullptr ? load_parameters(panel, panel.zero_points, group, column) : Vec{};
+      each([&](Vec x) { return (x - zero) * scale; });
+    }
   }
 }
 

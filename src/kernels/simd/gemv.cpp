@@ -28,8 +28,7 @@ KILN_INLINE void add_rows(const RowCombination& sum, int64_t first) {
     KILN_UNROLL
     for (int r = 0; r < kRows; ++r) {
       __builtin_prefetch(following[r] + i * kBytes, 0, 2);  // the hardware cannot guess which rows are skipped
-      total += factors[r] * (kBytes == kFloatBytes ? part.load(reinterpret_cast<const float*>(rows[r]) + i)
-                                                   : load_numbers<kFormat>(rows[r], i));
+      total += factors[r] * load_numbers<kFormat>(rows[r], i, part);
     }
     part.store(y + i, total);
   });
@@ -69,22 +68,28 @@ void combine_rows(const RowCombination& sum) {
   });
 }
 
-template <int kRows>
-KILN_INLINE void dot_some(Rows<const float> matrix, int64_t first, const float* x, int64_t depth, float* y) {
+template <Format kFormat, int kRows>
+KILN_INLINE void dot_some(Rows<const void> matrix, int64_t first, const float* x, int64_t depth, float* y) {
   float totals[kRows];
   sum_along(depth, totals, [&](int64_t i, Part part, Vec* sums) {
     const Vec factor = part.load(x + i);
     KILN_UNROLL
-    for (int r = 0; r < kRows; ++r) sums[r] += factor * part.load(matrix.first + (first + r) * matrix.stride + i);
+    for (int r = 0; r < kRows; ++r)
+      sums[r] += factor * load_numbers<kFormat>(matrix.first, (first + r) * matrix.stride + i, part);
   });
   KILN_UNROLL
   for (int r = 0; r < kRows; ++r) y[first + r] = totals[r];
 }
 
-void dot_rows(Rows<const float> matrix, int64_t rows, const float* x, int64_t depth, float* y) {
-  int64_t row = 0;
-  for (; row + kStreams <= rows; row += kStreams) dot_some<kStreams>(matrix, row, x, depth, y);
-  for (; row < rows; ++row) dot_some<1>(matrix, row, x, depth, y);
+[[gnu::flatten]] void dot_rows(Format format, Rows<const void> matrix, int64_t rows, const float* x, int64_t depth,
+                               float* y) {
+  with_weight_format(format, [&]<Format kFormat> {
+    if constexpr (!info(kFormat).is_integer()) {
+      int64_t row = 0;
+      for (; row + kStreams <= rows; row += kStreams) dot_some<kFormat, kStreams>(matrix, row, x, depth, y);
+      for (; row < rows; ++row) dot_some<kFormat, 1>(matrix, row, x, depth, y);
+    }
+  });
 }
 
 // Sums have to be independent to keep the FMA pipes full, so each number of a word has its own where they fit.

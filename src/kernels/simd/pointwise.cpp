@@ -1,3 +1,4 @@
+#include "kernels/simd/formats.h"
 #include "kernels/simd/functions.h"
 
 namespace kiln::kernels::KILN_ISA {
@@ -50,6 +51,8 @@ KILN_INLINE Vec apply(Vec a, Vec b, Vec c) {
     case Arithmetic::Floor: return each_lane(a, [](float x) { return __builtin_floorf(x); });
     case Arithmetic::Round: return each_lane(a, [](float x) { return __builtin_nearbyintf(x); });
     case Arithmetic::Trunc: return each_lane(a, [](float x) { return __builtin_truncf(x); });
+    case Arithmetic::ToBFloat16: return __builtin_bit_cast(Vec, round_to_bfloat16(a) << 16);
+    case Arithmetic::ToFloat16: return from_float16(to_float16(a));
   }
   return a;
 }

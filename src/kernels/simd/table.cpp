@@ -10,8 +10,13 @@ Microkernels make_table(Extensions extensions) {
   table.name = KILN_NAME_OF(KILN_ISA);
   table.lanes = kLanes;
   add_matrix_kernels(table);
-  add_integer_kernels(table, extensions);
+  add_pair_kernels(table, extensions);
+  add_byte_kernels(table, extensions);
   add_bf16_kernels(table, extensions);
+  add_amx_kernels(table, extensions);
+  add_mmla_kernels(table, extensions);
+  add_dynamic_kernels(table, extensions);
+  add_conversion_kernels(table);
   add_copy_kernels(table);
   add_gemv_kernels(table);
   add_epilogue_kernels(table);

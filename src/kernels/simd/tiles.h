@@ -5,7 +5,7 @@
 #include "kernels/simd/prefetching.h"
 
 // The register tile of a matrix product. Its `Compute` type says how one word of A and a vector of B's add to a vector
-// of sums: `Sums`, `start(product, column)`, `repeat(word)`, `add(sums, a, b)` and `to_floats(sums)`.
+// of sums: `Sums`, which is `Vec` or `Ints`, `repeat(word)` and `add(sums, a, b)`.
 namespace kiln::kernels::KILN_ISA {
 
 // The sums, one row of the panel and one element of A must fit in the registers.
@@ -78,9 +78,19 @@ KILN_INLINE Vec repeat_word(const float* word) {
   return from_bits(Ints{} + bits);
 }
 
+/// Integer sums start at minus what the number that stands for zero will add to them.
+template <class Sums>
+KILN_INLINE Sums first_sums(const PanelProduct& product, int64_t column) {
+  if constexpr (__is_same(Sums, Ints)) {
+    if (product.zero_point != 0)
+      return bits_of(load(reinterpret_cast<const float*>(product.column_sums + column))) * -product.zero_point;
+  }
+  return Sums{};
+}
+
 template <class Compute, bool kIsPlain, int kRows, int kVectors>
 KILN_INLINE void sum_tile(const PanelProduct& product, int64_t first_row, Cursor& cursor,
-                          Vec (&results)[kRows][kVectors]) {
+                          typename Compute::Sums (&sums)[kRows][kVectors]) {
   const float* a[kRows];
   const auto point = [&](int row, int64_t offset) { a[row] = static_cast<const float*>(product.a.first) + offset; };
   if (product.a.offsets == nullptr) {
@@ -88,8 +98,9 @@ KILN_INLINE void sum_tile(const PanelProduct& product, int64_t first_row, Cursor
   } else {
     each_row<kRows, false>(product.a, first_row, point);
   }
-  typename Compute::Sums sums[kRows][kVectors];
-  each_sum(sums, Part(kLanes), [&](auto& sum, int, int column, Part) { sum = Compute::start(product, column); });
+  each_sum(sums, Part(kLanes), [&](auto& sum, int row, int column, Part) {
+    sum = row == 0 ? first_sums<typename Compute::Sums>(product, column) : sums[0][column / kLanes];
+  });
   const auto* b = static_cast<const float*>(product.b);
   const int64_t a_step = kIsPlain ? 1 : product.a_step;
   const int64_t b_stride = kIsPlain ? int64_t{kVectors} * kLanes : product.b_stride;
@@ -135,8 +146,19 @@ KILN_INLINE void sum_tile(const PanelProduct& product, int64_t first_row, Cursor
       }
     }
   }
-  each_sum(sums, Part(kLanes),
-           [&](auto& sum, int row, int column, Part) { results[row][column / kLanes] = Compute::to_floats(sum); });
+}
+
+template <int kRows, int kVectors, class EachRow>
+KILN_INLINE void store_integers(const PanelProduct& product, EachRow each_c, Ints (&sums)[kRows][kVectors]) {
+  const auto each_place = [&](auto body) __attribute__((always_inline)) {
+    each_c([&](int row, int64_t offset) __attribute__((always_inline)) {
+      KILN_UNROLL
+      for (int64_t v = 0; v < kVectors; ++v) body(sums[row][v], product.c.first + offset + v * kLanes);
+    });
+  };
+  if (product.accumulate)
+    each_place([](Ints& sum, const float* from) { sum = wrapping_sum(sum, bits_of(load(from))); });
+  each_place([](Ints& sum, float* to) { store(to, from_bits(sum)); });
 }
 
 template <class Compute, bool kIsPlain, int kRows, int kVectors>
@@ -161,8 +183,19 @@ template <class Compute, bool kIsPlain, int kRows, int kVectors>
         for (int64_t at = 0; at < 2 * kWidth; at += kLineBytes / 4) __builtin_prefetch(far + offset + at);
       });
     }
+    typename Compute::Sums totals[kRows][kVectors];
+    sum_tile<Compute, kIsPlain>(product, first_row, cursor, totals);
+    if constexpr (requires { Compute::kMayKeepIntegers; }) {
+      if (product.keeps_integers) {
+        store_integers(product, each_c, totals);
+        first_row += kRows;
+        continue;
+      }
+    }
     Vec sums[kRows][kVectors];
-    sum_tile<Compute, kIsPlain>(product, first_row, cursor, sums);
+    each_sum(totals, Part(kLanes), [&](auto& total, int row, int column, Part) {
+      sums[row][column / kLanes] = __builtin_convertvector(total, Vec);
+    });
     if (kIsPlain || (!Part::kIsFree && product.columns == kWidth)) {
       store_tile(product, each_c, Part(kLanes), sums);
     } else {
@@ -211,10 +244,18 @@ void multiply_panel(const PanelProduct& product) {
   tile_of<Compute, kVectors>(height, plain)(product, taller * (height + 1), tiles - taller, cursor);
 }
 
-/// Adds a kernel to the table. `issues` is how many instructions one step of it takes.
-template <class Compute>
+/// How many vector instructions start in a cycle, where a step of a product takes several.
+#if defined(KILN_AVX2)
+constexpr double kIssueWidth = 3;
+#else
+constexpr double kIssueWidth = 2;
+#endif
+/// Steps in a cycle, for steps of this many instructions.
+constexpr double steps_per_cycle(int instructions) { return instructions == 1 ? 2 : kIssueWidth / instructions; }
+
+/// Adds a kernel to the table, with the panels that all kernels share.
 KILN_INLINE MatrixKernel& describe(Microkernels& table, const char* name, Format input, Format weights,
-                                   int issues = 1) {
+                                   void (*multiply)(const PanelProduct&), int instructions = 1) {
   const int depths = info(weights).per_word();
   return table.matrix_kernels[table.matrix_kernel_count++] = {.name = name,
                                                               .input = input,
@@ -223,8 +264,12 @@ KILN_INLINE MatrixKernel& describe(Microkernels& table, const char* name, Format
                                                               .tile_columns = kPanelVectors * kLanes,
                                                               .column_alignment = kLanes,
                                                               .depth_alignment = depths,
-                                                              .rate = 2.0 * kLanes * depths / issues,
-                                                              .multiply = multiply_panel<Compute>};
+                                                              .rate = steps_per_cycle(instructions) * kLanes * depths,
+                                                              .multiply = multiply};
 }
+
+/// The epilogue of a kernel whose sums are in memory: those of some rows and columns of C, in whole vectors. Integer
+/// sums have yet to lose what the zero point added.
+void store_sums(const PanelProduct& product, Range rows, Range columns, Rows<const float> sums, bool are_integers);
 
 }  // namespace kiln::kernels::KILN_ISA

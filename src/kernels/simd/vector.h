@@ -85,6 +85,8 @@ class Part {
   static constexpr bool kIsFree = false;
 #endif
 
+  KILN_INLINE int count() const { return count_; }
+
   /// `v` in these lanes and `others` in the rest.
   KILN_INLINE Vec keep(Vec v, float others) const { return lane_numbers() < count_ ? v : splat(others); }
 
@@ -177,6 +179,9 @@ KILN_INLINE Vec minimum(Vec a, Vec b) { return b != b ? b : at_most(a, b); }
 KILN_INLINE Vec clamp(Vec x, Vec min, Vec max) { return at_most(at_least(x, min), max); }
 KILN_INLINE Ints bits_of(Vec v) { return __builtin_bit_cast(Ints, v); }
 KILN_INLINE Vec from_bits(Ints bits) { return __builtin_bit_cast(Vec, bits); }
+KILN_INLINE Ints wrapping_sum(Ints a, Ints b) {
+  return __builtin_bit_cast(Ints, __builtin_bit_cast(Unsigned, a) + __builtin_bit_cast(Unsigned, b));
+}
 KILN_INLINE Vec magnitude(Vec x) { return from_bits(bits_of(x) & 0x7fffffff); }
 KILN_INLINE Vec with_sign_of(Vec x, Vec size) { return from_bits((bits_of(x) & INT32_MIN) | bits_of(size)); }
 
@@ -260,8 +265,13 @@ KILN_INLINE T* row_at(const Rows<T>& rows, int64_t row) {
 
 // Each file in this folder fills its own part of the table.
 void add_matrix_kernels(Microkernels& table);
-void add_integer_kernels(Microkernels& table, Extensions extensions);
+void add_pair_kernels(Microkernels& table, Extensions extensions);
+void add_byte_kernels(Microkernels& table, Extensions extensions);
 void add_bf16_kernels(Microkernels& table, Extensions extensions);
+void add_dynamic_kernels(Microkernels& table, Extensions extensions);
+void add_amx_kernels(Microkernels& table, Extensions extensions);
+void add_mmla_kernels(Microkernels& table, Extensions extensions);
+void add_conversion_kernels(Microkernels& table);
 void add_copy_kernels(Microkernels& table);
 void add_gemv_kernels(Microkernels& table);
 void add_epilogue_kernels(Microkernels& table);

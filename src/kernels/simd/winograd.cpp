@@ -97,6 +97,82 @@ struct Collection {
   }
 };
 
+// F(4, 3) at 0, 1, -1, 2, -2 and infinity, in whole numbers. The denominators move from the weights to the results,
+// which come out 576 times too large, modulo 2^32. Nine has an inverse there, so only six bits are lost.
+using Shorts = int16_t __attribute__((vector_size(kLanes * 4)));
+
+template <class Numbers, class Transform>
+struct OnWords {
+  static constexpr int kFrom = Transform::kFrom;
+  static constexpr int kTo = Transform::kTo;
+
+  KILN_INLINE static void apply(const Vec (&words)[kFrom], Vec (&results)[kTo]) {
+    Numbers from[kFrom];
+    Numbers to[kTo];
+    KILN_UNROLL
+    for (int i = 0; i < kFrom; ++i) from[i] = __builtin_bit_cast(Numbers, words[i]);
+    Transform::apply(from, to);
+    KILN_UNROLL
+    for (int i = 0; i < kTo; ++i) results[i] = __builtin_bit_cast(Vec, to[i]);
+  }
+};
+
+struct IntegerInput {
+  static constexpr int kFrom = 6;
+  static constexpr int kTo = 6;
+
+  KILN_INLINE static void apply(const Shorts (&d)[kFrom], Shorts (&t)[kTo]) {
+    const Shorts near_even = d[4] - 4 * d[2];
+    const Shorts near_odd = d[3] - 4 * d[1];
+    const Shorts far_even = d[4] - d[2];
+    const Shorts far_odd = d[3] - d[1];
+    t[0] = 4 * (d[0] - d[2]) + far_even;
+    t[1] = near_even + near_odd;
+    t[2] = near_even - near_odd;
+    t[3] = far_even + 2 * far_odd;
+    t[4] = far_even - 2 * far_odd;
+    t[5] = d[5] - d[3] - 4 * far_odd;
+  }
+};
+
+struct IntegerWeights {
+  static constexpr int kFrom = 3;
+  static constexpr int kTo = 6;
+
+  KILN_INLINE static void apply(const Shorts (&g)[kFrom], Shorts (&u)[kTo]) {
+    u[0] = g[0];
+    u[1] = g[0] + g[2] + g[1];
+    u[2] = g[0] + g[2] - g[1];
+    u[3] = g[0] + 4 * g[2] + 2 * g[1];
+    u[4] = g[0] + 4 * g[2] - 2 * g[1];
+    u[5] = g[2];
+  }
+};
+
+struct IntegerOutput {
+  static constexpr int kFrom = 6;
+  static constexpr int kTo = 4;
+
+  KILN_INLINE static void apply(const Unsigned (&m)[kFrom], Unsigned (&y)[kTo]) {
+    const Unsigned near_even = 4 * (m[1] + m[2]);
+    const Unsigned near_odd = 4 * (m[1] - m[2]);
+    const Unsigned far_even = m[3] + m[4];
+    const Unsigned far_odd = m[3] - m[4];
+    y[0] = 6 * m[0] + far_even - near_even;
+    y[1] = 2 * far_odd - near_odd;
+    y[2] = 4 * far_even - near_even;
+    y[3] = 8 * (far_odd + 3 * m[5]) - near_odd;
+  }
+};
+
+struct IntegerResults : OnWords<Unsigned, IntegerOutput> {
+  KILN_INLINE static Vec to_floats(Vec words) {
+    constexpr uint32_t kInverseOfNine = 0x38e38e39;
+    return __builtin_convertvector(__builtin_bit_cast(Ints, __builtin_bit_cast(Unsigned, words) * kInverseOfNine) >> 6,
+                                   Vec);
+  }
+};
+
 // Applies a transform down the columns and then along the rows, one vector of channels at a time.
 template <class Transform, class ReadColumn, class WriteRow>
 KILN_INLINE void transform_square(ReadColumn read, WriteRow write) {
@@ -160,6 +236,10 @@ template <class Transform>
         },
         [&](int row, auto& values) {
           if (row >= tile.rows.end) return;
+          if constexpr (requires { Transform::to_floats; }) {
+            KILN_UNROLL
+            for (Vec& value : values) value = Transform::to_floats(value);
+          }
           finish.store(values, tile.columns.end, tile.to.first, channel + row * tile.to.row_stride,
                        tile.to.column_stride);
         });
@@ -190,6 +270,12 @@ void add_winograd_kernels(Microkernels& table) {
   table.winograd[1] = variant<4, 3>();
   table.winograd[2] = variant<6, 3>();
   table.winograd[3] = variant<4, 5>();
+  table.integer_winograd = {4,
+                            3,
+                            6,
+                            from_image<OnWords<Shorts, IntegerInput>>,
+                            from_image<OnWords<Shorts, IntegerWeights>>,
+                            to_image<IntegerResults>};
 }
 
 }  // namespace kiln::kernels::KILN_ISA
