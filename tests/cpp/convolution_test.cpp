@@ -137,8 +137,9 @@ TEST(Winograd, EveryVariantMatchesDirectConvolution) {
                                      .w_input = kChannels};
       const Tensor weights = test.whole_numbers({taps, taps, kChannels, kChannels});
       const kernels::LayerOptions direct{.winograd = false};
-      EXPECT_LE(relative_error(result_of(*plan_winograd(shape, {variant, false}, {}, machine), x, weights, image),
-                               result_of(*plan_convolution(shape, direct, machine), x, weights, image)),
+      EXPECT_LE(relative_error(
+                    result_of(*plan_winograd(shape, {&set.float_kernel(), &variant}, {}, machine), x, weights, image),
+                    result_of(*plan_convolution(shape, direct, machine), x, weights, image)),
                 1e-4);
       EXPECT_LE(
           relative_error(result_of(*plan_winograd_weight_gradient(shape, variant, machine), x, dy, weights.shape()),

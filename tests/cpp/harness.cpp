@@ -119,7 +119,9 @@ std::set<std::string> Case::expect_match(const std::vector<Value>& outputs, doub
                       std::vector<std::string>(outputs.size()), ""};
   std::map<std::string, Tensor> expected_state;
   for (const auto& [name, entry] : state) expected_state[name] = entry.value;
-  const std::vector<Tensor> expected = reference::run(graph, {}, inputs_, expected_state);
+  Graph oracle = graph;
+  for (size_t i = 0; i < oracles.size(); ++i) oracle.outputs[i] = oracles[i].id();
+  const std::vector<Tensor> expected = reference::run(oracle, {}, inputs_, expected_state);
   std::set<std::string> kernels;
   for (const kernels::Microkernels& set : sets) {
     const int threads = static_cast<int>(pick({1, 2, 3, 5}));

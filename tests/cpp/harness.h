@@ -53,6 +53,8 @@ class Case {
   State state;
   Format products = Format::Float32;
   int least_parts = 3;
+  /// What the reference computes in place of the outputs, if there are any.
+  std::vector<Value> oracles;
   /// Those that `expect_match` runs on.
   std::span<const kernels::Microkernels> sets = all_instruction_sets();
 

@@ -90,6 +90,13 @@ TEST(Precision, IntegerWinogradLeavesSumsThatItCannotHold) {
   }
 }
 
+// Zero but for the NaNs, which the reference's own bytes lose.
+Value nans_of(Value x) { return where(not_equal(x, x), x, 0); }
+
+Value nans_through(Value x, const Sizes& shape, const Attributes& window) {
+  return x.graph().add(Op::Conv, {nans_of(x), full(x.graph(), {DType::Float32, to_shape(shape)}, 1)}, window);
+}
+
 TEST(Precision, ANaNReachesOnlyTheResultsThatReadIt) {
   for (int seed = 0; seed < 40; ++seed) {
     Case test(seed);
@@ -97,10 +104,13 @@ TEST(Precision, ANaNReachesOnlyTheResultsThatReadIt) {
     const Tensor image = test.whole_numbers({2, groups * 36, 6, 9});
     const Tensor rows = test.whole_numbers({test.pick({1, 9}), test.pick({37, 64})});
     for (const Tensor& x : {image, rows}) x.data<float>()[test.pick(0, x.size() - 1)] = test.coin() ? NAN : INFINITY;
-    const Value y =
-        quantized(test, Op::Conv, 2, test.input(image), {groups * 20, 36, 3, 3}, random_window(test, groups));
-    test.expect_match(
-        {clamp(y, 0, 6), clamp(quantized(test, Op::MatMul, 2, test.input(rows), {20, rows.shape()[1]}), 0, 6)}, 0);
+    const Value x = test.input(image);
+    const Value a = test.input(rows);
+    const Attributes window = random_window(test, groups);
+    const Value y = clamp(quantized(test, Op::Conv, 2, x, {groups * 20, 36, 3, 3}, window), 0, 6);
+    const Value z = clamp(quantized(test, Op::MatMul, 2, a, {20, rows.shape()[1]}), 0, 6);
+    test.oracles = {y + nans_through(x, {groups * 20, 36, 3, 3}, window), z + sum(nans_of(a), {1})};
+    test.expect_match({y, z}, 0);
   }
 }
 
@@ -165,10 +175,12 @@ TEST(Precision, FusedBlocksTakeEveryForm) {
     const int64_t wide = test.pick({70, 128});
     const Tensor image = test.whole_numbers({1, inputs, 28, 30});
     if (seed % 4 == 0) image.data<float>()[test.pick(0, image.size() - 1)] = NAN;
-    Value x = clamp(quantized(test, Op::Conv, form, test.input(image), {wide, inputs, 1, 1}, window(0, 1)), 0, 2);
+    const Value input = test.input(image);
+    Value x = clamp(quantized(test, Op::Conv, form, input, {wide, inputs, 1, 1}, window(0, 1)), 0, 2);
     x = clamp(test.graph.add(Op::Conv, {x, constant(test.graph, test.whole_numbers({wide, 1, 3, 3}))}, window(1, wide)),
               0, 6);
     const Value y = quantized(test, Op::Conv, form, x, {24, wide, 1, 1}, window(0, 1));
+    test.oracles = {y + nans_through(input, {1, inputs, 3, 3}, window(1, 1))};
     kernels.merge(test.expect_match({y}, form == 1 ? 0.2 : 0));
   }
   for (const char* name : {"int8_block", "bf16_block", "dynamic_int8_block"})

@@ -51,8 +51,8 @@ def images():
     ("precision", "calibrates", "kernel", "shrinks", "tolerance"),
     [
         ("bf16", False, "bf16", 1.9, 0.01),
-        ("int8", False, "int8_weights", 3.5, 0.02),
-        ("int8", True, "int8_gemm", 3.4, 0.05),
+        ("int8", False, "int8", 3.5, 0.02),
+        ("int8", True, "int8", 3.4, 0.05),
     ],
 )
 def test_a_reduced_program_is_smaller_close_and_saved_whole(
@@ -172,12 +172,12 @@ def test_the_command_line(images, tmp_path, capsys):
     assert "only with --precision int8" in capsys.readouterr().err
 
 
-def test_a_layer_whose_outliers_leave_too_few_steps_keeps_float_inputs():
+def test_a_layer_whose_outliers_leave_too_few_steps_has_no_fixed_range():
     torch.manual_seed(0)
     layer, (x, usual) = nn.Linear(64, 32, bias=False).requires_grad_(False), torch.rand(2, 50, 64)
     usual[0, 0] = 1000
     program = torchkiln.compile(layer, (x,), precision="int8", calibration=[usual])
-    assert "int8_weights" in kernels_of(program, x)
+    assert " quantize(" not in program.graph_text()
     assert error_of(program(x), layer(x)) < 0.02
 
 
@@ -189,5 +189,61 @@ def test_channels_that_a_gelu_kept_quiet_in_calibration_have_room():
     quiet[:, 0] = torch.linspace(0, 8, 50)
     model[1].weight[:, 0] *= 0.1
     program = torchkiln.compile(model, (x,), precision="int8", calibration=[quiet])
-    assert "int8_gemm" in kernels_of(program, x)
+    assert " quantize(" in program.graph_text()
     assert error_of(program(x), model(x)) < 0.05
+
+
+def test_calibration_does_not_depend_on_whether_the_program_has_run(tmp_path):
+    torch.manual_seed(0)
+    model = nn.Sequential(*(nn.Linear(32, 32) for _ in range(6))).requires_grad_(False)
+    x, files = torch.randn(64, 32), []
+    for verify in (False, True):
+        program = torchkiln.compile(model, (x,), precision="int8", calibration=[x], verify=verify)
+        assert program.graph_text().count(" quantize(") == 6
+        program.save(tmp_path / "model.kiln")
+        files.append((tmp_path / "model.kiln").read_bytes())
+    assert files[0] == files[1]
+
+
+def test_layers_that_calibration_cannot_know_find_their_range_as_they_run():
+    class Recurrent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.again, self.shared, self.head = (nn.Linear(32, 32) for _ in range(4))
+            self.register_buffer("hidden", torch.zeros(40, 32))
+
+        def forward(self, x):
+            self.hidden.copy_(torch.tanh(self.first(x) + 3 * self.again(self.hidden)))
+            return self.hidden * 1, self.shared(x * 100), self.shared(x / 100), self.head(x[:1] * x[1:2])
+
+    torch.manual_seed(0)
+    model, (x, *batches) = Recurrent().requires_grad_(False), torch.randn(6, 40, 32)
+    program = torchkiln.compile(model, (x,), precision="int8", calibration=batches[:2])
+    assert program.graph_text().count(" quantize(") == 1
+    for batch in batches:
+        assert max(map(error_of, program(batch), model(batch))) < 0.15
+
+
+def test_a_nan_stays_in_its_own_row_and_image(images):
+    model, (x, *batches), plain = images
+    x = x.clone()
+    x[2, 1, 5, 5] = torch.nan
+    for calibration in (None, batches):
+        assert torch.equal(plain.with_precision("int8", calibration)(x).isnan(), model(x).isnan())
+
+
+def test_calibration_helps_int4():
+    torch.manual_seed(0)
+    layer, sizes = nn.Linear(256, 64, bias=False).requires_grad_(False), torch.randn(256).exp()
+    x, usual = torch.randn(2, 200, 256) * sizes
+    plain = torchkiln.compile(layer, (x,))
+    blind, informed = ((plain.with_precision("int4", batches)(x) - layer(x)).norm() for batches in (None, [usual]))
+    assert informed < 0.9 * blind
+
+
+def test_bf16x3_is_nearly_float32(images, tmp_path):
+    model, (x, *_), plain = images
+    plain.with_precision("bf16x3").save(tmp_path / "model.kiln")
+    program = torchkiln.load(tmp_path / "model.kiln")
+    assert program.precision == "bf16x3"
+    assert error_of(program(x), model(x)) < 1e-4

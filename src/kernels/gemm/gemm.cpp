@@ -85,7 +85,8 @@ class Gemm : public Layer {
                  layout_for(options.prepacked ? type_.format : Format::Float32, kernel, takes_words), cpu),
         panels_(weights_.panels()) {
     const bool is_transposed = std::abs(a_depth_.step()) > 1;
-    const bool gathers = rounds_a() || (!a_depth_.is_linear() && a_depth_.run() <= kShortRun);
+    const bool gathers =
+        rounds_a() || (takes_words && a_depth_.step() != 1) || (!a_depth_.is_linear() && a_depth_.run() <= kShortRun);
     const int64_t run = gathers ? 1 : a_depth_.run();
     int64_t most = is_transposed || (widens() && rows() <= kFewRows) ? kTransposedBlockDepth : kBlockDepth;
     if (kernel.step_words >= kMaxLanes) most = splits() ? kTileBlockDepth : std::max(most, kTileBlockDepth);
