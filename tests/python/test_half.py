@@ -17,7 +17,8 @@ def distance(got, exact):
 
 
 def kernels_of(program, *args):
-    return {step.kernel for step in program.profile(*args)}
+    """An optimiser's settings are single float64 numbers, which need no kernel."""
+    return {step.kernel for step in program.profile(*args) if step.shape}
 
 
 def images():

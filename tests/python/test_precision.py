@@ -213,7 +213,7 @@ def test_layers_that_calibration_cannot_know_find_their_range_as_they_run():
             self.register_buffer("hidden", torch.zeros(40, 32))
 
         def forward(self, x):
-            self.hidden.copy_(torch.tanh(self.first(x) + 3 * self.again(self.hidden)))
+            self.hidden.copy_(torch.tanh(self.first(x) + self.again(self.hidden)))
             return self.hidden * 1, self.shared(x * 100), self.shared(x / 100), self.head(x[:1] * x[1:2])
 
     torch.manual_seed(0)
@@ -221,7 +221,7 @@ def test_layers_that_calibration_cannot_know_find_their_range_as_they_run():
     program = torchkiln.compile(model, (x,), precision="int8", calibration=batches[:2])
     assert program.graph_text().count(" quantize(") == 1
     for batch in batches:
-        assert max(map(error_of, program(batch), model(batch))) < 0.15
+        assert max(map(error_of, program(batch), model(batch))) < 0.08
 
 
 def test_a_nan_stays_in_its_own_row_and_image(images):

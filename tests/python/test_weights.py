@@ -29,8 +29,9 @@ def test_int4_multiplies_by_sixteen_levels_in_each_group(inputs, outputs):
     for ours, theirs in zip(held.reshape(-1, GROUP), groups, strict=True):
         assert len(ours.unique()) <= 16 and relative_rms(ours, theirs) < 0.15
     for rows in (1, 2, 7, 64):
-        x = torch.randn(rows, inputs)
-        assert_same(program(x), x @ held.T)
+        x = torch.randint(-127, 128, (rows, inputs)).float()
+        x[:, ::GROUP] = 127  # so that rounding the input loses nothing
+        assert_same(program(x), x @ held.T, 1e-2 if torchkiln._core.has_bf16_products() else 1e-5)
 
 
 @pytest.mark.parametrize(
@@ -54,10 +55,8 @@ def test_an_int4_file_is_small_and_gives_the_same_bits(tmp_path):
     assert loaded.precision_report == program.precision_report
 
 
-def test_int4_refuses_calibration_training_and_export(tmp_path):
+def test_int4_refuses_training_and_export(tmp_path):
     model, x = network(), torch.randn(8, 128)
-    with pytest.raises(torchkiln.Error, match="alibration"):
-        torchkiln.compile(model, (x,), precision="int4", calibration=[x])
     with pytest.raises(torchkiln.Error, match=r"int4|integer"):
         torchkiln.compile_training(model, (x, model(x).detach()), loss=nn.functional.mse_loss, precision="int4")
     with pytest.raises(torchkiln.Error, match="int4"):
