@@ -85,7 +85,7 @@ def compile(
 
     has_example = args is not None or kwargs is not None or bool(methods)
     if is_named or (is_transformer(model) and (cache_length is not None or not has_example)):
-        named = models.describe(model, task)
+        named = models.describe(model, task, precision=precision)
         model, example = named.module, example if methods else named.example_or(example)
         methods = {**(methods or {}), **named.methods_to_generate(cache_length)}
         options.metadata = {**named.metadata, **options.metadata}

@@ -3,8 +3,10 @@
 import pytest
 import torch
 import torchkiln
+import transformers
 from helpers import assert_same
 from language_models import ARCHITECTURES, tiny
+from torchkiln.models import open_model
 
 QUICK = ("mistral", "jamba")
 # They take a token's place in the cache for its position.
@@ -36,3 +38,23 @@ def test_greedy_and_beams_give_the_same_tokens(name):
     for prompt in (torch.cat([said, batch[:1, :3]], 1), said[:, :11]):
         options["attention_mask"] = torch.ones_like(prompt)
         assert torchkiln.generate(program, prompt, **options).tolist() == model.generate(prompt, **options).tolist()
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        ("mixtral", torch.bfloat16),
+        pytest.param("gpt2", torch.float16, marks=pytest.mark.slow),
+        pytest.param("gemma2", torch.bfloat16, marks=pytest.mark.slow),
+    ],
+)
+def test_a_16_bit_checkpoint_is_not_widened_on_its_way_to_a_narrow_precision(name, dtype, tmp_path):
+    tiny(name, tie_word_embeddings=True, hidden_size=96).to(dtype).save_pretrained(tmp_path)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
+    named, ids = open_model(f"hf:{tmp_path}", precision="int8"), torch.randint(3, 61, (2, 9))
+    program, wide = torchkiln.compile(named.module, cache_length=16), sum(p.nbytes for p in model.parameters())
+    assert sum(p.nbytes for p in named.module.parameters()) < 0.52 * wide and program.weight_bytes < 0.55 * wide
+    assert_same(program(ids).logits, model(ids).logits, 1e-4)
+    assert torchkiln.generate(program, ids, 6).tolist() == model.generate(ids, max_new_tokens=6).tolist()
+    reduced = program.with_precision("int8", example=(ids,))
+    assert reduced.weight_bytes < 0.32 * wide and reduced.precision_report.rms_error < 0.2

@@ -91,10 +91,12 @@ def _warn_if_seeded(name: str, metadata: Mapping[str, str]) -> None:
         log.warning("%s has seeded random weights, not pretrained ones.", name)
 
 
-def open_named(name: str, task: str | None = None, pretrained: bool = True, to_train: bool = False) -> NamedModel:
+def open_named(
+    name: str, task: str | None = None, pretrained: bool = True, to_train: bool = False, precision: str = "fp32"
+) -> NamedModel:
     stages = Stages()
     with terminal.working(f"Loading {name}"):
-        named = models.open_model(name, task, pretrained, to_train)
+        named = models.open_model(name, task, pretrained, to_train, precision)
     stages.finished("load model")
     if named.summary:
         terminal.say(named.summary)
@@ -119,7 +121,7 @@ def _open_file(options: argparse.Namespace, settings: dict[str, Any]) -> Compile
 
 
 def open_for(options: argparse.Namespace) -> NamedModel:
-    return open_named(options.model, options.task, not options.seeded)
+    return open_named(options.model, options.task, not options.seeded, precision=options.precision)
 
 
 def _compile_in_float32(options: argparse.Namespace, generates: bool, named: NamedModel | None) -> CompiledModel:

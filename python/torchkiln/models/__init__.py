@@ -11,6 +11,7 @@ from torchkiln.example import Method
 from torchkiln.models.named import SEEDED, NamedModel
 
 _ZOOS = ("torchvision:", "timm:", "hf:")
+_NARROW = ("bf16", "int8", "int4")
 
 
 def is_file(model: Any) -> bool:
@@ -30,11 +31,13 @@ def check_seeded(model: str, seeded: bool) -> None:
         raise InputError(f"--seeded applies to torchvision:, timm: and hf: models, and '{model}' has its own weights.")
 
 
-def open_model(name: str, task: str | None = None, pretrained: bool = True, to_train: bool = False) -> NamedModel:
+def open_model(
+    name: str, task: str | None = None, pretrained: bool = True, to_train: bool = False, precision: str = "fp32"
+) -> NamedModel:
     """The model in evaluation mode.
 
     Without `pretrained`, a published model gets seeded weights and metadata that says so. Only a model `to_train` may
-    have a head that its checkpoint lacks.
+    have a head that its checkpoint lacks. One that is bound for a narrow `precision` keeps 16-bit weights as they are.
     """
     need("torch", f"Loading '{name}'")
     from torchkiln.models import hub, source_file, zoos
@@ -44,7 +47,7 @@ def open_model(name: str, task: str | None = None, pretrained: bool = True, to_t
         return source_file.open_class(name)
     prefix, _, rest = name.partition(":")
     if prefix == "hf":
-        named = hub.open_hub_model(rest, task, pretrained, to_train)
+        named = hub.open_hub_model(rest, task, pretrained, to_train, precision in _NARROW)
     else:
         named = (zoos.open_timm if prefix == "timm" else zoos.open_torchvision)(rest, pretrained)
     if not pretrained:
@@ -52,10 +55,10 @@ def open_model(name: str, task: str | None = None, pretrained: bool = True, to_t
     return named
 
 
-def describe(model: Any, task: str | None = None, to_train: bool = False) -> NamedModel:
+def describe(model: Any, task: str | None = None, to_train: bool = False, precision: str = "fp32") -> NamedModel:
     """`model` is a name, or a module from `transformers`."""
     if isinstance(model, str):
-        named = open_model(model, task, to_train=to_train)
+        named = open_model(model, task, to_train=to_train, precision=precision)
     else:
         from torchkiln.models import hub
 

@@ -11,6 +11,7 @@ from torchkiln._stages import log
 from torchkiln._torch_internals import pytree
 from torchkiln.capture.tracing import example_call
 from torchkiln.errors import FileError
+from torchkiln.models import narrow_weights
 from torchkiln.models.hub_files import Repository
 from torchkiln.models.named import NamedModel
 
@@ -37,15 +38,22 @@ def seeded_model(kind: Any, config: Any, repository: Repository) -> Any:
     return _read_generation_config(model.float(), repository)
 
 
-def pretrained_model(kind: Any, repository: Repository) -> tuple[Any, list[str]]:
-    """The model, and the weights that its checkpoint lacks."""
-    model, report = kind.from_pretrained(
-        repository.name, use_safetensors=True, dtype=torch.float32, output_loading_info=True, trust_remote_code=False
-    )
+def pretrained_model(kind: Any, repository: Repository, stored_dtype: Any = None) -> tuple[Any, list[str]]:
+    """The model, and the weights that its checkpoint lacks. The large weights keep a `stored_dtype` of 16 bits."""
+    with narrow_weights.built_narrow(stored_dtype):
+        model, report = kind.from_pretrained(
+            repository.name,
+            use_safetensors=True,
+            dtype=torch.float32,
+            output_loading_info=True,
+            trust_remote_code=False,
+        )
     missing = sorted(report["missing_keys"])
     pooler = {f"pooler.{name}" for name in model.pooler.state_dict()} if getattr(model, "pooler", None) else set()
     if pooler and pooler <= set(missing) and "add_pooling_layer" in inspect.signature(type(model)).parameters:
         model.pooler, missing = None, [name for name in missing if name not in pooler]
+    if stored_dtype is not None:
+        narrow_weights.widen_when_read(model, missing)
     return _read_generation_config(model, repository), missing
 
 

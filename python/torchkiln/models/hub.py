@@ -146,7 +146,7 @@ def _lower_case(tokenizer: Any) -> None:
 
 
 def _open_transformer(
-    transformers: Any, repository: Repository, task: str | None, pretrained: bool, to_train: bool
+    transformers: Any, repository: Repository, task: str | None, pretrained: bool, to_train: bool, narrow: bool
 ) -> NamedModel:
     from torchkiln.models import checkpoints, formats
 
@@ -163,7 +163,7 @@ def _open_transformer(
     kind = _class_for(transformers, config, repository, "sentence-similarity" if pools else task)
     missing: list[str] = []
     if pretrained:
-        model, missing = checkpoints.pretrained_model(kind, repository)
+        model, missing = checkpoints.pretrained_model(kind, repository, config.dtype if narrow else None)
     else:
         model = checkpoints.seeded_model(kind, config, repository)
     if hasattr(model.config, "use_cache"):
@@ -182,7 +182,7 @@ def _open_transformer(
     return named
 
 
-def open_hub_model(name: str, task: str | None, pretrained: bool, to_train: bool) -> NamedModel:
+def open_hub_model(name: str, task: str | None, pretrained: bool, to_train: bool, narrow: bool) -> NamedModel:
     if task is not None and task not in _TASKS:
         raise InputError(f"There is no task '{task}'. The tasks are: {', '.join(_TASKS)}.")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
@@ -193,7 +193,7 @@ def open_hub_model(name: str, task: str | None, pretrained: bool, to_train: bool
         with seeded(), _quiet(transformers):
             if "architecture" in config and "pretrained_cfg" in config and task in (None, "image-classification"):
                 return _open_timm(repository, pretrained)
-            return _open_transformer(transformers, repository, task, pretrained, to_train)
+            return _open_transformer(transformers, repository, task, pretrained, to_train, narrow)
     except Error:
         raise
     except Exception as error:  # the hub's client, its HTTP library and both model libraries each have their own
