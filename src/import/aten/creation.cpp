@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "import/rules.h"
+#include "ir/quantized.h"
 
 namespace kiln::aten {
 namespace {
@@ -178,6 +179,8 @@ constexpr ImportRule kRules[] = {
        return broadcast(source, call.self().shape());
      }},
     {"arange arange.start arange.start_step", arange},
+    {"kiln::widen",
+     [](const AtenCall& call) -> Results { return dequantize(call.self(), format_of(call.self().dtype())); }},
     {"linspace", evenly_spaced},
     {"eye eye.m", identity_matrix},
     {"tril", triangle<false>},
