@@ -133,6 +133,10 @@ def test_t5_scores_and_translates():
     match_at_every_size(program, model, calls, ["logits"])
     ids = transformers.AutoTokenizer.from_pretrained(name)(f"translate English to German: {STORY}", return_tensors="pt")
     assert torch.equal(torchkiln.generate(program, **ids), model.generate(**ids, max_new_tokens=50))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    texts = [f"translate English to German: {text}" for text in (STORY, "It is hot.")]
+    expected = model.generate(**tokenizer(texts, padding=True, return_tensors="pt"), max_new_tokens=50, num_beams=3)
+    assert torchkiln.generate(program, texts, num_beams=3) == tokenizer.batch_decode(expected, skip_special_tokens=True)
 
 
 @pytest.mark.parametrize("name", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
