@@ -205,6 +205,7 @@ Program reduce_precision(const Program& program, const PrecisionOptions& options
                       "{} would change nothing: the program has no matrix product, convolution or embedding "
                       "with fixed, finite weights and at least 16 inputs.",
                       name_of(options.precision));
+  if (format != Format::Float32) narrow_caches(module);
   detail::set_precision(module, options.precision);
 
   const std::vector<Batch>& batches = options.calibration.empty() ? options.examples : options.calibration;

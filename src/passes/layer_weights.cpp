@@ -6,8 +6,9 @@
 namespace kiln {
 
 void LayerWeights::read(int64_t output, float* to) const {
-  const std::byte* first = stored.bytes() + output * (is_transposed ? 1 : depth()) * size_of(stored.dtype());
-  read_elements(stored.dtype(), first, is_transposed ? outputs() : 1, depth(), to);
+  const int64_t step = is_transposed ? stored.shape().back() : 1;
+  const int64_t first = output / step * step * depth() + output % step;
+  read_elements(stored.dtype(), stored.bytes() + first * size_of(stored.dtype()), step, depth(), to);
   if (!scales.defined()) return;
   const float scale = scales.data<float>()[scales.size() == 1 ? 0 : output];
   for (int64_t i = 0, count = depth(); i < count; ++i) to[i] *= scale;
@@ -22,16 +23,28 @@ bool gains_from_narrow_weights(const Sizes& shape, int64_t groups) {
   return count > 0 && count / shape[0] >= kMinDepth && (groups == 1 || shape[1] > kMaxFloatGroup);
 }
 
+const Node* expert_choice(const Graph& graph, const Node& node) {
+  if (node.op != Op::MatMul || node.type.dtype != DType::Float32 || node.type.rank() != 3) return nullptr;
+  const Node* choice = &graph[node.operands[1]];
+  if (choice->op == Op::Permute && choice->attributes.integers("order") == Sizes{0, 2, 1})
+    choice = &graph[choice->operands[0]];
+  const Shape& rows = graph[node.operands[0]].type.shape;
+  const bool fits = choice->op == Op::Take && choice->type.rank() == 3 && choice->attributes.integer("axis") == 0 &&
+                    rows.size() == 3 && rows[0] == choice->type.shape[0] && rows[1] == 1;
+  return fits ? choice : nullptr;
+}
+
 std::optional<LayerWeights> layer_weights_of(const Graph& graph, const Node& node) {
   if (node.type.dtype != DType::Float32 || (node.op != Op::MatMul && node.op != Op::Conv && node.op != Op::Take))
     return std::nullopt;
   const Node* source = &graph[node.operands[node.op == Op::Take ? 0 : 1]];
-  const bool is_turned =
-      node.op == Op::MatMul && source->op == Op::Permute && source->attributes.integers("order") == Sizes{1, 0};
-  if (is_turned) source = &graph[source->operands[0]];
+  const Node* choice = expert_choice(graph, node);
+  const bool is_turned = node.op == Op::MatMul && source->op == Op::Permute &&
+                         (choice != nullptr || source->attributes.integers("order") == Sizes{1, 0});
+  if (is_turned || choice != nullptr) source = &graph[(choice != nullptr ? choice : source)->operands[0]];
   LayerWeights weights{.is_transposed = node.op == Op::MatMul && !is_turned,
                        .groups = node.op == Op::Conv ? node.attributes.integer("groups") : 1,
-                       .is_stack = node.op == Op::Take && source->type.rank() == 3};
+                       .is_stack = choice != nullptr};
   if (source->op == Op::Dequantize && source->operands.size() <= 2 && is_half(graph[source->operands[0]].type.dtype)) {
     if (source->operands.size() == 2) {
       const Node& scales = graph[source->operands[1]];

@@ -41,7 +41,8 @@ class Narrower {
     const bool is_matrix = weights_.stored.rank() == 2 || weights_.is_stack;
     if (row.group_size > 0 && is_matrix && weights_.depth() % row.group_size == 0) return to_groups(row, uses.ranges);
     // Fixed steps go into the weights, so each use would need its own copy.
-    const bool may_fix = row.group_size == 0 && uses.ranges != nullptr && uses.count == 1 && !uses.follows_state;
+    const bool may_fix =
+        row.group_size == 0 && uses.ranges != nullptr && uses.count == 1 && !uses.follows_state && !weights_.is_stack;
     return to_int8(may_fix ? choose_steps(weights_, *uses.ranges) : std::nullopt, uses.ranges);
   }
 
@@ -162,7 +163,11 @@ class Quantizer {
     if (narrow.factors.defined())
       std::tie(x, scales) = rounded_to_bytes(x, narrow.factors, at.node.op == Op::Conv ? 1 : x.rank() - 1,
                                              narrow.zero_point, narrow.scales);
-    const Value values = dequantize(constant(at.graph, narrow.weights), narrow.format, scales);
+    Value values = dequantize(constant(at.graph, narrow.weights), narrow.format, scales);
+    if (weights->is_stack) {
+      const Value choice = weights->is_transposed ? at.operands[1] : at.operands[1].operand(0);
+      values = take(values, choice.operand(1), 0);
+    }
     if (at.node.op == Op::Take) return take(values, at.operands[1], 0);
     return at.graph.add(at.node.op, {x, at.node.op == Op::MatMul ? transpose(values) : values}, attributes);
   }

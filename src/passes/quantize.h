@@ -42,4 +42,7 @@ bool gains_from_narrow_weights(const Sizes& shape, int64_t groups);
 int64_t quantize(Module& module, Format format, const Calibration& calibration = {},
                  const ThreadPool& pool = ThreadPool(1));
 
+/// Keeps KV caches in bfloat16: float32 state that is only ever added to, and read as the keys or values of attention.
+void narrow_caches(Module& module);
+
 }  // namespace kiln

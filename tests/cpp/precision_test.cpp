@@ -187,6 +187,34 @@ TEST(Precision, FusedBlocksTakeEveryForm) {
     EXPECT_TRUE(any_has(kernels, name)) << name;
 }
 
+TEST(Precision, ExpertsRunInEveryFormat) {
+  for (int seed = 0; seed < 60; ++seed) {
+    Case test(seed);
+    const Format format =
+        std::array{Format::Float32, Format::BFloat16, Format::Float16, Format::Int8, Format::Int4}[seed % 5];
+    const FormatInfo row = info(format);
+    const int64_t rows = test.pick({1, 2, 13, seed < 10 ? 450 : 30});
+    const int64_t depth = row.is_integer() ? test.pick({64, 96}) : test.pick({17, 64});
+    const int64_t outputs = test.pick({5, 70});
+    const bool is_transposed = row.is_integer() || test.coin();
+    Value stack = numbers_of(test, format, is_transposed ? Sizes{3 * outputs, depth} : Sizes{3 * depth, outputs});
+    stack = constant(test.graph, stack.attributes().tensor("value").reshaped(
+                                     {3, stack.size(0).constant() / 3, stack.size(1).constant()}));
+    std::optional<Value> scales;
+    if (row.is_integer())
+      scales = constant(test.graph, powers_of_two(test, {3, outputs, row.group_size > 0 ? depth / 32 : 1}, {-1, 0}));
+    if (format != Format::Float32) stack = dequantize(stack, format, scales);
+    Sizes choices(rows);
+    for (int64_t& choice : choices) choice = test.pick(0, 2);
+    const Value chosen = take(stack, test.input(tensor_of(DType::Int64, {rows}, choices)), 0);
+    const Value y = test.graph.add(
+        Op::MatMul, {test.input(full_groups(test, {rows, 1, depth})), is_transposed ? transpose(chosen) : chosen},
+        with_products({}, row.activations));
+    const std::set<std::string> kernels = test.expect_match({test.with_epilogue(y, 2) * 1e-3, y}, 1e-6);
+    EXPECT_TRUE(any_has(kernels, "experts_") && !kernels.contains("gather")) << row.name;
+  }
+}
+
 TEST(Precision, AGateJoinsTheInputsFactors) {
   Case test(0);
   const Value gate = test.input(powers_of_two(test, {1, 32, 1, 1}, {-1, 0, 1}));

@@ -1,4 +1,5 @@
 import logging
+import re
 
 import numpy as np
 import pytest
@@ -6,6 +7,7 @@ import torch
 import torch.nn.functional as F
 import torchkiln
 from helpers import Function
+from language_models import tiny
 from torch import nn
 from torchkiln import InputError
 from torchkiln.cli import main
@@ -247,3 +249,16 @@ def test_bf16x3_is_nearly_float32(images, tmp_path):
     program = torchkiln.load(tmp_path / "model.kiln")
     assert program.precision == "bf16x3"
     assert error_of(program(x), model(x)) < 1e-4
+
+
+@pytest.mark.parametrize("name", ["mixtral", pytest.param("gpt_oss", marks=pytest.mark.slow)])
+def test_a_reduced_language_model_has_a_narrow_cache_and_reads_only_chosen_experts(name):
+    model = tiny(name)
+    plain = torchkiln.compile(model, cache_length=48)
+    tokens, start = torch.randint(3, 61, (1, 9)), torch.tensor(0)
+    for precision, tolerance in [("bf16", 0.05), ("int8", 0.1)]:
+        program = plain.with_precision(precision)
+        assert "experts_" in kernels_of(program.decode, tokens, start)
+        assert error_of(program.decode(tokens, start), plain.decode(tokens, start)) < tolerance
+        if name == "mixtral":
+            assert set(re.findall(r"(\w+)\[[^\]]*\] = state\(name=.[\w.]*keys", program.graph_text())) == {"bfloat16"}

@@ -149,8 +149,8 @@ def compile_model(
     options: argparse.Namespace, generates: bool = True, named: NamedModel | None = None
 ) -> CompiledModel:
     """A language model gets the methods for `generate` too, unless `generates` is false. `named` is it, if open."""
-    if options.calibration and options.precision != "int8":
-        raise InputError("--calibration applies only with --precision int8.")
+    if options.calibration and options.precision not in ("int8", "int4"):
+        raise InputError("--calibration applies only with --precision int8 or int4.")
     found = _compile_in_float32(options, generates, named)
     if options.precision != "fp32":
         method = found.program.method(options.method)

@@ -39,11 +39,19 @@ kernels::AttentionCall call_of(const KernelArguments& arguments, bool masked) {
           arguments.scratch};
 }
 
+BoundKernel bind_cached(const char* name, const kernels::AttentionShape& shape, bool masked,
+                        const BindContext& context) {
+  auto attention = std::make_shared<const kernels::CachedAttention>(shape, context.cpu());
+  return {name, [attention, masked](const KernelArguments& arguments) { attention->run(call_of(arguments, masked)); },
+          attention->scratch_bytes()};
+}
+
 }  // namespace
 
 BoundKernel bind_attention(const OperatorStep& step, const BindContext& context) {
   const bool masked = context.arrays.size() == 5;
   const kernels::AttentionShape shape = attention_shape(step, context, masked);
+  if (!masked && kernels::CachedAttention::streams(shape)) return bind_cached("attention_rows", shape, false, context);
   auto attention = std::make_shared<kernels::Attention>(shape, context.cpu());
   return {
       attention->name(),
@@ -53,11 +61,7 @@ BoundKernel bind_attention(const OperatorStep& step, const BindContext& context)
 }
 
 BoundKernel bind(const CachedAttentionStep& step, const BindContext& context) {
-  auto attention =
-      std::make_shared<const kernels::CachedAttention>(attention_shape(step, context, true), context.cpu());
-  return {"cached_attention",
-          [attention](const KernelArguments& arguments) { attention->run(call_of(arguments, true)); },
-          attention->scratch_bytes()};
+  return bind_cached("cached_attention", attention_shape(step, context, true), true, context);
 }
 
 BoundKernel bind_attention_gradient(const OperatorStep& step, const BindContext& context) {

@@ -16,6 +16,7 @@ constexpr int64_t kMinRoundedDepth = 16;
 std::unique_ptr<kernels::Layer> plan_layer(const LayerStep& step, const BindContext& context,
                                            const kernels::LayerOptions& options) {
   const Array& result = context.arrays.back();
+  if (step.experts >= 0) return plan_experts(experts_shape(context[0], context[1], result), options, context.cpu());
   if (step.input && step.op == Op::MatMul)
     return plan_convolution(rows_as_convolution(context[0], context[1]), options, context.cpu());
   switch (step.op) {
@@ -94,7 +95,7 @@ kernels::LayerOptions options_for(const LayerStep& step, const BindContext& cont
   const int constant = step.op == Op::ConvWeightGrad ? -1 : context[1].constant;
   if (constant < 0) return options;
   const PackedWeightCache::Uses uses = context.weights.uses_of(constant);
-  options.only_one_row = !uses.has_many_rows && !uses.is_looked_up;
+  options.only_one_row = step.experts < 0 && !uses.has_many_rows && !uses.is_looked_up;
   options.prepacked = !options.only_one_row || !streams_as_it_lies(step, context);
   options.finite_weights = (options.only_one_row || step.op != Op::MatMul) && context.weights.is_finite(constant);
   // They would also turn an infinite weight's results into NaN.
@@ -133,8 +134,17 @@ BoundKernel bind(const LayerStep& step, const BindContext& context) {
   const kernels::LayerOptions options = options_for(step, context);
   const std::shared_ptr<const kernels::Layer> layer = plan_layer(step, context, options);
   const kernels::Weights packed = options.prepacked ? pack_weights(step, layer, context) : kernels::Weights();
-  const auto run = [&step, layer, packed, result = context.arrays.size() - 1](const KernelArguments& arguments) {
-    layer->run(call_of(step, result, arguments, packed));
+  const auto run = [&step, layer, packed, result = context.arrays.size() - 1, experts = context[1].shape[0],
+                    rows = context[0].shape[0]](const KernelArguments& arguments) {
+    kernels::LayerCall call = call_of(step, result, arguments, packed);
+    if (step.experts >= 0) {
+      call.experts = arguments.at<int64_t>(step.experts);
+      // An imported graph has checked them already, but a file may hold any graph.
+      require<InputError>(
+          std::all_of(call.experts, call.experts + rows, [&](int64_t i) { return i >= 0 && i < experts; }),
+          "An index is out of range");
+    }
+    layer->run(call);
   };
   BoundKernel kernel{layer->name(), run, layer->scratch_bytes(), flops_of(step, context)};
   for (int thread = 0; options.prepacked && thread < context.cpu().threads(); ++thread)

@@ -16,6 +16,13 @@ kernels::Contraction matmul_shape(const Array& a, const Array& b, const Array& c
   return shape;
 }
 
+kernels::Contraction experts_shape(const Array& a, const Array& stack, const Array& c) {
+  return {.batch = {{.size = stack.shape[0], .b = stack.strides[0]}},
+          .rows = {{.size = a.shape[0], .a = a.strides[0], .c = c.strides[0]}},
+          .depth = {{a.shape[2], a.strides[2], stack.strides[1]}},
+          .columns = {.size = stack.shape[2], .b = stack.strides[2]}};
+}
+
 kernels::ConvShape rows_as_convolution(const Array& a, const Array& b) {
   const int64_t inputs = a.shape.back();
   const int64_t outputs = b.shape.back();

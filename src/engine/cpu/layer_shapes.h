@@ -8,6 +8,8 @@ namespace kiln::engine::cpu {
 
 /// An axis along which the right-hand side does not move joins the rows, so one packing of it serves them all.
 kernels::Contraction matmul_shape(const Array& a, const Array& b, const Array& c);
+/// For [rows, 1, depth] by a choice from [experts, depth, columns].
+kernels::Contraction experts_shape(const Array& a, const Array& stack, const Array& c);
 
 /// Dense rows times one matrix, as a 1x1 convolution over an image that is one pixel wide.
 kernels::ConvShape rows_as_convolution(const Array& a, const Array& b);

@@ -92,31 +92,38 @@ class LayerGroup : public FusionGroup {
 // The forms are those that `match_quantized_layers` leaves.
 void read_weights(Lowering& lowering, NodeId id, Operands& operands) {
   const Graph& graph = lowering.graph();
-  if (!is_part_of_a_layer(graph, graph[id])) {
-    operands.reads[1] = lowering.view(id);
-    if (operands.layer.op == Op::Conv && graph[id].op == Op::Constant)
-      operands.layer.weights.facts = facts_of(graph[id].attributes.tensor("value"), false);
-    return;
+  LayerStep& layer = operands.layer;
+  const bool is_transposed = is_part_of_a_layer(graph, graph[id]) && graph[id].op == Op::Permute;
+  const Sizes order = is_transposed ? graph[id].attributes.integers("order") : axis_range(0, graph[id].type.rank());
+  const auto turned = [&](const View& view) { return permuted(view, order); };
+  if (is_transposed) id = graph[id].operands[0];
+  if (graph[id].attributes.flag("experts")) {
+    layer.experts = operands.add(lowering.dense(graph[id].operands[1], {0}));
+    id = graph[id].operands[0];
   }
-  const bool is_transposed = graph[id].op == Op::Permute;
-  const Node& node = graph[is_transposed ? graph[id].operands[0] : id];
-  const auto turned = [&](const View& view) { return is_transposed ? permuted(view, {1, 0}) : view; };
-  View values = lowering.view(node.operands[0]);
-  WeightType& type = operands.layer.weights;
-  type.format = format_in(node.attributes);
-  if (const Node& stored = graph[node.operands[0]]; stored.op == Op::Constant) {
+  const Node& node = graph[id];
+  const bool is_narrow = node.op == Op::Dequantize;
+  const Node& stored = is_narrow ? graph[node.operands[0]] : node;
+  View values = lowering.view(is_narrow ? node.operands[0] : id);
+  WeightType& type = layer.weights;
+  if (stored.op == Op::Constant) {
     values.shape = node.type.shape;
     values.strides = dense_strides(values.shape, axis_range(0, node.type.rank()));
-    if (operands.layer.op == Op::Conv || node.type.rank() == 2)
-      type.facts = facts_of(stored.attributes.tensor("value"), operands.layer.op == Op::MatMul && !is_transposed);
+    const Tensor& tensor = stored.attributes.tensor("value");
+    if (layer.op == Op::Conv) type.facts = facts_of(tensor, false);
+    if (layer.op == Op::MatMul && (is_transposed || tensor.rank() == 2) && tensor.size() > 0)
+      type.facts =
+          facts_of(tensor.reshaped({tensor.size() / tensor.shape().back(), tensor.shape().back()}), !is_transposed);
   }
   operands.reads[1] = turned(values);
-  if (node.operands.size() == 1) return;
+  if (is_narrow) type.format = format_in(node.attributes);
+  if (!is_narrow || node.operands.size() == 1) return;
   const View scales = turned(lowering.view(node.operands[1]));
   type.scales = operands.add(scales);
   if (node.operands.size() > 2) type.zero_points = operands.add(turned(lowering.view(node.operands[2])));
-  if (operands.layer.op == Op::MatMul && (scales.shape[0] != 1 || type.zero_points >= 0))
-    type.group_size = operands.reads[1].shape[0].constant() / scales.shape[0].constant();
+  const Dim& groups = *(scales.shape.end() - 2);
+  if (layer.op == Op::MatMul && (groups != 1 || type.zero_points >= 0))
+    type.group_size = (operands.reads[1].shape.end() - 2)->constant() / groups.constant();
 }
 
 Operands operands_of(Lowering& lowering, const Node& node) {
@@ -147,7 +154,7 @@ std::shared_ptr<LayerGroup> open_matmul(Lowering& lowering, const Node& node) {
   const Sizes order = with_innermost(lowering.order_of(with_batch(a)), last);
   // Integer products take the rows as one run.
   operands.reads[0] = with_batch(operands.layer.input ? lowering.dense(operands.input, order) : a);
-  operands.reads[1] = with_batch(operands.reads[1]);
+  if (operands.layer.experts < 0) operands.reads[1] = with_batch(operands.reads[1]);
   return std::make_shared<LayerGroup>(std::move(operands), lowering.allocate(node.type, order), last);
 }
 
@@ -183,8 +190,8 @@ bool is_in_open_loop(const Lowering& lowering, NodeId id, const Type& type) {
 }  // namespace
 
 bool is_part_of_a_layer(const Graph& graph, const Node& node) {
-  const Op op = node.op == Op::Permute ? graph[node.operands[0]].op : node.op;
-  return op == Op::Quantize || op == Op::Dequantize;
+  const Node& own = node.op == Op::Permute ? graph[node.operands[0]] : node;
+  return own.op == Op::Quantize || own.op == Op::Dequantize || (own.op == Op::Take && own.attributes.flag("experts"));
 }
 
 View stored_view(Lowering& lowering, NodeId id) {

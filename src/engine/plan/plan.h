@@ -80,6 +80,8 @@ struct LayerStep {
   Attributes attributes;
   WeightType weights;
   std::optional<InputQuantization> input;
+  /// For a mixture of experts, the place of each row's choice. The weights and their scales are then stacks.
+  int experts = -1;
   int scale = -1;
   int bias = -1;
   int addend = -1;

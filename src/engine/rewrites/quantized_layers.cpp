@@ -5,6 +5,7 @@
 #include "ir/builder.h"
 #include "ir/quantized.h"
 #include "ir/rewrite.h"
+#include "passes/layer_weights.h"
 
 namespace kiln::engine {
 namespace {
@@ -235,7 +236,38 @@ class Matcher {
     return dequantize(values, weights.format, as_floats(scale), as_floats(zero_point));
   }
 
+  std::optional<Value> experts(const Rewriting& at) const {
+    const Node* choice = expert_choice(graph_, at.node);
+    if (choice == nullptr) return std::nullopt;
+    const bool is_transposed = graph_[at.node.operands[1]].op == Op::Permute;
+    const Node& table = graph_[choice->operands[0]];
+    const Tensor values = constant_at(table.op == Op::Dequantize ? table.operands[0] : choice->operands[0]);
+    if (!values.defined() || values.size() == 0) return std::nullopt;
+    Value stack = constant(at.graph, values);
+    if (table.op == Op::Dequantize) {
+      const std::optional<Parameters> parameters = parameters_of(table);
+      const Format format = format_in(table.attributes);
+      if (!parameters || !parameters->is_symmetric() || !info(format).holds_weights) return std::nullopt;
+      std::optional<Value> scales;
+      if (const Tensor& scale = parameters->scale; scale.defined()) {
+        const Sizes shape = evaluate(table.type.shape, {});
+        const bool fits = is_transposed && scale.rank() == 3 && scale.shape()[0] == shape[0] &&
+                          scale.shape()[1] == shape[1] &&
+                          (scale.shape()[2] == 1 || shape[2] / scale.shape()[2] % kGroupAlignment == 0);
+        if (!fits) return std::nullopt;
+        scales = constant(at.graph, scale);
+        if (scale.shape()[2] == 1)
+          scales = constant(at.graph, tensor_of(DType::Float32, scale.shape(), elements_of<float>(scale)));
+      }
+      stack = dequantize(stack, format, scales);
+    }
+    const Value chosen =
+        at.graph.add(Op::Take, {stack, made_[choice->operands[1]]}, choice->attributes.with("experts", flag(true)));
+    return at.graph.add(at.node.op, {at.operands[0], is_transposed ? transpose(chosen) : chosen}, at.node.attributes);
+  }
+
   std::optional<Value> layer(const Rewriting& at) const {
+    if (const std::optional<Value> mixture = experts(at)) return mixture;
     const std::optional<StoredWeights> stored = weights_of(at.node);
     if (!stored) {
       const std::optional<Value> halves = at.node.op == Op::MatMul ? widened_last(at.node.operands[1]) : std::nullopt;

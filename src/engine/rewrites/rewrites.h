@@ -25,6 +25,7 @@ Graph move_gates_into_weights(const Graph& graph);
 /// with scales and perhaps zero points of a float format for groups along the depth. Its input may be `dequantize` at a
 /// scale of one, of `quantize` to uint8 with one zero point and, in place of its scale, a factor for each channel. A
 /// product's weights, and attention's keys and values, may also be `dequantize` of any 16-bit floats, with no scale.
+/// A `take` from a stack of such constant weights, for a product of one row each, is marked `experts`.
 Graph match_quantized_layers(const Graph& graph);
 
 }  // namespace kiln::engine

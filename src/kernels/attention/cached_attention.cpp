@@ -13,14 +13,16 @@ constexpr int64_t kFewQueries = 4;
 
 }  // namespace
 
+bool CachedAttention::streams(const AttentionShape& shape) {
+  return shape.queries <= kFewQueries && !shape.causal && shape.query.column == 1 && shape.key.column == 1 &&
+         shape.value.column == 1 && shape.keys > 0 && shape.keys <= INT32_MAX;
+}
+
 CachedAttention::CachedAttention(const AttentionShape& shape, const CpuContext& cpu)
-    : shape_(shape),
-      cpu_(cpu),
-      whole_(shape, cpu),
-      streams_(shape.queries <= kFewQueries && shape.query.column == 1 && shape.key.column == 1 &&
-               shape.value.column == 1 && shape.keys > 0 && shape.keys <= INT32_MAX) {
+    : shape_(shape), cpu_(cpu), whole_(shape, cpu), streams_(streams(shape)) {
   Sizes sizes = shape.batch;
   Sizes strides = shape.mask.batch;
+  strides.resize(sizes.size());
   sizes.push_back(shape.queries);
   strides.push_back(shape.mask.row);
   for (size_t axis = 0; axis < sizes.size(); ++axis) {
@@ -66,8 +68,9 @@ void CachedAttention::stream(const AttentionCall& call, const Range* ranges, int
       };
       micro.dot_rows(shape_.key.format, visible(call.key, shape_.key), keys.size(), call.query + query(shape_.query),
                      shape_.depth, weights);
-      micro.softmax_row({weights, weights, keys.size(), SoftmaxKind::Safe, shape_.scale,
-                         call.mask + query(shape_.mask) + keys.begin});
+      const float* mask = call.mask != nullptr ? call.mask + query(shape_.mask) + keys.begin : nullptr;
+      micro.softmax_row(
+          {weights, weights, keys.size(), shape_.safe ? SoftmaxKind::Safe : SoftmaxKind::Plain, shape_.scale, mask});
       micro.combine_rows({visible(call.value, shape_.value), positions, weights, keys.size(), shape_.value_depth,
                           call.result + query(shape_.result), shape_.value.format});
     }
@@ -78,7 +81,8 @@ void CachedAttention::run(const AttentionCall& call) const {
   Range* ranges = ranges_.in(call.scratch);
   cpu_.split(std::ssize(mask_rows_), static_cast<double>(std::ssize(mask_rows_) * shape_.keys) / 8,
              [&](Range rows, int) {
-               for (int64_t i = rows.begin; i < rows.end; ++i) ranges[i] = visible_keys(call.mask + mask_rows_[i]);
+               for (int64_t i = rows.begin; i < rows.end; ++i)
+                 ranges[i] = call.mask != nullptr ? visible_keys(call.mask + mask_rows_[i]) : Range{0, shape_.keys};
              });
   AttentionShape shape = shape_;
   shape.keys = 0;

@@ -5,10 +5,13 @@
 namespace kiln::kernels {
 
 /// Masked attention over a cache of fixed length. A query reads only the keys from the first to the last that the mask
-/// lets through, and a few queries read them where they lie.
+/// lets through, and a few queries read them where they lie. So that is also the way for a few queries with no mask.
 class CachedAttention {
  public:
   CachedAttention(const AttentionShape& shape, const CpuContext& cpu);
+
+  /// Whether it would read the keys and values where they lie.
+  static bool streams(const AttentionShape& shape);
 
   int64_t scratch_bytes() const { return scratch_.bytes(); }
   void run(const AttentionCall& call) const;

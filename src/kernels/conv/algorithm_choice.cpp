@@ -7,9 +7,8 @@ namespace {
 
 // Estimates in one core's cycles. A vector through a transform costs about this many, loads and stores included.
 constexpr double kTransformCycles = 5;
-// Transformed weights go to L2 and back, which costs this many for each word; less if they come from panels.
+// Transformed weights go to L2 and back, which costs this many for each number.
 constexpr double kWeightTransformCycles = 0.45;
-constexpr double kPackedTransformCycles = 0.3;
 constexpr double kMemoryFloatsPerCycle = 1.5;
 
 // Eight points round four times as badly as six, and save little where the transforms are most of the work. A deep
@@ -65,7 +64,7 @@ class Chooser {
     const double products = count * words * kernel.depth_alignment / kernel.rate;
     const double transforms =
         count * points * (static_cast<double>(round_up(inputs, lanes_)) + outputs_) / lanes_ * kTransformCycles;
-    const double each_call = words * (options_.prepacked ? kPackedTransformCycles : kWeightTransformCycles);
+    const double each_call = words * kernel.depth_alignment * kWeightTransformCycles;
     take({&kernel, &variant, false, transforms + products + each_call + stored_words_ / kMemoryFloatsPerCycle / 2});
     if (options_.prepacked && options_.may_derive)
       take({&kernel, &variant, true, transforms + with_traffic(products, words)});

@@ -117,6 +117,10 @@ class NarrowConvolution : public Layer {
   bool takes_integers() const { return info(kernel_.input).is_integer(); }
   int64_t channels() const { return shape_.groups * shape_.inputs; }
 
+  bool has_planes_for_a_word() const {
+    return per_word_ == 4 && shape_.groups * words_ == 1 && shape_.x_channel != 1 && shape_.width().x == 1;
+  }
+
   // Narrow weights have each tap's padded to a whole word of their own.
   int64_t words_of_floats(const ConvShape& shape, const LayerOptions& options) const {
     if (stays_float_) return shape.inputs;
@@ -166,7 +170,16 @@ class NarrowConvolution : public Layer {
     std::atomic<bool> met_nan = false;
     float* copy = copy_.in(call.scratch);
     input_.fill(call.x, copy, call.zero_point + offset, [&](const float* from, int64_t pixels, float* to, int thread) {
-      if (encode_line(call, pixels_at(call, from, pixels, thread), pixels, to, offset)) met_nan = true;
+      if (has_planes_for_a_word() ? micro_.quantize_planes({{from, shape_.x_channel},
+                                                            pixels,
+                                                            channels(),
+                                                            {to, 1},
+                                                            call.input_factors,
+                                                            call.zero_point,
+                                                            offset})
+                                  : encode_line(call, pixels_at(call, from, pixels, thread), pixels, to, offset)) {
+        met_nan = true;
+      }
     });
     inner_->run({copy, call.weights, call.y, call.epilogue, inner_scratch_.in(call.scratch), call.upcoming, nullptr,
                  call.zero_point + offset});

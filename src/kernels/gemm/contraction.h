@@ -75,6 +75,10 @@ std::unique_ptr<Layer> plan_gemm_of_words(const Contraction& words, const Contra
 /// Null unless rounding the input to integers as it comes is allowed, and pays.
 std::unique_ptr<Layer> plan_dynamic_gemm(const Contraction& shape, const LayerOptions& options, const CpuContext& cpu);
 
+/// Each row by one of a stack of prepacked matrices, along which the only batch axis runs. Scales for each column are
+/// stacked too.
+std::unique_ptr<Layer> plan_experts(const Contraction& shape, const LayerOptions& options, const CpuContext& cpu);
+
 /// Null unless the contraction is one row times a matrix that can be streamed, or a column times a long row.
 std::unique_ptr<Layer> plan_gemv(const Contraction& shape, const LayerOptions& options, const CpuContext& cpu);
 

@@ -69,6 +69,8 @@ struct LayerCall {
   const float* input_factors = nullptr;
   /// For an input that is integers already, the one that stands for zero.
   int32_t zero_point = 0;
+  /// For a mixture of experts, each row's own.
+  const int64_t* experts = nullptr;
 
   Prefetch upcoming_for(int thread) const { return upcoming != nullptr ? upcoming[thread] : Prefetch(); }
 };

@@ -66,8 +66,9 @@ int64_t PanelWeights::exact_count() const {
 
 bool PanelWeights::has_plain_words() const {
   const int64_t count = layout_.interleave;
-  return stored_ == layout_.format && cell_bytes_ == kFloatBytes && batch_.count() == 1 && depth_.is_linear() &&
-         depth_.step() == 1 && padded_run_ == 1 && depth_.count() % count == 0 && column_step_ % count == 0;
+  return stored_ == layout_.format && cell_bytes_ == kFloatBytes && batch_.is_linear() && batch_.step() % count == 0 &&
+         depth_.is_linear() && depth_.step() == 1 && padded_run_ == 1 && depth_.count() % count == 0 &&
+         column_step_ % count == 0;
 }
 
 template <class Move>
@@ -96,8 +97,8 @@ void PanelWeights::pack_panel(const std::byte* plain, int64_t entry, int64_t pan
     return pack_block(plain, entry, panel, {0, depth_.count()}, to);
   if (has_plain_words()) {
     const int64_t step = column_step_ / layout_.interleave;
-    return cpu_.micro->copy_block({words + panels_.first(panel) * step, 1, step, rows_, panels_.columns(panel),
-                                   reinterpret_cast<float*>(to), panels_.padded(panel), true});
+    return cpu_.micro->copy_block({words + plain_offset(entry, panel, 0) / layout_.interleave, 1, step, rows_,
+                                   panels_.columns(panel), reinterpret_cast<float*>(to), panels_.padded(panel), true});
   }
   std::fill_n(to, rows_ * panels_.padded(panel) * cell_bytes_, std::byte{});
   with_copy_of(info(stored_).bits, [&](const auto& copy) {
@@ -122,11 +123,15 @@ void PanelWeights::pack(const std::byte* plain, std::byte* packed) const {
 void PanelWeights::pack_in_order(const std::byte* plain, std::byte* packed,
                                  const std::function<void(int64_t)>& done) const {
   constexpr int64_t kRoundBytes = int64_t{4} << 20;
-  if (batch_.count() != 1 || column_step_ != depth_.count()) return pack(plain, packed);
-  const int64_t step = divide_up(kRoundBytes, packed_bytes() / panels_.count());
-  for (int64_t first = 0; first < panels_.count(); first += step) {
-    if (first > 0) done(info(stored_).bytes(plain_offset(0, first, 0)));
-    pack_panels(plain, {first, std::min(first + step, panels_.count())}, packed);
+  const bool is_in_order =
+      column_step_ == depth_.count() &&
+      (batch_.count() == 1 || (batch_.is_linear() && batch_.step() == column_step_ * panels_.total()));
+  if (!is_in_order) return pack(plain, packed);
+  const int64_t count = batch_.count() * panels_.count();
+  const int64_t step = divide_up(kRoundBytes, packed_bytes() / count);
+  for (int64_t first = 0; first < count; first += step) {
+    if (first > 0) done(info(stored_).bytes(plain_offset(first / panels_.count(), first % panels_.count(), 0)));
+    pack_panels(plain, {first, std::min(first + step, count)}, packed);
   }
 }
 
@@ -138,8 +143,9 @@ void PanelWeights::unpack(const std::byte* packed, std::byte* plain) const {
       const std::byte* from = packed + packed_offset(entry, panel, 0);
       if (has_plain_words()) {
         const int64_t step = column_step_ / layout_.interleave;
-        cpu_.micro->copy_block({reinterpret_cast<const float*>(from), 1, panels_.padded(panel), panels_.columns(panel),
-                                rows_, reinterpret_cast<float*>(plain) + panels_.first(panel) * step, step});
+        cpu_.micro->copy_block(
+            {reinterpret_cast<const float*>(from), 1, panels_.padded(panel), panels_.columns(panel), rows_,
+             reinterpret_cast<float*>(plain) + plain_offset(entry, panel, 0) / layout_.interleave, step});
         continue;
       }
       with_copy_of(info(stored_).bits, [&](const auto& copy) {
@@ -158,7 +164,9 @@ void PanelWeights::read_column(const std::byte* packed, int64_t column, std::byt
 PackedPanel PanelWeights::panel_of(const Weights& packed, const WeightType& type, int64_t entry, int64_t panel) const {
   PackedPanel result{packed.values + packed_offset(entry, panel, 0), layout_.format, panels_.padded(panel)};
   if (type.group_size == 0) return result;
-  const int64_t offset = info(type.scale_format).bytes(panels_.first(panel) * (depth() / type.group_size));
+  const int64_t offset =
+      info(type.scale_format)
+          .bytes((entry * panels_.padded_columns() + panels_.first(panel)) * (depth() / type.group_size));
   result.group_size = type.group_size;
   result.scale_format = type.scale_format;
   result.scales = packed.scales + offset;
@@ -224,8 +232,11 @@ Prefetch PanelWeights::plain_source(const std::byte* plain, int64_t entry, int64
 std::shared_ptr<const Packer> group_packer(const Sizes& shape, const Sizes& strides, Format format,
                                            const CpuContext& cpu) {
   const MatrixKernel& kernel = cpu.micro->float_kernel();
+  const size_t last = shape.size() - 1;
   return std::make_shared<const PanelWeights>(
-      Contraction{.depth = {{.size = shape[0], .b = strides[0]}}, .columns = {.size = shape[1], .b = strides[1]}},
+      Contraction{.batch = {{.size = last > 1 ? shape[0] : 1, .b = strides[0]}},
+                  .depth = {{.size = shape[last - 1], .b = strides[last - 1]}},
+                  .columns = {.size = shape[last], .b = strides[last]}},
       format, PanelLayout{format, 1, kernel.column_alignment, kernel.tile_columns}, cpu);
 }
 

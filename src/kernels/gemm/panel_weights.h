@@ -100,7 +100,8 @@ class PanelWeights : public Packer {
   int64_t cell_bytes_;
 };
 
-/// For the scales or zero points of a product's weights, as [groups, columns] with these strides.
+/// For the scales or zero points of a product's weights, as [groups, columns] with these strides, perhaps after
+/// an axis of experts.
 std::shared_ptr<const Packer> group_packer(const Sizes& shape, const Sizes& strides, Format format,
                                            const CpuContext& cpu);
 

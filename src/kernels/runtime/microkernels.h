@@ -428,6 +428,9 @@ struct Microkernels {
   void (*narrow_row)(Format, const float* from, int64_t count, void* to);
   /// As an integer kernel's `pack_input`, less the zero point, and in floats. So it keeps a NaN, and returns false.
   bool (*round_rows)(const InputRows&);
+  /// As a byte kernel's `pack_input` for up to four columns, each of which is a plane: `from` has a row for each
+  /// column.
+  bool (*quantize_planes)(const InputRows&);
   Extremes (*measure_rows)(Rows<const float>, int64_t rows, int64_t columns);
   void (*combine_rows)(const RowCombination&);
   /// `y[row] = x . matrix row`, for a float format.

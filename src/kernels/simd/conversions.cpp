@@ -82,6 +82,22 @@ KILN_INLINE bool quantize_long_rows(const InputRows block) {
   return false;
 }
 
+[[gnu::flatten]] bool quantize_planes(const InputRows& request) {
+  const InputRows block = request;
+  const Vec least = splat(static_cast<float>(-block.zero_point));
+  Ints nans{};
+  for_each_vector(block.rows, [&](int64_t i, Part part) {
+    Unsigned words{};
+    for (int64_t plane = 0; plane < block.columns; ++plane) {
+      const Vec x = clamp(part.load(row_at(block.from, plane) + i) * block.factors[plane], least, least + 255.0F);
+      nans |= is_nan(x);
+      words |= ((round_to_integer(x) + static_cast<uint32_t>(block.zero_point + block.offset)) & 0xff) << (8 * plane);
+    }
+    part.store(static_cast<float*>(block.to.first) + i, __builtin_bit_cast(Vec, words));
+  });
+  return sum_of_lanes(__builtin_convertvector(nans, Vec)) != 0;
+}
+
 [[gnu::flatten]] void widen_block(const BlockWidening& request) {
   const BlockWidening block = request;
   with_weight_format(block.format, [&]<Format kFormat> {
@@ -164,6 +180,7 @@ bool round_weights_to_pairs(Rows<const float> from, int64_t rows, int64_t width,
 void add_conversion_kernels(Microkernels& table) {
   table.widen_block = widen_block;
   table.narrow_row = narrow_row;
+  table.quantize_planes = quantize_planes;
   table.round_rows = round_rows;
 }
 

@@ -175,10 +175,11 @@ KILN_INLINE float* row_of_words(const Rows<void>& rows, int64_t row) {
 template <Format kFormat, class Body>
 KILN_INLINE void each_packed_word(const PackedPanel& panel, Range rows, Body body) {
   constexpr int kCount = info(kFormat).per_word();
+  constexpr int64_t kUngroupedRows = 16;  // so that the columns' turns read memory nearly in order
   const auto* words = static_cast<const float*>(panel.words);
   for (int64_t row = rows.begin, end = 0; row < rows.end; row = end) {
     const int64_t group = panel.group_size > 0 ? row * kCount / panel.group_size : 0;
-    end = panel.group_size > 0 ? smaller((group + 1) * panel.group_size / kCount, rows.end) : rows.end;
+    end = smaller(panel.group_size > 0 ? (group + 1) * panel.group_size / kCount : row + kUngroupedRows, rows.end);
     for (int64_t column = 0; column < panel.width; column += kLanes) {
       const auto each = [&](auto finish) __attribute__((always_inline)) {
         for (int64_t i = row; i < end; ++i)
