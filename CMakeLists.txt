@@ -61,7 +61,8 @@ target_link_libraries(kiln_core PUBLIC kiln_fmt Threads::Threads)
 target_link_libraries(kiln_formats PUBLIC kiln_json)
 kiln_compile_schemas(formats)
 kiln_compile_schemas(export)
-set_source_files_properties(src/core/elements.cpp src/passes/rounding.cpp src/engine/plan/weight_facts.cpp
+set_source_files_properties(src/core/elements.cpp src/passes/calibration.cpp src/passes/rounding.cpp
+                            src/engine/plan/weight_facts.cpp
                             PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math" SKIP_PRECOMPILE_HEADERS ON)
 foreach(library ir reference autodiff passes kernels engine engine_cpu generate)
   kiln_precompile(kiln_${library})
@@ -69,10 +70,13 @@ endforeach()
 foreach(library import export api)
   kiln_precompile(kiln_${library} <nlohmann/json.hpp>)
 endforeach()
-# These only arrange graphs, once for each model.
+# These only arrange graphs, once for each model. Those that the C library holds are built for size.
 if(CMAKE_CXX_FLAGS_RELEASE MATCHES "-O2")
-  foreach(library import autodiff export api)
+  foreach(library import autodiff export)
     target_compile_options(kiln_${library} PRIVATE $<$<CONFIG:Release>:-O1>)
+  endforeach()
+  foreach(library formats passes engine api)
+    target_compile_options(kiln_${library} PRIVATE $<$<CONFIG:Release>:-Os>)
   endforeach()
 endif()
 include(cmake/instruction_sets.cmake)

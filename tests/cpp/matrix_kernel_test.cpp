@@ -54,6 +54,7 @@ TEST(MatrixKernels, AreExactOnProductsAndConvolutions) {
 TEST(MatrixKernels, PassTheirSelfCheckUnlessBroken) {
   for (kernels::Microkernels table : all_instruction_sets()) {
     EXPECT_TRUE(kernels::kernels_agree(table)) << table.name;
+    if (table.matrix_kernel_count == 1) continue;
     table.matrix_kernels[1].multiply = [](const kernels::PanelProduct&) {};
     EXPECT_FALSE(kernels::kernels_agree(table)) << table.name;
   }

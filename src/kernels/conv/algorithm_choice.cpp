@@ -98,11 +98,11 @@ ConvAlgorithm choose_integer_algorithm(const ConvShape& shape, const LayerOption
   const int64_t depth = shape.taps() * round_up(shape.inputs, info(options.weights.format).per_word());
   Chooser chooser(shape, options, {shape.pixels(), shape.outputs, depth, options.weights, Format::UInt8}, *cpu.micro);
   // It is exact, so nothing that keeps a layer from Winograd in floats applies.
-  if (suits_winograd(shape, options) && 255 * options.weights.channel_sum < kMaxIntegerWinogradSum) {
-    chooser.consider(
-        cpu.micro->integer_winograd,
-        choose_matrix_kernel({shape.pixels(), shape.outputs, depth, {Format::Int16}, Format::Int16}, *cpu.micro));
-  }
+  const MatrixKernel& pairs =
+      choose_matrix_kernel({shape.pixels(), shape.outputs, depth, {Format::Int16}, Format::Int16}, *cpu.micro);
+  if (pairs.input == Format::Int16 && suits_winograd(shape, options) &&
+      255 * options.weights.channel_sum < kMaxIntegerWinogradSum)
+    chooser.consider(cpu.micro->integer_winograd, pairs);
   return chooser.best();
 }
 

@@ -38,6 +38,7 @@ ProductNeeds float_needs(int64_t rows, int64_t columns, int64_t depth, const Lay
 }
 
 double cycles_of(const MatrixKernel& kernel, const ProductNeeds& needs) {
+  if (!suits(kernel, needs)) return std::numeric_limits<double>::infinity();
   const auto rows = static_cast<double>(round_up(needs.rows, kernel.row_alignment));
   const auto columns = static_cast<double>(round_up(needs.columns, kernel.column_alignment));
   const auto depth = static_cast<double>(round_up(needs.depth, int64_t{kernel.depth_alignment} * kernel.step_words));
@@ -52,10 +53,8 @@ double cycles_of(const MatrixKernel& kernel, const ProductNeeds& needs) {
 }
 
 const MatrixKernel& choose_matrix_kernel(const ProductNeeds& needs, const Microkernels& micro) {
-  return *std::ranges::min_element(
-      std::span(micro.matrix_kernels, micro.matrix_kernel_count), {}, [&](const MatrixKernel& kernel) {
-        return suits(kernel, needs) ? cycles_of(kernel, needs) : std::numeric_limits<double>::infinity();
-      });
+  return *std::ranges::min_element(std::span(micro.matrix_kernels, micro.matrix_kernel_count), {},
+                                   [&](const MatrixKernel& kernel) { return cycles_of(kernel, needs); });
 }
 
 const DynamicKernel* choose_dynamic_kernel(int64_t rows, int64_t columns, int64_t depth, const LayerOptions& options,

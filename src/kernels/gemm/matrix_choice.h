@@ -22,7 +22,8 @@ ProductNeeds float_needs(int64_t rows, int64_t columns, int64_t depth, const Lay
 
 /// The kernel that should finish first, counting the conversions that it needs, of those that are accurate enough.
 const MatrixKernel& choose_matrix_kernel(const ProductNeeds& needs, const Microkernels& micro);
-/// Its estimate, in one core's cycles.
+/// Its estimate, in one core's cycles. That is infinite if no kernel takes such integers, and the choice is then the
+/// first.
 double cycles_of(const MatrixKernel& kernel, const ProductNeeds& needs);
 
 /// Null unless the options allow one, and it should beat the best kernel in floats.

@@ -180,8 +180,9 @@ template <class Dot, int kRows, int kVectors>
       b = opaque(b + b_stride);
     };
     int64_t steps = steps_in<Dot>(left);
-    for (; steps >= 4; steps -= 4) take(), take(), take(), take();
-    for (; steps > 0; --steps) take();
+    // A narrow tile's step is too short to hide its loop.
+    for (; kRegisters == 16 && steps >= 4; steps -= 4) take(), take(), take(), take();
+    for (; steps > 0; steps = kRegisters == 16 ? steps - 1 : opaque(steps - 1)) take();
     const auto add_up = [&](auto scaled) __attribute__((always_inline)) {
       each_sum(sums, Part(kLanes), [&](Ints& sum, int row, int column, Part) {
         float* total = totals + row * kWidth + column;

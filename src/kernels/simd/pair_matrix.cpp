@@ -22,23 +22,12 @@ struct PairCompute {
       asm volatile("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b));
     }
     return sums;
-#elif defined(KILN_NEON)
-    const int16x8_t left = vreinterpretq_s16_f32(a);
-    const int16x8_t right = vreinterpretq_s16_f32(b);
-    return wrapping_sum(sums,
-                        vpaddq_s32(vmull_s16(vget_low_s16(left), vget_low_s16(right)), vmull_high_s16(left, right)));
 #else
     const auto term = [&](int i) { return integer_of<Format::Int16>(a, i) * integer_of<Format::Int16>(b, i); };
     return wrapping_sum(sums, term(0) + term(1));
 #endif
   }
 };
-
-#if defined(KILN_X86)
-constexpr int kPairInstructions = 2;
-#else
-constexpr int kPairInstructions = 4;
-#endif
 
 // Numbers `2 * index` and the next of each word, as 16-bit integers.
 template <Format kFormat>
@@ -77,15 +66,18 @@ KILN_INLINE Vec pair_of(Vec word, int index) {
 
 }  // namespace
 
-void add_pair_kernels(Microkernels& table, [[maybe_unused]] Extensions extensions) {
-  MatrixKernel& kernel =
-      describe(table, "int16_", Format::Int16, Format::Int16, multiply_panel<PairCompute<false>>, kPairInstructions);
-  kernel.pack_input = quantize_to_pairs;
-  kernel.widen_weights = widen_to_pairs;
+void add_pair_kernels([[maybe_unused]] Microkernels& table, [[maybe_unused]] Extensions extensions) {
+  [[maybe_unused]] const auto add = [&](void (*multiply)(const PanelProduct&), int instructions) {
+    MatrixKernel& kernel = describe(table, "int16_", Format::Int16, Format::Int16, multiply, instructions);
+    kernel.pack_input = quantize_to_pairs;
+    kernel.widen_weights = widen_to_pairs;
+  };
 #if defined(KILN_X86)
-  if (!extensions.byte_products) return;
-  kernel.multiply = multiply_panel<PairCompute<true>>;
-  kernel.rate = steps_per_cycle(1) * kLanes * 2;
+  if (extensions.byte_products) return add(multiply_panel<PairCompute<true>>, 1);
+#endif
+  // Anywhere else these products are no faster than floats.
+#if defined(KILN_AVX2) || defined(KILN_IMITATE_X86)
+  add(multiply_panel<PairCompute<false>>, 2);
 #endif
 }
 

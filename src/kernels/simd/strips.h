@@ -9,6 +9,9 @@ namespace kiln::kernels::KILN_ISA {
 constexpr int kStrip = 8;
 
 KILN_INLINE bool has_window(const DepthwiseRow& row, int taps, int stride) {
+#if !defined(KILN_NEON)
+  if (kLanes == 4 && taps > 3) return false;  // the portable set is a last resort, and is kept small
+#endif
   return row.tap_columns == taps && row.stride == stride && (row.dilation == 1 || taps == 1);
 }
 

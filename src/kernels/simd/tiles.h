@@ -26,6 +26,10 @@ KILN_INLINE bool is_plain(const PanelProduct& product, int64_t width) {
   return product.columns == width && product.b_stride == width && product.a_step == 1 && product.c.offsets == nullptr;
 }
 
+/// The epilogue of a kernel whose sums are in memory: those of some rows and columns of C, in whole vectors. Integer
+/// sums have yet to lose what the zero point added.
+void store_sums(const PanelProduct& product, Range rows, Range columns, Rows<const float> sums, bool are_integers);
+
 /// Where the `kRows` rows from `first` on start, as offsets.
 template <int kRows, bool kIsEven, class T, class Body>
 KILN_INLINE void each_row(const Rows<T>& rows, int64_t first, Body body) {
@@ -196,6 +200,13 @@ template <class Compute, bool kIsPlain, int kRows, int kVectors>
     each_sum(totals, Part(kLanes), [&](auto& total, int row, int column, Part) {
       sums[row][column / kLanes] = __builtin_convertvector(total, Vec);
     });
+    // Low tiles are too rare to be worth an epilogue of their own.
+    if constexpr (!kIsPlain && kRows < tile_rows(kVectors) - 1) {
+      store_sums(product, {first_row, first_row + kRows}, {0, product.columns},
+                 {reinterpret_cast<const float*>(sums), kWidth}, false);
+      first_row += kRows;
+      continue;
+    }
     if (kIsPlain || (!Part::kIsFree && product.columns == kWidth)) {
       store_tile(product, each_c, Part(kLanes), sums);
     } else {
@@ -267,9 +278,5 @@ KILN_INLINE MatrixKernel& describe(Microkernels& table, const char* name, Format
                                                               .rate = steps_per_cycle(instructions) * kLanes * depths,
                                                               .multiply = multiply};
 }
-
-/// The epilogue of a kernel whose sums are in memory: those of some rows and columns of C, in whole vectors. Integer
-/// sums have yet to lose what the zero point added.
-void store_sums(const PanelProduct& product, Range rows, Range columns, Rows<const float> sums, bool are_integers);
 
 }  // namespace kiln::kernels::KILN_ISA

@@ -270,6 +270,7 @@ void add_winograd_kernels(Microkernels& table) {
   table.winograd[1] = variant<4, 3>();
   table.winograd[2] = variant<6, 3>();
   table.winograd[3] = variant<4, 5>();
+  if (kLanes == 4) return;  // no set this narrow has the products for it
   table.integer_winograd = {4,
                             3,
                             6,
