@@ -82,12 +82,13 @@ KILN_OP(Pad, "pad", Other, Movement, 2, 2, pad)  // (x, scalar; before, after)
 // (indices; size, wraps, what, verbatim): refuses the call unless all are in range. `wraps` counts negatives from
 // the end. `what` names an index in the error or, with `verbatim`, is the error. With `kept` it runs though unread.
 KILN_OP(CheckIndex, "check_index", Other, None, 1, 1, check_index)
-KILN_OP(Take, "take", Other, Indexed, 2, 2, take)  // (x, 1-D indices; axis): whole slices
+KILN_OP(Take, "take", Other, Indexed, 2, 2, take)  // (x, 1-D indices; axis, embedding): whole slices
 KILN_OP(Put, "put", Other, Indexed, 3, 3, put)  // (x, 1-D indices, slices; axis, accumulate)
 KILN_OP(Gather, "gather", Other, Indexed, 2, 2, gather)  // (x, indices; axis): one index for each element
 KILN_OP(Scatter, "scatter", Other, Indexed, 3, 3, scatter)  // (x, indices, values; axis, accumulate)
 
-// These and attention may name in `products` a number format that their operands can be rounded to.
+// These and attention may name in `products` a number format that their operands can be rounded to. A product
+// that is `exact` stays in float32 at any precision.
 KILN_OP(MatMul, "matmul", Other, Contraction, 2, 2, matmul)  // matrices in the last two axes; the others broadcast
 // The next three take a Window and `groups`. Data is [batch, channels, ...] and weights [out, in / groups, ...].
 KILN_OP(Conv, "conv", Other, Contraction | Convolution, 2, 2, conv)  // (x, weights)

@@ -77,6 +77,13 @@ Steps best_steps(const LayerWeights& weights, const ChannelRanges& ranges) {
   return best;
 }
 
+// The root mean square of the rounded input, in steps.
+double usual_size(const ChannelRanges& ranges, const Steps& steps) {
+  double squares = 0;
+  for (size_t i = 0; i < steps.sizes.size(); ++i) squares += ranges.mean_square[i] / steps.sizes[i] / steps.sizes[i];
+  return std::sqrt(squares / static_cast<double>(steps.sizes.size()));
+}
+
 // Whether a few huge values, such as a transformer keeps in some tokens, leave the usual channel only a few steps.
 bool is_too_coarse(const ChannelRanges& ranges, const Steps& steps) {
   constexpr float kLeastDeviation = 2;
@@ -109,7 +116,9 @@ std::optional<Steps> choose_steps(const LayerWeights& weights, const ChannelRang
     return std::nullopt;
   }
   const Steps steps = best_steps(weights, ranges);
-  return is_too_coarse(ranges, steps) ? std::nullopt : std::optional(steps);
+  // Rounding as it runs costs little more, unless it means doing without Winograd's algorithm.
+  const double least_size = weights.taps() == 9 ? 4 : 8;
+  return is_too_coarse(ranges, steps) || usual_size(ranges, steps) < least_size ? std::nullopt : std::optional(steps);
 }
 
 void ChannelRanges::merge(const ChannelRanges& other) {

@@ -37,6 +37,7 @@ const Node* expert_choice(const Graph& graph, const Node& node) {
 std::optional<LayerWeights> layer_weights_of(const Graph& graph, const Node& node) {
   if (node.type.dtype != DType::Float32 || (node.op != Op::MatMul && node.op != Op::Conv && node.op != Op::Take))
     return std::nullopt;
+  if (node.attributes.flag("exact")) return std::nullopt;
   const Node* source = &graph[node.operands[node.op == Op::Take ? 0 : 1]];
   const Node* choice = expert_choice(graph, node);
   const bool is_turned = node.op == Op::MatMul && source->op == Op::Permute &&

@@ -25,6 +25,9 @@ struct Quantized {
 // What is known of one weight's layers.
 struct Uses {
   int count = 0;
+  bool is_multiplied = false;
+  /// Any other table that is only looked up may be a mask, or hold angles or whole numbers.
+  bool is_embedding = false;
   const ChannelRanges* ranges = nullptr;
   /// Calibration starts from one state, and so says nothing of a layer that reads a later one.
   bool follows_state = false;
@@ -43,7 +46,7 @@ class Narrower {
     // Fixed steps go into the weights, so each use would need its own copy.
     const bool may_fix =
         row.group_size == 0 && uses.ranges != nullptr && uses.count == 1 && !uses.follows_state && !weights_.is_stack;
-    return to_int8(may_fix ? choose_steps(weights_, *uses.ranges) : std::nullopt, uses.ranges);
+    return to_int8(may_fix ? choose_steps(weights_, *uses.ranges) : std::nullopt, uses);
   }
 
  private:
@@ -97,13 +100,13 @@ class Narrower {
     return result;
   }
 
-  Quantized to_int8(const std::optional<Steps>& fixed, const ChannelRanges* ranges) const {
+  Quantized to_int8(const std::optional<Steps>& fixed, const Uses& uses) const {
     Sizes one_each = weights_.shape();
     std::fill(one_each.begin() + (weights_.is_stack ? 2 : 1), one_each.end(), 1);
     Quantized result{Format::Int8, shorter(DType::Int8, 1), Tensor::empty(DType::Float32, one_each)};
     const Steps steps = fixed.value_or(Steps{std::vector<float>(weights_.groups * weights_.inputs(), 1)});
     std::vector<Signal> signals(steps.sizes.size());
-    for (int64_t i = 0; fixed && i < std::ssize(signals); ++i) signals[i] = signal_of(*ranges, steps, i);
+    for (int64_t i = 0; fixed && i < std::ssize(signals); ++i) signals[i] = signal_of(*uses.ranges, steps, i);
     if (fixed) {
       result.zero_point = steps.zero_point;
       result.factors = Tensor::empty(DType::Float32, {std::ssize(steps.sizes)});
@@ -112,7 +115,7 @@ class Narrower {
     each_output([&](int64_t output, std::span<float> row) {
       const int64_t first = weights_.first_channel(output);
       result.scales.data<float>()[output] =
-          scale_to_bytes(row, std::span(steps.sizes).subspan(first, weights_.inputs()));
+          scale_to_bytes(row, std::span(steps.sizes).subspan(first, weights_.inputs()), uses.is_multiplied);
       round_to_cancel(row, std::span(signals).subspan(first, weights_.inputs()),
                       result.weights.data<int8_t>() + output * std::ssize(row));
     });
@@ -139,6 +142,8 @@ class Quantizer {
         if (!weights) continue;
         Uses& uses = uses_[weights->key()];
         ++uses.count;
+        uses.is_multiplied |= node.op != Op::Take;
+        uses.is_embedding |= node.attributes.flag("embedding");
         uses.follows_state |= follows_state[id];
         const auto found = calibration.layers.find(id);
         if (method == calibration.method && found != calibration.layers.end()) uses.ranges = &found->second;
@@ -177,8 +182,10 @@ class Quantizer {
   const Quantized& quantized(const LayerWeights& weights) {
     const auto [entry, is_new] = done_.try_emplace(weights.key());
     if (is_new) entry->second.first = weights;
-    if (is_new && (!info(format_).is_integer() || all_finite(weights.stored)))
-      entry->second.second = Narrower(weights, pool_).to(format_, uses_.at(weights.key()));
+    const Uses& uses = uses_.at(weights.key());
+    if (is_new && (uses.is_multiplied || uses.is_embedding) &&
+        (!info(format_).is_integer() || all_finite(weights.stored)))
+      entry->second.second = Narrower(weights, pool_).to(format_, uses);
     return entry->second.second;
   }
 

@@ -74,13 +74,14 @@ void round_to_cancel(std::span<const float> exact, std::span<const Signal> input
   }
 }
 
-float scale_to_bytes(std::span<float> weights, std::span<const float> steps) {
+float scale_to_bytes(std::span<float> weights, std::span<const float> steps, bool bounds_pairs) {
   const size_t taps = weights.size() / steps.size();
   double largest = 0;
   for (size_t input = 0; input < steps.size(); ++input) {
     for (size_t i = input * taps; i < (input + 1) * taps; ++i) {
       const double weight = static_cast<double>(weights[i]) * steps[input];
-      const double partner = input % 2 == 1 ? static_cast<double>(weights[i - taps]) * steps[input - 1] : 0;
+      const double partner =
+          bounds_pairs && input % 2 == 1 ? static_cast<double>(weights[i - taps]) * steps[input - 1] : 0;
       largest = std::max({largest, std::fabs(weight), std::fabs(weight + partner)});
     }
   }

@@ -27,8 +27,9 @@ float round_group(std::span<float> weights, const float* importance, const Forma
 std::vector<float> importance_of(std::vector<float> mean_squares);
 
 /// Turns one output's weights, as [inputs, taps] and times their inputs' steps, into multiples of the scale that it
-/// returns. Each is then within 127, and so is the sum of those of inputs 2i and 2i + 1 at one tap, which keeps x86's
-/// older byte product from saturating. That costs half a bit on normal weights, and less where there are outliers.
-float scale_to_bytes(std::span<float> weights, std::span<const float> steps);
+/// returns. Each is then within 127. With `bounds_pairs` so is the sum of those of inputs 2i and 2i + 1 at one tap,
+/// which keeps x86's older byte product from saturating. That costs half a bit on normal weights, and less where there
+/// are outliers.
+float scale_to_bytes(std::span<float> weights, std::span<const float> steps, bool bounds_pairs);
 
 }  // namespace kiln

@@ -12,10 +12,15 @@
 namespace kiln {
 namespace {
 
+// Such a result is often taken from its operand, and the two must then agree.
+bool takes_whole_part(const Node& node) {
+  return node.op == Op::Floor || node.op == Op::Round || node.op == Op::Trunc || node.op == Op::Rem ||
+         (node.op == Op::Cast && !is_floating(node.type.dtype));
+}
+
 // Whether the least change in an operand can change the result a lot.
 bool is_discontinuous(Op op) {
-  return has_trait(op, Trait::Comparison | Trait::ArgReduction) || op == Op::Floor || op == Op::Round ||
-         op == Op::Trunc || op == Op::Rem || op == Op::ArgSort || op == Op::MaxPoolIndex;
+  return has_trait(op, Trait::Comparison | Trait::ArgReduction) || op == Op::ArgSort || op == Op::MaxPoolIndex;
 }
 
 bool only_moves(const Node& node) {
@@ -27,8 +32,14 @@ bool multiplies(Op op) { return has_trait(op, Trait::Contraction) || op == Op::A
 
 class Widener {
  public:
-  explicit Widener(const Graph& graph) : graph_(graph), is_root_(graph.size()) {
+  explicit Widener(const Graph& graph) : graph_(graph), is_root_(graph.size()), is_rounded_(graph.size()) {
     for (NodeId id : graph.roots()) is_root_[id] = true;
+    for (NodeId id = graph.size(); id-- > 0;) {
+      const Node& node = graph[id];
+      const bool passes_on = only_moves(node) || (node.op == Op::Cast && !is_half(node.type.dtype));
+      if (!takes_whole_part(node) && !(is_rounded_[id] && passes_on)) continue;
+      for (NodeId operand : node.operands) is_rounded_[operand] = true;
+    }
   }
 
   std::optional<Value> operator()(const Rewriting& at) {
@@ -36,6 +47,7 @@ class Widener {
     const auto was_half = [&](NodeId id) { return is_half(graph_[id].type.dtype); };
     if (!is_half(dtype) && std::ranges::none_of(at.node.operands, was_half)) return std::nullopt;
     const Value result = compute(at);
+    if (is_rounded_[at.id]) return convert(result, dtype);
     if (!is_root_[at.id] || result.dtype() == dtype) return result;
     const Value stored = convert(result, dtype);
     unrounded_[stored.id()] = result;
@@ -109,6 +121,8 @@ class Widener {
 
   const Graph& graph_;
   std::vector<bool> is_root_;
+  /// For all its readers.
+  std::vector<bool> is_rounded_;
   /// What other readers take in place of a root's rounded value.
   std::unordered_map<NodeId, Value> unrounded_;
 };

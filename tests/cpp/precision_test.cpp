@@ -144,21 +144,19 @@ TEST(Precision, DynamicProductsMatch) {
   EXPECT_TRUE(kernels.contains("dynamic_int8_gemm") && kernels.contains("dynamic_int4_gemm"));
 }
 
-TEST(Precision, ADynamicConvolutionFitsEachImagesRange) {
+TEST(Precision, ADynamicConvolutionScalesEachPixel) {
   std::set<std::string> kernels;
   for (int seed = 0; seed < 20; ++seed) {
     Case test(seed);
-    const int64_t groups = test.pick({1, 1, 2});
-    const Tensor x = test.whole_numbers({3, groups * 36, 9, 14});
-    for (int64_t i = 0, count = x.size() / 3; i < x.size(); ++i) {
-      const int64_t number = i % count < 2 ? 255 * (i % count) : test.pick(0, 255);
-      x.data<float>()[i] = static_cast<float>((number - 100 * (i / count)) * (1 << i / count));
-    }
-    const Attributes window = with_products(random_window(test, groups), Format::Int8);
-    const Value y = quantized(test, Op::Conv, 1, test.input(x), {groups * 40, 36, 3, 3}, window);
-    kernels.merge(test.expect_match({y}, 2e-5));
+    const int64_t inputs = test.pick({64, 72, 132});
+    const Tensor x = full_groups(test, {2, 7, 9, inputs});
+    if (seed % 4 == 0) x.data<float>()[test.pick(0, x.size() - 1)] = NAN;
+    const Attributes window = with_products(random_window(test, 1), Format::Int8);
+    const Value y =
+        quantized(test, Op::Conv, 1, permute(test.input(x), {0, 3, 1, 2}), {70, inputs, test.pick(1, 3), 3}, window);
+    kernels.merge(test.expect_match({y}, 1e-6));
   }
-  EXPECT_TRUE(any_has(kernels, "dynamic_int8_gemm") && any_has(kernels, "dynamic_int16_"));
+  EXPECT_TRUE(kernels.contains("conv_dynamic_int8_gemm"));
 }
 
 // Every product's input is a whole number that a byte holds.

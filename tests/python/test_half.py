@@ -111,3 +111,22 @@ def test_the_models_own_casts_still_round(dtype):
     x = torch.randn(5, 40, generator=torch.Generator().manual_seed(0)).mul(4096).round() / 4096
     for got, expected in zip(torchkiln.compile(Function(residuals), (x,))(x), residuals(x), strict=True):
         assert torch.equal(got, expected)
+
+
+def test_a_fraction_agrees_with_its_whole_part(dtype):
+    def fractions(x):
+        y = x * 3.3
+        return y - y.floor(), y - y.long(), y.T - y.T.round()
+
+    x = torch.randn(64, 64, generator=torch.Generator().manual_seed(0)).to(dtype)
+    for got, expected in zip(torchkiln.compile(Function(fractions), (x,))(x), fractions(x), strict=True):
+        assert torch.equal(got, expected)
+
+
+def test_compiling_under_autocast(dtype):
+    model, x = made(tokens, torch.float32)
+    exact = copy.deepcopy(model).double()(x.double()).detach()
+    with torch.autocast("cpu", dtype):
+        program, expected = torchkiln.compile(model, (x,)), model(x).detach()
+    assert program(x).dtype == expected.dtype
+    assert distance(program(x), exact) <= distance(expected, exact)

@@ -223,7 +223,8 @@ def test_layers_that_calibration_cannot_know_find_their_range_as_they_run():
     program = torchkiln.compile(model, (x,), precision="int8", calibration=batches[:2])
     assert program.graph_text().count(" quantize(") == 1
     for batch in batches:
-        assert max(map(error_of, program(batch), model(batch))) < 0.08
+        for got, expected in zip(program(batch), model(batch), strict=True):
+            assert (got - expected).norm() < 0.03 * expected.norm()
 
 
 def test_a_nan_stays_in_its_own_row_and_image(images):
@@ -262,3 +263,37 @@ def test_a_reduced_language_model_has_a_narrow_cache_and_reads_only_chosen_exper
         assert error_of(program.decode(tokens, start), plain.decode(tokens, start)) < tolerance
         if name == "mixtral":
             assert set(re.findall(r"(\w+)\[[^\]]*\] = state\(name=.[\w.]*keys", program.graph_text())) == {"bfloat16"}
+
+
+@pytest.mark.parametrize("calibrates", [False, True])
+def test_a_loud_pixel_costs_the_others_nothing(calibrates):
+    torch.manual_seed(0)
+    layer, x = nn.Conv1d(64, 64, 3, 2, bias=False).requires_grad_(False), torch.randn(1, 64, 200)
+    x[0, :, 0] *= 300
+    program = torchkiln.compile(layer, (x,), precision="int8", calibration=[x] if calibrates else None)
+    assert error_of(program(x)[..., 1:], layer(x)[..., 1:]) < 0.03
+
+
+@pytest.mark.parametrize("outputs", [4, 16, 24, 64])
+def test_a_rows_result_does_not_depend_on_the_batch(outputs):
+    torch.manual_seed(0)
+    layer, x = nn.Linear(256, outputs).requires_grad_(False), torch.randn(32, 256)
+    program = torchkiln.compile(layer, (x,), dynamic_shapes="auto", precision="int8")
+    for rows in (1, 2, 13):
+        assert error_of(program(x[:rows]), program(x)[:rows]) < 1e-5
+
+
+def test_tables_and_fourier_transforms_are_not_weights():
+    class Tables(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Linear(64, 8)
+            self.register_buffer("angles", torch.randn(20, 64) * 100)
+
+        def forward(self, x, position):
+            return self.angles[position].cos(), torch.fft.rfft(x).abs(), self.layer(x)
+
+    model, batch = Tables().requires_grad_(False), (torch.randn(5, 64), torch.tensor([3, 19]))
+    plain = torchkiln.compile(model, batch)
+    for precision in ("bf16", "int8", "int4"):
+        assert max(map(error_of, plain.with_precision(precision)(*batch)[:2], model(*batch))) < 1e-5

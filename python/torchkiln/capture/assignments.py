@@ -195,17 +195,21 @@ def export_watched(
         promoted = {id(tensor): path for path, tensor in reversed(list(state.items())) if id(tensor) not in registered}
         wrapper = _Watched(model, [state[path] for path in promoted.values()])
         real = wrapper.registered()
+        # Autocast leaves a mark in the graph only if it is entered during the trace.
+        mixes, dtype = torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")
 
         @functools.wraps(model.forward)
         def forward(*args: Any, **kwargs: Any) -> Any:
             _remove_torchs_buffer_hook()
             watch.begin(real, wrapper.registered())
-            results, effects = _call(model, watch, args, kwargs)
+            with torch.autocast("cpu", dtype) if mixes else contextlib.nullcontext():
+                results, effects = _call(model, watch, args, kwargs)
             found.append(effects)
             return results
 
         wrapper.forward = forward
-        program = export(wrapper)
+        with torch.autocast("cpu", enabled=False):
+            program = export(wrapper)
     finally:
         watch.undo()
         snapshot.restore()

@@ -24,13 +24,14 @@ def _array_of(value: Any, name: str) -> Array:
 
 
 def _listener(callback: Callable[[int, int], Any] | None, on_token: Callable[[int], Any] | None) -> Any:
-    if on_token is None:
-        return callback
+    if on_token is None and callback is None:
+        return None
 
     def listen(row: int, token: int) -> Any:
-        if row == 0:
+        if row == 0 and on_token:
             on_token(token)
-        return callback and callback(row, token)
+        answer = callback and callback(row, token)
+        return bool(answer) and type(answer) is not int  # such as the count that `write` returns
 
     return listen
 

@@ -72,6 +72,7 @@ kernels::Weights pack_weights(const LayerStep& step, const std::shared_ptr<const
 }  // namespace
 
 Format products_for(const Attributes& attributes, const BindContext& context) {
+  if (attributes.flag("exact")) return Format::Float32;
   const Format own = products_in(attributes);
   return info(own).bits < info(context.settings.products).bits ? own : context.settings.products;
 }

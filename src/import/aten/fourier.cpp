@@ -27,12 +27,18 @@ Value with_last_axes(Value x, int replaced, const Shape& sizes) {
   return reshape(x, shape);
 }
 
+// The roots are not weights, and a spectrum's quiet bins would drown in their rounding.
+Value exact_product(Value x, Value roots) {
+  const Value y = x.graph().add(Op::MatMul, {x.rank() == 1 ? unsqueeze(x, 0) : x, roots}, {{"exact", flag(true)}});
+  return x.rank() == 1 ? squeeze(y, {0}) : y;
+}
+
 // The first `bins` of the transform of the last axis. A long one is split as Cooley and Tukey do.
 Complex transform(const Complex& z, const Dim& bins, int sign) {
   const Dim size = z.real.size(-1);
   int64_t rows = size.is_constant() && size.constant() > kLongestDirect ? std::llround(std::sqrt(size.constant())) : 1;
   while (rows > 1 && size.constant() % rows != 0) --rows;
-  if (rows == 1) return multiply(z, roots_of_unity(z.real, size, bins, size, sign), multiply_matrices);
+  if (rows == 1) return multiply(z, roots_of_unity(z.real, size, bins, size, sign), exact_product);
   const int64_t columns = size.constant() / rows;
   const auto turned = [](Value x) { return transpose(x); };
   Complex grid = transform(z.map([&](Value x) { return turned(with_last_axes(x, 1, {rows, columns})); }), rows, sign);

@@ -26,7 +26,10 @@ Value frequencies(Value indices, const Dim& size) {
 
 // The padding row is read like any other, but learns nothing.
 Value looked_up(const AtenCall& call, Value table, Value indices) {
-  const Value rows = take(table, indices, 0);
+  Shape shape = table.shape();
+  shape.insert(shape.erase(shape.begin()), indices.shape().begin(), indices.shape().end());
+  const Value rows = reshape(
+      table.graph().add(Op::Take, {table, flatten(indices)}, {{"axis", int64_t{0}}, {"embedding", flag(true)}}), shape);
   Value learning = rows;
   if (call.flag_or("scale_grad_by_freq", false))
     learning = rows / cast(frequencies(indices, table.size(0)), rows.dtype());

@@ -78,14 +78,13 @@ std::unique_ptr<Layer> plan_convolution(const ConvShape& shape, const LayerOptio
     if (auto layer = plan_narrow_groups(shape, options, cpu)) return layer;
   }
   const ConvAlgorithm floats = choose_float_algorithm(shape, options, cpu);
-  // With no calibration, a window's pixels must share a scale, which would be too coarse for an image's own colours.
-  const bool may_round = info(options.products).is_integer() && info(options.weights.format).bits == 8 &&
-                         shape.taps() > 1 && shape.inputs > kFewChannels;
-  if (options.input_zero_point || may_round) {
+  if (options.input_zero_point) {
     const ConvAlgorithm integers = choose_integer_algorithm(shape, options, cpu);
     const bool pays = integers.cycles < floats.cycles && shape.pixels() > 1;
-    if (pays || options.input_zero_point) return plan_narrow_convolution(shape, pays ? integers : floats, options, cpu);
+    return plan_narrow_convolution(shape, pays ? integers : floats, options, cpu);
   }
+  if (auto layer = shape.taps() > 1 ? plan_dynamic_convolution(shape, floats.cycles, options, cpu) : nullptr)
+    return layer;
   if (floats.winograd != nullptr) return plan_winograd(shape, floats, options, cpu);
   // Windows overlap, so each pixel is rounded once beforehand.
   const bool fills_words = shape.inputs % floats.kernel->depth_alignment == 0 ||

@@ -89,10 +89,13 @@ ConvAlgorithm choose_integer_algorithm(const ConvShape& shape, const LayerOption
 std::unique_ptr<Layer> plan_winograd(const ConvShape& shape, const ConvAlgorithm& algorithm,
                                      const LayerOptions& options, const CpuContext& cpu);
 
-/// Runs an algorithm on a copy of the input in its kernel's format. For integers, the rounding is the options' own or,
-/// if they have none, fits each image's range.
+/// Runs an algorithm on a copy of the input in its kernel's format.
 std::unique_ptr<Layer> plan_narrow_convolution(const ConvShape& shape, const ConvAlgorithm& algorithm,
                                                const LayerOptions& options, const CpuContext& cpu);
+
+/// Null unless rounding the input to integers as it comes is allowed, and beats an algorithm that takes these cycles.
+std::unique_ptr<Layer> plan_dynamic_convolution(const ConvShape& shape, double rival_cycles,
+                                                const LayerOptions& options, const CpuContext& cpu);
 
 /// The gradient of a convolution's weights, as a layer whose "weights" are the incoming gradient, laid out like the
 /// convolution's result. It writes dense [taps..., inputs, outputs], which is what `shape` must say of the weights.

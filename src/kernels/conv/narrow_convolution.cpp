@@ -8,11 +8,6 @@
 namespace kiln::kernels {
 namespace {
 
-ConvShape one_image_of(ConvShape shape) {
-  shape.batch = 1;
-  return shape;
-}
-
 // A layer that reads each pixel of the same input once, and so pads nothing.
 ConvShape without_window(ConvShape shape) {
   for (ConvAxis& axis : shape.axes) axis = {.input = axis.input, .output = axis.input, .x = axis.x};
@@ -73,27 +68,21 @@ class NarrowConvolution : public Layer {
                     const CpuContext& cpu)
       : Layer(cpu),
         kernel_(*algorithm.kernel),
-        zero_point_(options.input_zero_point),
-        is_dynamic_(takes_integers() && !zero_point_),
-        images_(is_dynamic_ ? shape.batch : 1),
-        shape_(is_dynamic_ ? one_image_of(shape) : shape),
+        zero_point_(options.input_zero_point.value_or(0)),
+        shape_(shape),
         // Where floats are faster, the rounded numbers stay floats.
-        stays_float_(zero_point_ && !takes_integers()),
+        stays_float_(options.input_zero_point && !takes_integers()),
         per_word_(stays_float_ ? 1 : kernel_.depth_alignment),
         words_(takes_integers() ? round_up(shape.inputs, info(options.weights.format).per_word()) / per_word_
                                 : words_of_floats(shape, options)),
         input_(stays_float_ || algorithm.winograd != nullptr ? without_window(shape_) : shape_, words_, cpu),
         inner_(plan_inner(algorithm, options)),
         copy_(scratch_.add(input_.floats())),
-        inner_scratch_(scratch_.add<std::byte>(inner_->scratch_bytes())),
-        factors_(scratch_.add(is_dynamic_ ? channels() : 0)),
-        extremes_(scratch_.add<Extremes>(1, cpu.threads())) {
+        inner_scratch_(scratch_.add<std::byte>(inner_->scratch_bytes())) {
     if (shape.x_channel != 1) line_ = scratch_.add(shape.width().input * channels(), cpu.threads());
   }
 
-  std::string name() const override {
-    return (is_dynamic_ ? "dynamic_" : (takes_integers() || stays_float_ ? "" : "conv_")) + inner_->name();
-  }
+  std::string name() const override { return (takes_integers() || stays_float_ ? "" : "conv_") + inner_->name(); }
   const Packer* packer() const override { return inner_->packer(); }
   Prefetch first_weights(const Weights& packed, int thread) const override {
     return inner_->first_weights(packed, thread);
@@ -102,15 +91,22 @@ class NarrowConvolution : public Layer {
   std::string derived_name() const override { return inner_->derived_name(); }
   void derive(const std::byte* packed, std::byte* derived) const override { inner_->derive(packed, derived); }
 
-  void run(const LayerCall& request) const override {
-    for (int64_t image = 0; image < images_; ++image) {
-      LayerCall call = request;
-      call.x += image * shape_.x_batch;
-      call.y += image * shape_.y_batch;
-      call.epilogue = shifted(call.epilogue, 0, image * shape_.y_batch);
-      call.zero_point = is_dynamic_ ? fit_range(call) : zero_point_.value_or(0);
-      convolve(call);
-    }
+  void run(const LayerCall& call) const override {
+    // What is added to a byte to bring it within the range of the kernel's input.
+    const int offset = info(kernel_.input).bits == 8 ? info(kernel_.input).min : -zero_point_;
+    std::atomic<bool> met_nan = false;
+    float* copy = copy_.in(call.scratch);
+    input_.fill(call.x, copy, zero_point_ + offset, [&](const float* from, int64_t pixels, float* to, int thread) {
+      if (has_planes_for_a_word()
+              ? micro_.quantize_planes(
+                    {{from, shape_.x_channel}, pixels, channels(), {to, 1}, call.input_factors, zero_point_, offset})
+              : encode_line(call, pixels_at(call, from, pixels, thread), pixels, to, offset)) {
+        met_nan = true;
+      }
+    });
+    inner_->run({copy, call.weights, call.y, call.epilogue, inner_scratch_.in(call.scratch), call.upcoming, nullptr,
+                 zero_point_ + offset});
+    if (met_nan) spread_nans(shape_, call);
   }
 
  private:
@@ -139,53 +135,6 @@ class NarrowConvolution : public Layer {
     return plan_gemm_of_words(as_contraction(input_.shape()), weights_of(shape_), kernel_, options, cpu_);
   }
 
-  // Gives the call the factors and scale at which the image's range is a byte's, and returns the zero point.
-  int fit_range(LayerCall& call) const {
-    const ConvAxis& height = shape_.height();
-    for (int thread = 0; thread < cpu_.threads(); ++thread) *extremes_.in(call.scratch, thread) = {};
-    const auto widen = [](Extremes& range, Extremes other) {
-      if (!std::isnan(range.least)) range = {std::min(other.least, range.least), std::max(other.most, range.most)};
-    };
-    cpu_.split(
-        shape_.axes[0].input * height.input, static_cast<double>(input_.floats()) / 2, [&](Range lines, int thread) {
-          for (int64_t line = lines.begin; line < lines.end; ++line) {
-            const float* first = call.x + line / height.input * shape_.axes[0].x + line % height.input * height.x;
-            widen(*extremes_.in(call.scratch, thread),
-                  micro_.measure_rows(pixels_at(call, first, shape_.width().input, thread), shape_.width().input,
-                                      channels()));
-          }
-        });
-    Extremes range{};
-    for (int thread = 0; thread < cpu_.threads(); ++thread) widen(range, *extremes_.in(call.scratch, thread));
-    const float step = std::max(range.most / 255 - range.least / 255, 1e-30F);
-    std::fill_n(factors_.in(call.scratch), channels(), 1 / step);
-    call.input_factors = factors_.in(call.scratch);
-    call.epilogue.scale *= step;
-    return std::isnan(step) ? 0 : static_cast<int>(std::lround(-range.least / step));
-  }
-
-  void convolve(const LayerCall& call) const {
-    // What is added to a byte to bring it within the range of the kernel's input.
-    const int offset = info(kernel_.input).bits == 8 ? info(kernel_.input).min : -call.zero_point;
-    std::atomic<bool> met_nan = false;
-    float* copy = copy_.in(call.scratch);
-    input_.fill(call.x, copy, call.zero_point + offset, [&](const float* from, int64_t pixels, float* to, int thread) {
-      if (has_planes_for_a_word() ? micro_.quantize_planes({{from, shape_.x_channel},
-                                                            pixels,
-                                                            channels(),
-                                                            {to, 1},
-                                                            call.input_factors,
-                                                            call.zero_point,
-                                                            offset})
-                                  : encode_line(call, pixels_at(call, from, pixels, thread), pixels, to, offset)) {
-        met_nan = true;
-      }
-    });
-    inner_->run({copy, call.weights, call.y, call.epilogue, inner_scratch_.in(call.scratch), call.upcoming, nullptr,
-                 call.zero_point + offset});
-    if (met_nan && !is_dynamic_) spread_nans(shape_, call);
-  }
-
   Rows<const float> pixels_at(const LayerCall& call, const float* from, int64_t pixels, int thread) const {
     if (shape_.x_channel == 1) return {from, shape_.width().x};
     float* line = line_.in(call.scratch, thread);
@@ -202,7 +151,7 @@ class NarrowConvolution : public Layer {
            columns,
            {to + pixel * pixel_words + group * words_, pixel_words},
            call.input_factors + (call.input_factors != nullptr ? group * shape_.inputs : 0),
-           call.zero_point,
+           zero_point_,
            offset});
     };
     // A float that only pads a word must be finite, though its weight is zero.
@@ -215,10 +164,7 @@ class NarrowConvolution : public Layer {
   }
 
   const MatrixKernel& kernel_;
-  std::optional<int> zero_point_;
-  bool is_dynamic_;
-  /// How many runs of `shape_` a call is.
-  int64_t images_;
+  int zero_point_;
   ConvShape shape_;
   bool stays_float_;
   int64_t per_word_;
@@ -228,8 +174,6 @@ class NarrowConvolution : public Layer {
   std::unique_ptr<Layer> inner_;
   Area<> copy_;
   Area<std::byte> inner_scratch_;
-  Area<> factors_;
-  Area<Extremes> extremes_;
   Area<> line_;
 };
 

@@ -75,6 +75,11 @@ std::unique_ptr<Layer> plan_gemm_of_words(const Contraction& words, const Contra
 /// Null unless rounding the input to integers as it comes is allowed, and pays.
 std::unique_ptr<Layer> plan_dynamic_gemm(const Contraction& shape, const LayerOptions& options, const CpuContext& cpu);
 
+/// The same over an input that the kernel has rounded already, a run of the innermost depth at a time. A's other
+/// strides count words.
+std::unique_ptr<Layer> plan_rounded_gemm(const Contraction& shape, const DynamicKernel& kernel, const WeightType& type,
+                                         const CpuContext& cpu);
+
 /// Each row by one of a stack of prepacked matrices, along which the only batch axis runs. Scales for each column are
 /// stacked too.
 std::unique_ptr<Layer> plan_experts(const Contraction& shape, const LayerOptions& options, const CpuContext& cpu);

@@ -70,10 +70,19 @@ const DynamicKernel* choose_dynamic_kernel(int64_t rows, int64_t columns, int64_
   }
   const auto width = static_cast<double>(round_up(columns, micro.lanes));
   const auto grouped = static_cast<double>(round_up(depth, kernel->group_size));
-  const double cycles = static_cast<double>(rows + 1) * width * static_cast<double>(depth) / kernel->rate +
-                        static_cast<double>(rows) * (grouped * kDynamicCycles + width * kStoredSumCycles) / micro.lanes;
+  const auto cycles_for = [&](int64_t count) {
+    return static_cast<double>(count + 1) * width * static_cast<double>(depth) / kernel->rate +
+           static_cast<double>(count) * (grouped * kDynamicCycles + width * kStoredSumCycles) / micro.lanes;
+  };
+  // Whether a row is rounded must not depend on how many come with it, or a token's scores would depend on the batch.
+  // Only a long prompt on the tiles gains enough to be an exception.
+  constexpr int64_t kUsualRows = 32;
+  if (cycles_for(kUsualRows) >= cycles_of(micro.float_kernel(), float_needs(kUsualRows, columns, depth, options)))
+    return nullptr;
   const ProductNeeds needs = float_needs(rows, columns, depth, options);
-  return cycles < cycles_of(choose_matrix_kernel(needs, micro), needs) ? &*kernel : nullptr;
+  const MatrixKernel& rival = choose_matrix_kernel(needs, micro);
+  return rows > kUsualRows && rival.step_words >= kMaxLanes && cycles_of(rival, needs) < cycles_for(rows) ? nullptr
+                                                                                                          : &*kernel;
 }
 
 }  // namespace kiln::kernels

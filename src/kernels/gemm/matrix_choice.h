@@ -26,7 +26,7 @@ const MatrixKernel& choose_matrix_kernel(const ProductNeeds& needs, const Microk
 /// first.
 double cycles_of(const MatrixKernel& kernel, const ProductNeeds& needs);
 
-/// Null unless the options allow one, and it should beat the best kernel in floats.
+/// Null unless the options allow one, and it should beat products in floats.
 const DynamicKernel* choose_dynamic_kernel(int64_t rows, int64_t columns, int64_t depth, const LayerOptions& options,
                                            const Microkernels& micro);
 

@@ -138,7 +138,7 @@ constexpr int64_t kMaxPairSum = 128;
 
 /// A product whose A is rounded as it comes (dynamic quantisation), over the whole depth of a panel.
 struct DynamicProduct {
-  /// Its A is what `quantize` wrote, its depth counts numbers, and it has no segments.
+  /// Its A is what `quantize` wrote, and its depth counts numbers: whole words of them, if it has several segments.
   PanelProduct product;
   /// For the scales alone, from the product's first column on.
   PackedPanel panel;
@@ -191,12 +191,6 @@ struct BlockWidening {
   int64_t columns;
   Rows<float> to;
   bool pad = false;
-};
-
-/// Of some numbers and zero. One that is not finite makes both NaN.
-struct Extremes {
-  float least;
-  float most;
 };
 
 /// A grid of pixels whose channels are contiguous.
@@ -431,7 +425,6 @@ struct Microkernels {
   /// As a byte kernel's `pack_input` for up to four columns, each of which is a plane: `from` has a row for each
   /// column.
   bool (*quantize_planes)(const InputRows&);
-  Extremes (*measure_rows)(Rows<const float>, int64_t rows, int64_t columns);
   void (*combine_rows)(const RowCombination&);
   /// `y[row] = x . matrix row`, for a float format.
   void (*dot_rows)(Format, Rows<const void> matrix, int64_t rows, const float* x, int64_t depth, float* y);

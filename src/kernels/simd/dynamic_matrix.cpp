@@ -121,6 +121,23 @@ KILN_INLINE int64_t steps_in(int64_t depth) {
   return Dot::kParts > 1 ? Dot::kGroup / kPerWord : (smaller(Dot::kGroup, depth) + kPerWord - 1) / kPerWord;
 }
 
+/// Calls `body(where it starts in a row of A, depths from there to its segment's end)`.
+template <class Dot, class Body>
+KILN_INLINE void each_group(const PanelProduct& product, Body body) {
+  const int64_t depth = product.depth;
+  const int64_t* segment = product.segments;
+  const int64_t* const last = segment + product.segment_count - 1;
+  for (int64_t first = *segment, left = depth;;) {
+    body(first, left);
+    first += kHeader + Dot::kGroup / 4;
+    left -= Dot::kGroup;
+    if (left > 0) continue;
+    if (segment == last) return;
+    first = *++segment;
+    left = depth;
+  }
+}
+
 // What the input's offset adds to each group's sums, negated.
 template <class Dot, int kVectors>
 void find_starts(const DynamicProduct& request, Cursor& cursor) {
@@ -128,7 +145,7 @@ void find_starts(const DynamicProduct& request, Cursor& cursor) {
   const Vec offsets = __builtin_bit_cast(Vec, Unsigned{} + Dot::kInputOffset * 0x01010101);
   const auto* b = static_cast<const float*>(product.b);
   auto* to = reinterpret_cast<float*>(request.scratch);
-  for (int64_t left = product.depth; left > 0; left -= Dot::kGroup, to += int64_t{kVectors} * kLanes) {
+  each_group<Dot>(product, [&](int64_t /*first*/, int64_t left) {
     cursor.advance();
     Ints sums[kVectors] = {};
     for (int64_t steps = steps_in<Dot>(left); steps > 0; --steps, b += product.b_stride) {
@@ -137,7 +154,8 @@ void find_starts(const DynamicProduct& request, Cursor& cursor) {
     }
     KILN_UNROLL
     for (int64_t v = 0; v < kVectors; ++v) store(to + v * kLanes, from_bits(-sums[v]));
-  }
+    to += int64_t{kVectors} * kLanes;
+  });
 }
 
 template <class Dot, int kRows, int kVectors>
@@ -149,14 +167,15 @@ template <class Dot, int kRows, int kVectors>
   const float* a[kRows];
   KILN_UNROLL
   for (int row = 0; row < kRows; ++row)
-    a[row] = static_cast<const float*>(product.a.first) + (first_row + row) * product.a.stride;
+    a[row] = row_at(Rows<const float>{static_cast<const float*>(product.a.first), product.a.stride, product.a.offsets},
+                    first_row + row);
   KILN_UNROLL
   for (int64_t i = 0; i < kRows * kWidth; i += kLanes) store(totals + i, Vec{});
   const auto* b = static_cast<const float*>(product.b);
   const auto* starts = reinterpret_cast<const float*>(request.scratch);
   int64_t group = 0;
   int64_t within = 0;
-  for (int64_t left = product.depth, first = 0; left > 0; left -= Dot::kGroup, first += kHeader + Dot::kGroup / 4) {
+  each_group<Dot>(product, [&](int64_t first, int64_t left) __attribute__((always_inline)) {
     cursor.advance();
     Ints sums[kRows][kVectors];
     each_sum(sums, Part(kLanes), [&](Ints& sum, int row, int column, Part) {
@@ -190,17 +209,14 @@ template <class Dot, int kRows, int kVectors>
         store(total, load(total) + value * splat(a[row][first]));
       });
     };
-    if (panel.group_size == 0) {
-      add_up([](Vec sum, int) { return sum; });
-      continue;
-    }
+    if (panel.group_size == 0) return add_up([](Vec sum, int) { return sum; });
     Vec scales[kVectors];
     KILN_UNROLL
     for (int64_t v = 0; v < kVectors; ++v) scales[v] = load_parameters(panel, panel.scales, group, v * kLanes);
     add_up([&](Vec sum, int column) { return sum * scales[column / kLanes]; });
     within += Dot::kGroup;
     if (within == panel.group_size) within = 0, ++group;
-  }
+  });
 }
 
 using DynamicTile = void (*)(const DynamicProduct&, int64_t, Cursor&, float*);
@@ -222,7 +238,8 @@ void multiply(const DynamicProduct& request) {
   constexpr int64_t kWidth = int64_t{kVectors} * kLanes;
   constexpr int64_t kStoredRows = 4 * int64_t{kTileRows};
   const int64_t passes = (product.rows + kTileRows - 1) / kTileRows + (Dot::kInputOffset != 0 ? 1 : 0);
-  Cursor cursor(product.next_b, product.next_a, passes * ((product.depth + Dot::kGroup - 1) / Dot::kGroup), 1, 1);
+  Cursor cursor(product.next_b, product.next_a,
+                passes * product.segment_count * ((product.depth + Dot::kGroup - 1) / Dot::kGroup), 1, 1);
   if constexpr (Dot::kInputOffset != 0) find_starts<Dot, kVectors>(request, cursor);
   alignas(64) float totals[kStoredRows * kWidth];
   for (int64_t first = 0; first < product.rows; first += kStoredRows) {

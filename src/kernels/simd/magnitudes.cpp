@@ -37,24 +37,6 @@ KILN_INLINE Ints largest_magnitude(const float* x, int64_t count) {
   return {from_bits(least)[0], from_bits(greatest)[0]};
 }
 
-// Zero is among them.
-[[gnu::flatten]] Extremes measure_rows(Rows<const float> block, int64_t rows, int64_t columns) {
-  Vec least{};
-  Vec most{};
-  Ints top{};
-  for (int64_t row = 0; row < rows; ++row) {
-    const float* x = row_at(block, row);
-    for_each_vector(columns, [&](int64_t i, Part part) {
-      const Vec values = part.load(x + i);
-      least = at_most(least, values);
-      most = at_least(most, values);
-      top = greater_of(top, bits_of(magnitude(values)));
-    });
-  }
-  const Vec nans = from_bits(top) * 0.0F;
-  return {fold_lanes(least + nans, minimum), fold_lanes(most + nans, maximum)};
-}
-
 Range range_above(const float* row, int64_t count, float floor) {
   constexpr int64_t kStep = 4 * int64_t{kLanes};
   const auto is_hidden = [&](int64_t first) {
@@ -75,7 +57,6 @@ Range range_above(const float* row, int64_t count, float floor) {
 
 void add_magnitude_kernels(Microkernels& table) {
   table.measure_pixels = measure_pixels;
-  table.measure_rows = measure_rows;
   table.range_above = range_above;
 }
 

@@ -1,0 +1,66 @@
+// Each pixel is rounded on its way into the padded copy, with scales of its own. So a loud one costs the others
+// nothing.
+#include "kernels/conv/padded_input.h"
+#include "kernels/gemm/matrix_choice.h"
+
+namespace kiln::kernels {
+namespace {
+
+class DynamicConvolution : public Layer {
+ public:
+  DynamicConvolution(const ConvShape& shape, const DynamicKernel& kernel, const WeightType& type, const CpuContext& cpu)
+      : Layer(cpu),
+        shape_(shape),
+        kernel_(kernel),
+        input_(shape, kernel.row_words(shape.inputs), cpu),
+        product_(plan_rounded_gemm(loops(), kernel, type, cpu)),
+        copy_(scratch_.add(input_.floats())),
+        product_scratch_(scratch_.add<std::byte>(product_->scratch_bytes())) {}
+
+  std::string name() const override { return "conv_" + product_->name(); }
+  const Packer* packer() const override { return product_->packer(); }
+  Prefetch first_weights(const Weights& packed, int thread) const override {
+    return product_->first_weights(packed, thread);
+  }
+
+  void run(const LayerCall& call) const override {
+    float* copy = copy_.in(call.scratch);
+    // The padding's scales are zero.
+    input_.fill(call.x, copy, 0, [&](const float* from, int64_t pixels, float* to, int) {
+      kernel_.quantize({{from, shape_.width().x}, pixels, shape_.inputs, {to, input_.shape().inputs}});
+    });
+    product_->run({copy, call.weights, call.y, call.epilogue, product_scratch_.in(call.scratch), call.upcoming});
+  }
+
+ private:
+  Contraction loops() const {
+    ConvShape copy = input_.shape();
+    copy.inputs = shape_.inputs;
+    return as_contraction(copy);
+  }
+
+  ConvShape shape_;
+  const DynamicKernel& kernel_;
+  PaddedInput input_;
+  std::unique_ptr<Layer> product_;
+  Area<> copy_;
+  Area<std::byte> product_scratch_;
+};
+
+}  // namespace
+
+std::unique_ptr<Layer> plan_dynamic_convolution(const ConvShape& shape, double rival_cycles,
+                                                const LayerOptions& options, const CpuContext& cpu) {
+  if (shape.groups != 1 || shape.x_channel != 1 || shape.inputs <= kFewChannels || options.has_long_rows() ||
+      shape.inputs % info(options.weights.format).per_word() != 0) {
+    return nullptr;
+  }
+  const DynamicKernel* kernel = choose_dynamic_kernel(shape.pixels(), shape.outputs, shape.inputs, options, *cpu.micro);
+  if (kernel == nullptr) return nullptr;
+  const auto products =
+      static_cast<double>(shape.pixels()) * static_cast<double>(shape.taps() * shape.inputs * shape.outputs);
+  if (products / kernel->rate >= rival_cycles) return nullptr;
+  return std::make_unique<DynamicConvolution>(shape, *kernel, options.weights, cpu);
+}
+
+}  // namespace kiln::kernels
