@@ -113,8 +113,9 @@ class LlamaCpp:
 def token_times(program: Any, rows: int, length: int, count: int) -> list[float]:
     """When it started, and when each token came. The prompts are new each time, so the cache holds none of them."""
     prompts, times = np.random.default_rng().integers(100, 1000, (rows, length)), [time.perf_counter()]
-    options = {"eos_token_id": [], "temperature": 0, "callback": lambda *_: times.append(time.perf_counter())}
-    torchkiln.generate(program, prompts, count, **options)
+    torchkiln.generate(
+        program, prompts, count, temperature=0, eos_token_id=[], callback=lambda *_: times.append(time.perf_counter())
+    )
     return times
 
 
@@ -192,7 +193,8 @@ def main() -> None:
     options = parser.parse_args()
     logging.disable(logging.WARNING)
     if options.divergence:
-        return divergences(options.models[0])
+        divergences(options.models[0])
+        return
     print(f"| Model | Precision | Decoding | Prompt of {PROMPTS[0]} | Of {PROMPTS[1]} | {ROWS} rows over one |")
     for name in options.models:
         with tempfile.TemporaryDirectory() as scratch:

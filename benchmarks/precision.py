@@ -107,7 +107,7 @@ def measure(name: str, folder: Path, options: argparse.Namespace) -> None:
     plain = torchkiln.compile(model, (torch.from_numpy(calibration[0]),), threads=options.threads)
     runs: dict[str, Run] = {
         "Kiln bf16": plain.with_precision("bf16"),
-        "Kiln int8 weights": plain.with_precision("int8"),
+        "Kiln int8, no calibration": plain.with_precision("int8"),
         "Kiln int8": plain.with_precision("int8", calibration),
         **onnx_runtime(model, calibration, folder, options.threads),
     }

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cmath>
 
 #include "core/elements.h"
 #include "engine/rewrites/rewrites.h"

@@ -66,8 +66,10 @@ class Chooser {
         count * points * (static_cast<double>(round_up(inputs, lanes_)) + outputs_) / lanes_ * kTransformCycles;
     const double each_call = words * kernel.depth_alignment * kWeightTransformCycles;
     take({&kernel, &variant, false, transforms + products + each_call + stored_words_ / kMemoryFloatsPerCycle / 2});
+    // Kept in 16 bits, a transform is eight times the size of its weights, and must clearly pay for that.
+    const double margin = info(kernel.input).is_integer() ? 1.2 : 1;
     if (options_.prepacked && options_.may_derive)
-      take({&kernel, &variant, true, transforms + with_traffic(products, words)});
+      take({&kernel, &variant, true, transforms + margin * with_traffic(products, words)});
   }
 
  private:
