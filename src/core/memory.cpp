@@ -1,6 +1,7 @@
 #include "core/memory.h"
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <cstdlib>
 #include <cstring>
@@ -33,6 +34,10 @@ struct Mapping {
   void* start;
 };
 
+struct HeapBlock {
+  void operator()(std::byte* first) const { std::free(first); }
+};
+
 std::shared_ptr<std::byte> map_huge_pages(int64_t bytes) {
   const Mapping mapping(bytes + kHugePage);
   const auto address = reinterpret_cast<intptr_t>(mapping.start);
@@ -49,7 +54,7 @@ std::shared_ptr<std::byte> allocate(int64_t bytes) {
   if (kUseMappings && bytes >= kHugePage) return map_huge_pages(bytes);
   void* block = nullptr;
   if (posix_memalign(&block, kCacheLine, bytes > 0 ? bytes : 1) != 0) out_of_memory(bytes);
-  return {static_cast<std::byte*>(block), [](std::byte* pointer) { std::free(pointer); }};
+  return {static_cast<std::byte*>(block), HeapBlock()};
 }
 
 std::shared_ptr<std::byte> allocate_zeros(int64_t bytes) {
@@ -64,8 +69,13 @@ std::shared_ptr<std::byte> allocate_zeros(int64_t bytes) {
 }
 
 void discard_start(const std::shared_ptr<std::byte>& memory, int64_t bytes) {
-  if (memory.use_count() == 1 && std::get_deleter<Mapping>(memory) != nullptr)
-    madvise(memory.get(), bytes / kHugePage * kHugePage, MADV_DONTNEED);
+  const bool is_mapped = std::get_deleter<Mapping>(memory) != nullptr;
+  if (memory.use_count() != 1 || (!is_mapped && std::get_deleter<HeapBlock>(memory) == nullptr)) return;
+  // A freed heap block may never be used again, so its pages go too.
+  const int64_t page = is_mapped ? kHugePage : sysconf(_SC_PAGESIZE);
+  const auto address = reinterpret_cast<intptr_t>(memory.get());
+  const int64_t skipped = round_up(address, page) - address;
+  if (bytes - skipped >= page) madvise(memory.get() + skipped, (bytes - skipped) / page * page, MADV_DONTNEED);
 }
 
 }  // namespace kiln

@@ -85,6 +85,7 @@ const std::byte* PackedWeightCache::packed(const Array& weights, Format format,
     const std::byte* first = plain.bytes() + info(format).bytes(weights.offset);
     if (!is_spent || !recovery) return packer->pack(first, form.get());
     packer->pack_in_order(first, form.get(), [&](int64_t done) { discard_start(plain.memory(), done); });
+    discard_start(plain.memory(), plain.byte_size());
   };
   constants_.repack(weights.constant, pack, recovery);
   return forms_.emplace(key, form).first->second.get();
