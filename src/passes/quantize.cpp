@@ -29,9 +29,31 @@ struct Uses {
   /// Any other table that is only looked up may be a mask, or hold angles or whole numbers.
   bool is_embedding = false;
   const ChannelRanges* ranges = nullptr;
+  /// Of the norm before one of them, if there is one.
+  Tensor gain;
   /// Calibration starts from one state, and so says nothing of a layer that reads a later one.
   bool follows_state = false;
 };
+
+Tensor gain_before(const Graph& graph, const Node& layer, int64_t inputs) {
+  const Node* node = &graph[layer.operands[0]];
+  while (node->op == Op::Reshape || node->op == Op::Slice || node->op == Op::Cast) node = &graph[node->operands[0]];
+  if (layer.op != Op::MatMul || (node->op != Op::Mul && node->op != Op::LayerNorm)) return {};
+  for (const NodeId id : node->operands) {
+    const Shape& shape = graph[id].type.shape;
+    if (graph[id].op != Op::Constant || shape.empty() || shape.back() != inputs || product(shape) != inputs) continue;
+    if (const Tensor& gain = graph[id].attributes.tensor("value"); all_finite(gain)) return gain;
+  }
+  return {};
+}
+
+// With no calibration, a norm's gain is the best guess at the size of each input.
+std::vector<float> mean_squares_of(const Uses& uses, int64_t inputs) {
+  if (uses.ranges != nullptr) return uses.ranges->mean_square;
+  std::vector<float> squares = uses.gain.defined() ? elements_of<float>(uses.gain) : std::vector<float>(inputs, 1);
+  for (float& each : squares) each = std::min(each * each, 1e30F);
+  return squares;
+}
 
 class Narrower {
  public:
@@ -42,7 +64,7 @@ class Narrower {
     const FormatInfo row = info(format);
     if (!row.is_integer()) return to_floats(format);
     const bool is_matrix = weights_.stored.rank() == 2 || weights_.is_stack;
-    if (row.group_size > 0 && is_matrix && weights_.depth() % row.group_size == 0) return to_groups(row, uses.ranges);
+    if (row.group_size > 0 && is_matrix && weights_.depth() % row.group_size == 0) return to_groups(row, uses);
     // Fixed steps go into the weights, so each use would need its own copy.
     const bool may_fix =
         row.group_size == 0 && uses.ranges != nullptr && uses.count == 1 && !uses.follows_state && !weights_.is_stack;
@@ -84,12 +106,11 @@ class Narrower {
     return {format, narrow};
   }
 
-  Quantized to_groups(const FormatInfo& format, const ChannelRanges* ranges) const {
+  Quantized to_groups(const FormatInfo& format, const Uses& uses) const {
     const int64_t size = format.group_size;
     const Quantized result{format.format, shorter(format.dtype, format.per_element()),
                            shorter(info(format.scale_format).dtype, size)};
-    const std::vector<float> importance =
-        importance_of(ranges != nullptr ? ranges->mean_square : std::vector<float>(weights_.depth(), 1));
+    const std::vector<float> importance = importance_of(mean_squares_of(uses, weights_.depth()));
     each_output([&](int64_t output, std::span<float> row) {
       for (int64_t first = 0; first < std::ssize(row); first += size) {
         const float scale = round_group(row.subspan(first, size), &importance[first], format);
@@ -144,6 +165,7 @@ class Quantizer {
         ++uses.count;
         uses.is_multiplied |= node.op != Op::Take;
         uses.is_embedding |= node.attributes.flag("embedding");
+        if (!uses.gain.defined()) uses.gain = gain_before(graph, node, weights->inputs());
         uses.follows_state |= follows_state[id];
         const auto found = calibration.layers.find(id);
         if (method == calibration.method && found != calibration.layers.end()) uses.ranges = &found->second;

@@ -124,10 +124,12 @@ float round_group(std::span<float> weights, const float* importance, const Forma
   std::array<float, kTries> squares{};
   for (size_t k = 0; std::isnormal(extreme) && k < weights.size(); ++k) {
     const float share = weights[k] / extreme;
+    // A trained model suffers more from a clipped large weight than its squared error says.
+    const float cost = importance[k] * std::sqrt(share * share + 0.1F);
     for (int i = 0; i < kTries; ++i) {
       const float number = whole(share * reaches[i]);
-      products[i] += importance[k] * number * share;
-      squares[i] += importance[k] * number * number;
+      products[i] += cost * number * share;
+      squares[i] += cost * number * number;
     }
   }
   float scale = 0;
