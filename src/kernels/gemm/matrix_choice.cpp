@@ -14,6 +14,10 @@ constexpr double kDynamicCycles = 5;
 // A vector of sums that goes through memory on the way to its epilogue.
 constexpr double kStoredSumCycles = 4;
 
+// Whether a row is rounded to integers must not depend on how many come with it, or a token's scores would depend on
+// the batch. So that is decided for this many rows, and only more than these may take bfloat16 products in its place.
+constexpr int64_t kUsualRows = 32;
+
 bool suits(const MatrixKernel& kernel, const ProductNeeds& needs) {
   const FormatInfo input = info(kernel.input);
   const FormatInfo stored = info(needs.weights.format);
@@ -29,11 +33,12 @@ bool suits(const MatrixKernel& kernel, const ProductNeeds& needs) {
 }  // namespace
 
 ProductNeeds float_needs(int64_t rows, int64_t columns, int64_t depth, const LayerOptions& options) {
+  const bool is_batch_invariant = info(options.products).is_integer() && rows <= kUsualRows;
   return {rows,
           columns,
           depth,
           options.prepacked ? options.weights : WeightType(),
-          as_float(options.products),
+          is_batch_invariant ? Format::Float32 : as_float(options.products),
           options.least_parts};
 }
 
@@ -74,9 +79,6 @@ const DynamicKernel* choose_dynamic_kernel(int64_t rows, int64_t columns, int64_
     return static_cast<double>(count + 1) * width * static_cast<double>(depth) / kernel->rate +
            static_cast<double>(count) * (grouped * kDynamicCycles + width * kStoredSumCycles) / micro.lanes;
   };
-  // Whether a row is rounded must not depend on how many come with it, or a token's scores would depend on the batch.
-  // Only a long prompt on the tiles gains enough to be an exception.
-  constexpr int64_t kUsualRows = 32;
   if (cycles_for(kUsualRows) >= cycles_of(micro.float_kernel(), float_needs(kUsualRows, columns, depth, options)))
     return nullptr;
   const ProductNeeds needs = float_needs(rows, columns, depth, options);
