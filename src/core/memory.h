@@ -14,7 +14,7 @@ std::shared_ptr<std::byte> allocate(int64_t bytes);
 /// Zeros that, when they are many, take no memory until they are written.
 std::shared_ptr<std::byte> allocate_zeros(int64_t bytes);
 
-/// Gives the first `bytes` back to the system ahead of the rest, if `allocate` mapped them and nobody else holds them.
+/// Gives the first `bytes` back to the system ahead of the rest, if `allocate` made them and nobody else holds them.
 /// They must not be read again.
 void discard_start(const std::shared_ptr<std::byte>& memory, int64_t bytes);
 
