@@ -1,6 +1,7 @@
 #include "kernels/conv/convolution.h"
 
 #include "core/format.h"
+#include "kernels/conv/layer_over_copy.h"
 #include "kernels/conv/padded_input.h"
 
 namespace kiln::kernels {
@@ -24,32 +25,18 @@ Contraction as_weight_gradient(const ConvShape& shape) {
   return result;
 }
 
-class DirectConvolution : public Layer {
+class DirectConvolution : public LayerOverCopy {
  public:
   DirectConvolution(const ConvShape& shape, Contraction (*loops)(const ConvShape&), const LayerOptions& options,
                     const CpuContext& cpu)
-      : Layer(cpu),
-        input_(shape, cpu),
-        product_(plan_contraction(loops(input_.shape()), options, cpu)),
-        copy_(scratch_.add(input_.floats())),
-        product_scratch_(scratch_.add<std::byte>(product_->scratch_bytes())) {}
-
-  std::string name() const override { return "conv_" + product_->name(); }
-  const Packer* packer() const override { return product_->packer(); }
-  Prefetch first_weights(const Weights& packed, int thread) const override {
-    return product_->first_weights(packed, thread);
+      : LayerOverCopy(cpu), input_(shape, cpu) {
+    set_inner(plan_contraction(loops(input_.shape()), options, cpu), input_.floats());
   }
 
-  void run(const LayerCall& call) const override {
-    product_->run({input_.prepare(call.x, copy_.in(call.scratch)), call.weights, call.y, call.epilogue,
-                   product_scratch_.in(call.scratch), call.upcoming});
-  }
+  void run(const LayerCall& call) const override { run_inner(call, input_.prepare(call.x, copy_in(call))); }
 
  private:
   PaddedInput input_;
-  std::unique_ptr<Layer> product_;
-  Area<> copy_;
-  Area<std::byte> product_scratch_;
 };
 
 }  // namespace

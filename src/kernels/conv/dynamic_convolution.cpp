@@ -1,35 +1,26 @@
 // Each pixel is rounded on its way into the padded copy, with scales of its own. So a loud one costs the others
 // nothing.
+#include "kernels/conv/layer_over_copy.h"
 #include "kernels/conv/padded_input.h"
 #include "kernels/gemm/matrix_choice.h"
 
 namespace kiln::kernels {
 namespace {
 
-class DynamicConvolution : public Layer {
+class DynamicConvolution : public LayerOverCopy {
  public:
   DynamicConvolution(const ConvShape& shape, const DynamicKernel& kernel, const WeightType& type, const CpuContext& cpu)
-      : Layer(cpu),
-        shape_(shape),
-        kernel_(kernel),
-        input_(shape, kernel.row_words(shape.inputs), cpu),
-        product_(plan_rounded_gemm(loops(), kernel, type, cpu)),
-        copy_(scratch_.add(input_.floats())),
-        product_scratch_(scratch_.add<std::byte>(product_->scratch_bytes())) {}
-
-  std::string name() const override { return "conv_" + product_->name(); }
-  const Packer* packer() const override { return product_->packer(); }
-  Prefetch first_weights(const Weights& packed, int thread) const override {
-    return product_->first_weights(packed, thread);
+      : LayerOverCopy(cpu), shape_(shape), kernel_(kernel), input_(shape, kernel.row_words(shape.inputs), cpu) {
+    set_inner(plan_rounded_gemm(loops(), kernel, type, cpu), input_.floats());
   }
 
   void run(const LayerCall& call) const override {
-    float* copy = copy_.in(call.scratch);
+    float* copy = copy_in(call);
     // The padding's scales are zero.
     input_.fill(call.x, copy, 0, [&](const float* from, int64_t pixels, float* to, int) {
       kernel_.quantize({{from, shape_.width().x}, pixels, shape_.inputs, {to, input_.shape().inputs}});
     });
-    product_->run({copy, call.weights, call.y, call.epilogue, product_scratch_.in(call.scratch), call.upcoming});
+    run_inner(call, copy);
   }
 
  private:
@@ -42,9 +33,6 @@ class DynamicConvolution : public Layer {
   ConvShape shape_;
   const DynamicKernel& kernel_;
   PaddedInput input_;
-  std::unique_ptr<Layer> product_;
-  Area<> copy_;
-  Area<std::byte> product_scratch_;
 };
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include <atomic>
 #include <cmath>
 
+#include "kernels/conv/layer_over_copy.h"
 #include "kernels/conv/padded_input.h"
 
 namespace kiln::kernels {
@@ -62,11 +63,11 @@ void spread_nans(const ConvShape& shape, const LayerCall& call) {
   }
 }
 
-class NarrowConvolution : public Layer {
+class NarrowConvolution : public LayerOverCopy {
  public:
   NarrowConvolution(const ConvShape& shape, const ConvAlgorithm& algorithm, const LayerOptions& options,
                     const CpuContext& cpu)
-      : Layer(cpu),
+      : LayerOverCopy(cpu),
         kernel_(*algorithm.kernel),
         zero_point_(options.input_zero_point.value_or(0)),
         shape_(shape),
@@ -75,27 +76,20 @@ class NarrowConvolution : public Layer {
         per_word_(stays_float_ ? 1 : kernel_.depth_alignment),
         words_(takes_integers() ? round_up(shape.inputs, info(options.weights.format).per_word()) / per_word_
                                 : words_of_floats(shape, options)),
-        input_(stays_float_ || algorithm.winograd != nullptr ? without_window(shape_) : shape_, words_, cpu),
-        inner_(plan_inner(algorithm, options)),
-        copy_(scratch_.add(input_.floats())),
-        inner_scratch_(scratch_.add<std::byte>(inner_->scratch_bytes())) {
+        input_(stays_float_ || algorithm.winograd != nullptr ? without_window(shape_) : shape_, words_, cpu) {
+    set_inner(plan_inner(algorithm, options), input_.floats());
     if (shape.x_channel != 1) line_ = scratch_.add(shape.width().input * channels(), cpu.threads());
   }
 
-  std::string name() const override { return (takes_integers() || stays_float_ ? "" : "conv_") + inner_->name(); }
-  const Packer* packer() const override { return inner_->packer(); }
-  Prefetch first_weights(const Weights& packed, int thread) const override {
-    return inner_->first_weights(packed, thread);
+  std::string name() const override {
+    return takes_integers() || stays_float_ ? inner().name() : LayerOverCopy::name();
   }
-  int64_t derived_bytes() const override { return inner_->derived_bytes(); }
-  std::string derived_name() const override { return inner_->derived_name(); }
-  void derive(const std::byte* packed, std::byte* derived) const override { inner_->derive(packed, derived); }
 
   void run(const LayerCall& call) const override {
     // What is added to a byte to bring it within the range of the kernel's input.
     const int offset = info(kernel_.input).bits == 8 ? info(kernel_.input).min : -zero_point_;
     std::atomic<bool> met_nan = false;
-    float* copy = copy_.in(call.scratch);
+    float* copy = copy_in(call);
     input_.fill(call.x, copy, zero_point_ + offset, [&](const float* from, int64_t pixels, float* to, int thread) {
       if (has_planes_for_a_word()
               ? micro_.quantize_planes(
@@ -104,8 +98,7 @@ class NarrowConvolution : public Layer {
         met_nan = true;
       }
     });
-    inner_->run({copy, call.weights, call.y, call.epilogue, inner_scratch_.in(call.scratch), call.upcoming, nullptr,
-                 zero_point_ + offset});
+    run_inner(call, copy, zero_point_ + offset);
     if (met_nan) spread_nans(shape_, call);
   }
 
@@ -171,9 +164,6 @@ class NarrowConvolution : public Layer {
   /// Of one group in one pixel.
   int64_t words_;
   PaddedInput input_;
-  std::unique_ptr<Layer> inner_;
-  Area<> copy_;
-  Area<std::byte> inner_scratch_;
   Area<> line_;
 };
 
