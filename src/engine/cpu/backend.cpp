@@ -8,12 +8,8 @@ namespace kiln::engine::cpu {
 namespace {
 
 bool has_operator(Op op, DType dtype) {
+  if (data_binder(op, dtype) != nullptr) return true;
   switch (op) {
-    case Op::Take:
-    case Op::Gather:
-    case Op::Iota:
-    case Op::Size:
-    case Op::Random: return true;
     case Op::Softmax:
     case Op::LogSoftmax:
     case Op::LayerNorm:
@@ -43,7 +39,7 @@ class CpuBackend : public Backend {
   explicit CpuBackend(const Settings& settings) : settings_(settings), weights_(constants()) {}
 
   bool keeps_whole(const Node& node) const override {
-    return node.type.dtype == DType::Float32 && (has_instruction(node.op) || has_operator(node.op, node.type.dtype));
+    return (node.type.dtype == DType::Float32 && has_instruction(node.op)) || has_operator(node.op, node.type.dtype);
   }
   bool has_instruction(Op op) const override { return arithmetic_of(op).has_value(); }
   bool has_kernel(const Work& work, DType dtype) const override {

@@ -18,12 +18,8 @@ BoundKernel bind(const Step& step, const BindContext& context) {
 }
 
 BoundKernel bind(const OperatorStep& step, const BindContext& context) {
+  if (const Binder binder = data_binder(step.op, context.arrays.back().dtype)) return binder(step, context);
   switch (step.op) {
-    case Op::Take:
-    case Op::Gather: return bind_gather(step, context);
-    case Op::Iota:
-    case Op::Size:
-    case Op::Random: return bind_source(step, context);
     case Op::Softmax:
     case Op::LogSoftmax:
     case Op::LayerNorm:

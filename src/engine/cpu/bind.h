@@ -79,8 +79,9 @@ BoundKernel bind(const BlockStep& step, const BindContext& context);
 BoundKernel bind(const BandedStep& step, const BindContext& context);
 
 // The kinds of OperatorStep.
-BoundKernel bind_gather(const OperatorStep& step, const BindContext& context);
-BoundKernel bind_source(const OperatorStep& step, const BindContext& context);
+using Binder = BoundKernel (*)(const OperatorStep& step, const BindContext& context);
+/// For the operators that make, look up, resample, transform or factorise. Null if there is none for that dtype.
+Binder data_binder(Op op, DType dtype);
 BoundKernel bind_rows(const OperatorStep& step, const BindContext& context);
 BoundKernel bind_pool(const OperatorStep& step, const BindContext& context);
 BoundKernel bind_attention(const OperatorStep& step, const BindContext& context);

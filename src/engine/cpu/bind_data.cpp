@@ -73,14 +73,6 @@ std::optional<BoundKernel> bind_tied_lookup(const BindContext& context) {
                      }};
 }
 
-}  // namespace
-
-BoundKernel bind(const CopyStep& /*step*/, const BindContext& context) {
-  const kernels::Copy copy(size_of(context[0].dtype), context[0].shape, context[0].strides, context[1].strides,
-                           context.cpu());
-  return {"copy", [copy](const KernelArguments& arguments) { copy.run(arguments.arrays[0], arguments.arrays[1]); }};
-}
-
 BoundKernel bind_source(const OperatorStep& step, const BindContext& context) {
   if (step.op == Op::Iota) return bind_iota(context);
   if (step.op == Op::Size) return bind_size(step.attributes.dim("value"), context);
@@ -96,6 +88,25 @@ BoundKernel bind_gather(const OperatorStep& step, const BindContext& context) {
   return {"gather", [indexing](const KernelArguments& arguments) {
             indexing.gather(arguments.arrays[0], checked_indices(indexing, arguments), arguments.arrays[2]);
           }};
+}
+
+}  // namespace
+
+BoundKernel bind(const CopyStep& /*step*/, const BindContext& context) {
+  const kernels::Copy copy(size_of(context[0].dtype), context[0].shape, context[0].strides, context[1].strides,
+                           context.cpu());
+  return {"copy", [copy](const KernelArguments& arguments) { copy.run(arguments.arrays[0], arguments.arrays[1]); }};
+}
+
+Binder data_binder(Op op, DType /*dtype*/) {
+  switch (op) {
+    case Op::Take:
+    case Op::Gather: return bind_gather;
+    case Op::Iota:
+    case Op::Size:
+    case Op::Random: return bind_source;
+    default: return nullptr;
+  }
 }
 
 bool has_update(const OperatorStep& step, DType dtype) {

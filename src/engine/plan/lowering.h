@@ -108,6 +108,8 @@ class Lowering {
 // Each of these lowers the node if its kernels can, and says whether it did.
 bool fuse_into_layer(Lowering& lowering, NodeId id);
 bool lower_pointwise(Lowering& lowering, NodeId id);
+bool lower_linalg(Lowering& lowering, NodeId id);
+bool lower_resampling(Lowering& lowering, NodeId id);
 bool lower_layer(Lowering& lowering, NodeId id);
 bool lower_cached_attention(Lowering& lowering, NodeId id);
 bool lower_indexing(Lowering& lowering, NodeId id);

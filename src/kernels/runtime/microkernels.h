@@ -403,9 +403,20 @@ struct Extensions {
   bool bf16_matrices = false;
 };
 
+// Each of these has a header of its own.
+struct LookupKernels;
+struct SamplingKernels;
+struct FourierKernels;
+struct LinalgKernels;
+
 struct Microkernels {
   const char* name;
   int lanes;
+
+  const LookupKernels* lookups;
+  const SamplingKernels* sampling;
+  const FourierKernels* fourier;
+  const LinalgKernels* linalg;
 
   /// The first is in float32.
   MatrixKernel matrix_kernels[kMaxMatrixKernels];

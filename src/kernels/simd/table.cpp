@@ -18,6 +18,10 @@ Microkernels make_table(Extensions extensions) {
   add_dynamic_kernels(table, extensions);
   add_conversion_kernels(table);
   add_copy_kernels(table);
+  add_lookup_kernels(table);
+  add_sampling_kernels(table);
+  add_fourier_kernels(table);
+  add_linalg_kernels(table);
   add_gemv_kernels(table);
   add_epilogue_kernels(table);
   add_magnitude_kernels(table);
