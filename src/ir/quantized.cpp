@@ -25,20 +25,6 @@ void expect_parameters(const Signature& node, const Shape& shape) {
   }
 }
 
-// A scale or zero point in float32, repeated over its groups so that it broadcasts against `x`.
-Value beside(Value x, Value parameter) {
-  parameter = cast(parameter, DType::Float32);
-  for (int axis = 0; axis < parameter.rank(); ++axis) {
-    if (parameter.size(axis) == 1 || parameter.size(axis) == x.size(axis)) continue;
-    Shape repeated = parameter.shape();
-    repeated.insert(repeated.begin() + axis + 1, x.size(axis).constant() / parameter.size(axis).constant());
-    Shape joined = parameter.shape();
-    joined[axis] = x.size(axis);
-    parameter = reshape(broadcast(unsqueeze(parameter, axis + 1), repeated), joined);
-  }
-  return parameter;
-}
-
 Value as_floats(Value stored, const FormatInfo& format) {
   Value rest = cast(stored, DType::Float32);
   if (format.per_element() == 1) return rest;
@@ -68,6 +54,19 @@ Value dequantize(Value numbers, Format format, std::optional<Value> scale, std::
   if (scale) operands.push_back(*scale);
   if (scale && zero_point) operands.push_back(*zero_point);
   return numbers.graph().add(Op::Dequantize, operands, naming(format));
+}
+
+Value beside(Value x, Value parameter) {
+  parameter = cast(parameter, DType::Float32);
+  for (int axis = 0; axis < parameter.rank(); ++axis) {
+    if (parameter.size(axis) == 1 || parameter.size(axis) == x.size(axis)) continue;
+    Shape repeated = parameter.shape();
+    repeated.insert(repeated.begin() + axis + 1, x.size(axis).constant() / parameter.size(axis).constant());
+    Shape joined = parameter.shape();
+    joined[axis] = x.size(axis);
+    parameter = reshape(broadcast(unsqueeze(parameter, axis + 1), repeated), joined);
+  }
+  return parameter;
 }
 
 Value rounded(std::span<const Value> operands, Format format) {

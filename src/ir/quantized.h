@@ -23,10 +23,14 @@ inline Attributes with_products(const Attributes& attributes, Format format) {
   return format == Format::Float32 ? others : others.with("products", std::string(to_text(format)));
 }
 
-/// `round(x * (1 / scale)) + zero_point`, kept within the range of an integer format of whole bytes.
+/// `round(x * (1 / scale)) + zero_point`, kept within the range of an integer format of whole bytes. An imported
+/// one is marked `dynamic` if its parameters were found from `x` to span each row, or all of them, with 8 bits.
 Value quantize(Value x, Format format, Value scale, Value zero_point);
 /// `(numbers - zero_point) * scale` in float32.
 Value dequantize(Value numbers, Format format, std::optional<Value> scale = {}, std::optional<Value> zero_point = {});
+
+/// A scale or zero point in float32, repeated over its groups so that it broadcasts against `x`.
+Value beside(Value x, Value parameter);
 
 /// The arithmetic of the two, on floats: from `quantize`'s operands, and with those of `dequantize` after the first.
 Value rounded(std::span<const Value> operands, Format format);
