@@ -5,6 +5,16 @@
 // Each writes an optimised model atomically, or throws UnsupportedError with all that the format cannot express.
 namespace kiln {
 
+enum class ExportFormat : uint8_t { ExecuTorch, Onnx, LiteRT, StableHlo };
+
+/// What a reduced model's file computes, to check it by. Where the format's int8 kernels give bytes, their results are
+/// rounded too. A layer that may round its input as it runs does not, since each runtime has its own way.
+/// A `nudge` of about 0.01 gives a twin that shows how far a right runtime may stray: such layers do round, and every
+/// other rounding's threshold moves by that share of a step.
+Model as_exported(const Model& model, ExportFormat format, double nudge = 0);
+/// Whether it has narrow weights or rounded activations, be they Kiln's or an imported model's.
+bool is_reduced(const Model& model);
+
 struct OnnxOptions {
   int opset = 20;
   /// Puts the weights in "<path>.data", as happens anyway past 2 GB.

@@ -4,9 +4,9 @@
 
 namespace kiln {
 
-enum class Precision : uint8_t { Float32, BFloat16, Int8, Int4, BFloat16x3 };
+enum class Precision : uint8_t { Float32, BFloat16, Int8, Int4, BFloat16x3, Float16 };
 
-/// "fp32", "bf16x3", "bf16", "int8" or "int4".
+/// "fp32", "bf16x3", "bf16", "fp16", "int8" or "int4".
 std::string_view name_of(Precision precision);
 /// The inverse of `name_of`. Throws UnsupportedError for any other name.
 Precision precision_named(std::string_view name);

@@ -7,6 +7,13 @@
 namespace kiln::python {
 
 void bind_exporters(nb::module_& module) {
+  nb::enum_<ExportFormat>(module, "ExportFormat")
+      .value("EXECUTORCH", ExportFormat::ExecuTorch)
+      .value("ONNX", ExportFormat::Onnx)
+      .value("LITERT", ExportFormat::LiteRT)
+      .value("STABLEHLO", ExportFormat::StableHlo);
+  module.def("as_exported", as_exported, ReleasesGil());
+  module.def("is_reduced", is_reduced);
   nb::class_<OnnxOptions>(module, "OnnxOptions").def(nb::init<int, bool, bool>());
   module.def("write_onnx", with_path(write_onnx), ReleasesGil());
   nb::class_<StableHloOptions>(module, "StableHloOptions").def(nb::init<bool>());

@@ -27,6 +27,7 @@ void bind_precision(nb::module_& module) {
       .value("FP32", Precision::Float32)
       .value("BF16X3", Precision::BFloat16x3)
       .value("BF16", Precision::BFloat16)
+      .value("FP16", Precision::Float16)
       .value("INT8", Precision::Int8)
       .value("INT4", Precision::Int4);
   nb::class_<PrecisionError>(module, "PrecisionError")

@@ -50,7 +50,7 @@ def compile(
         cache_length: How many tokens a Hugging Face language model's KV cache holds for `generate`. By default 2048,
             or the model's own limit if that is less; 0 for no cache.
         threads: By default KILN_THREADS, or else the cores that the process may use.
-        precision: "bf16x3", "bf16", "int8" or "int4". The error is logged, and is `program.precision_report`.
+        precision: "bf16x3", "bf16", "fp16", "int8" or "int4". The error is logged, and is `program.precision_report`.
         calibration: For "int8", typical batches: each a tensor, a tuple of arguments or a dict of keyword arguments.
             With them, the layers multiply in 8 bits too.
         metadata: Strings to keep with the program and its file.

@@ -11,10 +11,11 @@ from torchkiln.errors import InputError
 from torchkiln.example import Method
 from torchkiln.signature import Signature
 
-PRECISIONS = ("fp32", "bf16x3", "bf16", "int8", "int4")
+PRECISIONS = ("fp32", "bf16x3", "bf16", "fp16", "int8", "int4")
 # What still counts as right, as a share of the largest result.
 BFLOAT16X3_RTOL = 1e-3
 BFLOAT16_RTOL = 5e-2
+FLOAT16_RTOL = 1e-2
 INT8_RTOL = 0.25
 INT4_RTOL = 0.5
 

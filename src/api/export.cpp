@@ -3,11 +3,14 @@
 #include <algorithm>
 #include <filesystem>
 
+#include "api/exportable.h"
 #include "api/program_parts.h"
 #include "export/litert/litert.h"
 #include "export/onnx/onnx.h"
 #include "export/stablehlo/stablehlo.h"
 #include "formats/json.h"
+#include "passes/integer_regions.h"
+#include "passes/quantize.h"
 
 namespace kiln {
 namespace {
@@ -24,12 +27,39 @@ std::vector<std::filesystem::path> onnx_paths(const Module& module, const std::f
   return paths;
 }
 
+// ONNX Runtime has a product from bytes to floats, and IREE fuses whatever follows a layer.
+IntegerResults integer_results_of(ExportFormat format) {
+  if (format == ExportFormat::StableHlo) return {};
+  return {.convolutions = true, .products = format != ExportFormat::Onnx};
+}
+
 }  // namespace
+
+bool is_reduced(const Model& model) {
+  const auto is_narrow = [](const Method& method) {
+    return std::ranges::count(method.graph.nodes(), Op::Dequantize, &Node::op) > 0;
+  };
+  return std::ranges::any_of(model.module().methods, is_narrow);
+}
+
+Module detail::exportable(const Model& model, ExportFormat format) {
+  Module module = model.module();
+  if (precision_of(module) != Precision::Float32) widen_caches(module);
+  for (Method& method : module.methods) method.graph = round_results(method.graph, integer_results_of(format));
+  return module;
+}
+
+Model as_exported(const Model& model, ExportFormat format, double nudge) {
+  Module module = detail::exportable(model, format);
+  detail::set_precision(module, Precision::Float32);
+  for (Method& method : module.methods) method.graph = nudge_roundings(method.graph, nudge);
+  return Model(std::make_shared<const Module>(std::move(module)));
+}
 
 void write_onnx(const Model& model, const std::string& path, const OnnxOptions& options) {
   require<InputError>(options.opset >= onnx::kMinOpset && options.opset <= onnx::kMaxOpset,
                       "opset is {}, but must be from {} to {}.", options.opset, onnx::kMinOpset, onnx::kMaxOpset);
-  const Module& module = detail::exportable(model);
+  const Module module = detail::exportable(model, ExportFormat::Onnx);
   const std::vector<std::filesystem::path> paths = onnx_paths(module, path);
   std::vector<onnx::Document> documents;
   Json files = Json::object();
@@ -53,7 +83,7 @@ void write_onnx(const Model& model, const std::string& path, const OnnxOptions& 
 
 void write_stablehlo(const Model& model, const std::string& path, const StableHloOptions& options) {
   stablehlo::Document document(options.external_data);
-  stablehlo::translate(detail::exportable(model), document);
+  stablehlo::translate(detail::exportable(model, ExportFormat::StableHlo), document);
   document.save(path, model.module().metadata);
 }
 
@@ -61,7 +91,7 @@ void write_litert(const Model& model, const std::string& path) {
   require<UnsupportedError>(
       std::ranges::count(model.module().methods, 0, &Method::gradient_count) == std::ssize(model.module().methods),
       "A .tflite file cannot hold a training step. Export it to .onnx, .vmfb or .pte.");
-  litert::write(detail::exportable(model), path);
+  litert::write(detail::exportable(model, ExportFormat::LiteRT), path);
 }
 
 }  // namespace kiln

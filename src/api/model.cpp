@@ -8,6 +8,7 @@
 #include "autodiff/training.h"
 #include "core/elements.h"
 #include "ir/printer.h"
+#include "passes/integer_regions.h"
 
 namespace kiln {
 namespace {
@@ -82,7 +83,10 @@ Model Model::with_loss(AddedLoss loss) const {
   return model_of(std::move(module));
 }
 
-Model Model::for_inference(const CompileOptions& options) const { return optimized(freeze(*module_), options); }
+Model Model::for_inference(const CompileOptions& options) const {
+  // It was optimised before it was calibrated, and folding now would leave its ranges stale.
+  return has_ranges(*module_) ? *this : optimized(freeze(*module_), options);
+}
 
 Model Model::with_gradients(const CompileOptions& options) const {
   Module module = *module_;

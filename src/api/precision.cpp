@@ -16,14 +16,11 @@ namespace {
 const std::string kPrecisionKey = "kiln:precision";
 const std::string kErrorKey = "kiln:precision_error";
 // In the order of `Precision`.
-constexpr std::pair<std::string_view, Format> kPrecisions[] = {{"fp32", Format::Float32},
-                                                               {"bf16", Format::BFloat16},
-                                                               {"int8", Format::Int8},
-                                                               {"int4", Format::Int4},
-                                                               {"bf16x3", Format::Float32}};
+constexpr std::pair<std::string_view, Format> kPrecisions[] = {{"fp32", Format::Float32},   {"bf16", Format::BFloat16},
+                                                               {"int8", Format::Int8},      {"int4", Format::Int4},
+                                                               {"bf16x3", Format::Float32}, {"fp16", Format::Float16}};
 
 Calibration calibrate(Module module, size_t index, const std::vector<Batch>& batches, const RunOptions& options) {
-  constexpr size_t kFields = 5;
   Method method = module.methods[index];
   RangeProbe probe = probe_ranges(method.graph);
   method.graph = std::move(probe.graph);
@@ -37,15 +34,8 @@ Calibration calibrate(Module module, size_t index, const std::vector<Batch>& bat
   for (size_t number = 0; number < batches.size(); ++number) {
     require<InputError>(std::ranges::count(batches[number], 0, &Tensor::size) == 0,
                         "Calibration batch {} is empty, so it gives no range.", number);
-    const std::vector<Tensor> rows = engine->run(0, batches[number], values);
-    require<InputError>(std::ranges::all_of(rows, all_finite),
+    require<InputError>(calibration.add(probe, engine->run(0, batches[number], values)),
                         "Calibration batch {} brings a NaN or an infinity to a layer, so it gives no range.", number);
-    for (size_t i = 0; i < probe.layers.size(); ++i) {
-      const auto row = [&](size_t which) { return elements_of<float>(rows[kFields * i + which]); };
-      const ChannelRanges seen{row(0), row(1), row(2), row(3), row(4)[0]};
-      const auto [entry, is_new] = calibration.layers.try_emplace(probe.layers[i], seen);
-      if (!is_new) entry->second.merge(seen);
-    }
   }
   return calibration;
 }
@@ -145,7 +135,7 @@ Format detail::format_of(Precision precision) { return kPrecisions[static_cast<s
 Precision precision_named(std::string_view name) {
   const auto* found = std::ranges::find_if(kPrecisions, [&](const auto& entry) { return entry.first == name; });
   require<UnsupportedError>(found != std::end(kPrecisions),
-                            "precision is '{}', but must be 'fp32', 'bf16x3', 'bf16', 'int8' or 'int4'.", name);
+                            "precision is '{}', but must be 'fp32', 'bf16x3', 'bf16', 'fp16', 'int8' or 'int4'.", name);
   return static_cast<Precision>(found - kPrecisions);
 }
 
@@ -157,14 +147,6 @@ Precision detail::precision_of(const Module& module) {
 void detail::set_precision(Module& module, Precision precision) {
   module.metadata.erase(kPrecisionKey);
   if (precision != Precision::Float32) module.metadata[kPrecisionKey] = name_of(precision);
-}
-
-const Module& detail::exportable(const Model& model) {
-  const Module& module = model.module();
-  require<UnsupportedError>(precision_of(module) == Precision::Float32,
-                            "This program is {}, which only Kiln's engine runs. Export the model itself.",
-                            name_of(precision_of(module)));
-  return module;
 }
 
 Precision precision_of(const Program& program) {
@@ -205,7 +187,7 @@ Program reduce_precision(const Program& program, const PrecisionOptions& options
                       "{} would change nothing: the program has no matrix product, convolution or embedding "
                       "with fixed, finite weights and at least 16 inputs.",
                       name_of(options.precision));
-  if (format != Format::Float32) narrow_caches(module);
+  if (as_float(format) == Format::BFloat16) narrow_caches(module);
   detail::set_precision(module, options.precision);
 
   const std::vector<Batch>& batches = options.calibration.empty() ? options.examples : options.calibration;

@@ -30,8 +30,6 @@ std::unique_ptr<const engine::Engine> make_engine(Module module, const RunOption
 Format format_of(Precision precision);
 Precision precision_of(const Module& module);
 void set_precision(Module& module, Precision precision);
-/// Throws UnsupportedError at a reduced precision, which no other format is given.
-const Module& exportable(const Model& model);
 
 Program make_program(Module module, const RunOptions& options);
 /// With the state as it is now.

@@ -6,6 +6,9 @@
 
 namespace kiln {
 
+/// A range from fewer values of each channel says little of the next input's.
+constexpr double kLeastSamples = 32;
+
 /// The size of one unit of each input channel once it is rounded to a byte, which its weights then absorb.
 struct Steps {
   std::vector<float> sizes;

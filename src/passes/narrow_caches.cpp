@@ -61,6 +61,34 @@ Graph with_narrow_caches(const Graph& graph, const std::set<std::string>& caches
   return remove_dead_nodes(result);
 }
 
+Graph with_wide_caches(const Graph& graph, const std::set<std::string>& caches) {
+  std::vector<bool> is_wide(graph.size());
+  Graph result = rewrite(graph, [&](const Rewriting& at) -> std::optional<Value> {
+    const Node& node = at.node;
+    if (node.op == Op::State && caches.contains(node.attributes.text("name"))) {
+      is_wide[at.id] = true;
+      return at.graph.read_state(node.attributes.text("name"), {DType::Float32, node.type.shape});
+    }
+    if (std::ranges::none_of(node.operands, [&](NodeId id) -> bool { return is_wide[id]; })) return std::nullopt;
+    if (node.op == Op::Dequantize && node.operands.size() == 1) return at.operands[0];
+    if (node.op == Op::Put && is_wide[node.operands[0]]) {
+      is_wide[at.id] = true;
+      const Value added = at.operands[2].op() == Op::Cast ? at.operands[2].operand(0) : at.operands[2];
+      return at.graph.add(Op::Put, {at.operands[0], at.operands[1], cast(added, DType::Float32)}, node.attributes);
+    }
+    std::vector<Value> operands;
+    for (size_t i = 0; i < at.operands.size(); ++i)
+      operands.push_back(cast(at.operands[i], graph[node.operands[i]].type.dtype));
+    return at.graph.add(node.op, operands, node.attributes);
+  });
+  for (auto& [name, id] : result.state_writes) {
+    if (caches.contains(name)) id = cast({result, id}, DType::Float32).id();
+  }
+  for (size_t i = 0; i < graph.outputs.size(); ++i)
+    result.outputs[i] = cast({result, result.outputs[i]}, graph[graph.outputs[i]].type.dtype).id();
+  return remove_dead_nodes(result);
+}
+
 }  // namespace
 
 void narrow_caches(Module& module) {
@@ -83,6 +111,28 @@ void narrow_caches(Module& module) {
     const Tensor narrow = Tensor::empty(info(kCacheFormat).dtype, is_plain ? Sizes() : value.shape());
     encode(kCacheFormat, value.data<float>(), narrow.size(), narrow.bytes(), 0);
     value = is_plain ? filled(narrow.dtype(), value.shape(), narrow.bytes()) : narrow;
+  }
+}
+
+void widen_caches(Module& module) {
+  std::set<std::string> caches;
+  // Null if the node is no such read.
+  const auto cache_read_by = [](const Graph& graph, const Node& node) -> const std::string* {
+    if (node.op != Op::Dequantize || graph[node.operands[0]].op != Op::Put) return nullptr;
+    const Node& state = graph[graph[node.operands[0]].operands[0]];
+    return state.op == Op::State && state.type.dtype == info(kCacheFormat).dtype ? &state.attributes.text("name")
+                                                                                 : nullptr;
+  };
+  for (const Method& method : module.methods) {
+    for (const Node& node : method.graph.nodes()) {
+      if (const std::string* name = cache_read_by(method.graph, node)) caches.insert(*name);
+    }
+  }
+  if (caches.empty()) return;
+  for (Method& method : module.methods) method.graph = with_wide_caches(method.graph, caches);
+  for (const std::string& name : caches) {
+    Tensor& value = module.state.at(name).value;
+    value = tensor_of(DType::Float32, value.shape(), elements_of<float>(value));
   }
 }
 

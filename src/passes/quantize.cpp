@@ -10,6 +10,7 @@
 #include "ir/quantized.h"
 #include "ir/rewrite.h"
 #include "passes/calibration.h"
+#include "passes/integer_regions.h"
 
 namespace kiln {
 namespace {
@@ -147,18 +148,59 @@ class Narrower {
   const ThreadPool& pool_;
 };
 
+std::vector<bool> readers_of_state(const Graph& graph) {
+  std::vector<bool> follows(graph.size());
+  for (NodeId id = 0; id < graph.size(); ++id) {
+    follows[id] = graph[id].op == Op::State ||
+                  std::ranges::any_of(graph[id].operands, [&](NodeId operand) -> bool { return follows[operand]; });
+  }
+  return follows;
+}
+
+// With the ranges that can be trusted. A layer that is kept wider has none.
+Graph with_ranges(const Graph& graph, const Calibration& calibration, const WiderWeights& wider) {
+  const std::vector<bool> follows_state = readers_of_state(graph);
+  const std::vector<bool> needed = needs_range(graph);
+  const auto seen = [&](NodeId id) -> const ValueRange* {
+    const auto found = calibration.values.find(id);
+    const bool is_known = found != calibration.values.end() && std::isfinite(found->second.most - found->second.least);
+    return is_known && !follows_state[id] ? &found->second : nullptr;
+  };
+  return rewrite(graph, [&](const Rewriting& at) -> std::optional<Value> {
+    const ValueRange* range = needed[at.id] ? seen(at.id) : nullptr;
+    const std::optional<LayerWeights> weights = layer_weights_of(graph, at.node);
+    if (range == nullptr || at.node.attributes.flag("exact") || (weights && wider.contains(weights->key())))
+      return std::nullopt;
+    Attributes attributes = at.node.attributes.with(kRange, std::vector{range->least, range->most});
+    const ValueRange* input = at.node.op == Op::Conv ? seen(at.node.operands[0]) : nullptr;
+    if (input != nullptr && input->count >= kLeastSamples * static_cast<double>(at.operands[0].size(1).bounds().max))
+      attributes = attributes.with(kInputRange, std::vector{input->least, input->most});
+    return at.graph.add(at.node.op, at.operands, attributes);
+  });
+}
+
+bool fits_in(const LayerWeights& weights, Format format) {
+  if (info(format).is_integer()) return all_finite(weights.stored);
+  if (format != Format::Float16) return true;
+  constexpr float kLargestFloat16 = 65504;
+  std::vector<float> row(weights.depth());
+  for (int64_t output = 0; output < weights.outputs(); ++output) {
+    weights.read(output, row.data());
+    if (std::ranges::any_of(row, [](float weight) { return std::fabs(weight) > kLargestFloat16; })) return false;
+  }
+  return true;
+}
+
 class Quantizer {
  public:
-  Quantizer(const Module& module, Format format, const Calibration& calibration, const ThreadPool& pool)
-      : format_(format), pool_(pool) {
+  Quantizer(const Module& module, Format format, const Calibration& calibration, const ThreadPool& pool,
+            const WiderWeights& wider)
+      : format_(format), pool_(pool), wider_(wider) {
     for (size_t method = 0; method < module.methods.size(); ++method) {
       const Graph& graph = module.methods[method].graph;
-      std::vector<bool> follows_state(graph.size());
+      const std::vector<bool> follows_state = readers_of_state(graph);
       for (NodeId id = 0; id < graph.size(); ++id) {
         const Node& node = graph[id];
-        follows_state[id] = node.op == Op::State || std::ranges::any_of(node.operands, [&](NodeId operand) -> bool {
-                              return follows_state[operand];
-                            });
         const std::optional<LayerWeights> weights = layer_weights_of(graph, node);
         if (!weights) continue;
         Uses& uses = uses_[weights->key()];
@@ -176,12 +218,14 @@ class Quantizer {
   int64_t changed() const { return changed_; }
 
   std::optional<Value> replace(const Graph& graph, const Rewriting& at) {
-    const Attributes attributes = with_products(at.node.attributes, info(format_).activations);
+    const std::optional<LayerWeights> weights = layer_weights_of(graph, at.node);
+    const auto own = weights ? wider_.find(weights->key()) : wider_.end();
+    const Format format = own == wider_.end() ? format_ : own->second;
+    const Attributes attributes = with_products(at.node.attributes, info(format).activations);
     if (at.node.op == Op::Attention && at.node.type.dtype == DType::Float32)
       return at.graph.add(at.node.op, at.operands, attributes);
-    const std::optional<LayerWeights> weights = layer_weights_of(graph, at.node);
-    if (!weights || weights->stored.dtype() == info(format_).dtype) return std::nullopt;
-    const Quantized& narrow = quantized(*weights);
+    if (!weights || format == Format::Float32 || weights->stored.dtype() == info(format).dtype) return std::nullopt;
+    const Quantized& narrow = quantized(*weights, format);
     if (!narrow.weights.defined()) return std::nullopt;
     ++changed_;
     Value x = at.operands[0];
@@ -200,19 +244,19 @@ class Quantizer {
   }
 
  private:
-  // No integer holds weights that are not finite, so those stay as they are.
-  const Quantized& quantized(const LayerWeights& weights) {
+  // Weights that the format cannot hold stay as they are.
+  const Quantized& quantized(const LayerWeights& weights, Format format) {
     const auto [entry, is_new] = done_.try_emplace(weights.key());
     if (is_new) entry->second.first = weights;
     const Uses& uses = uses_.at(weights.key());
-    if (is_new && (uses.is_multiplied || uses.is_embedding) &&
-        (!info(format_).is_integer() || all_finite(weights.stored)))
-      entry->second.second = Narrower(weights, pool_).to(format_, uses);
+    if (is_new && (uses.is_multiplied || uses.is_embedding) && fits_in(weights, format))
+      entry->second.second = Narrower(weights, pool_).to(format, uses);
     return entry->second.second;
   }
 
   Format format_;
   const ThreadPool& pool_;
+  const WiderWeights& wider_;
   int64_t changed_ = 0;
   std::map<LayerWeights::Key, Uses> uses_;
   // Each entry keeps its original alive, so that the address stays its own.
@@ -221,8 +265,13 @@ class Quantizer {
 
 }  // namespace
 
-int64_t quantize(Module& module, Format format, const Calibration& calibration, const ThreadPool& pool) {
-  Quantizer quantizer(module, format, calibration, pool);
+int64_t quantize(Module& module, Format format, const Calibration& calibration, const ThreadPool& pool,
+                 const WiderWeights& wider) {
+  Quantizer quantizer(module, format, calibration, pool, wider);
+  if (format == Format::Int8 && !calibration.values.empty()) {
+    Graph& graph = module.methods[calibration.method].graph;
+    graph = with_ranges(graph, calibration, wider);
+  }
   for (Method& method : module.methods) {
     method.graph = remove_dead_nodes(
         rewrite(method.graph, [&](const Rewriting& at) { return quantizer.replace(method.graph, at); }));

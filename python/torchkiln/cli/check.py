@@ -8,12 +8,18 @@ from torchkiln._arrays import Array
 from torchkiln.cli import terminal
 from torchkiln.cli.model_options import CompiledModel
 from torchkiln.errors import Error
-from torchkiln.precision import BFLOAT16_RTOL, BFLOAT16X3_RTOL, INT4_RTOL, INT8_RTOL
+from torchkiln.precision import BFLOAT16_RTOL, BFLOAT16X3_RTOL, FLOAT16_RTOL, INT4_RTOL, INT8_RTOL
 from torchkiln.program import CompiledMethod
 from torchkiln.verify.arrays import largest_error, leaves_of, tolerance_of
 from torchkiln.verify.calls import call_with, calls_for, copy_of
 
-_REDUCED_TOLERANCES = {"bf16x3": BFLOAT16X3_RTOL, "bf16": BFLOAT16_RTOL, "int8": INT8_RTOL, "int4": INT4_RTOL}
+_REDUCED_TOLERANCES = {
+    "bf16x3": BFLOAT16X3_RTOL,
+    "bf16": BFLOAT16_RTOL,
+    "fp16": FLOAT16_RTOL,
+    "int8": INT8_RTOL,
+    "int4": INT4_RTOL,
+}
 
 
 def eager_method(compiled: CompiledModel, name: str) -> Callable[..., Any]:

@@ -36,6 +36,25 @@ def add_seeded_argument(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_cache_and_precision_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--cache-length",
+        type=int,
+        metavar="N",
+        help="the tokens that an hf: language model's KV cache holds (default: 2048, or the model's limit)",
+    )
+    parser.add_argument("--precision", choices=PRECISIONS, default="fp32", help="of the weights (default: fp32)")
+    parser.add_argument(
+        "--calibration",
+        action="extend",
+        nargs="+",
+        default=[],
+        type=Path,
+        metavar="FILE",
+        help="for int8: a batch in each tensor file, image, and line of a .txt file",
+    )
+
+
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "model",
@@ -54,22 +73,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         "--task", metavar="NAME", help="for an hf: model, such as fill-mask (default: as its configuration says)"
     )
     add_seeded_argument(parser)
-    parser.add_argument(
-        "--cache-length",
-        type=int,
-        metavar="N",
-        help="the tokens that an hf: language model's KV cache holds (default: 2048, or the model's limit)",
-    )
-    parser.add_argument("--precision", choices=PRECISIONS, default="fp32", help="of the weights (default: fp32)")
-    parser.add_argument(
-        "--calibration",
-        action="extend",
-        nargs="+",
-        default=[],
-        type=Path,
-        metavar="FILE",
-        help="for int8: a batch in each tensor file, image, and line of a .txt file",
-    )
+    add_cache_and_precision_arguments(parser)
     parser.add_argument("--method", default="forward", metavar="NAME", help="the method to use (default: forward)")
     parser.add_argument("--dump", type=Path, metavar="DIR", help="write the graph after each stage to this folder")
 
@@ -149,16 +153,22 @@ def compile_model(
     options: argparse.Namespace, generates: bool = True, named: NamedModel | None = None
 ) -> CompiledModel:
     """A language model gets the methods for `generate` too, unless `generates` is false. `named` is it, if open."""
-    if options.calibration and options.precision not in ("int8", "int4"):
-        raise InputError("--calibration applies only with --precision int8 or int4.")
+    check_precision(options)
     found = _compile_in_float32(options, generates, named)
     if options.precision != "fp32":
-        method = found.program.method(options.method)
-        image_format = found.named.preprocess if found.named else image_formats.from_metadata(found.program.metadata)[0]
-        batches = list(calibration.read_batches(options.calibration, method, found.named, image_format))
-        example = found.example or calibration.made_up_batch(method)
-        with terminal.working(f"Reducing to {options.precision}"):
-            found.program = found.program.with_precision(
-                options.precision, batches or None, example=example, method=options.method
-            )
+        found.program = reduced(found, options, options.method)
     return found
+
+
+def check_precision(options: argparse.Namespace) -> None:
+    if options.calibration and options.precision not in ("int8", "int4"):
+        raise InputError("--calibration applies only with --precision int8 or int4.")
+
+
+def reduced(found: CompiledModel, options: argparse.Namespace, method_name: str) -> Program:
+    method = found.program.method(method_name)
+    image_format = found.named.preprocess if found.named else image_formats.from_metadata(found.program.metadata)[0]
+    batches = list(calibration.read_batches(options.calibration, method, found.named, image_format))
+    example = found.example or calibration.made_up_batch(method)
+    with terminal.working(f"Reducing to {options.precision}"):
+        return found.program.with_precision(options.precision, batches or None, example=example, method=method_name)

@@ -5,11 +5,13 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from torchkiln import precision as precisions
 from torchkiln._stages import log
 from torchkiln.errors import InputError
 from torchkiln.example import Method
-from torchkiln.exporting.source import Source, Training
+from torchkiln.exporting.source import Reduction, Source, Training
 from torchkiln.exporting.written import ExportedFile, check_request, write_file
+from torchkiln.program import Program
 
 __all__ = ["ExportedFile", "export"]
 
@@ -22,6 +24,8 @@ def export(
     *,
     dynamic_shapes: Any = None,
     methods: Mapping[str, Any] | None = None,
+    precision: str = "fp32",
+    calibration: Any = None,
     train: bool = False,
     loss: Callable[[Any, Any], Any] | str | None = None,
     optimizer: Any = None,
@@ -40,11 +44,13 @@ def export(
         args: Example positional arguments. Where the model needs none, the path may take their place.
         path: The file to write. An existing one is replaced atomically.
         kwargs, dynamic_shapes, methods, metadata, seed, verify: As for `torchkiln.compile`.
+        precision, calibration: As for `torchkiln.compile`. A `Program` keeps the precision that it has.
         train: Writes a training step, which returns the results and then the gradients. Each module trains in the
             mode that it is in now. A .kiln file is then a checkpoint.
         loss, max_grad_norm: As for `torchkiln.compile_training`.
         optimizer: Makes the step update the parameters, in place of returning their gradients.
-        check: Runs the file in its own runtime against PyTorch, and raises BackendError if they differ.
+        check: Runs the file in its own runtime against PyTorch, and raises BackendError if they differ. A reduced
+            model is compared with its own graph on Kiln's engine.
         dump: A folder to write the graph and the target's own stages to.
         options: The format's own, such as `opset=` for ONNX. docs/export.md lists them.
     """
@@ -58,7 +64,15 @@ def export(
         raise InputError("max_grad_norm= needs optimizer=.")
     check_request(Path(path), optimizer is not None, options)
     training = Training(loss, optimizer, max_grad_norm) if train else None
-    source = Source(model, Method(args, kwargs, dynamic_shapes), methods, training, metadata, seed, verify=verify)
+    precisions.check(precision, calibration)
+    example = Method(args, kwargs, dynamic_shapes)
+
+    def reduce(program: Program) -> Program:
+        name = "forward" if "forward" in program.methods else next(iter(program.methods))
+        return program.with_precision(precision, calibration, example=source.example_for(name), method=name)
+
+    reduction = None if precision == "fp32" else Reduction(precision, reduce)
+    source = Source(model, example, methods, training, metadata, seed, verify, reduction)
     written = write_file(source, Path(path), None if dump is None else Path(dump), options)
     if check:
         from torchkiln.exporting.checking import check_file

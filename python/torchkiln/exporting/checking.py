@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,14 +13,13 @@ from torchkiln import _arrays, _core, _options, models
 from torchkiln._arrays import Array
 from torchkiln.data import random_inputs
 from torchkiln.errors import BackendError, Error
-from torchkiln.example import Method
 from torchkiln.exporting import targets
 from torchkiln.exporting.native import EngineRunner
 from torchkiln.exporting.source import Source
 from torchkiln.exporting.written import ExportedFile
 from torchkiln.program import CompiledMethod, Program
 from torchkiln.training.optimizers import Optimizer
-from torchkiln.verify.arrays import as_numpy, largest_error, leaves_of, tolerance_of
+from torchkiln.verify.arrays import as_numpy, largest_error, leaves_of, rms_error, tolerance_of
 from torchkiln.verify.calls import call_with, calls_for, copy_of
 
 _GRADIENT_TOLERANCE = 1e-3
@@ -31,6 +31,15 @@ _CHOOSING_TOLERANCE = 5e-2
 _NUDGE = 1e-5
 _NUDGES = ((0, 1), (0, -1), (1, 1), (1, -1))  # seed and direction
 _SPREAD_FACTOR = 3
+# Of a step: a runtime's own arithmetic rounds about this share of a reduced model's activations the other way.
+_ROUNDING_NUDGE = 0.01
+_FORMATS = {
+    ".pte": _core.ExportFormat.EXECUTORCH,
+    ".onnx": _core.ExportFormat.ONNX,
+    ".tflite": _core.ExportFormat.LITERT,
+    ".mlir": _core.ExportFormat.STABLEHLO,
+    ".vmfb": _core.ExportFormat.STABLEHLO,
+}
 
 _Calls = Sequence[tuple[CompiledMethod, str, list[Array]]]
 
@@ -148,11 +157,8 @@ def _change_error(got: Mapping[str, Array], expected: Mapping[str, Array]) -> fl
 
 
 def _first_inputs(source: Source, method: CompiledMethod) -> list[Array]:
-    example = (source.methods or {}).get(method.name, source.example)
-    example = example if isinstance(example, Method) else Method(example)
-    if example.args is None and example.kwargs is None and not (source.training and source.training.loss):
-        example = Method(*getattr(source.original, "example_inputs", None) or (None,))
-    if example.args is None and example.kwargs is None:
+    example = source.example_for(method.name)
+    if example is None:
         return random_inputs.made_up_inputs(method, random_inputs.typical_sizes(method), np.random.default_rng(0))
     args = () if example.args is None else example.args
     tensors = method.signature.flatten(args if type(args) in (tuple, list) else (args,), example.kwargs or {})
@@ -199,30 +205,69 @@ def _bounds(method: CompiledMethod, what: str, has_stepped: bool) -> tuple[float
     return tight, _CHOOSING_TOLERANCE if may_flip else tight
 
 
-def check_file(source: Source, written: ExportedFile, **runner_options: Any) -> str:
-    """Says what matched, or raises BackendError."""
-    run_options = _options.run_options(None, False)
-    program = Program(source.model.to_program(run_options))
-    has_optimizer = source.training is not None and source.training.optimizer is not None
-    is_checkpoint = source.training is not None and written.path.suffix.lower() == ".kiln"
-    changes = "update" if has_optimizer else "gradient" if source.training and not is_checkpoint else None
-    reason = _why_not_pytorch(source, program, written.path.suffix)
-    judge_name = f"Kiln's engine ({reason})" if reason else "PyTorch"
-
-    def new_judge(nudge: _Nudge | None) -> Any:
-        if not reason:
-            return _InPyTorch(source, nudge)
-        engine = source.model.to_program(run_options)
-        return _InRuntime(EngineRunner(engine), engine.methods(), has_optimizer)
-
-    count = 1 if is_checkpoint and not has_optimizer else None
-    calls = [
+def _calls(source: Source, program: Program, count: int | None = None) -> _Calls:
+    return [
         (method, label, arrays)
         for method in program.methods.values()
         for label, arrays in itertools.islice(
             calls_for(method, _first_inputs(source, method), 2 if source.training else 3), count
         )
     ]
+
+
+def _on_engine(model: _core.Model, updates: bool = False) -> _InRuntime:
+    engine = model.to_program(_options.run_options(None, False))
+    return _InRuntime(EngineRunner(engine), engine.methods(), updates)
+
+
+def _check_reduced(source: Source, program: Program, written: ExportedFile, runner: targets.Runner) -> str:
+    """One rounding that goes the other way changes many after it, so twins of the graph measure what is to be borne."""
+    calls = _calls(source, program)
+
+    def results_of(judge: _InRuntime, which: _Calls = calls) -> list[list[Array]]:
+        return [judge(method, arrays).tensors for method, _, arrays in which]
+
+    def graph(nudge: float) -> _InRuntime:
+        kind = _FORMATS.get(written.path.suffix.lower())
+        return _on_engine(source.model if kind is None else _core.as_exported(source.model, kind, nudge))
+
+    got, expected = results_of(_InRuntime(runner, written.methods, False)), results_of(graph(0))
+    errors = list(map(rms_error, got, expected))
+    tolerances = {method.name: tolerance_of(method) for method in program.methods.values()}
+    for nudge in (_ROUNDING_NUDGE, -_ROUNDING_NUDGE):
+        if all(error <= tolerances[method.name] for (method, _, _), error in zip(calls, errors, strict=True)):
+            break
+        for (method, _, _), spread in zip(calls, map(rms_error, results_of(graph(nudge)), expected), strict=True):
+            if math.isfinite(spread):
+                tolerances[method.name] = max(tolerances[method.name], _SPREAD_FACTOR * spread)
+    for (method, label, _), error in zip(calls, errors, strict=True):
+        if not error <= tolerances[method.name]:
+            raise BackendError(
+                f"'{written.path}' is wrong: with {label}, the result of {method.name}() differs from its reduced "
+                f"graph on Kiln's engine by {error:.2g} (root mean square), past {tolerances[method.name]:.2g}."
+            )
+    verdict = f"matches its reduced graph on Kiln's engine on {len(calls)} calls; largest error {max(errors):.1e}"
+    if _core.is_reduced(source.unreduced):
+        return f"{verdict}; there is no float32 model to compare with"
+    distance = rms_error(got[0], results_of(_on_engine(source.unreduced), calls[:1])[0])
+    return f"{verdict}; {distance:.2%} from float32 on the first (root mean squares)"
+
+
+def check_file(source: Source, written: ExportedFile, **runner_options: Any) -> str:
+    """Says what matched, or raises BackendError."""
+    program = Program(source.model.to_program(_options.run_options(None, False)))
+    has_optimizer = source.training is not None and source.training.optimizer is not None
+    is_checkpoint = source.training is not None and written.path.suffix.lower() == ".kiln"
+    changes = "update" if has_optimizer else "gradient" if source.training and not is_checkpoint else None
+    reason = _why_not_pytorch(source, program, written.path.suffix)
+    if _core.is_reduced(source.model) and not source.training:
+        return _check_reduced(source, program, written, written.load(**runner_options).runner)
+    judge_name = f"Kiln's engine ({reason})" if reason else "PyTorch"
+
+    def new_judge(nudge: _Nudge | None) -> Any:
+        return _on_engine(source.model, has_optimizer) if reason else _InPyTorch(source, nudge)
+
+    calls = _calls(source, program, 1 if is_checkpoint and not has_optimizer else None)
     spreads = functools.cache(lambda: _spreads(new_judge, calls, changes))
     ours, judge = _InRuntime(written.load(**runner_options).runner, written.methods, has_optimizer), new_judge(None)
     worst = 0.0

@@ -29,6 +29,14 @@ class Training:
     max_grad_norm: float | None = None
 
 
+@dataclass(frozen=True)
+class Reduction:
+    """How the model is brought to a narrower precision."""
+
+    precision: str
+    apply: Callable[[Program], Program]
+
+
 class Source:
     def __init__(
         self,
@@ -39,8 +47,12 @@ class Source:
         metadata: Mapping[str, str] | None = None,
         seed: int | None = None,
         verify: bool = True,
+        reduction: Reduction | None = None,
     ) -> None:
+        if reduction and training:
+            raise InputError("A training step is exported in float32, so it takes no precision.")
         self._verify = verify
+        self._reduction = reduction
         self._by_name = isinstance(model, str)
         own: dict[str, str] = {}
         if self._by_name and not models.is_file(model):
@@ -67,8 +79,26 @@ class Source:
         """Whether it is still to be captured."""
         return "torch" in sys.modules and isinstance(self.original, sys.modules["torch"].nn.Module)
 
+    def example_for(self, method: str) -> Method | None:
+        """None if nothing gives that method's inputs."""
+        example = (self.methods or {}).get(method, self.example)
+        example = example if isinstance(example, Method) else Method(example)
+        if example.args is None and example.kwargs is None and not (self.training and self.training.loss):
+            example = Method(*getattr(self.original, "example_inputs", None) or (None,))
+        return None if example.args is None and example.kwargs is None else example
+
     @functools.cached_property
     def model(self) -> _core.Model:
+        """What the files hold."""
+        if not self._reduction:
+            return self.unreduced
+        program = Program(self.unreduced.to_program(_options.run_options(None, False, low_memory=True)))
+        reduced = _core.Model(self._reduction.apply(program)._core)
+        self._stages.finished(f"reduce to {self._reduction.precision}")
+        return reduced
+
+    @functools.cached_property
+    def unreduced(self) -> _core.Model:
         """Optimised, and with its backward pass if it is for training. It reads a module's weights where they lie."""
         imported = self._imported()
         if not self.training:

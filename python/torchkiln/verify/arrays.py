@@ -50,5 +50,20 @@ def largest_error(got: Sequence[Array], expected: Sequence[Array]) -> float:
     return max(map(relative_error, got, expected), default=0.0) if len(got) == len(expected) else math.inf
 
 
+def rms_error(got: Sequence[Array], expected: Sequence[Array]) -> float:
+    """As `largest_error` in root mean squares. Of integers, which rounding may change, it is the share that differ."""
+
+    def error_of(ours: Array, theirs: Array) -> float:
+        if theirs.dtype.kind != "f" and ours.shape == theirs.shape:
+            return float(np.count_nonzero(ours != theirs) / (theirs.size or 1))
+        if not math.isfinite(relative_error(ours, theirs)):
+            return math.inf
+        finite = np.isfinite(theirs)
+        wanted = theirs[finite].astype(np.float64)
+        return float(np.linalg.norm(ours[finite] - wanted) / (np.linalg.norm(wanted) or 1))
+
+    return max(map(error_of, got, expected), default=0.0) if len(got) == len(expected) else math.inf
+
+
 def tolerance_of(method: CompiledMethod) -> float:
     return max((_TOLERANCES.get(spec.dtype, _TOLERANCE) for spec in method.inputs + method.outputs), default=_TOLERANCE)

@@ -130,7 +130,10 @@ std::optional<Value> sink(const Rewriting& at, int64_t max_reordered) {
   if (op == Op::Permute) return moved(at.operands[0], at.node.attributes.integers("order"));
   if (op == Op::MatMul && is_less(max_reordered, product(at.operands[1].shape())) == 0)
     return product_under(at.operands[0], at.operands[1]);
-  const bool is_pointwise = info(op).kind == OpKind::Pointwise;
+  const bool is_rounding = (op == Op::Quantize || op == Op::Dequantize) &&
+                           at.node.type.shape == at.operands[0].shape() &&
+                           std::ranges::all_of(at.operands.subspan(1), [](Value x) { return x.rank() == 0; });
+  const bool is_pointwise = info(op).kind == OpKind::Pointwise || is_rounding;
   const auto leader = std::ranges::find_if(at.operands, [&](Value x) {
     return is_loose_permutation(x) && (!is_pointwise || x.shape() == at.node.type.shape);
   });

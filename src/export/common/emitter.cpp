@@ -65,7 +65,10 @@ void Emitter::emit_shared_nodes(std::span<const Slot> inputs) {
   for (NodeId id = 0; id < std::ssize(depths); ++id) {
     const Node& node = scope.graph[id];
     for (const NodeId operand : node.operands) depths[id] = std::max(depths[id], depths[operand] + 1);
-    const bool is_shared = scope.uses[id] > 1 && info(node.op).kind != OpKind::View && !node.operands.empty();
+    // Each layer that reads narrow weights writes them in its own form.
+    const bool is_weights = node.op == Op::Dequantize && is_constant_view({scope.graph, node.operands[0]});
+    const bool is_shared =
+        scope.uses[id] > 1 && info(node.op).kind != OpKind::View && !node.operands.empty() && !is_weights;
     const bool is_deep = depths[id] >= kMaxDepth && !is_inside_layer({scope.graph, id});
     if (!is_shared && !must_run(node) && !is_deep) continue;
     slot({scope.graph, id});

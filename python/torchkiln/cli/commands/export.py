@@ -16,8 +16,10 @@ from torchkiln.cli.shapes import parse_shape
 from torchkiln.errors import Error, FileError, InputError
 from torchkiln.example import Method
 from torchkiln.exporting import targets
-from torchkiln.exporting.source import Source, Training
+from torchkiln.exporting.source import Reduction, Source, Training
 from torchkiln.exporting.written import check_request, write_file
+from torchkiln.models.named import NamedModel
+from torchkiln.program import Program
 from torchkiln.training.compiler import CLASSIFY
 from torchkiln.training.optimizers import Optimizer
 from torchkiln.verify.calls import copy_of
@@ -55,6 +57,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--shape", action="append", default=[], type=parse_shape, metavar="[NAME=]SIZES[:DTYPE]", help="set an input")
     add("--task", metavar="NAME", help="for hf:, the task to load the model for")
     model_options.add_seeded_argument(parser)
+    model_options.add_cache_and_precision_arguments(parser)
     add("--check", action="store_true", help="run each file in its own runtime against PyTorch")
     add("--dump", action="store_true", help="also write the graph, and the target's own stages")
     add = parser.add_argument_group("training").add_argument
@@ -113,6 +116,14 @@ def _with_labels(example: Method) -> Method:
     return Method((*args, labels), kwargs, shapes)
 
 
+def _reduction(options: argparse.Namespace, named: NamedModel | None, example: Method | None) -> Reduction | None:
+    def reduce(program: Program) -> Program:
+        method = "forward" if "forward" in program.methods else next(iter(program.methods))
+        return model_options.reduced(model_options.CompiledModel(program, {}, None, named, example), options, method)
+
+    return None if options.precision == "fp32" else Reduction(options.precision, reduce)
+
+
 def _source(name: str, options: argparse.Namespace) -> Source:
     optimizer = options.optimizer and Optimizer(options.optimizer, options.lr, options.momentum, options.weight_decay)
     training = Training(None if options.loss == "own" else CLASSIFY, optimizer) if options.train else None
@@ -120,7 +131,7 @@ def _source(name: str, options: argparse.Namespace) -> Source:
     if models.is_file(name):
         if options.shape:
             raise InputError(f"'{name}' is already captured, so --shape cannot change it.")
-        return Source(name, Method(None), None, training)
+        return Source(name, Method(None), None, training, reduction=_reduction(options, None, None))
     named = model_options.open_named(name, options.task, not options.seeded, options.train)
     from torchkiln.models import examples  # needs PyTorch, which a file does not
 
@@ -129,7 +140,8 @@ def _source(name: str, options: argparse.Namespace) -> Source:
         training = Training(None, optimizer)
     if training and training.loss:
         example = _with_labels(example)
-    return Source(named.module.train(options.train), example, None, training, {"source": name, **named.metadata})
+    metadata, reduction = {"source": name, **named.metadata}, _reduction(options, named, example)
+    return Source(named.module.train(options.train), example, None, training, metadata, reduction=reduction)
 
 
 def _folder_names(names: list[str]) -> Iterator[str]:
@@ -206,6 +218,9 @@ def _check_usage(options: argparse.Namespace) -> None:
         options.usage_error("--outdir needs --to")
     if (options.optimizer or options.loss) and not options.train:
         options.usage_error("--optimizer and --loss need --train")
+    if options.precision != "fp32" and (options.train or options.modules is not None):
+        options.usage_error("--precision does not go with --train or --modules")
+    model_options.check_precision(options)
     suffixes = options.to or [options.output.suffix if options.output else ".pte"]
     applied = {name for suffix in suffixes for name in _options_for(suffix, options)}
     for suffix in targets.SUFFIXES:

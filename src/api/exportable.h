@@ -1,0 +1,11 @@
+#pragma once
+
+#include "ir/module.h"
+#include "kiln/export.h"
+
+namespace kiln::detail {
+
+/// The module as that format's writer takes it. Only a reduced one changes: see passes/integer_regions.h.
+Module exportable(const Model& model, ExportFormat format);
+
+}  // namespace kiln::detail
