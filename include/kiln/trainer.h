@@ -50,11 +50,12 @@ class Trainer {
   /// Call it once. `rank` is added to the seed, so that each process draws its own dropout masks.
   void set_exchange(GradientExchange exchange, int rank) const;
 
-  /// Copies of the parameters and buffers, with PyTorch's names and layouts.
-  std::map<std::string, Tensor> state_dict() const;
+  /// Copies of the parameters and buffers, with PyTorch's names and layouts. Frozen weights that are held narrow are
+  /// never among them, and without `with_frozen` only what the trainer changes is.
+  std::map<std::string, Tensor> state_dict(bool with_frozen = true) const;
   /// Replaces the named ones.
   void load_state_dict(const std::map<std::string, Tensor>& values) const;
-  /// `predict` with the present weights, optimised for inference.
+  /// `predict` and the methods for `generate`, with the present weights and adapters merged, optimised for inference.
   Program to_program() const;
 
   /// Of "step", "evaluate" and "predict".

@@ -116,8 +116,12 @@ void bind_trainer(nb::module_& module) {
       .def("to_bytes", bytes_of<Trainer>)
       .def("set_exchange", set_exchange)
       .def("options", &Trainer::options)
-      .def("state_dict",
-           [](const Trainer& trainer) { return to_numpy(without_gil([&] { return trainer.state_dict(); })); })
+      .def(
+          "state_dict",
+          [](const Trainer& trainer, bool with_frozen) {
+            return to_numpy(without_gil([&] { return trainer.state_dict(with_frozen); }));
+          },
+          nb::arg("with_frozen") = true)
       .def("load_state_dict", load_state_dict)
       .def("to_program", &Trainer::to_program, ReleasesGil())
       .def("methods", &Trainer::methods, ReleasesGil())

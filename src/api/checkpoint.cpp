@@ -5,6 +5,8 @@
 
 #include "autodiff/update.h"
 #include "formats/json.h"
+#include "passes/adapters.h"
+#include "passes/passes.h"
 
 namespace kiln {
 
@@ -91,12 +93,17 @@ Checkpoint to_checkpoint(Module module, const std::string& path) {
 }
 
 Module prediction_module(Module module) {
-  std::erase_if(module.methods, [](const Method& method) { return method.name != "predict"; });
+  std::erase_if(module.methods,
+                [](const Method& method) { return is_trainers_own(method) && method.name != "predict"; });
+  const auto predict = std::ranges::find(module.methods, "predict", &Method::name);
   require<InputError>(
-      !module.methods.empty(),
+      predict != module.methods.end(),
       "This trainer has no graph for evaluation mode. Load its state_dict() into the model, and compile that.");
-  module.methods[0].name = "forward";
+  predict->name = "forward";
   module.metadata.erase(kTrainingKey);
+  if (!has_adapters(predict->graph)) return module;
+  module = freeze(std::move(module));
+  merge_adapters(module);
   return module;
 }
 

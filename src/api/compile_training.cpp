@@ -1,8 +1,13 @@
+#include <algorithm>
+
 #include "api/classifier.h"
 #include "api/importing.h"
 #include "api/program_parts.h"
 #include "api/trainer_parts.h"
 #include "autodiff/update.h"
+#include "core/cores.h"
+#include "core/elements.h"
+#include "passes/adapters.h"
 
 namespace kiln {
 namespace {
@@ -23,11 +28,44 @@ void add_other_methods(Module& module, const TrainingOptions& training) {
   add("predict", model);
 }
 
+// A checkpoint whose frozen weights are integers stays at their precision.
+void apply_precision(Module& module, Precision precision, const RunOptions& options) {
+  if (const Precision present = detail::precision_of(module); info(detail::format_of(present)).is_integer()) {
+    require<InputError>(precision == present || precision == Precision::Float32,
+                        "The frozen weights are already {}. Compile the model itself for another precision.",
+                        name_of(present));
+    return;
+  }
+  detail::set_precision(module, precision);
+  const Format format = detail::format_of(precision);
+  const auto is_adapted = [](const Method& method) { return has_adapters(method.graph); };
+  if (format == Format::Float32 || (!info(format).is_integer() && std::ranges::none_of(module.methods, is_adapted)))
+    return;
+  const ThreadPool pool(options.threads == 0 ? default_thread_count() : options.threads);
+  require<UnsupportedError>(detail::narrow_frozen_weights(module, format, pool) > 0 || !info(format).is_integer(),
+                            "{} is for inference and for frozen weights, and no layer of this model is frozen. Freeze "
+                            "some or add adapters, or train in fp32 or bf16 and reduce the trained program.",
+                            name_of(precision));
+}
+
+// The methods for `generate` may reach the weights by other names, and bring a cache that a trainer never fills.
+void set_aside_other_methods(Module& module, const std::vector<ExportedMethod>& methods) {
+  const auto is_own = [&](const std::string& key) {
+    for (size_t i = 0; i < methods.size(); ++i) {
+      if (detail::is_trainers_own(module.methods[i]) && methods[i].weights.contains(key)) return true;
+    }
+    return false;
+  };
+  if (std::ranges::all_of(module.methods, detail::is_trainers_own)) return;
+  for (auto& [name, entry] : module.state) {
+    std::erase_if(entry.keys, std::not_fn(is_own));
+    if (entry.keys.empty() && is_uniform(entry.value))
+      entry.value = filled(entry.value.dtype(), entry.value.shape(), entry.value.bytes());
+  }
+}
+
 Trainer trainer_of(Module module, const TrainingOptions& training, const CompileOptions& options) {
-  require<UnsupportedError>(!info(detail::format_of(training.precision)).is_integer(),
-                            "{} is for inference. Train in fp32 or bf16, and reduce the trained program.",
-                            name_of(training.precision));
-  detail::set_precision(module, training.precision);
+  apply_precision(module, training.precision, options.run);
   for (auto& [name, entry] : module.state) {
     std::erase_if(entry.keys, [](const std::string& key) { return key.starts_with(kLossPrefix); });
   }
@@ -42,6 +80,7 @@ Trainer compile_training(const std::vector<ExportedMethod>& methods, const Train
                          const CompileOptions& options) {
   Module module = detail::import_methods(methods, options);
   if (training.same_in_both_modes) add_other_methods(module, training);
+  set_aside_other_methods(module, methods);
   return trainer_of(std::move(module), training, options);
 }
 

@@ -68,7 +68,9 @@ Model Model::from_methods(const std::vector<ExportedMethod>& methods, const Comp
 Model Model::from_file(const std::string& path, bool for_training, const CompileOptions& options) {
   Module module = detail::import_file(path, options);
   if (!detail::is_checkpoint(module)) return model_of(std::move(module));
-  detail::set_precision(module, Precision::Float32);  // a checkpoint's weights are, however it was trained
+  // Only integers are a precision of a checkpoint's weights. The others say how it multiplies.
+  if (!info(detail::format_of(detail::precision_of(module))).is_integer())
+    detail::set_precision(module, Precision::Float32);
   return model_of(for_training ? step_of(detail::to_checkpoint(std::move(module), path).module)
                                : detail::prediction_module(std::move(module)));
 }

@@ -178,6 +178,8 @@ void Trainer::set_optimizer(const Optimizer& optimizer, const std::map<std::stri
   for (const auto& [key, is_trained] : requires_grad) {
     StateEntry& entry = values.at(detail::name_in(values, key));
     require<InputError>(entry.is_parameter, "'{}' is not a parameter.", key);
+    require<InputError>(!is_trained || !detail::is_held_narrow(entry),
+                        "'{}' is held narrow, so it cannot be unfrozen. Compile the model again.", key);
     require<InputError>(is_trained || !entry.requires_grad || present.accumulated == 0,
                         "'{}' has a gradient that waits for an update, so it can be frozen only just after one.", key);
     entry.requires_grad = is_trained;
@@ -188,7 +190,7 @@ void Trainer::set_optimizer(const Optimizer& optimizer, const std::map<std::stri
 
 OptimizerState Trainer::optimizer_state() const {
   const std::scoped_lock lock(parts_->mutex);
-  const State state = parts_->training.snapshot(true).module.state;
+  const State state = parts_->training.snapshot(true, false).module.state;
   OptimizerState values;
   for (const auto& [name, entry] : state) {
     const auto [role, parameter] = role_and_parameter(name);
@@ -221,11 +223,12 @@ void Trainer::set_exchange(GradientExchange exchange, int rank) const {
   }
 }
 
-std::map<std::string, Tensor> Trainer::state_dict() const {
+std::map<std::string, Tensor> Trainer::state_dict(bool with_frozen) const {
   const std::scoped_lock lock(parts_->mutex);
   std::map<std::string, Tensor> values;
-  for (const auto& [name, entry] : parts_->training.snapshot(false).module.state) {
+  for (const auto& [name, entry] : parts_->training.snapshot(false, with_frozen).module.state) {
     const bool is_engines_constant = parts_->training.checkpoint.module.state.contains(name);
+    if ((is_engines_constant && !with_frozen) || detail::is_held_narrow(entry)) continue;
     const Tensor value = is_engines_constant && !entry.keys.empty() ? entry.value.clone() : entry.value;
     for (const std::string& key : entry.keys) values[key] = value;
   }
@@ -235,13 +238,15 @@ std::map<std::string, Tensor> Trainer::state_dict() const {
 void Trainer::load_state_dict(const std::map<std::string, Tensor>& values) const {
   const std::scoped_lock lock(parts_->mutex);
   detail::Checkpoint checkpoint = parts_->training.snapshot(true);
-  std::map<std::string, Tensor*> places;
+  std::map<std::string, StateEntry*> places;
   for (auto& [name, entry] : checkpoint.module.state) {
-    for (const std::string& key : entry.keys) places[key] = &entry.value;
+    for (const std::string& key : entry.keys) places[key] = &entry;
   }
   for (const auto& [key, value] : values) {
     require<InputError>(places.contains(key), "The model has no parameter or buffer '{}'.", key);
-    Tensor& place = *places.at(key);
+    require<InputError>(!detail::is_held_narrow(*places.at(key)),
+                        "'{}' is frozen and held narrow, so it cannot be replaced. Leave it out.", key);
+    Tensor& place = places.at(key)->value;
     require<InputError>(value.dtype() == place.dtype() && value.shape() == place.shape(),
                         "'{}' is {}{}, but the model's is {}{}.", key, value.dtype(), value.shape(), place.dtype(),
                         place.shape());
@@ -259,7 +264,9 @@ Program Trainer::to_program() const {
 std::vector<MethodSpec> Trainer::methods() const {
   const std::scoped_lock lock(parts_->mutex);
   std::vector<MethodSpec> specs;
-  for (const Method& method : parts_->training.checkpoint.module.methods) specs.push_back(detail::describe(method));
+  for (const Method& method : parts_->training.checkpoint.module.methods) {
+    if (detail::is_trainers_own(method)) specs.push_back(detail::describe(method));
+  }
   return specs;
 }
 

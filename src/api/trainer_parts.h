@@ -3,6 +3,7 @@
 #include <mutex>
 
 #include "api/checkpoint.h"
+#include "api/frozen_weights.h"
 #include "api/seeds.h"
 #include "engine/engine.h"
 #include "kiln/trainer.h"
@@ -12,15 +13,17 @@ namespace kiln::detail {
 
 /// A checkpoint at work.
 struct Training {
-  /// Of its state it holds only the values that never change, which the engine has as constants.
+  /// Of its state it holds only the values that never change, and of those only the ones that are not `lent`.
   Checkpoint checkpoint;
   /// Whether a step only adds up gradients, and leaves the update to a method of its own.
   bool accumulates;
   std::unique_ptr<const engine::Engine> engine;
   engine::StateValues state;
+  LentWeights lent;
 
-  /// The checkpoint with the present values of its state, or of those parts that are the model's own.
-  Checkpoint snapshot(bool with_optimizer_state) const;
+  /// The checkpoint with the present values of its state, or of those parts that are the model's own. Without
+  /// `with_lent`, which costs a copy of the frozen weights, those have their types alone.
+  Checkpoint snapshot(bool with_optimizer_state, bool with_lent = true) const;
 };
 
 /// Derives the backward pass and the update, and makes the engine.

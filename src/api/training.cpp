@@ -5,17 +5,21 @@
 #include "api/program_parts.h"
 #include "api/trainer_parts.h"
 #include "autodiff/backward.h"
+#include "passes/adapters.h"
 
 namespace kiln::detail {
 namespace {
 
 Module with_backward_pass(const Checkpoint& checkpoint, bool accumulates) {
   Module module = checkpoint.module;
+  std::erase_if(module.methods, [](const Method& method) { return !is_trainers_own(method); });
   const auto step = std::ranges::find(module.methods, "step", &Method::name);
   require<InputError>(step != module.methods.end(), "There is no method 'step' to train.");
   Method forward = std::move(*step);
   module.methods.erase(step);
-  forward.graph = narrow_to_slices(expand_composites(forward.graph, has_gradient_rule));
+  // Narrow weights stay whole, since no gradient goes back to them.
+  const auto stays = [](const Node& node) { return has_gradient_rule(node) || node.op == Op::Dequantize; };
+  forward.graph = narrow_to_slices(scale_inside_adapters(expand_composites(forward.graph, stays)));
   if (accumulates) {
     module.methods.push_back(accumulation_step(forward, checkpoint.optimizer, module.state));
     module.methods.push_back(accumulated_update(checkpoint.optimizer, module.state));
@@ -37,14 +41,16 @@ Training start_training(Checkpoint checkpoint, bool exchanges_gradients, const R
   module = freeze(std::move(module));
   optimize(module, observer);
   for (const auto& [name, entry] : module.state) checkpoint.module.state.erase(name);
+  LentWeights lent(checkpoint.module, module);
   State changing = module.state;
   auto engine = make_engine(std::move(module), options);
   engine::StateValues state = engine->adopt(std::move(changing));
-  return {std::move(checkpoint), accumulates, std::move(engine), std::move(state)};
+  return {std::move(checkpoint), accumulates, std::move(engine), std::move(state), std::move(lent)};
 }
 
-Checkpoint Training::snapshot(bool with_optimizer_state) const {
+Checkpoint Training::snapshot(bool with_optimizer_state, bool with_lent) const {
   Checkpoint copy = checkpoint;
+  if (with_lent) lent.restore(copy.module, *engine);
   for (auto [name, entry] : engine->outline().state) {
     if (!with_optimizer_state && is_optimizer_state(name)) continue;
     entry.value = engine->release(name, state);

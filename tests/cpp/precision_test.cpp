@@ -144,6 +144,25 @@ TEST(Precision, DynamicProductsMatch) {
   EXPECT_TRUE(kernels.contains("dynamic_int8_gemm") && kernels.contains("dynamic_int4_gemm"));
 }
 
+TEST(Precision, ABackwardProductReadsTheForwardPacking) {
+  for (int seed = 0; seed < 15; ++seed) {
+    Case test(seed);
+    const Format format =
+        std::array{Format::Float32, Format::BFloat16, Format::Float16, Format::Int8, Format::Int4}[seed % 5];
+    const int64_t inputs = info(format).group_size > 0 ? 64 : test.pick({45, 64});
+    const int64_t outputs = test.pick({768, 811, 1600});
+    Value weights = numbers_of(test, format, {outputs, inputs});
+    std::optional<Value> scales;
+    if (info(format).is_integer())
+      scales = constant(test.graph, powers_of_two(test, {outputs, info(format).group_size > 0 ? 2 : 1}, {-1, 0}));
+    if (format != Format::Float32) weights = dequantize(weights, format, scales);
+    const Value y = matmul(test.input(full_groups(test, {7, inputs})), transpose(weights));
+    const Value back = matmul(test.input(full_groups(test, {2, test.pick({1, 9}), outputs})), weights);
+    EXPECT_TRUE(any_has(test.expect_match({y, test.with_epilogue(back, 2) * 1e-3}, 1e-5), "transposed_"))
+        << info(format).name;
+  }
+}
+
 TEST(Precision, ADynamicConvolutionScalesEachPixel) {
   std::set<std::string> kernels;
   for (int seed = 0; seed < 20; ++seed) {

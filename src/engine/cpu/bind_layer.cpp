@@ -4,6 +4,7 @@
 #include "engine/cpu/packed_weights.h"
 #include "ir/quantized.h"
 #include "kernels/gemm/panel_weights.h"
+#include "kernels/gemm/transposed_gemm.h"
 
 namespace kiln::engine::cpu {
 namespace {
@@ -67,6 +68,43 @@ kernels::Weights pack_weights(const LayerStep& step, const std::shared_ptr<const
   packed.scales = by_group(type.scales);
   packed.zero_points = by_group(type.zero_points);
   return packed;
+}
+
+// Whether the weights are a linear layer's, read the other way round, and so are best taken from that layer's packing.
+// Groups that run along the columns, which the plan sees as one for each depth, can be read in no other way.
+bool reads_transposed(const LayerStep& step, const BindContext& context) {
+  constexpr int64_t kLeastWeights = int64_t{1} << 15;
+  const Array& weights = context[1];
+  if (step.op != Op::MatMul || step.experts >= 0 || step.input || weights.constant < 0) return false;
+  if (step.weights.group_size > 0) return step.weights.group_size == 1;
+  const PackedWeightCache::Uses uses = context.weights.uses_of(weights.constant);
+  const Sizes shape(weights.shape.end() - 2, weights.shape.end());
+  return uses.has_many_rows && uses.linear == std::pair(shape, step.weights.format) && weights.offset == 0 &&
+         element_count(shape) >= kLeastWeights &&
+         Sizes(weights.strides.end() - 2, weights.strides.end()) == Sizes{shape[1], 1};
+}
+
+std::pair<std::shared_ptr<const kernels::Layer>, kernels::Weights> plan_transposed(const LayerStep& step,
+                                                                                   const BindContext& context,
+                                                                                   kernels::LayerOptions options) {
+  std::vector arrays(context.arrays.begin(), context.arrays.end());
+  if (step.weights.group_size > 0) {
+    Array& scales = arrays[step.weights.scales];
+    options.weights.group_size = context[1].shape.back() / scales.shape[1];
+    std::ranges::reverse(scales.shape);
+    std::ranges::reverse(scales.strides);
+  }
+  const std::shared_ptr<const kernels::Layer> layer =
+      plan_transposed_gemm(matmul_shape(context[0], context[1], arrays.back()), options, context.cpu());
+  return {layer, pack_weights(step, layer, context.over(arrays))};
+}
+
+std::pair<std::shared_ptr<const kernels::Layer>, kernels::Weights> plan_and_pack(const LayerStep& step,
+                                                                                 const BindContext& context,
+                                                                                 const kernels::LayerOptions& options) {
+  if (reads_transposed(step, context)) return plan_transposed(step, context, options);
+  const std::shared_ptr<const kernels::Layer> layer = plan_layer(step, context, options);
+  return {layer, options.prepacked ? pack_weights(step, layer, context) : kernels::Weights()};
 }
 
 }  // namespace
@@ -133,8 +171,9 @@ double flops_of(const LayerStep& step, const BindContext& context) {
 
 BoundKernel bind(const LayerStep& step, const BindContext& context) {
   const kernels::LayerOptions options = options_for(step, context);
-  const std::shared_ptr<const kernels::Layer> layer = plan_layer(step, context, options);
-  const kernels::Weights packed = options.prepacked ? pack_weights(step, layer, context) : kernels::Weights();
+  std::shared_ptr<const kernels::Layer> layer;
+  kernels::Weights packed;
+  std::tie(layer, packed) = plan_and_pack(step, context, options);
   const auto run = [&step, layer, packed, result = context.arrays.size() - 1, experts = context[1].shape[0],
                     rows = context[0].shape[0]](const KernelArguments& arguments) {
     kernels::LayerCall call = call_of(step, result, arguments, packed);

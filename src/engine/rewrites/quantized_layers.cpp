@@ -237,6 +237,22 @@ class Matcher {
     return dequantize(values, weights.format, as_floats(scale), as_floats(zero_point));
   }
 
+  // A linear layer's weights as its backward pass reads them, with their scales along the depth.
+  static std::optional<Value> with_depth_scales(const Rewriting& at, const StoredWeights& weights, Value& x) {
+    const Tensor& scale = weights.parameters.scale;
+    if (at.node.op != Op::MatMul || weights.is_transposed || scale.rank() != 2 || scale.shape()[0] != weights.depth() ||
+        weights.depth() == 1 || !weights.parameters.is_symmetric()) {
+      return std::nullopt;
+    }
+    const Value values = constant(at.graph, weights.values);
+    if (scale.shape()[1] == 1) {
+      x = x * cast(constant(at.graph, scale.reshaped({scale.size()})), DType::Float32);
+      return dequantize(values, weights.format);
+    }
+    if (weights.outputs() / scale.shape()[1] % kGroupAlignment != 0) return std::nullopt;
+    return dequantize(values, weights.format, constant(at.graph, scale));
+  }
+
   std::optional<Value> experts(const Rewriting& at) const {
     const Node* choice = expert_choice(graph_, at.node);
     if (choice == nullptr) return std::nullopt;
@@ -278,6 +294,7 @@ class Matcher {
     Value x = at.operands[0];
     std::optional<Value> weights = with_channel_scales(at, *stored, x);
     if (!weights) weights = with_group_scales(at, *stored);
+    if (!weights) weights = with_depth_scales(at, *stored, x);
     if (!weights) return std::nullopt;
     return at.graph.add(at.node.op, {x, stored->is_transposed ? transpose(*weights) : *weights}, at.node.attributes);
   }
