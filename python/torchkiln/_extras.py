@@ -8,8 +8,8 @@ from typing import Any
 from torchkiln.errors import Error
 
 _EXTRAS = {
-    **dict.fromkeys(("PIL", "huggingface_hub", "timm", "torchvision", "transformers"), "models"),
-    **dict.fromkeys(("jinja2", "tokenizers"), "text"),
+    **dict.fromkeys(("PIL", "huggingface_hub", "peft", "timm", "torchvision", "transformers"), "models"),
+    **dict.fromkeys(("charset_normalizer", "jinja2", "tokenizers"), "text"),
     **dict.fromkeys(("soundfile", "soxr"), "sound"),
     **{name: name for name in ("torch", "executorch", "iree", "onnx", "openvino")},
     "ai_edge_litert": "litert",
@@ -27,7 +27,14 @@ def need(module: str, purpose: str) -> ModuleType:
         raise Error(f"{purpose} needs {error.name or package}: pip install 'torchkiln[{_EXTRAS[package]}]'") from None
 
 
+def is_adapted(model: Any) -> bool:
+    """Whether it is a module from the `peft` library."""
+    peft = sys.modules.get("peft.peft_model")
+    return peft is not None and isinstance(model, peft.PeftModel)
+
+
 def is_transformer(model: Any) -> bool:
-    """Whether it is a module from the `transformers` library."""
+    """Whether it is a module from the `transformers` library, or one from `peft` around such a module."""
+    model = model.get_base_model() if is_adapted(model) else model
     modeling = sys.modules.get("transformers.modeling_utils")
     return modeling is not None and isinstance(model, modeling.PreTrainedModel)

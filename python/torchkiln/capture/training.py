@@ -70,7 +70,10 @@ def _without_target(model: Any, wrapper: Any, example: Method) -> Method:
     return Method(args[:-1], kwargs, dict(inspect.signature(model.forward).bind(*by_position, **rest).arguments))
 
 
-def capture_training(model: Any, example: Method, loss: Any, summarize: Any = None) -> Capture:
+def capture_training(
+    model: Any, example: Method, loss: Any, summarize: Any = None, prediction: Method | None = None
+) -> Capture:
+    """`prediction` is the example for `predict`, for a model that can do without the step's labels."""
     args, _ = example_call(example)
     if example.args is None and example.kwargs is None:
         raise InputError(
@@ -83,6 +86,8 @@ def capture_training(model: Any, example: Method, loss: Any, summarize: Any = No
     if not any(module.training for module in model.modules()):
         log.warning("The model is in evaluation mode and will train in it, with no dropout and with BatchNorm frozen.")
     wrapper = MethodOf(model, "forward") if loss is None else WithLoss(model, loss, len(args) - 1, summarize)
+    if loss is None and summarize:
+        wrapper.register_forward_hook(lambda module, arguments, results: summarize(results), prepend=True)
     failures: list[CaptureError] = []
 
     def capture(audit: Audit) -> list[_core.ExportedMethod]:
@@ -90,11 +95,11 @@ def capture_training(model: Any, example: Method, loss: Any, summarize: Any = No
             methods = [_trace_any_batch("step", wrapper, example, audit)]
         try:
             with _evaluating(wrapper):
-                own_example = example if loss is None else _without_target(model, wrapper, example)
+                own_example = prediction or (example if loss is None else _without_target(model, wrapper, example))
                 methods.append(_trace_any_batch("predict", model, own_example, audit))
                 methods.append(
                     methods[-1].renamed("evaluate")
-                    if loss is None
+                    if loss is None and summarize is None and prediction is None
                     else _trace_any_batch("evaluate", wrapper, example, audit)
                 )
         except CaptureError as error:

@@ -8,8 +8,8 @@ import numpy as np
 
 from torchkiln._arrays import Array
 from torchkiln.cli import inputs
-from torchkiln.data import random_inputs
-from torchkiln.errors import FileError, InputError
+from torchkiln.data import random_inputs, text_files
+from torchkiln.errors import InputError
 from torchkiln.example import Method
 from torchkiln.models.named import NamedModel
 from torchkiln.program import CompiledMethod
@@ -22,27 +22,17 @@ def _as_call(method: CompiledMethod, given: Mapping[str, Array], path: Path) -> 
     return Method(*method.signature.unflatten([given[name] for name in names]))
 
 
-def _lines_of(path: Path) -> list[str]:
-    try:
-        lines = [line for line in path.read_text(encoding="utf-8").splitlines() if line.strip()]
-    except (OSError, UnicodeDecodeError) as error:
-        raise FileError(f"Cannot read '{path}': {error}") from None
-    if not lines:
-        raise FileError(f"'{path}' has no text.")
-    return lines
-
-
 def read_batches(
     paths: Sequence[Path], method: CompiledMethod, named: NamedModel | None, preprocess: Callable[[Any], Any] | None
 ) -> Iterator[Method]:
     names = [spec.name for spec in method.inputs]
     for path in paths:
-        if path.suffix != ".txt":
+        if path.suffix.lower() != ".txt":
             yield _as_call(method, inputs.read_inputs([str(path)], names, preprocess), path)
         elif named is None or named.tokenizer is None:
             raise InputError(f"Only an hf: model with a tokenizer can be calibrated on '{path}'.")
         else:
-            yield from (_as_call(method, inputs.tokenized([line], named), path) for line in _lines_of(path))
+            yield from (_as_call(method, inputs.tokenized([line], named), path) for line in text_files.read_lines(path))
 
 
 def made_up_batch(method: CompiledMethod) -> Method:

@@ -6,6 +6,7 @@ from pathlib import PurePath
 from typing import Any
 
 from torchkiln import _core
+from torchkiln.data import adapter_files
 from torchkiln.errors import FileError, InputError
 from torchkiln.training.optimizers import kind_of
 from torchkiln.training.parameters import matches
@@ -16,6 +17,7 @@ PROGRESS_KEY = "progress"
 
 def fresh_progress(options: argparse.Namespace) -> dict[str, Any]:
     names = {"model": PurePath(options.model).name, "task": options.task or ""}
+    names["cache length"] = str(options.cache_length)
     return {"epochs": 0, "samples": 0, "seed": options.seed or 0, "batch size": 0, **names}
 
 
@@ -62,6 +64,7 @@ def apply_options(trainer: Trainer, options: argparse.Namespace, progress: dict[
     optimizer = trainer._core.optimizer()
     scores = trainer.signatures["predict"].outputs[0].shape if "predict" in trainer.signatures else ()
     models = (progress["model"], options.output.name)
+    adapter = adapter_files.from_metadata(trainer.metadata)
     agrees = {
         f"the model '{options.model}'": PurePath(options.model).name in models,
         "--optimizer": options.optimizer in (None, kind_of(optimizer)),
@@ -71,6 +74,8 @@ def apply_options(trainer: Trainer, options: argparse.Namespace, progress: dict[
         "--precision": options.precision in (None, trainer.metadata.get("kiln:precision", "fp32")),
         "--classes": options.classes in (None, *scores[1:2]),
         "--trainable": not options.trainable or _trains_only(trainer, options.trainable),
+        "--cache-length": str(options.cache_length) in ("None", progress["cache length"]),
+        "--lora": options.lora in (None, adapter and adapter.config.get("r")),
         "--shape": _takes_shapes(trainer, options),
     }
     if differing := [name for name, is_same in agrees.items() if not is_same]:

@@ -6,8 +6,9 @@ import math
 from typing import Any
 
 from torchkiln import _core, compiler, models
+from torchkiln._extras import is_transformer
 from torchkiln._stages import log
-from torchkiln.cli import model_options, resuming, terminal
+from torchkiln.cli import model_options, resuming, terminal, text_training
 from torchkiln.data import image_formats
 from torchkiln.errors import FileError, InputError
 from torchkiln.example import Method
@@ -16,9 +17,10 @@ from torchkiln.specs import ShapeOption
 from torchkiln.training.compiler import CLASSIFY, compile_training
 from torchkiln.training.datasets import Data
 from torchkiln.training.optimizers import Optimizer, kind_of
+from torchkiln.training.texts import Texts
 from torchkiln.training.trainer import Trainer
 
-_ARGUMENTS = ("classes", "trainable", "optimizer", "lr", "momentum", "weight_decay", "seed")
+_ARGUMENTS = ("classes", "trainable", "lora", "optimizer", "lr", "momentum", "weight_decay", "seed")
 _USUAL_IMAGE = (3, 224, 224)
 
 
@@ -40,8 +42,16 @@ def add_arguments(parser: Any) -> None:
         metavar="PATTERN",
         help="train only these parameters, as in 'fc.*', and freeze the BatchNorm statistics of the rest",
     )
+    parser.add_argument(
+        "--lora", type=at_least(1), metavar="RANK", help="freeze an hf: model, and train adapters on its linear layers"
+    )
     parser.add_argument("--optimizer", choices=("adamw", "adam", "sgd"), help="default: adamw")
-    parser.add_argument("--lr", type=at_least(0, float), metavar="X", help="the learning rate (default: 0.001)")
+    parser.add_argument(
+        "--lr",
+        type=at_least(0, float),
+        metavar="X",
+        help="the learning rate (default: 0.001; on text 0.00005, or 0.0005 with adapters)",
+    )
     parser.add_argument("--momentum", type=at_least(0, float), metavar="X", help="for sgd (default: 0.9)")
     parser.add_argument("--weight-decay", type=at_least(0, float), metavar="X", help="default: 0.01 for adamw, else 0")
     parser.add_argument("--seed", type=at_least(0), metavar="N", help="for dropout and the data's order (default: 0)")
@@ -51,12 +61,12 @@ def given_arguments(options: argparse.Namespace) -> list[str]:
     return [f"--{name.replace('_', '-')}" for name in _ARGUMENTS if getattr(options, name) is not None]
 
 
-def _settings(options: argparse.Namespace) -> dict[str, Any]:
+def _settings(options: argparse.Namespace, rate: float = Optimizer.lr) -> dict[str, Any]:
     kind: Any = options.optimizer or "adamw"
     if options.momentum is not None and kind != "sgd":
         raise InputError("--momentum applies only with --optimizer sgd.")
     chosen = {key: value for key in ("lr", "momentum", "weight_decay") if (value := getattr(options, key)) is not None}
-    usual = Optimizer(kind, momentum=0.9 * (kind == "sgd"))
+    usual = Optimizer(kind, rate, momentum=0.9 * (kind == "sgd"))
     engine = {key: getattr(options, key) for key in ("threads", "winograd", "precision", "dump") if key in options}
     engine["precision"] = options.precision or "fp32"
     return engine | {"optimizer": dataclasses.replace(usual, **chosen), "seed": options.seed or 0}
@@ -83,8 +93,45 @@ def _classes_wanted(options: argparse.Namespace, data: Data | None, present: int
     return None if wanted == present else wanted
 
 
+def _choose_parameters(named: NamedModel, options: argparse.Namespace, fresh: list[str]) -> None:
+    """Puts the model in training mode. `fresh` are its parameters that start from nothing."""
+    from torchkiln.models import adapters
+    from torchkiln.training import classifiers
+
+    present = dict(named.module.named_parameters())
+    fresh = [name for name in fresh if name in present]
+    if options.lora:
+        if options.trainable or not is_transformer(named.module):
+            raise InputError("--lora applies only to an hf: model from transformers, and not with --trainable.")
+        named.module = adapters.with_lora(named.module, options.lora, fresh, options.seed or 0).train()
+        return
+    named.module.train()
+    if options.trainable:
+        classifiers.train_only(named.module, options.trainable)
+    if frozen := [name for name in fresh if not present[name].requires_grad]:
+        raise InputError(f"--trainable leaves out '{frozen[0]}', which is new and so would stay random.")
+
+
+def _compile_for_text(named: NamedModel, options: argparse.Namespace, texts: Texts | None) -> Trainer:
+    if options.shape:
+        raise InputError("--shape does not apply to text, which may have any length.")
+    _choose_parameters(named, options, text_training.fit_to_texts(named, options, texts))
+    named.metadata |= {"source": options.model} | image_formats.as_metadata(None, named.classes)
+    rate = Optimizer.lr if options.seeded else text_training.usual_rate(named)
+    with terminal.working(f"Compiling {options.model}"):
+        return compile_training(named, cache_length=options.cache_length, **_settings(options, rate))
+
+
 def _compile_named(options: argparse.Namespace, data: Data | None) -> Trainer:
-    named = model_options.open_named(options.model, options.task, not options.seeded, to_train=True)
+    texts = data if isinstance(data, Texts) else None
+    if texts and not options.model.startswith("hf:"):
+        raise InputError(f"Training on text needs an hf: model with a tokenizer, and '{options.model}' is none.")
+    task = options.task or (text_training.CLASSIFICATION if texts and texts.classes else None)
+    named = model_options.open_named(options.model, task, not options.seeded, to_train=True)
+    if texts or (data is None and named.tokenizer is not None and named.labels and not options.shape):
+        return _compile_for_text(named, options, texts)
+    if options.cache_length is not None:
+        raise InputError("--cache-length applies only to a language model that is trained on text.")
     import torch
 
     from torchkiln.capture.diagnosis import explain
@@ -106,13 +153,9 @@ def _compile_named(options: argparse.Namespace, data: Data | None) -> Trainer:
     if is_classifier and (wanted := _classes_wanted(options, data, scores.shape[1])):
         classes, fresh = None, classifiers.replace_head(named.module, scores.shape[1], wanted)
         log.warning("A new head with %d classes takes the place of the model's own: %s.", wanted, ", ".join(fresh))
-    present = dict(named.module.named_parameters())
-    fresh += [name for name in named.new_weights if name in present]
-    named.module.train()
-    if options.trainable:
-        classifiers.train_only(named.module, options.trainable)
-    if frozen := [name for name in fresh if not named.module.get_parameter(name).requires_grad]:
-        raise InputError(f"--trainable leaves out '{frozen[0]}', which is new and so would stay random.")
+        if is_transformer(named.module):
+            named.module.config.num_labels = wanted
+    _choose_parameters(named, options, [*fresh, *named.new_weights])
 
     is_image = bool(args) and image_formats.takes_images(args[0].shape[1:])
     image_format = image_formats.format_of(tuple(args[0].shape[1:]), named.preprocess) if is_image else None
@@ -166,8 +209,6 @@ def refuse_inference_options(options: argparse.Namespace) -> None:
         raise InputError("--calibration does not apply to training.")
     if options.method != "forward":
         raise InputError("Only forward() can be trained from the command line.")
-    if options.cache_length is not None:
-        raise InputError("--cache-length is for generating, and does not apply to training.")
 
 
 def compile_trainer(options: argparse.Namespace, data: Data | None = None) -> Trainer:
@@ -176,10 +217,10 @@ def compile_trainer(options: argparse.Namespace, data: Data | None = None) -> Tr
     models.check_seeded(options.model, options.seeded)
     if not models.is_file(options.model):
         return _compile_named(options, data)
-    for name in ("classes", "trainable", "shape"):
-        if getattr(options, name):
+    for name in ("classes", "trainable", "lora", "shape", "cache_length"):
+        if getattr(options, name) not in (None, []):
             raise InputError(
-                f"'{options.model}' is already captured, so --{name} cannot change it. "
+                f"'{options.model}' is already captured, so --{name.replace('_', '-')} cannot change it. "
                 "Give that option with the model's name or its Python file."
             )
     with terminal.working(f"Compiling {options.model}"):

@@ -18,6 +18,10 @@ _CONFIG_KEY = "tokenizer config"
 FORMAT_KEY = "text format"
 
 
+def padding_of(tokenizer: Any) -> int:
+    return next((token for token in (tokenizer.pad_token_id, tokenizer.eos_token_id) if token is not None), 0)
+
+
 def as_metadata(tokenizer: Any, first_timestamp: int | None = None) -> dict[str, str]:
     """Of a `transformers` tokenizer. Nothing if that is written in Python, since no code from a file runs."""
     if (core := getattr(tokenizer, "backend_tokenizer", None)) is None:
@@ -26,7 +30,7 @@ def as_metadata(tokenizer: Any, first_timestamp: int | None = None) -> dict[str,
     config = {
         "chat_template": template.get("default") if isinstance(template, Mapping) else template,
         "special_tokens": {name: token for name, token in tokenizer.special_tokens_map.items() if type(token) is str},
-        "padding": next((token for token in (tokenizer.pad_token_id, tokenizer.eos_token_id) if token is not None), 0),
+        "padding": padding_of(tokenizer),
         "pads_on_left": tokenizer.padding_side == "left",
         "first_timestamp": first_timestamp,
     }

@@ -56,7 +56,7 @@ def open_model(
 
 
 def describe(model: Any, task: str | None = None, to_train: bool = False, precision: str = "fp32") -> NamedModel:
-    """`model` is a name, or a module from `transformers`."""
+    """`model` is a name, or a module from `transformers` or `peft`."""
     if isinstance(model, str):
         named = open_model(model, task, to_train=to_train, precision=precision)
     else:
@@ -94,17 +94,23 @@ def _with_own_labels(named: NamedModel, labels: Any, like: str) -> Method:
     )
 
 
-def open_for_training(name: str, given: Method, with_labels: bool) -> tuple[Any, Method, dict[str, str]]:
-    """As above, in training mode. The model's own example gains labels: as a loss's target, or for its own loss."""
-    named = describe(name, to_train=True)
+def training_example(named: NamedModel, given: Method, with_labels: bool) -> Method:
+    """The model's own example gains labels: as a loss's target, or for its own loss."""
     example = named.example_or(given)
-    if with_labels and given.args is None and given.kwargs is None:
-        torch = need("torch", f"Loading '{name}'")
-        first, shapes = example.args[0], given.dynamic_shapes
-        batch = torch.cat([first, first]) if len(first) == 1 else first  # BatchNorm cannot train on one value
-        if shapes is None and named.labels and not first.is_floating_point():
-            shapes = example.dynamic_shapes | {"target": {0: example.dynamic_shapes[named.labels[1]][0]}}
-        example = Method((batch, *example.args[1:], torch.zeros(len(batch), dtype=torch.int64)), example.kwargs, shapes)
-    elif named.labels and example is named.example:
-        example = _with_own_labels(named, *named.labels)
-    return named.module.train(), example, named.metadata
+    if given.args is not None or given.kwargs is not None:
+        return example
+    if not with_labels:
+        own = _with_own_labels(named, *named.labels) if named.labels else example
+        return own if given.dynamic_shapes is None else Method(own.args, own.kwargs, given.dynamic_shapes)
+    torch = need("torch", f"Loading '{named.name}'")
+    first, shapes = example.args[0], given.dynamic_shapes
+    batch = torch.cat([first, first]) if len(first) == 1 else first  # BatchNorm cannot train on one value
+    if shapes is None and named.labels and not first.is_floating_point():
+        shapes = example.dynamic_shapes | {"target": {0: example.dynamic_shapes[named.labels[1]][0]}}
+    return Method((batch, *example.args[1:], torch.zeros(len(batch), dtype=torch.int64)), example.kwargs, shapes)
+
+
+def open_for_training(name: str, given: Method, with_labels: bool) -> tuple[Any, Method, dict[str, str]]:
+    """As `open_with_example`, in training mode and with labels."""
+    named = describe(name, to_train=True)
+    return named.module.train(), training_example(named, given, with_labels), named.metadata

@@ -14,7 +14,7 @@ def _ctc_labels(model: Any, tokenizer: Any) -> list[str]:
     return [spoken.get(piece, piece) or "" for piece in pieces]
 
 
-def metadata_of(model: Any, repository: Repository, tokenizer: Any) -> dict[str, str]:
+def metadata_of(model: Any, repository: Repository | None, tokenizer: Any) -> dict[str, str]:
     """`tokenizer` is that of the model's input, if it takes text."""
     is_ctc = type(model).__name__.endswith("ForCTC")
     if model.main_input_name != "input_ids" and (is_ctc or model.can_generate()):

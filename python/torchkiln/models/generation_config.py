@@ -7,6 +7,7 @@ import transformers
 from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
 from torchkiln.generation.options import KEY, as_json
+from torchkiln.models import adapters
 from torchkiln.models.hub_inputs import position_limit
 
 # What `transformers` samples from where a configuration does not say.
@@ -57,6 +58,7 @@ def _adds_start_token(model: Any) -> bool:
 
 
 def metadata_of(model: Any) -> dict[str, str]:
+    model = adapters.transformer_of(model) if adapters.is_all_in_layers(model) else model
     stated = vars(model.generation_config).items()
     options = {name: value for name, value in stated if value is not None and not name.startswith("_")}
     options.setdefault("top_k", _USUAL_TOP_K)

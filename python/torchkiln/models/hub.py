@@ -6,12 +6,12 @@ import functools
 import json
 import os
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torchkiln import defaults
 from torchkiln._extras import need
 from torchkiln.capture.dynamic import name_of
-from torchkiln.data import text
+from torchkiln.data import adapter_files, text
 from torchkiln.errors import Error, FileError, InputError, UnsupportedError
 from torchkiln.models import sentence_config
 from torchkiln.models.hub_files import Repository
@@ -19,6 +19,9 @@ from torchkiln.models.named import NamedModel, Scoring, TextFormat
 from torchkiln.models.sentence_config import SentenceConfig
 from torchkiln.models.weights import pretrained_or_seeded, seeded
 from torchkiln.models.zoos import describe_timm_model, timm_shape
+
+if TYPE_CHECKING:
+    from torchkiln.models.adapters import AdapterFolder
 
 # The tasks that a sentence-transformers model's own files apply to.
 _SENTENCE_TASKS = (None, "sentence-similarity", "text-classification")
@@ -76,7 +79,7 @@ def _class_for(transformers: Any, config: Any, repository: Repository, task: str
 
 
 @contextlib.contextmanager
-def _quiet(transformers: Any) -> Iterator[None]:
+def quietly(transformers: Any) -> Iterator[None]:
     """Kiln itself says what matters of the loading report."""
     logging = transformers.utils.logging
     verbosity, shows_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
@@ -112,15 +115,16 @@ def describe_transformer(
     name: str, model: Any, repository: Repository | None = None, sentences: SentenceConfig | None = None
 ) -> NamedModel:
     """Leaves the model as it is."""
-    from torchkiln.models import decoders, generation_config, hub_inputs
+    from torchkiln.models import adapters, decoders, generation_config, hub_inputs
 
+    whole, model = model, adapters.transformer_of(model)
     inputs = hub_inputs.inputs_of(model, repository, sentences)
-    named = NamedModel(name, model, preprocess=inputs.preprocess, tokenizer=inputs.tokenizer)
-    named.summary = f"{name} is a {type(model).__name__}"
-    named.metadata = generation_config.metadata_of(model) if model.can_generate() else {}
+    named = NamedModel(name, whole, preprocess=inputs.preprocess, tokenizer=inputs.tokenizer)
+    named.summary = f"{name} is a {type(model).__name__}" + " with an adapter" * (whole is not model)
+    named.metadata = generation_config.metadata_of(whole) if model.can_generate() else {}
     if not inputs.tensors:
         return named
-    named.example = inputs.example(model)
+    named.example = inputs.example(whole)
     named.metadata |= defaults.as_metadata(inputs.defaults)
     if sentences is not None:
         named.text_format = TextFormat(sentences.prompt, inputs.max_length, sentences.lower_case)
@@ -131,7 +135,7 @@ def describe_transformer(
         named.classes = [model.config.id2label[index] for index in range(model.config.num_labels)]
         named.scoring = _scoring(model.config, sentences)
     named.labels = hub_inputs.labels_for(model, inputs)
-    if model.can_generate():
+    if model.can_generate() and adapters.is_all_in_layers(whole):
         main = model.main_input_name
         named.generation_methods = functools.partial(
             decoders.generation_methods, model, inputs.tensors[main], inputs.sizes[main]
@@ -146,11 +150,21 @@ def _lower_case(tokenizer: Any) -> None:
 
 
 def _open_transformer(
-    transformers: Any, repository: Repository, task: str | None, pretrained: bool, to_train: bool, narrow: bool
+    transformers: Any,
+    repository: Repository,
+    task: str | None,
+    pretrained: bool,
+    to_train: bool,
+    narrow: bool,
+    adapter: "AdapterFolder | None" = None,
 ) -> NamedModel:
+    """With an `adapter`, the repository is that of its base."""
     from torchkiln.models import checkpoints, formats
 
+    name = f"hf:{(adapter.repository if adapter else repository).name}"
     config = transformers.AutoConfig.from_pretrained(repository.name, trust_remote_code=False)
+    if adapter and adapter.architecture:
+        config.architectures = [adapter.architecture]
     sentences = sentence_config.read(repository) if task in _SENTENCE_TASKS and repository.has("modules.json") else None
     if task == "text-classification" and sentences and sentences.steps:
         sentences = None
@@ -168,9 +182,16 @@ def _open_transformer(
         model = checkpoints.seeded_model(kind, config, repository)
     if hasattr(model.config, "use_cache"):
         model.config.use_cache = False
-    named = describe_transformer(f"hf:{repository.name}", model.eval(), repository, sentences)
+    if adapter:
+        adapter.fit(model)
+        missing = [weight for weight in missing if not adapter.holds(weight)]
+        if any(map(adapter.repository.has, ("tokenizer_config.json", "preprocessor_config.json"))):
+            repository = adapter.repository
+    named = describe_transformer(name, model.eval(), repository, sentences)
     if missing := [name for name in missing if not (pools and name.startswith("pooler."))]:
-        checkpoints.account_for(missing, named, to_train)
+        checkpoints.account_for(missing, named, to_train and not adapter)
+    if adapter:
+        named = describe_transformer(name, adapter.applied_to(model, to_train), repository, sentences)
     if named.text_format.lower_case and named.tokenizer is not None:
         _lower_case(named.tokenizer)
     named.metadata |= formats.metadata_of(model, repository, named.tokenizer)
@@ -182,6 +203,19 @@ def _open_transformer(
     return named
 
 
+def _adapter_in(repository: Repository) -> "AdapterFolder | None":
+    """A repository with a configuration of its own is a whole model, and costs no second request."""
+    for name in ("config.json", adapter_files.CONFIG_FILE):
+        try:
+            repository.file(name)
+        except Exception:  # whatever the hub's client raises: if both fail, loading the configuration will say why
+            continue
+        from torchkiln.models.adapters import AdapterFolder
+
+        return AdapterFolder(repository) if name == adapter_files.CONFIG_FILE else None
+    return None
+
+
 def open_hub_model(name: str, task: str | None, pretrained: bool, to_train: bool, narrow: bool) -> NamedModel:
     if task is not None and task not in _TASKS:
         raise InputError(f"There is no task '{task}'. The tasks are: {', '.join(_TASKS)}.")
@@ -189,8 +223,12 @@ def open_hub_model(name: str, task: str | None, pretrained: bool, to_train: bool
     transformers = need("transformers", f"Loading 'hf:{name}'")
     repository = Repository(name)
     try:
-        config = repository.json("config.json")
-        with seeded(), _quiet(transformers):
+        with seeded(), quietly(transformers):
+            if adapter := _adapter_in(repository):
+                return _open_transformer(
+                    transformers, adapter.base, task or adapter.task, pretrained, to_train, False, adapter
+                )
+            config = repository.json("config.json")
             if "architecture" in config and "pretrained_cfg" in config and task in (None, "image-classification"):
                 return _open_timm(repository, pretrained)
             return _open_transformer(transformers, repository, task, pretrained, to_train, narrow)

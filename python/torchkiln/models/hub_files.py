@@ -51,3 +51,19 @@ class Repository:
 
     def json(self, name: str) -> Any:
         return json.loads(self.file(name).read_text(encoding="utf-8"))
+
+
+def local_repository(model: Any) -> Repository | None:
+    """The folder that a `transformers` model was loaded from, which may be in the hub's cache. Nothing is fetched."""
+    if not (name := getattr(model, "name_or_path", None)):
+        return None
+    if (Path(name) / "config.json").is_file():
+        return Repository(name)
+    try:
+        revision = getattr(model.config, "_commit_hash", None)
+        found = importlib.import_module("huggingface_hub").try_to_load_from_cache(
+            name, "config.json", revision=revision
+        )
+    except ValueError:  # a folder that has gone
+        return None
+    return Repository(str(Path(found).parent)) if isinstance(found, str) else None

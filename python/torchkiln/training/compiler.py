@@ -3,17 +3,22 @@
 import os
 import sys
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torchkiln import _core, _heap, _options, models
-from torchkiln._extras import need
+from torchkiln._extras import is_transformer, need
 from torchkiln._stages import Stages, log
-from torchkiln.errors import InputError
+from torchkiln.data import text
+from torchkiln.errors import CaptureError, InputError, UnsupportedError
 from torchkiln.example import Method
+from torchkiln.models.named import NamedModel
 from torchkiln.training import data_parallel as parallel
 from torchkiln.training.following import Follower
 from torchkiln.training.optimizers import Optimizer, TorchOptimizer, describe_plain
 from torchkiln.training.trainer import Trainer
+
+if TYPE_CHECKING:
+    from torchkiln.models.tuning import Tuning
 
 CLASSIFY = "classify"
 
@@ -90,6 +95,48 @@ def _follower(
     return Follower(core, optimizer, parameters, recapture.check, hooks)
 
 
+def _opened(
+    model: Any, given: Method, loss: Any, tokenizer: Any, cache_length: int | None
+) -> tuple[Any, Method, "Tuning"]:
+    """The module, its example, and what a model that Kiln knows brings besides."""
+    from torchkiln.models import adapters, tuning
+
+    named = model if isinstance(model, NamedModel) else None
+    if isinstance(model, str):
+        named = models.describe(model, to_train=True)
+        named.module.train()
+    elif is_transformer(model):
+        named = tuning.describe_module(model, given)
+    example = models.training_example(named, given, with_labels=loss is not None) if named else given
+    is_own = given.args is None and given.kwargs is None
+    found = tuning.tuning_of(named, example, loss is not None, is_own, cache_length) if named else tuning.Tuning()
+    if cache_length is not None and not (named and named.generation_methods):
+        raise InputError("cache_length applies only to a Hugging Face language model that is yet to be captured.")
+    module = named.module if named else model
+    found.metadata = models.metadata_of(module) | adapters.metadata_of(module) | found.metadata
+    found.metadata |= text.as_metadata(tokenizer)
+    return module, example, found
+
+
+def _compile_captured(
+    model: Any, methods: Any, for_generate: Mapping[str, Method], training: _core.TrainingOptions, options: Any
+) -> _core.Trainer:
+    """The methods for `generate` only make it faster, so the model compiles without them if it must."""
+    if not for_generate or len(methods) == 1:
+        return _core.compile_training(methods, training, options)
+    from torchkiln import capture
+    from torchkiln.capture.eager import evaluating
+
+    try:
+        with evaluating(model):
+            more = capture.capture_methods(model, Method(None), for_generate)
+        return _core.compile_training(methods + more, training, options)
+    except (CaptureError, UnsupportedError) as error:
+        core = _core.compile_training(methods, training, options)
+        log.warning("The KV cache is left out, so generate() will read every token at each step. %s", error)
+        return core
+
+
 def compile_training(
     model: Any,
     args: Any = None,
@@ -104,6 +151,8 @@ def compile_training(
     data_parallel: bool | None = None,
     threads: int | None = None,
     precision: str = "fp32",
+    tokenizer: Any = None,
+    cache_length: int | None = None,
     metadata: Mapping[str, str] | None = None,
     winograd: bool = True,
     seed: int | None = None,
@@ -114,7 +163,8 @@ def compile_training(
 
     Args:
         model: As for `torchkiln.compile`. A model given by name is put in training mode.
-        args: Example positional arguments. With `loss`, the last one is the target.
+        args: Example positional arguments. With `loss`, the last one is the target. A module from
+            `transformers` or `peft` needs none, and then takes `labels` for its own loss.
         kwargs: Example keyword arguments.
         loss: A function of the model's result and the target. Without it, the model's first result is the loss.
             "classify" is cross-entropy that needs no PyTorch, with the best class as the second result.
@@ -123,11 +173,14 @@ def compile_training(
         dynamic_shapes: As for `torchkiln.compile`. Without it, the batch size may vary and nothing else.
         max_grad_norm: Clips as `torch.nn.utils.clip_grad_norm_` does, before each update.
         accumulation_steps: Updates once in this many steps, with the mean of their gradients.
-        summarize: With `loss`, a function of the model's result that `step` and `evaluate` return in its place.
+        summarize: A function of the model's result that `step` and `evaluate` return in its place. Without `loss`,
+            it must keep the loss first. A language model that is given no example returns only its loss.
         data_parallel: Whether to average gradients over `torch.distributed`'s processes. By default, if there are any.
         precision: With "bf16", products round their operands on a CPU that multiplies bfloat16, as under autocast,
-            and `to_program` gives bfloat16 weights. The parameters stay float32.
-        threads, metadata, winograd, seed, verify, dump: As for `torchkiln.compile`.
+            and `to_program` gives bfloat16 weights. The trained parameters stay float32. "int8" and "int4" hold the
+            frozen weights in that format, and so does "bf16" for a model with adapters.
+        tokenizer: From `transformers`, for the program to keep. By default, the one that came with the model.
+        cache_length, threads, metadata, winograd, seed, verify, dump: As for `torchkiln.compile`.
     """
     stages = Stages(dump)
     options = _options.compile_options(_options.run_options(threads, winograd), stages, metadata, seed)
@@ -136,6 +189,9 @@ def compile_training(
         log.warning("This CPU has no bfloat16 products, so the steps will multiply in float32.")
     example = Method(args, kwargs, dynamic_shapes)
     if models.is_file(model):
+        if cache_length is not None:
+            raise InputError(f"'{model}' is already captured, so cache_length cannot apply.")
+        options.metadata = text.as_metadata(tokenizer) | options.metadata
         training, followed = _training_options(optimizer, None, max_grad_norm, accumulation_steps)
         training.loss = _loss_after_capture(f"'{model}'", example, loss, summarize)
         training.precision = _core.precision_named(precision)
@@ -150,10 +206,8 @@ def compile_training(
         from torchkiln.verify.replay import replay_training
 
         by_name = isinstance(model, str)
-        if by_name:
-            model, example, own = models.open_for_training(model, example, with_labels=loss is not None)
-            options.metadata = own | options.metadata
-        options.metadata = models.metadata_of(model) | options.metadata
+        model, example, brought = _opened(model, example, loss, tokenizer, cache_length)
+        options.metadata = brought.metadata | options.metadata
         if not isinstance(model, torch.nn.Module | torch.export.ExportedProgram):
             raise InputError(
                 "The model must be an nn.Module, an ExportedProgram, a file or a model's name, "
@@ -165,13 +219,14 @@ def compile_training(
         if isinstance(model, torch.nn.Module):
             if loss == CLASSIFY:
                 loss, summarize = classifiers.cross_entropy, summarize or classifiers.best_class
-            methods = capture_training(model, example, loss, summarize)
+            summarize = summarize or brought.summarize
+            methods = capture_training(model, example, loss, summarize, brought.prediction)
         else:
             training.loss = _loss_after_capture("An ExportedProgram", example, loss, summarize)
             methods, training.same_in_both_modes = Capture([serialize("step", model)]), True
         stages.finished("capture")
         training.precision = _core.precision_named(precision)
-        core = _core.compile_training(methods, training, options)
+        core = _compile_captured(model, methods, brought.generation_methods, training, options)
         if verify and isinstance(model, torch.nn.Module):
             replay_training(methods)
             stages.finished("verify")

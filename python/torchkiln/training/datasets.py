@@ -1,7 +1,7 @@
 """Labelled samples from an image folder or a .npz file."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -42,7 +42,7 @@ class Data:
 
     def subset(self, indices: Array) -> "Data":
         samples = [self.samples[i] for i in indices] if isinstance(self.samples, list) else self.samples[indices]
-        return Data(samples, self.labels[indices], self.classes)
+        return replace(self, samples=samples, labels=self.labels[indices])
 
     def numbered_as(self, classes: Sequence[str]) -> "Data":
         """With each folder's label taken from its place in `classes`."""

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -19,8 +20,17 @@ _SECONDS_BETWEEN_SAVES = 300
 
 @dataclass
 class Samples:
-    read: Callable[[Array], Array]
+    # From indices to a step's positional and keyword arguments.
+    arguments: Callable[[Array], tuple[tuple[Any, ...], dict[str, Array]]]
     labels: Array
+
+    @classmethod
+    def of_pairs(cls, read: Callable[[Array], Array], labels: Array) -> "Samples":
+        return cls(lambda indices: ((read(indices), labels[indices]), {}), labels)
+
+    def results(self, method: Callable[..., object], indices: Array) -> tuple[Array, ...]:
+        args, kwargs = self.arguments(indices)
+        return _flat(method(*args, **kwargs))
 
 
 @dataclass
@@ -76,7 +86,7 @@ class Epochs:
                 if done > seen:
                     # Equal shares make the mean of the processes' gradients that of the batch.
                     own = batch[self.processes.rank :: self.processes.size][: len(batch) // self.processes.size]
-                    score.add(_flat(self.trainer.step(samples.read(own), samples.labels[own])), samples.labels[own])
+                    score.add(samples.results(self.trainer.step, own), samples.labels[own])
                 if not math.isfinite(score.loss):
                     raise Error(f"The loss became {score.loss} in epoch {epoch + 1}. Try a lower --lr.")
                 advance(len(batch), str(score))
@@ -92,8 +102,6 @@ class Epochs:
             for start in range(0, len(own), size):
                 batch = own[start : start + size]
                 filled = np.resize(batch, size) if self.is_fixed else batch
-                score.add(
-                    _flat(self.trainer.evaluate(samples.read(filled), samples.labels[filled])), samples.labels[batch]
-                )
+                score.add(samples.results(self.trainer.evaluate, filled), samples.labels[batch])
                 advance(len(batch), str(score))
         return Score(*self.processes.total([score.loss, score.right, score.count]))

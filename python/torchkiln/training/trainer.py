@@ -2,10 +2,12 @@
 
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
-from torchkiln import _arrays, _complex, _core
-from torchkiln.errors import InputError
+from torchkiln import _arrays, _complex, _core, defaults
+from torchkiln.data import adapter_files, image_formats
+from torchkiln.errors import InputError, UnsupportedError
 from torchkiln.program import Program
 from torchkiln.signature import Signature
 from torchkiln.specs import ProfileStep, TensorSpec, profile_of
@@ -21,7 +23,8 @@ class Trainer:
     def __init__(self, core: _core.Trainer, follower: Follower | None = None) -> None:
         self._core = core
         self._follower = follower or Follower(core)
-        self.signatures = {spec.name: Signature(spec) for spec in core.methods()}
+        left_out = defaults.from_metadata(core.metadata())
+        self.signatures = {spec.name: Signature(spec, left_out) for spec in core.methods()}
 
     def _signature(self, name: str) -> Signature:
         if name not in self.signatures:
@@ -58,7 +61,10 @@ class Trainer:
 
     def predict(self, /, *args: Any, **kwargs: Any) -> Any:
         """The model's own results in evaluation mode, with the present weights."""
-        return self._signature("predict").call(self._core.predict, args, kwargs)
+        signature = self._signature("predict")
+        if "labels" not in {spec.name for spec in signature.inputs} and "labels" in {spec.name for spec in self.inputs}:
+            kwargs.pop("labels", None)  # so that a step's batch will do
+        return signature.call(self._core.predict, args, kwargs)
 
     @property
     def learning_rate(self) -> float:
@@ -98,7 +104,7 @@ class Trainer:
         self._core.set_metadata(key, value)
 
     def state_dict(self) -> dict[str, Any]:
-        """Copies of the parameters and buffers, for `model.load_state_dict`."""
+        """Copies of the parameters and buffers, for `model.load_state_dict`, but for frozen weights held narrow."""
         return _complex.restored(_arrays.named_results(self._core.state_dict()), self.metadata)
 
     def load_state_dict(self, values: Mapping[str, Any]) -> None:
@@ -111,8 +117,24 @@ class Trainer:
         self._follower.pass_changes()
         self._core.save(os.fspath(path))
 
+    def save_adapter(self, folder: str | os.PathLike[str]) -> None:
+        """Writes a `peft` model's adapter as its `save_pretrained` would. It needs neither `peft` nor PyTorch."""
+        if (adapter := adapter_files.from_metadata(self.metadata)) is None:
+            raise InputError("This trainer has no adapter to save. Compile a peft model with one active adapter.")
+        advice = "Load the trainer's state_dict() into the model, and call its save_pretrained()."
+        values = self._core.state_dict(with_frozen=False)
+        trained = {name for name, is_trained in self._core.requires_grad().items() if is_trained and name in values}
+        if others := trained - set(adapter.keys.values()):
+            raise InputError(f"'{min(others)}' is trained, but is no part of the adapter. List it in modules_to_save.")
+        if not values.keys() >= set(adapter.keys.values()):
+            values = self._core.state_dict()
+        if lost := [name for name, key in adapter.keys.items() if key not in values]:
+            raise UnsupportedError(f"The trainer does not hold the adapter's '{lost[0]}' as peft saves it. {advice}")
+        tensors = {name: _arrays.to_numpy(values[str(key)]) for name, key in adapter.keys.items()}
+        adapter.write(Path(folder), tensors, image_formats.from_metadata(self.metadata)[1])
+
     def to_program(self) -> Program:
-        """The model with its present weights, optimised for inference."""
+        """The model with its present weights and its adapters merged, optimised for inference."""
         return Program(self._core.to_program())
 
     def __repr__(self) -> str:

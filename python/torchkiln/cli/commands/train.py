@@ -1,4 +1,4 @@
-"""Train a classifier on an image folder or a .npz file."""
+"""Train a classifier on images, arrays or text, or tune a language model."""
 
 import argparse
 import functools
@@ -11,43 +11,85 @@ import numpy as np
 
 from torchkiln import _arrays, compiler
 from torchkiln._stages import log
-from torchkiln.cli import model_options, resuming, terminal, training_options
-from torchkiln.data import image_formats
+from torchkiln.cli import model_options, resuming, terminal, text_training, training_options
+from torchkiln.data import adapter_files, image_formats, text_files
 from torchkiln.errors import Error, FileError, InputError
-from torchkiln.training import data_parallel, datasets
+from torchkiln.training import data_parallel, datasets, texts, token_batches
 from torchkiln.training.datasets import Data
 from torchkiln.training.epochs import Epochs, Samples
 from torchkiln.training.trainer import Trainer
 
 _BATCH_SIZE = 32
+# A language model holds scores for every token.
+_LANGUAGE_BATCH_SIZE = 4
 _HELD_OUT_SHARE = 10
+_MAX_LENGTH_KEY = "max length"
+
+
+def _column(option: str) -> tuple[str, str]:
+    role, _, name = option.partition("=")
+    if role not in texts.ROLES or not name:
+        raise argparse.ArgumentTypeError(f"must be ROLE=NAME, where ROLE is one of {', '.join(texts.ROLES)}")
+    return role, name
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     model_options.add_model_arguments(parser)
     parser.add_argument(
-        "--data", required=True, type=Path, metavar="PATH", help="a folder for each class, or a .npz with x and y"
+        "--data",
+        required=True,
+        type=Path,
+        metavar="PATH",
+        help="a folder for each class, a .npz with x and y, or text in CSV or JSON Lines",
+    )
+    parser.add_argument(
+        "--column", action="append", default=[], type=_column, metavar="ROLE=NAME", help="for text, as in label=stars"
+    )
+    parser.add_argument(
+        "--max-length",
+        type=training_options.at_least(4),
+        metavar="N",
+        help=f"cut texts to this many tokens (default: {token_batches.USUAL_MAX_LENGTH})",
     )
     parser.add_argument(
         "--val", type=Path, metavar="PATH", help="validation data (default: the data's own, or a tenth of the data)"
     )
     parser.add_argument("-o", "--output", required=True, type=Path, metavar="FILE", help="the checkpoint to write")
+    parser.add_argument("--save-adapter", type=Path, metavar="DIR", help="also write the adapter alone, for peft")
     parser.add_argument(
         "--epochs", type=training_options.at_least(1), default=5, metavar="N", help="in all (default: 5)"
     )
-    parser.add_argument("--batch-size", type=training_options.at_least(1), metavar="N", help=f"default: {_BATCH_SIZE}")
+    parser.add_argument(
+        "--batch-size",
+        type=training_options.at_least(1),
+        metavar="N",
+        help=f"default: {_BATCH_SIZE}, or {_LANGUAGE_BATCH_SIZE} for a language model",
+    )
     parser.add_argument("--resume", action="store_true", help="go on from the checkpoint in FILE, if there is one")
     training_options.add_arguments(parser)
     model_options.add_engine_arguments(parser)
     parser.set_defaults(precision=None)  # a checkpoint has its own
 
 
+def _read_one(path: Path, options: argparse.Namespace) -> tuple[Data, Data | None]:
+    if path.suffix.lower() in text_files.TABLE_SUFFIXES and not path.is_dir():
+        classifies = options.task and options.task == text_training.CLASSIFICATION
+        return texts.read_texts(path, dict(options.column), classifies), None
+    if options.column or options.max_length:
+        raise InputError(f"--column and --max-length apply only to text, and '{path}' is no CSV or JSON Lines file.")
+    return datasets.read_data(path)
+
+
 def _read(options: argparse.Namespace) -> tuple[Data, Data | None]:
     with terminal.working(f"Reading {options.data}"):
-        data, held = datasets.read_data(options.data)
-        held = datasets.read_data(options.val)[0] if options.val else held
+        data, held = _read_one(options.data, options)
+        held = _read_one(options.val, options)[0] if options.val else held
+    is_text = isinstance(data, texts.Texts)
+    if held and (type(held) is not type(data) or (is_text and (held.classes is None) != (data.classes is None))):
+        raise InputError(f"'{options.val}' is not the same kind of data as '{options.data}'.")
     if data.classes is not None and len(data.classes) < 2:
-        raise InputError(f"'{options.data}' has only the class folder '{data.classes[0]}'; a classifier needs two.")
+        kind = "label" if is_text else "class folder"
+        raise InputError(f"'{options.data}' has only the {kind} '{data.classes[0]}'; a classifier needs two.")
     if held is not None or len(data.labels) < _HELD_OUT_SHARE:
         return data, held
     # Every tenth of a shuffle sorted by class, so that each class gives its share.
@@ -78,7 +120,7 @@ def _open(options: argparse.Namespace, data: Data) -> tuple[Trainer, dict[str, A
 def _not_finite(trainer: Trainer) -> set[str]:
     """The weights, buffers and moments that hold a NaN or an infinity."""
     moments = {f"{name} ({role})": value for (name, role), value in trainer._core.optimizer_state().items()}
-    values = trainer._core.state_dict() | moments
+    values = trainer._core.state_dict(with_frozen=False) | moments
     return {name for name, value in values.items() if not np.isfinite(_arrays.to_numpy(value)).all()}
 
 
@@ -112,8 +154,24 @@ def _prepare(trainer: Trainer, parts: list[Data], keeps_classes: bool) -> list[S
         _check_labels(trainer, part)
     dtype, label_dtype = (given.dtype.replace("bfloat16", "float32") for given in trainer.inputs)
     return [
-        Samples(part.reader(image_format, dtype, terminal.progress), part.labels.astype(label_dtype)) for part in parts
+        Samples.of_pairs(part.reader(image_format, dtype, terminal.progress), part.labels.astype(label_dtype))
+        for part in parts
     ]
+
+
+def _prepare_texts(trainer: Trainer, parts: list[Any], max_length: int | None) -> list[Samples]:
+    """A checkpoint keeps its limit of length. One that has no names for its classes yet takes the data's."""
+    saved = trainer.metadata.get(_MAX_LENGTH_KEY, "")
+    max_length = max_length or (int(saved) if saved.isdecimal() else None)
+    trainer.set_metadata(_MAX_LENGTH_KEY, str(max_length or ""))
+    classes = image_formats.from_metadata(trainer.metadata)[1]
+    if parts[0].classes and classes:
+        if text_training.are_unnamed(classes) and len(classes) == len(parts[0].classes):
+            classes = parts[0].classes
+            for key, value in image_formats.as_metadata(None, classes).items():
+                trainer.set_metadata(key, value)
+        parts = [part.numbered_as(classes) for part in parts]
+    return [token_batches.samples_of(part, trainer, max_length, terminal.progress) for part in parts]
 
 
 def _epochs(trainer: Trainer, processes: data_parallel.ProcessGroup, wanted: int, seed: int, count: int) -> Epochs:
@@ -141,13 +199,17 @@ def _train(options: argparse.Namespace, processes: data_parallel.ProcessGroup) -
     if held and "evaluate" not in trainer.signatures:
         log.warning("The model has no graph for evaluation mode, so there is no validation.")
         held = None
-    training, *validation = _prepare(
-        trainer, [data, held] if held else [data], keeps_classes=progress["batch size"] > 0
-    )
-    epochs = _epochs(
-        trainer, processes, options.batch_size or progress["batch size"], progress["seed"], len(data.labels)
-    )
-    say(f"Training on {len(data.labels)} samples" + (f", validating on {len(held.labels)}" if held else ""))
+    if options.save_adapter and adapter_files.from_metadata(trainer.metadata) is None:
+        raise InputError("--save-adapter needs --lora, or a model that has an adapter.")
+    parts, batch_size = [data, held] if held else [data], options.batch_size or progress["batch size"]
+    if isinstance(data, texts.Texts):
+        training, *validation = _prepare_texts(trainer, parts, options.max_length)
+        batch_size = batch_size or (0 if data.classes else _LANGUAGE_BATCH_SIZE * processes.size)
+    else:
+        training, *validation = _prepare(trainer, parts, keeps_classes=progress["batch size"] > 0)
+    epochs = _epochs(trainer, processes, batch_size, progress["seed"], len(training.labels))
+    checked = "".join(f", validating on {len(part.labels)}" for part in validation)
+    say(f"Training on {len(training.labels)} samples{checked}")
 
     masks = _not_finite(trainer)
 
@@ -174,6 +236,9 @@ def _train(options: argparse.Namespace, processes: data_parallel.ProcessGroup) -
     else:
         size = terminal.size_text(options.output.stat().st_size) if processes.rank == 0 else ""
         say(f"Wrote {options.output} ({size})")
+    if options.save_adapter and processes.rank == 0:
+        trainer.save_adapter(options.save_adapter)
+        say(f"Wrote {options.save_adapter}")
 
 
 def execute(options: argparse.Namespace) -> None:

@@ -1,0 +1,127 @@
+"""Text files as people and spreadsheets save them: lines, and tables in CSV or JSON Lines."""
+
+import csv
+import io
+import itertools
+import json
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torchkiln._extras import need
+from torchkiln._stages import log
+from torchkiln.errors import FileError
+
+_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt", *_JSON_SUFFIXES)
+# Unicode, and one Windows code page for each script. Those of one script are too alike to tell apart in a short file.
+_ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_32", "cp1252", "cp1251", "cp932", "cp949", "gb18030", "cp950"]
+_DELIMITERS = ",;\t|"
+# A title or a note may stand above the header.
+_MOST_ROWS_TO_HEADER = 20
+
+
+@dataclass
+class Table:
+    """Each row has the line that it ends on, and its cells by `column_name`."""
+
+    columns: list[str]
+    rows: list[tuple[int, dict[str, Any]]]
+
+
+def read_text(path: Path) -> str:
+    """In whatever encoding, with each kind of line ending as a newline."""
+    try:
+        best = (
+            need("charset_normalizer", "Reading a text file")
+            .from_bytes(path.read_bytes(), cp_isolation=_ENCODINGS)
+            .best()
+        )
+    except OSError as error:
+        raise FileError(f"Cannot read '{path}': {error.strerror}.") from None
+    if best is None:
+        raise FileError(f"'{path}' is not text in an encoding that Kiln can tell. Save it as UTF-8.")
+    if not best.encoding.startswith(("utf", "ascii")):
+        log.warning(
+            "'%s' is read as %s, which is a guess. If letters are wrong, save it as UTF-8.", path, best.encoding
+        )
+    return re.sub(r"\r\n?", "\n", str(best))
+
+
+def read_lines(path: Path) -> list[str]:
+    """Those that are not blank."""
+    if lines := [line for line in read_text(path).split("\n") if line.strip()]:
+        return lines
+    raise FileError(f"'{path}' has no text.")
+
+
+def column_name(text: str) -> str:
+    return " ".join(text.replace("_", " ").casefold().split())
+
+
+def _cells(text: str, delimiter: str, strict: bool) -> Iterator[tuple[int, list[str]]]:
+    """The rows that are not empty."""
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=strict)
+    try:
+        for row in reader:
+            if any(cells := [cell.strip() for cell in row]):
+                yield reader.line_num, cells
+    except csv.Error as error:
+        if strict:
+            raise ValueError(f"line {reader.line_num}: {error}. Check its quotes") from None
+
+
+def _delimited(text: str, known: Collection[str]) -> Table:
+    """The header is the first row with the most known names, under the delimiter that gives it the most."""
+    candidates = [
+        (len(set(map(column_name, cells)).intersection(known)), -line, len(cells), delimiter, cells)
+        for delimiter in _DELIMITERS
+        for line, cells in itertools.islice(_cells(text, delimiter, strict=False), _MOST_ROWS_TO_HEADER)
+    ]
+    if not candidates:
+        return Table([], [])
+    _, start, _, delimiter, header = max(candidates, key=lambda candidate: candidate[:3])
+    columns, rows = list(map(column_name, header)), []
+    if twice := [name for name in columns if name in known and columns.count(name) > 1]:
+        raise ValueError(f"it has two columns named '{twice[0]}'")
+    for line, cells in _cells("\n" * -start + "".join(text.split("\n", -start)[-start:]), delimiter, strict=True):
+        if any(cells[len(columns) :]):
+            raise ValueError(
+                f"line {line} has {len(cells)} cells, but the header has {len(columns)}. "
+                f"Put quotes around a text that holds {delimiter!r}"
+            )
+        if list(map(column_name, cells)) != columns:  # files that were joined repeat it
+            rows.append((line, dict(zip(columns, cells, strict=False))))
+    return Table([name for name in columns if name], rows)
+
+
+def _json_records(text: str) -> Table:
+    """An object on each line, or one list of objects, whose places then stand for lines."""
+    is_list = text.lstrip().startswith("[")
+    items = enumerate(json.loads(text) if is_list else text.split("\n"), 1)
+    rows = []
+    for line, item in items:
+        if not is_list and not item.strip():
+            continue
+        try:
+            record = item if is_list else json.loads(item)
+        except json.JSONDecodeError as error:
+            raise ValueError(f"line {line} is not JSON: {error.msg}") from None
+        if not isinstance(record, dict):
+            raise ValueError(f"line {line} is not a JSON object")
+        rows.append((line, {column_name(key): value for key, value in record.items()}))
+    return Table(list(dict.fromkeys(name for _, cells in rows for name in cells)), rows)
+
+
+def read_table(path: Path, known: Collection[str]) -> Table:
+    """`known` are the names that its columns may have."""
+    text = read_text(path)
+    try:
+        table = _json_records(text) if path.suffix.lower() in _JSON_SUFFIXES else _delimited(text, known)
+    except (ValueError, RecursionError) as error:
+        raise FileError(f"Cannot read '{path}': {error}.") from None
+    if not table.rows:
+        raise FileError(f"'{path}' has no rows of data.")
+    return table

@@ -1,0 +1,88 @@
+"""What a trainer is compiled from: a model, its example with labels, and the calls of the program that it will give."""
+
+import dataclasses
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torchkiln._extras import is_transformer
+from torchkiln.capture.eager import evaluating
+from torchkiln.capture.tracing import example_call, positional_parameters
+from torchkiln.data import image_formats
+from torchkiln.example import Method
+from torchkiln.models import adapters
+from torchkiln.models.hub_files import local_repository
+from torchkiln.models.named import NamedModel
+
+
+@dataclasses.dataclass
+class Tuning:
+    """What a `transformers` or `peft` model adds to a trainer."""
+
+    metadata: dict[str, str] = dataclasses.field(default_factory=dict)
+    # The example for `predict`, where that is not the step's own.
+    prediction: Method | None = None
+    generation_methods: dict[str, Method] = dataclasses.field(default_factory=dict)
+    summarize: Callable[[Any], Any] | None = None
+
+
+def _by_name(model: Any, example: Method) -> dict[str, Any]:
+    args, kwargs = example_call(example)
+    return dict(zip(positional_parameters(model), args, strict=False)) | kwargs
+
+
+def describe_module(model: Any, given: Method) -> NamedModel | None:
+    """With the tokenizer that lies beside its weights. None if it is given inputs that Kiln knows nothing of."""
+    from torchkiln.models import formats, hub
+
+    inner = adapters.transformer_of(model)
+    has_example = given.args is not None or given.kwargs is not None
+    if has_example and not (
+        type(inner).__module__.startswith("transformers.") and inner.main_input_name in _by_name(model, given)
+    ):
+        return None
+    home = None if adapters.has_new_vocabulary(inner) else local_repository(inner)
+    with hub.quietly(sys.modules["transformers"]):
+        named = hub.describe_transformer("The model", model, home)
+        named.metadata |= formats.metadata_of(inner, home, named.tokenizer)
+    return named
+
+
+def _without(model: Any, example: Method, left_out: set[str]) -> Method:
+    arguments, shapes = _by_name(model, example), example.dynamic_shapes
+    if isinstance(shapes, tuple | list):
+        shapes = dict(zip(arguments, shapes, strict=False))
+    if isinstance(shapes, Mapping):
+        shapes = {name: sizes for name, sizes in shapes.items() if name not in left_out}
+    return Method((), {name: value for name, value in arguments.items() if name not in left_out}, shapes)
+
+
+def _loss_alone(results: Any) -> Any:
+    return type(results)(loss=results.loss) if isinstance(results, Mapping) else results[:1]
+
+
+def tuning_of(
+    named: NamedModel, example: Method, has_target: bool, is_own_example: bool, cache_length: int | None
+) -> Tuning:
+    """`has_target` says that the example's last positional argument is for a loss of the user's."""
+    model, inner = named.module, adapters.transformer_of(named.module)
+    tuning = Tuning(dict(named.metadata))
+    if not is_transformer(model):
+        return tuning
+    tuning.metadata = image_formats.as_metadata(None, named.classes) | tuning.metadata
+    args, kwargs = example_call(example)
+    given = _by_name(model, Method(args[: len(args) - has_target], kwargs))
+    labels = {
+        name for name in sys.modules["transformers"].utils.find_labels(type(inner)) if given.get(name) is not None
+    }
+    own = _by_name(model, named.example) if named.example else {}
+    if named.generation_methods and given.keys() - labels - {"use_cache"} <= own.keys():
+        tuning.prediction = named.example
+        with evaluating(model):
+            tuning.generation_methods = named.methods_to_generate(cache_length)
+    elif labels and not has_target and (not inner.config.is_encoder_decoder or "decoder_input_ids" in given):
+        tuning.prediction = _without(model, example, labels)
+    # The scores of every token are often larger than all else that a step holds.
+    if labels and is_own_example and inner.can_generate():
+        tuning.summarize = _loss_alone
+    return tuning
