@@ -16,7 +16,8 @@ ROWS = [
     ('Une "journée" très\nlongue et gênante', "bad"),
     ("ok", "good"),
 ]
-CLEAN = 'text,label\n"Très bien, déjà à l\'été; merci à vous",good\n"Une ""journée"" très\nlongue et gênante",bad\nok,good\n'
+CLEAN = 'text,label\n"Très bien, déjà à l\'été; merci à vous",good\n'
+CLEAN += '"Une ""journée"" très\nlongue et gênante",bad\nok,good\n'
 SAVED = (
     CLEAN.replace(",good", ";good").replace(",bad", " ; bad").replace("text,label", "Text;LABEL").replace('" ;', '";')
 )

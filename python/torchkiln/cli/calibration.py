@@ -32,7 +32,11 @@ def read_batches(
         elif named is None or named.tokenizer is None:
             raise InputError(f"Only an hf: model with a tokenizer can be calibrated on '{path}'.")
         else:
-            yield from (_as_call(method, inputs.tokenized([line], named), path) for line in text_files.read_lines(path))
+            length = method.inputs[0].shape[-1]
+            limit = length if isinstance(length, int) else length.max
+            for line in text_files.read_lines(path):
+                tokens = inputs.tokenized([line], named)
+                yield _as_call(method, {name: row[:, :limit] for name, row in tokens.items()}, path)
 
 
 def made_up_batch(method: CompiledMethod) -> Method:
