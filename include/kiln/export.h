@@ -14,10 +14,13 @@ enum class ExportFormat : uint8_t { ExecuTorch, Onnx, LiteRT, StableHlo };
 Model as_exported(const Model& model, ExportFormat format, double nudge = 0);
 /// Whether it has narrow weights or rounded activations, be they Kiln's or an imported model's.
 bool is_reduced(const Model& model);
+/// What an `ExternalProgram` needs to know of the model in a file. The random seed is not counted as state.
+std::map<std::string, std::string> metadata_of(const Model& model);
+bool has_state(const Model& model);
 
 struct OnnxOptions {
   int opset = 20;
-  /// Puts the weights in "<path>.data", as happens anyway past 2 GB.
+  /// Puts the weights in "<path>.data", as happens anyway past 2 GB, or where several methods share over 1 MB of them.
   bool external_data = false;
   /// Gives each state input its initial value as a default, which OpenVINO takes for a constant. Otherwise the caller
   /// feeds the state, starting from `Model::state`.

@@ -1,3 +1,4 @@
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/string.h>
 
 #include "arrays.h"
@@ -14,6 +15,8 @@ void bind_exporters(nb::module_& module) {
       .value("STABLEHLO", ExportFormat::StableHlo);
   module.def("as_exported", as_exported, ReleasesGil());
   module.def("is_reduced", is_reduced);
+  module.def("metadata_of", metadata_of);
+  module.def("has_state", has_state);
   nb::class_<OnnxOptions>(module, "OnnxOptions").def(nb::init<int, bool, bool>());
   module.def("write_onnx", with_path(write_onnx), ReleasesGil());
   nb::class_<StableHloOptions>(module, "StableHloOptions").def(nb::init<bool>());

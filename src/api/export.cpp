@@ -9,6 +9,7 @@
 #include "export/onnx/onnx.h"
 #include "export/stablehlo/stablehlo.h"
 #include "formats/json.h"
+#include "ir/quantized.h"
 #include "passes/integer_regions.h"
 #include "passes/quantize.h"
 
@@ -16,8 +17,8 @@ namespace kiln {
 namespace {
 
 // The files of the methods, in their order.
-std::vector<std::filesystem::path> onnx_paths(const Module& module, const std::filesystem::path& path) {
-  std::vector<std::filesystem::path> paths{path};
+std::vector<std::string> onnx_paths(const Module& module, const std::filesystem::path& path) {
+  std::vector<std::string> paths{path};
   exporting::Names stems;
   for (const Method& method : std::span(module.methods).subspan(1)) {
     std::string name = method.name;
@@ -36,11 +37,18 @@ IntegerResults integer_results_of(ExportFormat format) {
 }  // namespace
 
 bool is_reduced(const Model& model) {
-  const auto is_narrow = [](const Method& method) {
-    return std::ranges::count(method.graph.nodes(), Op::Dequantize, &Node::op) > 0;
+  const auto reads_integers = [](const Node& node) {
+    return node.op == Op::Dequantize && info(format_in(node.attributes)).is_integer();
   };
-  return std::ranges::any_of(model.module().methods, is_narrow);
+  return detail::format_of(detail::precision_of(model.module())) != Format::Float32 ||
+         std::ranges::any_of(model.module().methods, [&](const Method& method) {
+           return std::ranges::any_of(method.graph.nodes(), reads_integers);
+         });
 }
+
+std::map<std::string, std::string> metadata_of(const Model& model) { return model.module().metadata; }
+
+bool has_state(const Model& model) { return model.module().state.size() > model.module().state.count(kRandomState); }
 
 Module detail::exportable(const Model& model, ExportFormat format) {
   Module module = model.module();
@@ -60,14 +68,15 @@ void write_onnx(const Model& model, const std::string& path, const OnnxOptions& 
   require<InputError>(options.opset >= onnx::kMinOpset && options.opset <= onnx::kMaxOpset,
                       "opset is {}, but must be from {} to {}.", options.opset, onnx::kMinOpset, onnx::kMaxOpset);
   const Module module = detail::exportable(model, ExportFormat::Onnx);
-  const std::vector<std::filesystem::path> paths = onnx_paths(module, path);
+  const std::vector<std::string> paths = onnx_paths(module, path);
   std::vector<onnx::Document> documents;
+  exporting::TensorPool pool;
   Json files = Json::object();
   for (const Method& method : module.methods) {
-    files[method.name] = paths[documents.size()].filename();
-    documents.push_back(onnx::translate(method, module.state, options.opset));
+    files[method.name] = std::filesystem::path(paths[documents.size()]).filename();
+    documents.push_back(onnx::translate(method, module.state, options.opset, pool));
   }
-  for (size_t i = documents.size(); i-- > 0;) {
+  for (size_t i = 0; i < documents.size(); ++i) {
     onnx::Document& document = documents[i];
     Json state = Json::array();
     for (const onnx::Port& port : std::span(document.main.inputs).subspan(module.methods[i].input_names.size())) {
@@ -75,10 +84,12 @@ void write_onnx(const Model& model, const std::string& path, const OnnxOptions& 
       if (!options.state_defaults) document.initializers.erase(port.slot);
     }
     document.metadata = module.metadata;
+    // A tokenizer takes megabytes, so only the first file has it.
+    if (i > 0) document.metadata.erase("tokenizer");
     if (!state.empty()) document.metadata["kiln:state"] = write_json(state);
     if (documents.size() > 1) document.metadata["kiln:files"] = write_json(files);
-    onnx::save(document, paths[i], options.external_data);
   }
+  onnx::save(documents, paths, options.external_data);
 }
 
 void write_stablehlo(const Model& model, const std::string& path, const StableHloOptions& options) {

@@ -1,5 +1,6 @@
 """Reduced models in other runtimes. Each file is compared with its own graph, and that graph with float32."""
 
+import collections
 import logging
 import re
 
@@ -9,6 +10,9 @@ import torch
 import torchkiln
 from torch import nn
 from torchkiln import _core, _options
+from torchkiln.example import Method
+from torchkiln.exporting.checking import check_file
+from torchkiln.exporting.source import Source
 from torchkiln.program import Program
 
 SUFFIXES = [".onnx"]
@@ -91,3 +95,72 @@ def test_file_matches_its_graph_and_is_near_float32(tmp_path, caplog, suffix, na
     assert "matches its reduced graph" in caplog.text
     assert "from float32" in caplog.text
     assert 0 < distance(written.load()(x), model(x)) < limit
+
+
+def fused_operators(path):
+    """What ONNX Runtime makes of the file."""
+    import onnx
+    import onnxruntime
+
+    settings = onnxruntime.SessionOptions()
+    settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    settings.optimized_model_filepath = f"{path}.fused"
+    onnxruntime.InferenceSession(path, settings)
+    return collections.Counter(node.op_type for node in onnx.load(f"{path}.fused", format="protobuf").graph.node)
+
+
+def test_onnx_runtime_fuses_every_layer_and_openvino_agrees(tmp_path):
+    model, (x, *others) = case("block")
+    written = torchkiln.export(model, (x,), tmp_path / "m.onnx", precision="int8", calibration=others)
+    operators = fused_operators(written.path)
+    assert (operators["QLinearConv"], operators["QGemm"], operators["QuantizeLinear"]) == (7, 1, 2)
+    assert operators["Mul"] == 1  # the smoothing before the head
+    assert not {"Conv", "Add", "Sigmoid", "Concat", "Relu", "Clip", "GlobalAveragePool"} & set(operators)
+    assert distance(written.load(runtime="openvino")(x), model(x)) < 0.03
+
+
+@pytest.mark.parametrize(
+    ("precision", "operator", "share"), [("int8", "QGemm", 0.36), ("int4", "MatMulNBits", 0.25), ("fp16", "Gemm", 0.58)]
+)
+def test_onnx_holds_tied_weights_once_and_narrow(tmp_path, precision, operator, share):
+    model, (x, *_) = case("text")
+    written = torchkiln.export(model, (x,), tmp_path / "m.onnx", precision=precision)
+    operators = fused_operators(written.path)
+    assert operators[operator] >= 4
+    assert written.path.stat().st_size < share * 4 * sum(weight.numel() for weight in model.parameters())
+    assert distance(written.load(runtime="openvino")(x), model(x)) < 0.15
+
+
+def test_onnx_weights_that_could_saturate_are_unsigned(tmp_path):
+    """Three channels pair up across taps. Without VNNI, two products of 255 and 127 would pass 16 bits."""
+    model, x = nn.Conv2d(3, 8, 5, bias=False).eval(), torch.ones(1, 3, 12, 12)
+    model.weight.data = torch.tensor([0.0, 0, 1]).view(3, 1, 1).repeat(8, 1, 5, 5)
+    model.weight.data[:, 0] = 1
+    written = torchkiln.export(model, (x,), tmp_path / "m.onnx", precision="int8", calibration=[x, x / 2, x * 0])
+    assert fused_operators(written.path)["QLinearConv"] == 1
+    assert distance(written.load()(x), model(x)) < 0.01
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+def test_silenced_channel_keeps_its_bias(tmp_path, suffix):
+    torch.manual_seed(0)
+    model, (x, *others) = nn.Conv2d(16, 4, 3).eval(), torch.randn(3, 2, 16, 8, 8)
+    model.weight.data[:2] *= torch.tensor([0, 1e-12]).view(2, 1, 1, 1)
+    model.bias.data[:2] = 1
+    written = torchkiln.export(model, (x,), tmp_path / f"m{suffix}", precision="int8", calibration=others, check=True)
+    torch.testing.assert_close(written.load()(x)[:, :2], torch.ones(2, 2, 6, 6), atol=0.02, rtol=0)
+
+
+def test_check_refuses_a_file_that_is_slightly_off(tmp_path):
+    model, (x, *others) = case("mlp")
+    source = Source(torchkiln.compile(model, (x,), precision="int8", calibration=others), Method(None))
+    model[2].weight.data *= 1.02
+    written = torchkiln.export(model, (x,), tmp_path / "m.onnx", precision="int8", calibration=others)
+    with pytest.raises(torchkiln.BackendError, match="differs from its reduced graph"):
+        check_file(source, written)
+
+
+def test_float16_leaves_weights_that_it_cannot_hold():
+    model, x = nn.Linear(32, 4).eval(), torch.ones(1, 32)
+    model.weight.data[0, 0] = 1e6
+    assert distance(torchkiln.compile(model, (x,), precision="fp16")(x), model(x)) < 1e-6

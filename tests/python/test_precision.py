@@ -113,7 +113,7 @@ def test_calibration_changes_neither_state_nor_batches():
     assert program.state_dict()["calls"] == 0
 
 
-def test_refusals(images, tmp_path):
+def test_refusals(images):
     _, (x, *_), plain = images
     for arguments, complaint in [
         (("bf16", [x]), "only to precision='int8'"),
@@ -128,8 +128,6 @@ def test_refusals(images, tmp_path):
     reduced = plain.with_precision("bf16")
     with pytest.raises(InputError, match="already bf16"):
         reduced.with_precision("int8")
-    with pytest.raises(torchkiln.UnsupportedError, match="bf16"):
-        torchkiln.export(reduced, None, tmp_path / "model.onnx")
     with pytest.raises(InputError, match="would change nothing"):
         torchkiln.compile(Function(torch.relu), (x,), precision="int8")
     with pytest.raises(torchkiln.UnsupportedError, match="int8 is for inference"):

@@ -1,7 +1,9 @@
 // The numbers here are the fields' own in ONNX's messages.
 #include "export/onnx/document.h"
 
+#include <deque>
 #include <filesystem>
+#include <set>
 
 #include "export/onnx/protobuf.h"
 
@@ -13,6 +15,8 @@ constexpr int64_t kMaxMessageBytes = (int64_t{1} << 31) - (1 << 20);
 constexpr int64_t kMinExternalBytes = 1024;
 // So that a runtime can map the weights.
 constexpr int64_t kExternalAlignment = 4096;
+constexpr int64_t kMaxRepeatedBytes = 1 << 20;
+constexpr std::string_view kContributedDomain = "com.microsoft";
 
 int64_t format_version(int opset) {
   if (opset >= 23) return opset - 12;
@@ -20,6 +24,41 @@ int64_t format_version(int opset) {
 }
 
 Message entry(std::string_view key, std::string_view value) { return Message().text(1, key).text(2, value); }
+
+// Tensors with the same memory are written once.
+class DataFile {
+ public:
+  explicit DataFile(const std::string& path) : file_(path), location_(std::filesystem::path(path).filename()) {}
+
+  const std::string& location() const { return location_; }
+  void commit() { file_.commit_reproducible(); }
+
+  int64_t offset_of(const Tensor& value) {
+    const auto [entry, is_new] = offsets_.try_emplace({value.bytes(), value.byte_size()}, size_);
+    if (!is_new) return entry->second;
+    const int64_t padding = -value.byte_size() & (kExternalAlignment - 1);
+    file_.write(std::span(value.bytes(), value.byte_size()));
+    file_.write(std::string(padding, '\0'));
+    size_ += value.byte_size() + padding;
+    return entry->second;
+  }
+
+ private:
+  AtomicFile file_;
+  std::string location_;
+  std::map<std::pair<const std::byte*, int64_t>, int64_t> offsets_;
+  int64_t size_ = 0;
+};
+
+int64_t repeated_bytes(std::span<const Document> documents) {
+  std::set<const std::byte*> seen;
+  int64_t repeated = 0;
+  for (const Document& document : documents) {
+    for (const auto& [slot, value] : document.initializers)
+      repeated += seen.insert(value.bytes()).second ? 0 : value.byte_size();
+  }
+  return documents.size() > 1 ? repeated : 0;
+}
 
 class Encoder {
  public:
@@ -30,9 +69,8 @@ class Encoder {
   }
 
   // With `data`, the weights are written there.
-  Message model(AtomicFile* data, const std::string& location) {
+  Message model(DataFile* data) {
     Message main = graph(document_.main, document_.name);
-    int64_t offset = 0;
     for (const auto& [slot, value] : document_.initializers) {
       Message tensor;
       for (const int64_t size : value.shape()) tensor.integer(1, size);
@@ -41,16 +79,14 @@ class Encoder {
         main.nested(5, tensor.bytes(9, value));
         continue;
       }
-      tensor.nested(13, entry("location", location)).nested(13, entry("offset", to_text(offset)));
+      tensor.nested(13, entry("location", data->location()))
+          .nested(13, entry("offset", to_text(data->offset_of(value))));
       main.nested(5, tensor.nested(13, entry("length", to_text(value.byte_size()))).integer(14, 1));
-      const int64_t padding = -value.byte_size() & (kExternalAlignment - 1);
-      data->write(std::span(value.bytes(), value.byte_size()));
-      data->write(std::string(padding, '\0'));
-      offset += value.byte_size() + padding;
     }
     Message model;
     model.integer(1, format_version(document_.opset)).text(2, "Kiln").nested(7, main);
     model.nested(8, Message().text(1, "").integer(2, document_.opset));
+    if (document_.has_contributed_steps) model.nested(8, Message().text(1, kContributedDomain).integer(2, 1));
     for (const auto& [key, value] : document_.metadata) model.nested(14, entry(key, value));
     return model;
   }
@@ -92,6 +128,7 @@ class Encoder {
       for (const Slot output : step.outputs) node.text(2, name(output));
       node.text(3, name(step.outputs[0]) + (step.note.empty() ? "" : ": " + step.note)).text(4, step.op);
       for (const Setting& each : step.settings) node.nested(5, setting(each));
+      if (step.is_contributed) node.text(7, kContributedDomain);
       result.nested(1, node);
     }
     result.text(2, title.empty() ? "unnamed" : title);
@@ -112,17 +149,21 @@ int64_t element_type(DType dtype) {
   return kCodes[static_cast<int>(dtype)];
 }
 
-void save(const Document& document, const std::string& path, bool external_data) {
-  Encoder encoder(document);
-  AtomicFile file(path);
-  Message model = encoder.model(nullptr, "");
-  std::optional<AtomicFile> data;
-  if (external_data || model.size() > kMaxMessageBytes) {
-    model = encoder.model(&data.emplace(path + ".data"), std::filesystem::path(path + ".data").filename());
+void save(std::span<const Document> documents, std::span<const std::string> paths, bool external_data) {
+  std::vector<Message> models;
+  for (const Document& document : documents) {
+    external_data = external_data || models.emplace_back(Encoder(document).model(nullptr)).size() > kMaxMessageBytes;
   }
-  model.write_to(file);
-  if (data) data->commit_reproducible();
-  file.commit_reproducible();
+  std::optional<DataFile> data;
+  if (external_data || repeated_bytes(documents) > kMaxRepeatedBytes) {
+    data.emplace(paths[0] + ".data");
+    models.clear();
+    for (const Document& document : documents) models.push_back(Encoder(document).model(&*data));
+  }
+  std::deque<AtomicFile> files;
+  for (size_t i = 0; i < models.size(); ++i) models[i].write_to(files.emplace_front(paths[i]));
+  if (data) data->commit();
+  for (AtomicFile& file : files) file.commit_reproducible();
 }
 
 }  // namespace kiln::onnx

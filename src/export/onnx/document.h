@@ -20,6 +20,8 @@ struct Step {
   std::vector<Setting> settings;
   /// Shown by a runtime when the step fails.
   std::string note;
+  /// Whether the operator is one that ONNX Runtime adds to the standard.
+  bool is_contributed = false;
 };
 
 struct Port {
@@ -42,11 +44,13 @@ struct Document {
   /// For an input, this is the value that it has when the caller leaves it out.
   std::map<Slot, Tensor> initializers;
   std::map<std::string, std::string> metadata;
+  bool has_contributed_steps = false;
 };
 
 int64_t element_type(DType dtype);
 
-/// Weights go to "<path>.data" if asked, or if the file would otherwise pass the format's limit of 2 GB.
-void save(const Document& document, const std::string& path, bool external_data);
+/// Each document to its path. The weights of all go to "<first path>.data", each once, if that is asked for, if a file
+/// would otherwise pass the format's limit of 2 GB, or if the files would repeat over a megabyte of them.
+void save(std::span<const Document> documents, std::span<const std::string> paths, bool external_data);
 
 }  // namespace kiln::onnx

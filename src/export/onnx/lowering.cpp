@@ -3,6 +3,7 @@
 
 #include "export/common/decompositions.h"
 #include "export/onnx/onnx.h"
+#include "export/onnx/quantized.h"
 #include "ir/windows.h"
 
 namespace kiln::onnx {
@@ -40,7 +41,8 @@ std::optional<Value> lower_pool(const Rewriting& at) {
     if (is_dilated_average || window.pad_after[axis] >= regular->dims("kernel")[axis].constant())
       return decompose_pooling(at);
   }
-  if (at.node.op == Op::AvgPool) return mark_legal(Op::AvgPool, at.operands, *regular);
+  const bool holds_no_nan = at.operands[0].op() == Op::Dequantize && rounding_of(at.operands[0]);
+  if (at.node.op == Op::AvgPool || holds_no_nan) return mark_legal(at.node.op, at.operands, *regular);
   const Value pool = at.graph.add(Op::MaxPool, at.operands, *regular);
   return keeping_nan({at.graph, at.id, pool.node(), at.operands});
 }
@@ -64,6 +66,8 @@ Value checked_random(const Rewriting& at) {
 bool has_composite(const Rewriting& at, int opset) {
   const Node& node = at.node;
   switch (node.op) {
+    case Op::Quantize:
+    case Op::Dequantize:
     case Op::Clamp:
     case Op::LogSoftmax: return true;
     case Op::HardSwish: return opset >= 14;
@@ -84,6 +88,7 @@ std::optional<Value> lower_node(const Rewriting& at, int opset) {
   const auto require_opset = [&](int needed) {
     require<UnsupportedError>(opset >= needed, "it needs opset {}, and this file's is {}", needed, opset);
   };
+  if (const std::optional<Value> narrow = lower_quantized(at)) return narrow;
   if (kernel_dtype(at) != dtype) return computed_in(at, kernel_dtype(at));
   if (dtype == DType::Float64 && lacks_float64(op)) return decompose(at);
   const bool meets_nan = is_floating(dtype) && !is_legal(at.node);

@@ -3,6 +3,7 @@
 
 #include "core/elements.h"
 #include "export/onnx/onnx.h"
+#include "export/onnx/quantized.h"
 #include "ir/windows.h"
 
 namespace kiln::onnx {
@@ -74,8 +75,12 @@ Slot* smallest_result(const Graph& graph, MethodResults& results) {
 
 class Translator : Emitter {
  public:
-  Translator(Document& document, Refusals& refusals)
-      : Emitter(lowering_rule(document.opset), refusals), document_(document), body_(&document.main) {}
+  Translator(Document& document, Refusals& refusals, TensorPool& pool)
+      : Emitter(lowering_rule(document.opset), refusals),
+        document_(document),
+        body_(&document.main),
+        pool_(pool),
+        refusals_(refusals) {}
 
   void translate(const Method& method, const State& state) {
     const Graph& graph = method.graph;
@@ -132,7 +137,8 @@ class Translator : Emitter {
     return result;
   }
 
-  Slot emit_constant(const Tensor& value) override {
+  Slot emit_constant(const Tensor& given) override {
+    const Tensor value = pool_.shared(given);
     const auto [entry, is_new] = constants_.try_emplace(constant_key(value));
     if (is_new) document_.initializers[entry->second = new_slot("constant")] = value;
     return entry->second;
@@ -175,9 +181,81 @@ class Translator : Emitter {
     return is_global_pool ? step("GlobalAveragePool", operand_slots(total)) : reduction("ReduceMean", total);
   }
 
+  Slot rounding_step(std::string_view op, Slot x, const Rounding& rounding) {
+    const Tensor zero = tensor_of<int64_t>(info(rounding.format).dtype, {}, {rounding.zero_point});
+    return step(op, {x, emit_constant(tensor_of<float>(DType::Float32, {}, {rounding.scale})), emit_constant(zero)});
+  }
+
+  Slot dequantized_by_output(std::span<const Tensor> operands) {
+    std::vector<Slot> inputs;
+    for (const Tensor& operand : operands) inputs.push_back(emit_constant(operand));
+    return step("DequantizeLinear", inputs, {{"axis", int64_t{0}}});
+  }
+
+  // A runtime fuses a layer whose every operand comes from DequantizeLinear.
+  std::vector<Slot> byte_operands(Value x, const QuantizedLayer& layer, std::optional<Value> bias) {
+    const NarrowWeights& weights = layer.weights;
+    const bool is_depthwise =
+        x.op() == Op::Conv && weights.shape[1] == 1 && x.attributes().integer("groups") == weights.outputs();
+    std::vector inputs{slot(x.operand(0)), dequantized_by_output(byte_weights(weights, is_depthwise))};
+    if (!bias) return inputs;
+    const std::optional<Tensor> values = constant_contents(*bias);
+    const std::optional<Tensor> steps = values ? integer_bias(*values, layer) : std::nullopt;
+    std::vector<float> scales = weights.scales;
+    for (float& scale : scales) scale *= layer.rounding.scale;
+    inputs.push_back(steps
+                         ? dequantized_by_output(std::array{*steps, tensor_of(DType::Float32, steps->shape(), scales)})
+                         : slot(*bias));
+    return inputs;
+  }
+
+  std::optional<Slot> narrow_product(Value x) {
+    if (const std::optional<QuantizedLayer> layer = byte_layer_of(x)) return byte_product(x, *layer, std::nullopt);
+    const std::optional<QuantizedLayer> layer = quantized_layer_of(x);
+    const std::optional<BlockWeights> blocks = layer ? block_weights(layer->weights) : std::nullopt;
+    if (!blocks) return std::nullopt;
+    std::vector inputs{slot(x.operand(0)), emit_constant(blocks->numbers), emit_constant(blocks->scales)};
+    if (blocks->zero_points.defined()) inputs.push_back(emit_constant(blocks->zero_points));
+    constexpr int64_t kInt8Accuracy = 4;
+    const Slot result = step("MatMulNBits", inputs,
+                             {{"K", layer->weights.depth()},
+                              {"N", layer->weights.outputs()},
+                              {"bits", int64_t{4}},
+                              {"block_size", blocks->block_size},
+                              {"accuracy_level", layer->input == QuantizedLayer::Input::Float ? 0 : kInt8Accuracy}});
+    body_->steps.back().is_contributed = document_.has_contributed_steps = true;
+    return result;
+  }
+
+  Slot byte_product(Value x, const QuantizedLayer& layer, std::optional<Value> bias) {
+    return step("Gemm", byte_operands(x, layer, bias), {{"transB", int64_t{1}}});
+  }
+
+  // Weights that no kernel reads as they are. Their arithmetic is in the file, so that they stay narrow there.
+  Slot widened_weights(Value x) {
+    Graph graph;
+    graph.origin = x.node().origin;
+    std::vector<Value> operands;
+    for (const NodeId id : x.node().operands) operands.push_back(graph.add_input(x.graph()[id].type));
+    graph.outputs = {info(x.op()).expand(operands, x.attributes()).id()};
+    return emit_subgraph(lower(std::move(graph), lowering_rule(document_.opset), refusals_), operand_slots(x))[0];
+  }
+
+  Slot quantized(Value x) {
+    const Value data = x.operand(0);
+    const Slot source = absorbs(data, Op::Sigmoid) ? step("Sigmoid", operand_slots(data)) : slot(data);
+    return rounding_step("QuantizeLinear", source, rounding_of(x).value());
+  }
+
+  Slot dequantized(Value x) {
+    const std::optional<Rounding> rounding = rounding_of(x);
+    return rounding ? rounding_step("DequantizeLinear", slot(x.operand(0)), *rounding) : widened_weights(x);
+  }
+
   Slot convolution(Value x, std::optional<Value> bias) {
-    std::vector<Slot> inputs = operand_slots(x);
-    if (bias) inputs.push_back(slot(*bias));
+    const std::optional<QuantizedLayer> layer = byte_layer_of(x);
+    std::vector<Slot> inputs = layer ? byte_operands(x, *layer, bias) : operand_slots(x);
+    if (bias && !layer) inputs.push_back(slot(*bias));
     const Shape kernel(x.operand(1).shape().begin() + 2, x.operand(1).shape().end());
     Window window = window_of(x.attributes(), kernel.size());
     // A transposed convolution's size is set by how much of its last stride it covers, and is cut if that varies.
@@ -217,7 +295,12 @@ class Translator : Emitter {
   std::optional<Slot> with_bias(Value x) {
     const Value layer = x.operand(0);
     if (layer.shape() != x.shape()) return std::nullopt;
-    if (absorbs(layer, Op::MatMul) && is_gemm(layer)) return gemm(layer, x.operand(1));
+    if (absorbs(layer, Op::MatMul) && is_gemm(layer)) {
+      const std::optional<QuantizedLayer> narrow = quantized_layer_of(layer);
+      if (!narrow || !narrow->weights.is_integer()) return gemm(layer, x.operand(1));
+      const std::optional<Value> bias = is_constant_view(x.operand(1)) ? as_bias(x.operand(1), layer, 1) : std::nullopt;
+      return bias && byte_layer_of(layer) ? std::optional(byte_product(layer, *narrow, bias)) : std::nullopt;
+    }
     if (!absorbs(layer, Op::Conv) && !absorbs(layer, Op::ConvTranspose)) return std::nullopt;
     const std::optional<Value> bias = as_bias(x.operand(1), layer, 1);
     return bias ? std::optional(convolution(layer, bias)) : std::nullopt;
@@ -348,6 +431,7 @@ class Translator : Emitter {
     if (const std::optional<Value> total = absorbed_mean(x)) return mean(*total);
     if (const std::optional<Slot> layer = x.op() == Op::Add ? with_bias(x) : std::nullopt) return *layer;
     if (const std::optional<Slot> gated = x.op() == Op::Mul ? self_gated(x) : std::nullopt) return *gated;
+    if (const std::optional<Slot> narrow = x.op() == Op::MatMul ? narrow_product(x) : std::nullopt) return *narrow;
     if (x.op() == Op::MatMul && is_gemm(x)) return gemm(x, std::nullopt);
     if (const auto* direct = std::ranges::find(kDirect, x.op(), &std::pair<Op, std::string_view>::first);
         direct != std::end(kDirect)) {
@@ -358,6 +442,8 @@ class Translator : Emitter {
       case Op::State: return state_.at(settings.text("name"));
       case Op::Iota: return step("Range", {integer(0), size(x.size(0)), integer(1)});
       case Op::Cast: return step("Cast", operand_slots(x), {{"to", element_type(x.dtype())}});
+      case Op::Quantize: return quantized(x);
+      case Op::Dequantize: return dequantized(x);
       case Op::Sigmoid: return logistic(x);
       case Op::Rem: return step("Mod", operand_slots(x), {{"fmod", int64_t{1}}});
       case Op::Sum: return reduction("ReduceSum", x);
@@ -408,6 +494,8 @@ class Translator : Emitter {
 
   Document& document_;
   Body* body_;
+  TensorPool& pool_;
+  Refusals& refusals_;
   /// A zero that exists once every check so far has passed.
   std::optional<Slot> checked_;
   std::map<std::string, Slot> state_;
@@ -416,13 +504,13 @@ class Translator : Emitter {
 
 }  // namespace
 
-Document translate(Method method, const State& state, int opset) {
+Document translate(Method method, const State& state, int opset, TensorPool& pool) {
   Refusals refusals(message("ONNX at opset {}", opset));
   method.graph = lower(std::move(method.graph), lowering_rule(opset), refusals);
   refusals.throw_if_any();
   method.graph = with_constants_folded(method.graph);
   Document document{.name = method.name, .opset = opset};
-  Translator(document, refusals).translate(method, state);
+  Translator(document, refusals, pool).translate(method, state);
   refusals.throw_if_any();
   return document;
 }
