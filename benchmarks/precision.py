@@ -70,6 +70,12 @@ def texts(named: NamedModel, half: int, count: int) -> list[Array]:
     return [np.array([[ends[0], *row, ends[1]]]) for row in rows]
 
 
+def inputs_for(named: NamedModel, calibration: int, scored: int) -> tuple[list[Array], list[Array]]:
+    if named.tokenizer:
+        return texts(named, 0, calibration), texts(named, 1, scored)
+    return crops(named, _CALIBRATION_PHOTOS, calibration), crops(named, _SCORED_PHOTOS, scored)
+
+
 def onnx_runtime(model: Any, calibration: list[Array], folder: Path, threads: int) -> dict[str, Run]:
     """Quantising every operator is usually the faster, and quantising only the products the more accurate."""
     plain = folder / "plain.onnx"
@@ -98,11 +104,7 @@ def onnx_runtime(model: Any, calibration: list[Array], folder: Path, threads: in
 
 def measure(name: str, folder: Path, options: argparse.Namespace) -> None:
     named = models.open_model(f"hf:{name}")
-    if named.tokenizer:
-        calibration, scored = texts(named, 0, options.calibration), texts(named, 1, options.samples)
-    else:
-        calibration = crops(named, _CALIBRATION_PHOTOS, options.calibration)
-        scored = crops(named, _SCORED_PHOTOS, options.samples)
+    calibration, scored = inputs_for(named, options.calibration, options.samples)
     model = Scores(named.module).eval()
     plain = torchkiln.compile(model, (torch.from_numpy(calibration[0]),), threads=options.threads)
     runs: dict[str, Run] = {

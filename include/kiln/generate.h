@@ -40,4 +40,18 @@ struct Generation {
 /// turns. A call that fails may have changed what the program's KV cache holds.
 Generation generate(const Program& program, const GenerationRequest& request);
 
+/// A model that another runtime runs, such as an exported file. Its owner keeps generations on it apart.
+struct ExternalProgram {
+  std::vector<MethodSpec> methods;
+  std::map<std::string, std::string> metadata;
+  /// Gives tensors that no later call changes.
+  std::function<std::vector<Tensor>(const std::string& method, std::span<const Tensor> inputs)> run;
+  /// Moves on whenever the state may have changed.
+  std::function<uint64_t()> state_version;
+  /// Empty if it has no state.
+  std::function<void()> reset_state;
+};
+
+Generation generate(const ExternalProgram& program, const GenerationRequest& request);
+
 }  // namespace kiln

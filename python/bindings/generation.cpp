@@ -1,3 +1,4 @@
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
@@ -8,7 +9,33 @@
 namespace kiln::python {
 namespace {
 
-Generation generate_from(const Program& program, const DenseArray& input, const std::optional<DenseArray>& mask,
+// `file` is a Python `ExternalProgram`, which the caller keeps alive.
+ExternalProgram external_program(nb::handle file) {
+  ExternalProgram program{nb::cast<std::vector<MethodSpec>>(file.attr("methods")),
+                          nb::cast<std::map<std::string, std::string>>(file.attr("metadata"))};
+  program.run = [file](const std::string& method, std::span<const Tensor> inputs) {
+    const nb::gil_scoped_acquire held;
+    nb::list arrays;
+    for (const Tensor& input : inputs) arrays.append(to_numpy(input.clone()));
+    std::vector<Tensor> results;
+    for (const auto& result : nb::cast<std::vector<DenseArray>>(file.attr("run")(method, arrays)))
+      results.push_back(borrow(result).clone());
+    return results;
+  };
+  program.state_version = [file] {
+    const nb::gil_scoped_acquire held;
+    return nb::cast<uint64_t>(file.attr("call_count"));
+  };
+  if (nb::cast<bool>(file.attr("has_state"))) {
+    program.reset_state = [file] {
+      const nb::gil_scoped_acquire held;
+      file.attr("reset_state")();
+    };
+  }
+  return program;
+}
+
+Generation generate_from(nb::handle model, const DenseArray& input, const std::optional<DenseArray>& mask,
                          const std::optional<DenseArray>& decoder_input, const std::string& options,
                          const std::optional<nb::callable>& callback) {
   GenerationRequest request{borrow(input), mask ? borrow(*mask) : Tensor(),
@@ -19,7 +46,8 @@ Generation generate_from(const Program& program, const DenseArray& input, const 
       return static_cast<bool>(nb::bool_((*callback)(row, token)));
     };
   }
-  return without_gil([&] { return generate(program, request); });
+  const auto run = [&](const auto& program) { return without_gil([&] { return generate(program, request); }); };
+  return nb::isinstance<Program>(model) ? run(nb::cast<const Program&>(model)) : run(external_program(model));
 }
 
 }  // namespace

@@ -3,7 +3,6 @@
 #include <numeric>
 #include <utility>
 
-#include "api/turn.h"
 #include "core/format.h"
 #include "generate/cells.h"
 #include "generate/encodings.h"
@@ -12,7 +11,7 @@
 namespace kiln::generation {
 namespace {
 
-using detail::Turn;
+using Turn = LanguageModel::Turn;
 using Histories = std::span<History* const>;
 
 // As `position`, it tells `decode` to go by the last `arrange`.
@@ -39,11 +38,14 @@ int64_t fixed_size(const std::vector<TensorSpec>& specs, size_t index, size_t ax
 
 class CachedPredictor final : public Predictor {
  public:
-  CachedPredictor(const Program& program, const std::vector<MethodSpec>& methods, const Settings& settings)
+  CachedPredictor(const LanguageModel& program, const std::vector<MethodSpec>& methods, const Settings& settings)
       : program_(program),
         thresholds_(settings.rope_thresholds),
         is_recurrent_(method_named(methods, "decode_step") != nullptr) {
     const int64_t length = fixed_size(method_named(methods, "cached_tokens")->outputs, 0, 0);
+    const std::vector<TensorSpec>& decoded = method_named(methods, "decode")->inputs;
+    if (!decoded.empty() && decoded[0].shape.size() == 2)
+      chunk_ = std::clamp<int64_t>(decoded[0].shape[1].max.value_or(kMostAtOnce), 1, kMostAtOnce);
     capacity_.length = length;
     capacity_.length_text =
         settings.position_limit && length >= *settings.position_limit
@@ -146,7 +148,7 @@ class CachedPredictor final : public Predictor {
     Tensor scores;
     for (int64_t first = reusable(turn, history), end = 0; first < std::ssize(tokens); first = end) {
       // The model goes by a chunk's last position, so each must end past the threshold.
-      end = std::min(std::max(first + kMostAtOnce, last_threshold(std::ssize(tokens)) + 1), std::ssize(tokens));
+      end = std::min(std::max(first + chunk_, last_threshold(std::ssize(tokens)) + 1), std::ssize(tokens));
       scores = decode(turn, {tokens.begin() + first, tokens.begin() + end}, first, std::array{&history})[0];
     }
     text_source_ = history.source;
@@ -204,9 +206,11 @@ class CachedPredictor final : public Predictor {
     return decode(turn, tokens, kArranged, rows);
   }
 
-  Program program_;
+  LanguageModel program_;
   Sizes thresholds_;
   bool is_recurrent_;
+  /// The most tokens of one text that a call reads.
+  int64_t chunk_ = kMostAtOnce;
   std::optional<Encodings> encodings_;
   /// The state's version after the last step. Another means that someone else has used the cache since.
   uint64_t version_ = 0;
@@ -217,7 +221,7 @@ class CachedPredictor final : public Predictor {
 
 }  // namespace
 
-std::unique_ptr<Predictor> cached_predictor(const Program& program, const Settings& settings) {
+std::unique_ptr<Predictor> cached_predictor(const LanguageModel& program, const Settings& settings) {
   const std::vector<MethodSpec> methods = program.methods();
   if (!method_named(methods, "decode") || !method_named(methods, "cached_tokens")) return nullptr;
   return std::make_unique<CachedPredictor>(program, methods, settings);

@@ -7,7 +7,7 @@ namespace kiln::generation {
 /// What `encode` makes of each source: the encoder's result, and the keys and values for cross-attention.
 class Encodings {
  public:
-  Encodings(Program program, DType source_dtype) : program_(std::move(program)), source_dtype_(source_dtype) {}
+  Encodings(LanguageModel program, DType source_dtype) : program_(std::move(program)), source_dtype_(source_dtype) {}
 
   /// Encodes the sources that are new, and forgets those that no history has.
   void keep_for(std::span<History* const> histories);
@@ -21,7 +21,7 @@ class Encodings {
     std::vector<Tensor> parts;
   };
 
-  Program program_;
+  LanguageModel program_;
   DType source_dtype_;
   std::map<const std::byte*, Encoding> encodings_;
   std::vector<const std::byte*> batched_;

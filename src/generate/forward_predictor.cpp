@@ -2,7 +2,6 @@
 #include <algorithm>
 #include <numeric>
 
-#include "api/turn.h"
 #include "core/elements.h"
 #include "core/format.h"
 #include "generate/predictor.h"
@@ -29,7 +28,7 @@ Tensor repeated(const Tensor& row, int64_t count) {
 // With no cache, each step reads every token again. Padding at the end cannot change a causal model's scores.
 class Recomputing : public Predictor {
  public:
-  Recomputing(Program program, MethodSpec method) : program_(std::move(program)), method_(std::move(method)) {
+  Recomputing(LanguageModel program, MethodSpec method) : program_(std::move(program)), method_(std::move(method)) {
     const std::vector<TensorSpec>& inputs = method_.inputs;
     const std::vector<TensorSpec>& outputs = method_.outputs;
     const std::optional<size_t> decoder = place_of(inputs, "decoder_input_ids");
@@ -76,7 +75,7 @@ class Recomputing : public Predictor {
       const bool has_batch = std::ssize(spec.shape) > row.rank();
       inputs.push_back(has_batch ? repeated(row, std::max<int64_t>(spec.shape[0].min, 1)) : row);
     }
-    Tensor logits = program_.run(inputs)[logits_];
+    Tensor logits = program_.run("forward", inputs)[logits_];
     require<InputError>(logits.size() > 0, "The model gives no scores.");
     if (method_.inputs[tokens_].shape.size() > 1 && logits.rank() > 1) logits = row_of(logits, 0);
     const int64_t count = logits.size() / logits.shape().back();
@@ -87,7 +86,7 @@ class Recomputing : public Predictor {
     return converted(scores, DType::Float32).clone();
   }
 
-  const Program& program() const { return program_; }
+  LanguageModel& program() { return program_; }
 
  private:
   std::string taken() const {
@@ -117,7 +116,7 @@ class Recomputing : public Predictor {
     return vector_of(positions);
   }
 
-  Program program_;
+  LanguageModel program_;
   MethodSpec method_;
   size_t tokens_;
   size_t logits_;
@@ -127,7 +126,7 @@ class Recomputing : public Predictor {
 // A model with state, which may be its own cache. Nothing says what that holds, so each row starts it afresh.
 class Stateful final : public Recomputing {
  public:
-  Stateful(const Program& program, const MethodSpec& method, const Sizes& thresholds)
+  Stateful(const LanguageModel& program, const MethodSpec& method, const Sizes& thresholds)
       : Recomputing(program, method), threshold_(thresholds.empty() ? INT64_MAX : std::ranges::min(thresholds)) {
     capacity_.length = INT64_MAX;  // until it is known whether the state is a cache
   }
@@ -188,11 +187,11 @@ class Stateful final : public Recomputing {
 
 }  // namespace
 
-std::unique_ptr<Predictor> forward_predictor(const Program& program, const Settings& settings) {
+std::unique_ptr<Predictor> forward_predictor(const LanguageModel& program, const Settings& settings) {
   const std::vector<MethodSpec> methods = program.methods();
   const MethodSpec* forward = method_named(methods, "forward");
   require<InputError>(forward != nullptr, "generate() needs a program that has the method 'forward'.");
-  if (detail::has_state(program)) return std::make_unique<Stateful>(program, *forward, settings.rope_thresholds);
+  if (program.has_state()) return std::make_unique<Stateful>(program, *forward, settings.rope_thresholds);
   return std::make_unique<Recomputing>(program, *forward);
 }
 

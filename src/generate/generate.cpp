@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <random>
 
-#include "api/turn.h"
 #include "generate/batching.h"
 #include "generate/prompts.h"
 #include "generate/speech.h"
@@ -48,11 +47,7 @@ Generation generation_of(std::vector<std::vector<SpeechSegment>> segments, const
   return result;
 }
 
-}  // namespace
-}  // namespace generation
-
-Generation generate(const Program& program, const GenerationRequest& request) {
-  using namespace generation;
+Generation generate_with(const LanguageModel& program, const GenerationRequest& request) {
   Settings settings = settings_for(program.metadata(), request.options);
   if (settings.do_sample && !settings.seed) settings.seed = fresh_seed();
   const StopStrings stop_strings(settings.stop_strings, program.metadata());
@@ -65,12 +60,23 @@ Generation generate(const Program& program, const GenerationRequest& request) {
   const bool is_speech = has_encoder && settings.window_frames > 0;
   settings.return_timestamps = is_speech && wants_timestamps(request, settings);
 
-  const auto lock = detail::lock_for_generation(program);
+  const auto lock = program.lock_for_generation();
   if (*settings.return_timestamps) return generation_of(transcribe(*predictor, context, request), settings);
   const auto rows_of = is_speech ? speech_rows : (has_encoder ? encoder_decoder_rows : causal_rows);
   std::vector<Row> rows = rows_of(request, settings);
   continue_rows(*predictor, context, rows);
   return generation_of(rows, settings);
+}
+
+}  // namespace
+}  // namespace generation
+
+Generation generate(const Program& program, const GenerationRequest& request) {
+  return generation::generate_with(generation::LanguageModel(program), request);
+}
+
+Generation generate(const ExternalProgram& program, const GenerationRequest& request) {
+  return generation::generate_with(generation::LanguageModel(program), request);
 }
 
 }  // namespace kiln

@@ -2,8 +2,8 @@
 
 #include <array>
 
+#include "generate/language_model.h"
 #include "generate/settings.h"
-#include "kiln/program.h"
 
 namespace kiln::generation {
 
@@ -54,9 +54,9 @@ class Predictor {
 };
 
 /// Through the methods that Kiln adds to a Hugging Face model. Null if the program lacks them.
-std::unique_ptr<Predictor> cached_predictor(const Program& program, const Settings& settings);
+std::unique_ptr<Predictor> cached_predictor(const LanguageModel& program, const Settings& settings);
 /// Through `forward`.
-std::unique_ptr<Predictor> forward_predictor(const Program& program, const Settings& settings);
+std::unique_ptr<Predictor> forward_predictor(const LanguageModel& program, const Settings& settings);
 
 /// Longer prompts go in chunks, since a call's mask has a row of the cache's length for each token.
 constexpr int64_t kMostAtOnce = 512;

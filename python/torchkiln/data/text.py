@@ -12,7 +12,7 @@ from torchkiln.data import chat_template
 from torchkiln.errors import FileError, InputError
 
 # The `tokenizers` package's own JSON, and what `transformers` keeps beside it.
-_KEY = "tokenizer"
+KEY = "tokenizer"
 _CONFIG_KEY = "tokenizer config"
 # What a sentence model does to a text besides.
 FORMAT_KEY = "text format"
@@ -34,16 +34,16 @@ def as_metadata(tokenizer: Any, first_timestamp: int | None = None) -> dict[str,
         "pads_on_left": tokenizer.padding_side == "left",
         "first_timestamp": first_timestamp,
     }
-    return {_KEY: core.to_str(), _CONFIG_KEY: json.dumps(config)}
+    return {KEY: core.to_str(), _CONFIG_KEY: json.dumps(config)}
 
 
 class Tokenizer:
     def __init__(self, metadata: Mapping[str, str]) -> None:
-        if _KEY not in metadata:
+        if KEY not in metadata:
             raise InputError("This program has no tokenizer, so it takes no text. Compile the model by its hf: name.")
         tokenizers = need("tokenizers", "Text")
         try:
-            self._core = tokenizers.Tokenizer.from_str(metadata[_KEY])
+            self._core = tokenizers.Tokenizer.from_str(metadata[KEY])
             config, form = (json.loads(metadata.get(key, "{}")) for key in (_CONFIG_KEY, FORMAT_KEY))
             self.chat_template: str | None = config.get("chat_template")
             self.pads_on_left = bool(config.get("pads_on_left"))
@@ -56,7 +56,7 @@ class Tokenizer:
             if form.get("max_length"):
                 self._core.enable_truncation(form["max_length"])
         except Exception as error:  # which is the class that `tokenizers` raises
-            raise FileError(f"The program's metadata '{_KEY}' is damaged: {error}") from None
+            raise FileError(f"The program's metadata '{KEY}' is damaged: {error}") from None
 
     def _encoded(self, text: str, add_special_tokens: bool) -> list[int]:
         try:

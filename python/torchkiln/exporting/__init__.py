@@ -24,6 +24,7 @@ def export(
     *,
     dynamic_shapes: Any = None,
     methods: Mapping[str, Any] | None = None,
+    cache_length: int | None = None,
     precision: str = "fp32",
     calibration: Any = None,
     train: bool = False,
@@ -43,7 +44,7 @@ def export(
         model: As for `torchkiln.compile`, or a `Program` or `Trainer`.
         args: Example positional arguments. Where the model needs none, the path may take their place.
         path: The file to write. An existing one is replaced atomically.
-        kwargs, dynamic_shapes, methods, metadata, seed, verify: As for `torchkiln.compile`.
+        kwargs, dynamic_shapes, methods, cache_length, metadata, seed, verify: As for `torchkiln.compile`.
         precision, calibration: As for `torchkiln.compile`. A `Program` keeps the precision that it has.
         train: Writes a training step, which returns the results and then the gradients. Each module trains in the
             mode that it is in now. A .kiln file is then a checkpoint.
@@ -72,7 +73,9 @@ def export(
         return program.with_precision(precision, calibration, example=source.example_for(name), method=name)
 
     reduction = None if precision == "fp32" else Reduction(precision, reduce)
-    source = Source(model, example, methods, training, metadata, seed, verify, reduction)
+    source = Source(
+        model, example, methods, training, metadata, seed, verify, reduction, cache_length, [Path(path).suffix]
+    )
     written = write_file(source, Path(path), None if dump is None else Path(dump), options)
     if check:
         from torchkiln.exporting.checking import check_file

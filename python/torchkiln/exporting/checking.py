@@ -41,6 +41,8 @@ _FORMATS = {
     ".vmfb": _core.ExportFormat.STABLEHLO,
 }
 
+_CACHE_METHODS = {"encode", "decode", "decode_step", "arrange", "cached_tokens"}
+
 _Calls = Sequence[tuple[CompiledMethod, str, list[Array]]]
 
 
@@ -205,14 +207,35 @@ def _bounds(method: CompiledMethod, what: str, has_stepped: bool) -> tuple[float
     return tight, _CHOOSING_TOLERANCE if may_flip else tight
 
 
+def _cache_methods(program: Program) -> set[str]:
+    return _CACHE_METHODS & program.methods.keys() if "cached_tokens" in program.methods else set()
+
+
+def _decoding_calls(program: Program) -> _Calls:
+    """A prompt and a step. Random positions would only be refused."""
+    methods, calls, encoded = program.methods, [], []
+    if encode := methods.get("encode"):
+        arrays = random_inputs.made_up_inputs(encode, random_inputs.typical_sizes(encode), np.random.default_rng(0))
+        encoded = [np.array(result) for result in program._core.run("encode", arrays)]
+        calls.append((encode, "random inputs", arrays))
+    calls.append((methods["decode"], "a prompt", [np.array([[3, 1, 2]]), np.array(0), *encoded]))
+    calls.append(
+        (methods.get("decode_step", methods["decode"]), "one more token", [np.array([[4]]), np.array(3), *encoded])
+    )
+    return [*calls, (methods["cached_tokens"], "those tokens", [])]
+
+
 def _calls(source: Source, program: Program, count: int | None = None) -> _Calls:
-    return [
+    cached = _cache_methods(program)
+    calls = [
         (method, label, arrays)
         for method in program.methods.values()
+        if method.name not in cached
         for label, arrays in itertools.islice(
             calls_for(method, _first_inputs(source, method), 2 if source.training else 3), count
         )
     ]
+    return [*calls, *_decoding_calls(program)] if cached else calls
 
 
 def _on_engine(model: _core.Model, updates: bool = False) -> _InRuntime:
@@ -265,7 +288,11 @@ def check_file(source: Source, written: ExportedFile, **runner_options: Any) -> 
     judge_name = f"Kiln's engine ({reason})" if reason else "PyTorch"
 
     def new_judge(nudge: _Nudge | None) -> Any:
-        return _on_engine(source.model, has_optimizer) if reason else _InPyTorch(source, nudge)
+        if reason:
+            return _on_engine(source.model, has_optimizer)
+        eager, cached = _InPyTorch(source, nudge), _cache_methods(program)
+        engine = functools.cache(lambda: _on_engine(source.model))  # the module has no such methods
+        return lambda method, arrays: (engine() if method.name in cached else eager)(method, arrays)
 
     calls = _calls(source, program, 1 if is_checkpoint and not has_optimizer else None)
     spreads = functools.cache(lambda: _spreads(new_judge, calls, changes))

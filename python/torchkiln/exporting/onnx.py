@@ -30,11 +30,15 @@ def write(
     if not isinstance(opset, int) or not 0 <= opset < 2**31:
         raise InputError(f"opset is {opset!r}, but must be a whole number such as 20.")
     _core.write_onnx(model, os.fspath(path), _core.OnnxOptions(opset, bool(external_data), bool(state_defaults)))
+    if _core.is_reduced(model) and _core.has_state(model):
+        model = _core.as_exported(model, _core.ExportFormat.ONNX, 0)  # whose KV cache is float32
     if not state_defaults and (state := model.state()):
         # np.savez would take a tensor named "file" for its own argument.
         with replacing(state_path(path)) as file, zipfile.ZipFile(file, "w") as archive:
             for name, value in state.items():
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                entry = zipfile.ZipInfo(f"{name}.npy")
+                entry.compress_type = zipfile.ZIP_STORED if value.any() else zipfile.ZIP_DEFLATED  # an empty cache
+                with archive.open(entry, "w", force_zip64=True) as member:
                     np.save(member, value)
 
 

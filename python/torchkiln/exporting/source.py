@@ -3,21 +3,26 @@
 import functools
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from torchkiln import _core, _options, _seeds, models
-from torchkiln._extras import need
-from torchkiln._stages import Stages
-from torchkiln.errors import InputError
+from torchkiln._extras import is_transformer, need
+from torchkiln._stages import Stages, log
+from torchkiln.errors import CaptureError, InputError, UnsupportedError
 from torchkiln.example import Method
+from torchkiln.models.named import NamedModel
 from torchkiln.program import Program
 from torchkiln.training.compiler import CLASSIFY, _loss_after_capture, _training_options, compile_training
 from torchkiln.training.trainer import Trainer
 
 if TYPE_CHECKING:
     from torchkiln.capture.audit import Capture
+
+# The batches that a .pte file is planned for, unless the user says. A generator's scores are large.
+_ROWS = 8
+_GENERATOR_ROWS = 2
 
 
 @dataclass(frozen=True)
@@ -48,18 +53,29 @@ class Source:
         seed: int | None = None,
         verify: bool = True,
         reduction: Reduction | None = None,
+        cache_length: int | None = None,
+        suffixes: Collection[str] = (),
     ) -> None:
-        if reduction and training:
-            raise InputError("A training step is exported in float32, so it takes no precision.")
+        """`model` may also be a `NamedModel` for inference. `suffixes` are those of the files to be written."""
+        if training and (reduction or cache_length is not None):
+            raise InputError("A training step takes neither a precision nor a cache_length.")
         self._verify = verify
         self._reduction = reduction
+        self._cache_length = cache_length
+        self._suffixes = {suffix.lower() for suffix in suffixes}
         self._by_name = isinstance(model, str)
+        self._named = model if isinstance(model, NamedModel) else None
         own: dict[str, str] = {}
-        if self._by_name and not models.is_file(model):
-            if training:
-                model, example, own = models.open_for_training(model, example, with_labels=training.loss is not None)
-            else:
-                model, example, own = models.open_with_example(model, example)
+        is_named = self._by_name and not models.is_file(model)
+        has_example = example.args is not None or example.kwargs is not None or bool(methods)
+        if is_named and training:
+            model, example, own = models.open_for_training(model, example, with_labels=training.loss is not None)
+        elif is_named or (not training and is_transformer(model) and (cache_length is not None or not has_example)):
+            self._named = models.describe(model, precision=reduction.precision if reduction else "fp32")
+        if self._named:
+            model, example, own = self._named.module, self._named.example_or(example), self._named.metadata
+        elif cache_length is not None:
+            raise InputError("cache_length applies only to a Hugging Face language model that is yet to be captured.")
         metadata = {**models.metadata_of(model), **own, **(metadata or {})}
         if isinstance(model, Trainer | Program) and training:
             raise InputError(
@@ -154,11 +170,32 @@ class Source:
         from torchkiln.capture import capture_methods
         from torchkiln.capture.custom_backward import refusing_custom_backward
 
+        if self._named:
+            return self._captured_with_cache(self._named)
         if not (self.training and self.is_module):
             return capture_methods(self.original, self.example, self.methods)
         step = self.step_of(self.original, self.training.loss)
         with refusing_custom_backward(step, self.original):
             return capture_methods(step, self.example, self.methods, for_training=True)
+
+    def _captured_with_cache(self, named: NamedModel) -> "Capture":
+        from torchkiln.capture import capture_methods
+        from torchkiln.capture.bounds import bounded
+
+        example, added = self.example, named.methods_to_generate(self._cache_length, self._suffixes != {".kiln"})
+        if ".pte" in self._suffixes:
+            example = bounded(named.module, example, _GENERATOR_ROWS if named.generation_methods else _ROWS)
+            added = {name: bounded(given.module, given, 1) for name, given in added.items()}
+        captured = capture_methods(named.module, example, self.methods)
+        if self._cache_length and not added:
+            raise UnsupportedError(f"'{named.name}' cannot be given a KV cache. Leave the cache's length out.")
+        try:
+            captured.extend(capture_methods(named.module, Method(None), added) if added else ())
+        except (CaptureError, UnsupportedError) as error:
+            if self._cache_length:
+                raise
+            log.warning("The KV cache is left out, so generate() will read every token at each step. %s", error)
+        return captured
 
     def step_of(self, module: Any, loss: Any) -> Any:
         """The module whose first result is the loss."""

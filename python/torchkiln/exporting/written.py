@@ -2,32 +2,45 @@
 
 import functools
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from torchkiln import _core, models
+from torchkiln import _core, defaults, models
+from torchkiln._arrays import Array
 from torchkiln._files import refuse_overwriting, replacing
 from torchkiln._stages import Stages
+from torchkiln.data import text
 from torchkiln.errors import FileError, InputError, UnsupportedError
 from torchkiln.exporting import targets
 from torchkiln.exporting.source import Source
+from torchkiln.generation.external import ExternalProgram
 from torchkiln.signature import Signature
 
 
-class LoadedFile:
+class LoadedFile(ExternalProgram):
     """An exported file in its own runtime, called as the model is. Its `runner` also gives gradients and state."""
 
-    def __init__(self, runner: targets.Runner, methods: Sequence[_core.MethodSpec]) -> None:
-        self.runner = runner
-        self.methods = methods
-        self._signatures = {spec.name: Signature(spec) for spec in methods}
+    def __init__(self, file: "ExportedFile", open_runner: Callable[[], targets.Runner]) -> None:
+        super().__init__(file.methods, file.metadata, file.has_state)
+        self._open_runner = open_runner
+        self.runner = open_runner()
+        given = defaults.from_metadata(self.metadata)
+        self._signatures = {spec.name: Signature(spec, given) for spec in self.methods}
+
+    def run(self, method: str, inputs: list[Array]) -> list[Array]:
+        self.call_count += 1
+        return self.runner.run(method, inputs)
+
+    def reset_state(self) -> None:
+        self.call_count += 1
+        self.runner = self._open_runner()
 
     def call(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
         if method not in self._signatures:
             raise InputError(f"This file has no method '{method}'. It has: {', '.join(self._signatures)}.")
-        return self._signatures[method].call(functools.partial(self.runner.run, method), args, kwargs)
+        return self._signatures[method].call(functools.partial(self.run, method), args, kwargs)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.call("forward", *args, **kwargs)
@@ -39,14 +52,16 @@ class ExportedFile(os.PathLike[str]):
 
     path: Path
     methods: Sequence[_core.MethodSpec]
+    metadata: Mapping[str, str] = field(default_factory=dict, repr=False)
+    has_state: bool = False
 
     def __fspath__(self) -> str:
         return os.fspath(self.path)
 
     def load(self, threads: int | None = None, **options: Any) -> LoadedFile:
         """Opens it in the runtime that it is for, with that runner's options."""
-        runner = targets.target_for(self.path.suffix).open_runner(self.path, self.methods, threads, **options)
-        return LoadedFile(runner, self.methods)
+        target = targets.target_for(self.path.suffix)
+        return LoadedFile(self, functools.partial(target.open_runner, self.path, self.methods, threads, **options))
 
 
 def check_request(path: Path, has_optimizer: bool, options: dict[str, Any]) -> None:
@@ -74,5 +89,10 @@ def write_file(source: Source, path: Path, dump: Path | None, options: dict[str,
         with replacing(dump / f"{path.stem}_graph.txt") as file:
             file.write(model.graph_text().encode())
     targets.target_for(path.suffix).write(model, path, dump and dump / path.stem, **options)
+    written = ExportedFile(path, model.methods(), _core.metadata_of(model), _core.has_state(model))
+    decodes = any(spec.name == "decode" for spec in written.methods)
+    if decodes and text.KEY in written.metadata and path.suffix.lower() != ".kiln":
+        with replacing(path.with_suffix(".tokenizer.json")) as file:
+            file.write(written.metadata[text.KEY].encode())
     stages.finished(f"write {path.suffix}")
-    return ExportedFile(path, model.methods())
+    return written

@@ -1,5 +1,6 @@
 """Continues tokens or text with a compiled language model. It needs no PyTorch."""
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from torchkiln import _arrays, _core
 from torchkiln._arrays import Array
 from torchkiln.errors import InputError
 from torchkiln.generation import texts
+from torchkiln.generation.external import ExternalProgram
 from torchkiln.generation.options import as_json
 from torchkiln.program import Program
 
@@ -37,7 +39,7 @@ def _listener(callback: Callable[[int, int], Any] | None, on_token: Callable[[in
 
 
 def generate(
-    program: Program,
+    program: Program | ExternalProgram,
     input_ids: Any,
     max_new_tokens: int | None = None,
     *,
@@ -60,7 +62,7 @@ def generate(
     with a conversation, pass all of it, and what the program's cache already holds is not computed again.
 
     Args:
-        program: A language model from `torchkiln.compile` or `torchkiln.load`.
+        program: A language model from `torchkiln.compile` or `torchkiln.load`, or an exported file from its `load()`.
         input_ids: The prompt, as [length] or [batch, length]. For an encoder-decoder model it is the encoder's input,
             which may be features, and the result is the decoder's tokens. It may also be a string, a list of chat
             messages, the path of a sound file, or a list of any of those; messages give the reply alone.
@@ -78,7 +80,7 @@ def generate(
         return_segments: For a speech model, gives a dict of the `sequences` and each row's timed `segments`.
         options: Others of `transformers.GenerationConfig`, such as `num_beams`. None takes away the model's own.
     """
-    if not isinstance(program, Program):
+    if not isinstance(program, Program | ExternalProgram):
         raise InputError(f"generate() takes a compiled program, but got a {type(program).__name__}.")
     named: dict[str, Any] = {"max_new_tokens": max_new_tokens, "eos_token_id": eos_token_id}
     named |= {"temperature": temperature, "top_k": top_k, "top_p": top_p, "return_timestamps": return_segments or None}
@@ -97,7 +99,9 @@ def generate(
     mask = None if attention_mask is None else _array_of(attention_mask, "attention_mask")
     start = None if decoder_input_ids is None else _array_of(decoder_input_ids, "decoder_input_ids")
 
-    result = _core.generate(program._core, given, mask, start, as_json(options), _listener(callback, on_token))
+    model = program._core if isinstance(program, Program) else program
+    with contextlib.nullcontext() if isinstance(program, Program) else program.generation_lock:
+        result = _core.generate(model, given, mask, start, as_json(options), _listener(callback, on_token))
     for token in (token for row in result.new_tokens[1:] for token in row) if on_token else ():
         on_token(token)  # type: ignore[misc]
 

@@ -10,20 +10,22 @@ from torchkiln._arrays import Array
 from torchkiln.data import sound, sound_formats
 from torchkiln.data.text import Tokenizer
 from torchkiln.errors import InputError
+from torchkiln.generation.external import ExternalProgram
 from torchkiln.program import Program
 
-_TOKENIZERS: weakref.WeakKeyDictionary[Program, Tokenizer] = weakref.WeakKeyDictionary()
+_TOKENIZERS: weakref.WeakKeyDictionary[Program | ExternalProgram, Tokenizer] = weakref.WeakKeyDictionary()
 
 
-def tokenizer_of(program: Program) -> Tokenizer:
+def tokenizer_of(program: Program | ExternalProgram) -> Tokenizer:
     if program not in _TOKENIZERS:
         _TOKENIZERS[program] = Tokenizer(program.metadata)
     return _TOKENIZERS[program]
 
 
-def has_encoder(program: Program) -> bool:
-    inputs = program.inputs if "forward" in program.methods else ()
-    return "encode" in program.methods or any(spec.name == "decoder_input_ids" for spec in inputs)
+def has_encoder(program: Program | ExternalProgram) -> bool:
+    methods = program.methods.values() if isinstance(program, Program) else program.methods
+    inputs = {method.name: [spec.name for spec in method.inputs] for method in methods}
+    return "encode" in inputs or "decoder_input_ids" in inputs.get("forward", ())
 
 
 def _is_list_of(value: Any, kind: Any) -> bool:
@@ -41,7 +43,9 @@ def is_prompt_batch(value: Any) -> bool:
 class Prompts:
     """A batch of strings or conversations, or for a speech model of sound files."""
 
-    def __init__(self, program: Program, prompts: Sequence[Any], template_variables: Mapping[str, Any] | None) -> None:
+    def __init__(
+        self, program: Program | ExternalProgram, prompts: Sequence[Any], template_variables: Mapping[str, Any] | None
+    ) -> None:
         self._tokenizer, self._prompts = tokenizer_of(program), prompts
         self._continues = not has_encoder(program)
         self._rows: list[list[int]] = []

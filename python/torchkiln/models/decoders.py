@@ -25,6 +25,8 @@ _LEAST_CACHE_LENGTH = 4
 _SHORT_TEXTS = 8
 _ROWS = 32
 _RECURRENT_ROWS = 16
+# Another runtime plans its memory for the most tokens that one call can read.
+_DEVICE_CHUNK = 128
 
 
 def _parameters(model: Any) -> Any:
@@ -176,11 +178,12 @@ class _Trial:
         return agrees
 
 
-def _decoder(model: Any, layers: Any, length: int, trial: _Trial) -> _Decode | None:
+def _decoder(model: Any, layers: Any, length: int, trial: _Trial, for_devices: bool) -> _Decode | None:
     """For many rows if the model allows, or else for one."""
     thresholds = rope_thresholds(model.config)
     shapes = [(length, 1)]
-    if not any(threshold < length for threshold in thresholds):  # rows would cross one at different steps
+    # Rows would cross a threshold at different steps.
+    if not for_devices and not any(threshold < length for threshold in thresholds):
         rows = _RECURRENT_ROWS if cache_layers.recurrent_states(layers) else _ROWS
         shapes.insert(0, (max(length, min(_SHORT_TEXTS * length, _USUAL_CACHE_LENGTH)), rows))
     kind = _DecodeEncoded if model.config.is_encoder_decoder else _Decode
@@ -188,7 +191,7 @@ def _decoder(model: Any, layers: Any, length: int, trial: _Trial) -> _Decode | N
     return next(filter(trial.passes, decoders), None)
 
 
-def _decoding_methods(decode: _Decode, encoded: list[Any]) -> dict[str, Method]:
+def _decoding_methods(decode: _Decode, encoded: list[Any], for_devices: bool) -> dict[str, Method]:
     store = decode.cache
     methods: dict[str, Method] = {"cached_tokens": OtherModule((), module=_CachedTokens(store))}
     tokens, position, batch = torch.zeros(1, 3, dtype=torch.int64), 0, {}
@@ -204,13 +207,17 @@ def _decoding_methods(decode: _Decode, encoded: list[Any]) -> dict[str, Method]:
     def method(input_ids: Any, sizes: dict[int, Any]) -> Method:
         return OtherModule((input_ids, torch.tensor(position), *rest), None, (sizes, None, *shapes_of_rest), decode)
 
-    methods["decode"] = method(tokens, batch | {1: suggested_dim("length", store.length)})
+    # A text that crosses a threshold is read whole.
+    chunk = min(store.length, _DEVICE_CHUNK) if for_devices and not store.thresholds else store.length
+    methods["decode"] = method(tokens, batch | {1: suggested_dim("length", chunk)})
     if store.is_recurrent:  # a graph with no loop runs in one piece, and so changes the cache in place
         methods["decode_step"] = method(tokens[:, :1].contiguous(), batch)
     return methods
 
 
-def generation_methods(model: Any, source: Any, source_sizes: Any, cache_length: int | None) -> dict[str, Method]:
+def generation_methods(
+    model: Any, source: Any, source_sizes: Any, cache_length: int | None, for_devices: bool = False
+) -> dict[str, Method]:
     """`source` is an example of the model's main input. Gives nothing if the model's cache is of an unknown kind."""
     length = _cache_length(model, cache_length)
     if model.training:  # running it here would draw random numbers, and no two runs would agree
@@ -224,12 +231,12 @@ def generation_methods(model: Any, source: Any, source_sizes: Any, cache_length:
         layers = getattr(getattr(cache, "self_attention_cache", cache), "layers", None)
         if cache_layers.are_known(layers):
             encoded = encode.parts_of(results, source) if has_encoder else []
-            decode = _decoder(model, layers, length, _Trial(model, encoded))
+            decode = _decoder(model, layers, length, _Trial(model, encoded), for_devices)
     if decode is None:
         name = type(model).__name__
         log.warning("%s cannot use a plain KV cache, so generate() will read every token at each step.", name)
         return {}
-    methods = _decoding_methods(decode, encoded)
+    methods = _decoding_methods(decode, encoded, for_devices)
     if has_encoder:
         sizes = {axis: size for axis, size in source_sizes.items() if axis > 0}
         methods["encode"] = OtherModule((source,), None, (sizes,), encode)

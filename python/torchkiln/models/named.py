@@ -41,8 +41,8 @@ class NamedModel:
     metadata: dict[str, str] = field(default_factory=dict)
     # For a model that gives its own loss: example `labels`, and the input whose leading sizes they share.
     labels: tuple[Any, str] | None = None
-    # For a language model: from the cache's length to the methods that `generate` uses.
-    generation_methods: Callable[[int | None], dict[str, Method]] | None = None
+    # For a language model: from the cache's length, and `for_devices`, to the methods that `generate` uses.
+    generation_methods: Callable[[int | None, bool], dict[str, Method]] | None = None
 
     def tokenize(self, texts: Sequence[str]) -> Any:
         """A padded batch, as lists."""
@@ -65,9 +65,12 @@ class NamedModel:
         own = self.require_example()
         return own if given.dynamic_shapes is None else Method(own.args, own.kwargs, given.dynamic_shapes)
 
-    def methods_to_generate(self, cache_length: int | None) -> dict[str, Method]:
+    def methods_to_generate(self, cache_length: int | None, for_devices: bool = False) -> dict[str, Method]:
+        """`for_devices`, the cache holds one text, and a prompt is read in small pieces."""
         if self.generation_methods is None and cache_length is not None:
             raise InputError(
                 f"A cache length applies only to a Hugging Face language model, and '{self.name}' is none."
             )
-        return self.generation_methods(cache_length) if self.generation_methods and cache_length != 0 else {}
+        if self.generation_methods is None or cache_length == 0:
+            return {}
+        return self.generation_methods(cache_length, for_devices)

@@ -124,15 +124,16 @@ def _reduction(options: argparse.Namespace, named: NamedModel | None, example: M
     return None if options.precision == "fp32" else Reduction(options.precision, reduce)
 
 
-def _source(name: str, options: argparse.Namespace) -> Source:
+def _source(name: str, suffixes: list[str], options: argparse.Namespace) -> Source:
     optimizer = options.optimizer and Optimizer(options.optimizer, options.lr, options.momentum, options.weight_decay)
     training = Training(None if options.loss == "own" else CLASSIFY, optimizer) if options.train else None
     models.check_seeded(name, options.seeded)
     if models.is_file(name):
-        if options.shape:
-            raise InputError(f"'{name}' is already captured, so --shape cannot change it.")
+        if options.shape or options.cache_length is not None:
+            flag = "--shape" if options.shape else "--cache-length"
+            raise InputError(f"'{name}' is already captured, so {flag} cannot change it.")
         return Source(name, Method(None), None, training, reduction=_reduction(options, None, None))
-    named = model_options.open_named(name, options.task, not options.seeded, options.train)
+    named = model_options.open_named(name, options.task, not options.seeded, options.train, options.precision)
     from torchkiln.models import examples  # needs PyTorch, which a file does not
 
     example = examples.example_for(named, "forward", options.shape, {})
@@ -140,8 +141,16 @@ def _source(name: str, options: argparse.Namespace) -> Source:
         training = Training(None, optimizer)
     if training and training.loss:
         example = _with_labels(example)
-    metadata, reduction = {"source": name, **named.metadata}, _reduction(options, named, example)
-    return Source(named.module.train(options.train), example, None, training, metadata, reduction=reduction)
+    named.module.train(options.train)
+    return Source(
+        named.module if training else named,
+        example,
+        training=training,
+        metadata={"source": name, **named.metadata},
+        reduction=_reduction(options, named, example),
+        cache_length=options.cache_length,
+        suffixes=suffixes,
+    )
 
 
 def _folder_names(names: list[str]) -> Iterator[str]:
@@ -174,7 +183,7 @@ def _export_model(name: str, paths: list[Path], options: argparse.Namespace) -> 
     """Whatever goes wrong is kept in its row, so that the other files are still written."""
     rows = [Row(name, path) for path in paths]
     try:
-        source = _source(name, options)
+        source = _source(name, [path.suffix for path in paths], options)
         with terminal.working(f"Capturing {name}"):
             _ = source.model
     except Exception as error:
@@ -196,7 +205,9 @@ def _report(rows: list[Row]) -> None:
     def cells(row: Row) -> tuple[str, ...]:
         if row.failure is not None:
             return row.model, str(row.path), "", "", f"FAILED: {row.failure.partition(chr(10))[0][:80]}"
-        return row.model, str(row.path), terminal.size_text(row.path.stat().st_size), f"{row.seconds:.1f}", row.verdict
+        files = (row.path, row.path.with_name(f"{row.path.name}.data"))
+        size = sum(file.stat().st_size for file in files if file.exists())
+        return row.model, str(row.path), terminal.size_text(size), f"{row.seconds:.1f}", row.verdict
 
     failures = dict.fromkeys(f"{row.model}: {row.failure}" for row in rows if row.failure is not None)
     if len(rows) == 1 and failures:
