@@ -82,9 +82,10 @@ def test_a_fault_in_a_table_is_named(name, content, complaint, tmp_path):
         read(tmp_path / name, content)
 
 
-def test_lines_lose_their_byte_order_mark(tmp_path):
-    (tmp_path / "a.txt").write_bytes("A kiln.\r\n\r\nHot.".encode("utf-16"))
-    assert text_files.read_lines(tmp_path / "a.txt") == ["A kiln.", "Hot."]
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_lines_keep_their_characters(encoding, tmp_path):
+    (tmp_path / "a.txt").write_bytes("A kiln.\r\n\r\nHot 👨\u200d🔧 ✅".encode(encoding))
+    assert text_files.read_lines(tmp_path / "a.txt") == ["A kiln.", "Hot 👨\u200d🔧 ✅"]
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Text files as people and spreadsheets save them: lines, and tables in CSV or JSON Lines."""
 
+import contextlib
 import csv
 import io
 import itertools
@@ -17,7 +18,7 @@ from torchkiln.errors import FileError
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", *_JSON_SUFFIXES)
 # Unicode, and one Windows code page for each script. Those of one script are too alike to tell apart in a short file.
-_ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_32", "cp1252", "cp1251", "cp932", "cp949", "gb18030", "cp950"]
+_ENCODINGS = ["utf_16", "utf_32", "cp1252", "cp1251", "cp932", "cp949", "gb18030", "cp950"]
 _DELIMITERS = ",;\t|"
 # A title or a note may stand above the header.
 _MOST_ROWS_TO_HEADER = 20
@@ -31,23 +32,24 @@ class Table:
     rows: list[tuple[int, dict[str, Any]]]
 
 
-def read_text(path: Path) -> str:
-    """In whatever encoding, with each kind of line ending as a newline."""
-    try:
-        best = (
-            need("charset_normalizer", "Reading a text file")
-            .from_bytes(path.read_bytes(), cp_isolation=_ENCODINGS)
-            .best()
-        )
-    except OSError as error:
-        raise FileError(f"Cannot read '{path}': {error.strerror}.") from None
+def _decoded(content: bytes, path: Path) -> str:
+    # The detector takes a short UTF-8 text with emoji or rare characters for a code page.
+    with contextlib.suppress(UnicodeDecodeError):
+        return content.decode("utf-8-sig")
+    best = need("charset_normalizer", f"Reading '{path}'").from_bytes(content, cp_isolation=_ENCODINGS).best()
     if best is None:
         raise FileError(f"'{path}' is not text in an encoding that Kiln can tell. Save it as UTF-8.")
-    if not best.encoding.startswith(("utf", "ascii")):
-        log.warning(
-            "'%s' is read as %s, which is a guess. If letters are wrong, save it as UTF-8.", path, best.encoding
-        )
-    return re.sub(r"\r\n?", "\n", str(best))
+    if not best.bom:
+        log.warning("'%s' is read as %s, which is a guess. If it is not, save it as UTF-8.", path, best.encoding)
+    return str(best)
+
+
+def read_text(path: Path) -> str:
+    """With each kind of line ending as a newline."""
+    try:
+        return re.sub(r"\r\n?", "\n", _decoded(path.read_bytes(), path))
+    except OSError as error:
+        raise FileError(f"Cannot read '{path}': {error.strerror}.") from None
 
 
 def read_lines(path: Path) -> list[str]:

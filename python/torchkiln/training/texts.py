@@ -1,6 +1,7 @@
 """Samples of text from a table: texts with classes, conversations, or plain texts to continue."""
 
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -92,11 +93,15 @@ def _as_samples(values: Sequence[Any]) -> Any:
     return np.fromiter(values, object, len(values))
 
 
+def _label(cell: str) -> str:
+    """A spreadsheet may write 1 as 1.0, 1,00 or 1.00E+00."""
+    return re.sub(r"^(-?\d+)([.,]0{1,2})?([eE]\+?0+)?$", r"\1", unicodedata.normalize("NFKC", cell).strip())
+
+
 def _classified(columns: _Columns) -> Texts:
     columns.require("text", "label")
     rows = columns.table.rows
-    # A spreadsheet may write 1 as 1.0 or 1,00.
-    labels = [re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", columns.cell(*row, "label").strip()) for row in rows]
+    labels = [_label(columns.cell(*row, "label")) for row in rows]
     for (line, _), label in zip(rows, labels, strict=True):
         if re.fullmatch(r"-?\d*[.,]\d+", label):
             raise columns.fault(line, f"has the label {label}, but a class is a name or a whole number")

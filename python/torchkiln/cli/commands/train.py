@@ -195,6 +195,10 @@ def _epochs(trainer: Trainer, processes: data_parallel.ProcessGroup, wanted: int
 def _train(options: argparse.Namespace, processes: data_parallel.ProcessGroup) -> None:
     say = terminal.say if processes.rank == 0 else lambda text: None
     data, held = _read(options)
+    if isinstance(data, texts.Texts) and data.classes:
+        counts = np.bincount(data.labels, minlength=len(data.classes))
+        rarest = [f"{data.classes[index]} ({counts[index]})" for index in np.argsort(counts, kind="stable")[:10]]
+        say(f"{len(counts)} classes, the rarest first: {', '.join(rarest)}{', ...' * (len(counts) > len(rarest))}")
     trainer, progress = _open(options, data)
     if held and "evaluate" not in trainer.signatures:
         log.warning("The model has no graph for evaluation mode, so there is no validation.")
