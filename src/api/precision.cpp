@@ -7,6 +7,7 @@
 #include "api/program_parts.h"
 #include "core/elements.h"
 #include "engine/cpu/backend.h"
+#include "passes/imported_quantization.h"
 #include "passes/passes.h"
 #include "passes/quantize.h"
 
@@ -150,7 +151,10 @@ void detail::set_precision(Module& module, Precision precision) {
 }
 
 Precision precision_of(const Program& program) {
-  return detail::precision_of(detail::ProgramParts::of(program).engine->outline());
+  const Module& module = detail::ProgramParts::of(program).engine->outline();
+  const std::optional<Format> imported =
+      module.metadata.contains(kPrecisionKey) ? std::nullopt : integer_format_of(module);
+  return imported ? precision_named(to_text(*imported)) : detail::precision_of(module);
 }
 
 std::optional<PrecisionError> precision_error_of(const Program& program) {
@@ -169,7 +173,8 @@ Program reduce_precision(const Program& program, const PrecisionOptions& options
   require<InputError>(options.calibration.empty() || info(format).is_integer(),
                       "Calibration applies only to int8 and int4, but the precision is {}.",
                       name_of(options.precision));
-  const Precision present = precision_of(program);
+  // A model that came quantised may still have layers in floats.
+  const Precision present = detail::precision_of(detail::ProgramParts::of(program).engine->outline());
   if (options.precision == present && options.calibration.empty()) return program;
   require<InputError>(present == Precision::Float32,
                       "This program is already {}. Compile the model itself for another precision or calibration.",
@@ -183,6 +188,7 @@ Program reduce_precision(const Program& program, const PrecisionOptions& options
                             options.calibration, run);
   const int64_t changed =
       format == Format::Float32 ? 0 : quantize(module, format, calibration, ThreadPool(program.threads()));
+  if (changed == 0 && options.precision == precision_of(program)) return program;
   require<InputError>(changed > 0 || !info(format).is_integer(),
                       "{} would change nothing: the program has no matrix product, convolution or embedding "
                       "with fixed, finite weights and at least 16 inputs.",

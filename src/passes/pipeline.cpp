@@ -4,6 +4,7 @@
 #include "ir/builder.h"
 #include "ir/rewrite.h"
 #include "ir/verifier.h"
+#include "passes/imported_quantization.h"
 #include "passes/passes.h"
 
 namespace kiln {
@@ -44,6 +45,7 @@ void optimize(Module& module, const StageObserver& observer) {
     if (observer) observer(name, module);
   };
   stage("simplify", {simplify, merge_duplicates});
+  settle_quantization(module);
   stage("fold-constants", {fold_constants});
   const auto hoist = [](const Graph& graph) { return hoist_over_views(graph, false); };
   stage("fold-scales", {hoist, fold_constants, fold_scales, fold_constants});

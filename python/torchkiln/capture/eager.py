@@ -12,6 +12,7 @@ from torchkiln._extras import is_transformer
 from torchkiln._torch_internals import compile_lock, pytree
 from torchkiln.capture.diagnosis import Change, find_change
 from torchkiln.capture.dynamic import Call
+from torchkiln.capture.fake_quantizers import ranges_fixed
 from torchkiln.capture.recorder import Recorder, preserving
 from torchkiln.capture.wrappers import WRAPPED
 from torchkiln.errors import InputError
@@ -53,8 +54,9 @@ def returning_no_cache(model: Any, call: Call) -> Iterator[None]:
 def evaluating(model: Any) -> Iterator[None]:
     modes = {module: module.training for module in model.modules()}
     try:
-        model.eval()
-        yield
+        with ranges_fixed(model):
+            model.eval()
+            yield
     finally:
         for module, mode in modes.items():
             module.training = mode

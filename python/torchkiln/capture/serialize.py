@@ -8,6 +8,7 @@ import torch
 
 from torchkiln import _arrays, _core
 from torchkiln._torch_internals import pytree, schema, serde
+from torchkiln.capture.packed_weights import with_plain_weights
 from torchkiln.capture.wrappers import WRAPPED
 from torchkiln.errors import CaptureError
 
@@ -23,7 +24,7 @@ def _name_containers(spec: Any) -> None:
         _name_containers(child)
 
 
-def _graph_json(program: torch.export.ExportedProgram, least_sizes: Mapping[str, int]) -> str:
+def _json_and_weights(program: torch.export.ExportedProgram, least_sizes: Mapping[str, int]) -> tuple[str, Any]:
     _name_containers(program.call_spec.in_spec)
     _name_containers(program.call_spec.out_spec)
     serializer = serde.GraphModuleSerializer(program.graph_signature, program.module_call_graph)
@@ -35,19 +36,21 @@ def _graph_json(program: torch.export.ExportedProgram, least_sizes: Mapping[str,
         guards_code=program._guards_code,
     )
     fields = serde._dataclass_to_dict(serialized) | {"kiln_least_sizes": dict(least_sizes)}
+    weights = with_plain_weights(fields, {**program.state_dict, **program.constants})
     text = json.dumps(fields, cls=serde.EnumEncoder, allow_nan=False)
-    return text.replace(f"{WRAPPED}.", "").replace(f",{WRAPPED},", ",,")
+    return text.replace(f"{WRAPPED}.", "").replace(f",{WRAPPED},", ",,"), weights
 
 
 def serialize(
     name: str, program: torch.export.ExportedProgram, least_sizes: Mapping[str, int] | None = None
 ) -> _core.ExportedMethod:
     try:
-        exported = _core.ExportedMethod(name, _graph_json(program, least_sizes or {}))
+        text, weights = _json_and_weights(program, least_sizes or {})
     except (serde.SerializeError, NotImplementedError) as error:
         cause = error.__cause__ or error
         raise CaptureError(f"PyTorch cannot serialise the graph of {name}(): {str(cause).splitlines()[0]}") from error
-    for key, weight in {**program.state_dict, **program.constants}.items():
+    exported = _core.ExportedMethod(name, text)
+    for key, weight in weights.items():
         if isinstance(weight, torch.Tensor):
             key = key.replace(f"{WRAPPED}.", "")
             weight = torch.view_as_real(weight.detach().resolve_conj()) if weight.is_complex() else weight

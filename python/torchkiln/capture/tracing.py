@@ -17,6 +17,7 @@ from torchkiln.capture.assignments import export_watched
 from torchkiln.capture.audit import Audit
 from torchkiln.capture.diagnosis import explain, forget_own_frames
 from torchkiln.capture.eager import EagerCall, own_copy, returning_no_cache
+from torchkiln.capture.fake_quantizers import traceable_fake_quantizers
 from torchkiln.capture.layouts import recording_layouts
 from torchkiln.capture.recurrent import whole_recurrent_layers
 from torchkiln.capture.serialize import serialize
@@ -72,6 +73,7 @@ def _export(model: Any, audit: Audit, call: dynamic.Call, shapes: Any, assume_no
         _quiet_failures(),
         whole_recurrent_layers(),
         library_stand_ins(model),
+        traceable_fake_quantizers(model),
         recording_layouts(),
         shape_config.patch(backed_size_oblivious=is_oblivious),
         size_branches.noting_comparisons() as comparisons,

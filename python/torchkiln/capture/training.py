@@ -13,6 +13,7 @@ from torchkiln._stages import log
 from torchkiln.capture import dynamic
 from torchkiln.capture.audit import Audit, Capture
 from torchkiln.capture.custom_backward import refusing_custom_backward
+from torchkiln.capture.fake_quantizers import ranges_fixed, size_observers
 from torchkiln.capture.recorder import Recorder, preserving
 from torchkiln.capture.tracing import copied_call, example_call, positional_parameters, trace
 from torchkiln.capture.wrappers import MethodOf, WithLoss
@@ -24,7 +25,7 @@ from torchkiln.example import Method
 def _evaluating(model: Any) -> Iterator[None]:
     """A model may override `train` to change more than its flags."""
     recorder = Recorder()
-    with preserving([model], recorder):
+    with ranges_fixed(model), preserving([model], recorder):
         with recorder:
             model.eval()
         if recorder.has_written:
@@ -88,6 +89,7 @@ def capture_training(
     wrapper = MethodOf(model, "forward") if loss is None else WithLoss(model, loss, len(args) - 1, summarize)
     if loss is None and summarize:
         wrapper.register_forward_hook(lambda module, arguments, results: summarize(results), prepend=True)
+    size_observers(wrapper, copied_call(example))
     failures: list[CaptureError] = []
 
     def capture(audit: Audit) -> list[_core.ExportedMethod]:

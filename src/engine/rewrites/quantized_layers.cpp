@@ -7,6 +7,8 @@
 #include "ir/quantized.h"
 #include "ir/rewrite.h"
 #include "passes/layer_weights.h"
+#include "passes/quantize.h"
+#include "reference/interpreter.h"
 
 namespace kiln::engine {
 namespace {
@@ -43,6 +45,23 @@ struct StoredWeights {
 
   int64_t outputs() const { return shape[output_axis]; }
   int64_t depth() const { return element_count(shape) / outputs(); }
+
+  /// For each output of a matrix with no zero points.
+  std::vector<double> sums() const {
+    const Tensor& scale = parameters.scale;
+    const std::vector<float> scales = scale.defined() ? elements_of<float>(scale) : std::vector<float>{1};
+    const Sizes groups = scale.defined() && scale.rank() == 2 ? scale.shape() : Sizes{1, 1};
+    const int64_t length = shape[1] / groups[1];
+    std::vector<double> totals(outputs());
+    for (int64_t row = 0; row < shape[0]; ++row) {
+      for (int64_t group = 0; group < groups[1]; ++group) {
+        const double step = scales[row / (shape[0] / groups[0]) * groups[1] + group];
+        for (int64_t column = group * length; column < (group + 1) * length; ++column)
+          totals[output_axis == 0 ? row : column] += step * decode(format, values.bytes(), row * shape[1] + column);
+      }
+    }
+    return totals;
+  }
 };
 
 struct RoundedInput {
@@ -66,8 +85,9 @@ class Matcher {
       case Op::Dequantize: return expand_dequantize(at);
       case Op::Take: return take_rows(at);
       case Op::Attention: return attention(at);
-      case Op::MatMul:
-      case Op::Conv: return layer(at);
+      case Op::MatMul: return layer(at);
+      case Op::Conv:
+      case Op::ConvTranspose: return convolution(at);
       default: return std::nullopt;
     }
   }
@@ -283,6 +303,56 @@ class Matcher {
     return at.graph.add(at.node.op, {at.operands[0], is_transposed ? transpose(chosen) : chosen}, at.node.attributes);
   }
 
+  // An input with a scale for each row, or one that meets groups of weights, enters the product as whole numbers, which
+  // no kernel's rounding changes. Its scale and zero point then apply to the sums.
+  std::optional<Value> product_of_bytes(const Rewriting& at, const StoredWeights& stored, Value weights) const {
+    const Node& wide = graph_[at.node.operands[0]];
+    if (at.node.op != Op::MatMul || wide.op != Op::Dequantize || !info(stored.format).is_integer() ||
+        !stored.parameters.is_symmetric() || stored.depth() > kMaxIntegerDepth) {
+      return std::nullopt;
+    }
+    const FormatInfo format = info(format_in(wide.attributes));
+    const std::vector<Value> operands = operands_of(wide);
+    const auto serves_rows = [](Value parameter) { return parameter.rank() == 0 || parameter.size(-1) == 1; };
+    if (format.bits != 8 || !std::all_of(operands.begin() + 1, operands.end(), serves_rows)) return std::nullopt;
+    const Node& narrow = graph_[wide.operands[0]];
+    const double middle = format.min + 128;
+    Value x =
+        narrow.op == Op::Quantize ? rounded(operands_of(narrow), format.format) : cast(operands[0], DType::Float32);
+    if (middle != 0) x = x - middle;
+    const Tensor& scale = stored.parameters.scale;
+    if (stored.format == Format::Int8 && (!scale.defined() || scale.size() <= stored.outputs())) {
+      Sizes shape(x.rank(), 1);
+      shape.back() = stored.depth();
+      const Value ones = constant(at.graph, tensor_of(DType::Float32, shape, std::vector<float>(stored.depth(), 1)));
+      const Value zero = scalar(at.graph, DType::UInt8, 128.0);
+      x = dequantize(quantize(x, Format::UInt8, ones, zero), Format::UInt8, scalar(at.graph, DType::Float32, 1.0),
+                     zero);
+    }
+    Value y = at.graph.add(Op::MatMul, {x, weights}, with_products(at.node.attributes, Format::Int8));
+    const Value zero_point = operands.size() > 2 ? operands[2] : scalar(at.graph, DType::Float32, 0.0);
+    if (uniform_value(zero_point) != middle) {
+      const Value sums = constant(at.graph, tensor_of(DType::Float32, {stored.outputs()}, stored.sums()));
+      y = y - (beside(y, zero_point) - middle) * sums;
+    }
+    return operands.size() > 1 ? y * beside(y, operands[1]) : y;
+  }
+
+  // An imported model has integers even in the layers whose kernels take only floats.
+  std::optional<Value> convolution(const Rewriting& at) const {
+    const std::optional<StoredWeights> stored = weights_of(at.node);
+    const bool is_direct = at.node.op == Op::Conv;
+    if (!stored || !info(stored->format).is_integer() ||
+        (is_direct && gains_from_narrow_weights(stored->shape, at.node.attributes.integer("groups")))) {
+      return is_direct ? layer(at) : std::nullopt;
+    }
+    const Node& weights = graph_[at.node.operands[1]];
+    std::vector<Tensor> operands;
+    for (NodeId id : weights.operands) operands.push_back(constant_at(id));
+    const Value floats = constant(at.graph, reference::evaluate(weights.op, weights.attributes, operands));
+    return at.graph.add(at.node.op, {at.operands[0], floats}, at.node.attributes);
+  }
+
   std::optional<Value> layer(const Rewriting& at) const {
     if (const std::optional<Value> mixture = experts(at)) return mixture;
     const std::optional<StoredWeights> stored = weights_of(at.node);
@@ -296,7 +366,10 @@ class Matcher {
     if (!weights) weights = with_group_scales(at, *stored);
     if (!weights) weights = with_depth_scales(at, *stored, x);
     if (!weights) return std::nullopt;
-    return at.graph.add(at.node.op, {x, stored->is_transposed ? transpose(*weights) : *weights}, at.node.attributes);
+    if (stored->is_transposed) weights = transpose(*weights);
+    const std::optional<Value> whole =
+        x.id() == at.operands[0].id() ? product_of_bytes(at, *stored, *weights) : std::nullopt;
+    return whole ? *whole : at.graph.add(at.node.op, {x, *weights}, at.node.attributes);
   }
 
   const Graph& graph_;

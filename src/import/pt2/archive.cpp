@@ -50,7 +50,9 @@ class Archive {
     for (const auto& [name, payload] : config.at("config").items()) {
       require<FileError>(
           !payload.at("use_pickle").get<bool>(),
-          "'{}' keeps '{}' as a pickle, which Kiln never opens. Make it a plain tensor and export again.", path_, name);
+          "'{}' keeps '{}' as a pickle, which Kiln never opens. Make it a plain tensor and export again: "
+          "torchao.utils.unwrap_tensor_subclass(model) does that for quantised weights.",
+          path_, name);
       const std::string entry = root_ + folder + payload.at("path_name").get<std::string>();
       if (!storages.contains(entry)) storages[entry] = zip_.read(entry);
       source.weights[name] = window_on(storages[entry], zip_.entry(entry).size, payload.at("tensor_meta"), name);

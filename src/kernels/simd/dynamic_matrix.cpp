@@ -63,10 +63,21 @@ struct ShortNibbleDot : NibbleDot {
 };
 #endif
 
+constexpr float kRounder = 0x1.8p23F;
+
+// A group that holds signed bytes already is taken as it is, so that a model's own rounding is the only one.
+template <int kVectors>
+KILN_INLINE bool are_bytes(const Vec (&values)[kVectors], float largest) {
+  if (!(largest <= 128) || largest + kRounder - kRounder != largest) return false;
+  Vec errors{};
+  for (const Vec& value : values)
+    errors += magnitude(clamp(value + kRounder - kRounder, splat(-128.0F), splat(127.0F)) - value);
+  return sum_of_lanes(errors) == 0;
+}
+
 template <class Dot>
 KILN_INLINE void quantize_group(const float* from, int64_t count, float* to) {
   constexpr int kVectors = Dot::kGroup / kLanes;
-  constexpr float kRounder = 0x1.8p23F;
   Vec values[kVectors];
   Ints top = bits_of(splat(1e-30F));  // magnitudes as integers, which puts NaN above infinity
   KILN_UNROLL
@@ -76,7 +87,8 @@ KILN_INLINE void quantize_group(const float* from, int64_t count, float* to) {
     const Ints size = bits_of(magnitude(values[v]));
     top = size > top ? size : top;
   }
-  const float largest = fold_lanes(from_bits(top), [](Vec a, Vec b) { return bits_of(a) > bits_of(b) ? a : b; });
+  float largest = fold_lanes(from_bits(top), [](Vec a, Vec b) { return bits_of(a) > bits_of(b) ? a : b; });
+  if (are_bytes(values, largest)) largest = 127;
   const float factor = 127 / largest;
   Vec total{};
   auto* bytes = reinterpret_cast<char*>(to + kHeader);
