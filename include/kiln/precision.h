@@ -23,6 +23,9 @@ struct PrecisionOptions {
   std::vector<Batch> calibration;
   /// What the error is measured on, where there is no calibration.
   std::vector<Batch> examples;
+  /// The most that the error's `rms` may be. A quarter of the calibration batches are held out to measure
+  /// it, and the most sensitive layers stay wider until it is met. InputError says if only float32 would do.
+  std::optional<double> max_error;
 };
 
 /// How far a program's floating-point results are from those of the float32 program that it was made from.
@@ -33,6 +36,9 @@ struct PrecisionError {
   /// The share of the first result's rows whose largest element is the same one.
   double agreement = 1;
   int64_t batches = 0;
+  /// The budget, if there was one, and the layers that it kept wider: each one's name and precision.
+  std::optional<double> max_error;
+  std::vector<std::pair<std::string, std::string>> wider;
 };
 
 /// A new program with narrower weights in its matrix products, convolutions and embeddings. Sums stay 32 bits.

@@ -1,6 +1,7 @@
 #include "kiln/precision.h"
 
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
@@ -13,8 +14,8 @@ namespace {
 using Batches = std::vector<std::vector<DenseArray>>;
 
 Program reduce(const Program& program, Precision precision, const std::string& method, const Batches& calibration,
-               const Batches& examples) {
-  PrecisionOptions options{precision, method};
+               const Batches& examples, std::optional<double> max_error) {
+  PrecisionOptions options{.precision = precision, .method = method, .max_error = max_error};
   for (const auto& batch : calibration) options.calibration.push_back(borrow(batch));
   for (const auto& batch : examples) options.examples.push_back(borrow(batch));
   return without_gil([&] { return reduce_precision(program, options); });
@@ -34,11 +35,13 @@ void bind_precision(nb::module_& module) {
       .def_ro("largest", &PrecisionError::largest)
       .def_ro("rms", &PrecisionError::rms)
       .def_ro("agreement", &PrecisionError::agreement)
-      .def_ro("batches", &PrecisionError::batches);
+      .def_ro("batches", &PrecisionError::batches)
+      .def_ro("max_error", &PrecisionError::max_error)
+      .def_ro("wider", &PrecisionError::wider);
   module.def("precision_named", precision_named);
   module.def("precision_of", [](const Program& program) { return name_of(precision_of(program)); });
   module.def("precision_error_of", precision_error_of);
-  module.def("reduce_precision", reduce);
+  module.def("reduce_precision", reduce, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
   module.def("has_bf16_products", has_bf16_products);
 }
 

@@ -30,6 +30,7 @@ def compile(
     threads: int | None = None,
     precision: str = "fp32",
     calibration: Any = None,
+    max_error: float | None = None,
     metadata: Mapping[str, str] | None = None,
     winograd: bool = True,
     low_memory: bool = False,
@@ -53,6 +54,8 @@ def compile(
         precision: "bf16x3", "bf16", "fp16", "int8" or "int4". The error is logged, and is `program.precision_report`.
         calibration: For "int8", typical batches: each a tensor, a tuple of arguments or a dict of keyword arguments.
             With them, the layers multiply in 8 bits too.
+        max_error: Keeps the most sensitive layers wider until the relative root mean square error on held-out
+            calibration batches is within it. The report names them.
         metadata: Strings to keep with the program and its file.
         winograd: False convolves directly, which is slower and rounds a little less.
         low_memory: True keeps no Winograd transforms beside the weights, at some cost in speed.
@@ -62,7 +65,7 @@ def compile(
     """
     stages = Stages(dump)
     options = _options.compile_options(_options.run_options(threads, winograd, low_memory), stages, metadata, seed)
-    precisions.check(precision, calibration)
+    precisions.check(precision, calibration, max_error)
     example = Method(args, kwargs, dynamic_shapes)
 
     def at_precision(program: Program) -> Program:
@@ -71,7 +74,7 @@ def compile(
         name = "forward" if "forward" in program.methods else next(iter(program.methods))
         has_inputs = example.args is not None or example.kwargs is not None
         given = example if has_inputs else (methods or {}).get(name)
-        return program.with_precision(precision, calibration, example=given, method=name)
+        return program.with_precision(precision, calibration, max_error=max_error, example=given, method=name)
 
     models.check_task(model, task)
     is_named = isinstance(model, str) and not models.is_file(model)

@@ -1,7 +1,9 @@
 """Narrower weights for a program, and the report of what that cost."""
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 from torchkiln import _core
@@ -29,30 +31,45 @@ class PrecisionReport:
         rms_error: The same in root mean squares.
         agreement: The share of the first result's rows whose largest element is the same one.
         batches: How many calls were compared.
+        max_error: The accuracy budget, if there was one. The calls were then held out of calibration.
+        wider_layers: The layers that it kept wider, the most sensitive first: each one's name and precision.
     """
 
     largest_error: float
     rms_error: float
     agreement: float
     batches: int
+    max_error: float | None = None
+    wider_layers: tuple[tuple[str, str], ...] = ()
 
     def __str__(self) -> str:
-        return (
+        text = (
             f"results differ from float32's by {self.rms_error:.2%} (root mean square; at most "
             f"{self.largest_error:.2%} of the largest), and {self.agreement:.1%} of rows keep their top class, "
-            f"on {self.batches} batch{'es' * (self.batches != 1)}"
+            f"on {self.batches} {'held-out ' * (self.max_error is not None)}batch{'es' * (self.batches != 1)}"
         )
+        if self.max_error is None:
+            return text
+        wider = ", ".join(f"'{name}' ({precision})" for name, precision in self.wider_layers)
+        return f"{text}; kept wider for max_error={self.max_error:g}: {wider or 'no layer'}"
 
 
 def report_of(core: _core.Program) -> PrecisionReport | None:
-    error = _core.precision_error_of(core)
-    return None if error is None else PrecisionReport(error.largest, error.rms, error.agreement, error.batches)
+    if (error := _core.precision_error_of(core)) is None:
+        return None
+    return PrecisionReport(
+        error.largest, error.rms, error.agreement, error.batches, error.max_error, tuple(error.wider)
+    )
 
 
-def check(precision: Any, calibration: Any = None) -> _core.Precision:
+def check(precision: Any, calibration: Any = None, max_error: Any = None) -> _core.Precision:
     named = _core.precision_named(str(precision))
     if calibration is not None and precision not in ("int8", "int4"):
         raise InputError(f"calibration applies only to precision='int8' and 'int4', but that is {precision!r}.")
+    if max_error is not None and not (isinstance(max_error, Real) and 0 < float(max_error) < math.inf):
+        raise InputError(f"max_error is {max_error!r}, but must be a number above zero, such as 0.01.")
+    if max_error is not None and calibration is None:
+        raise InputError("max_error needs precision='int8' or 'int4', and calibration batches to measure the error on.")
     return named
 
 
@@ -82,10 +99,12 @@ def _calibration_arrays(signature: Signature, calibration: Any) -> list[list[Arr
     return batches
 
 
-def reduce(core: _core.Program, signature: Signature, precision: str, calibration: Any, example: Any) -> _core.Program:
+def reduce(
+    core: _core.Program, signature: Signature, precision: str, calibration: Any, example: Any, max_error: float | None
+) -> _core.Program:
     batches = [] if calibration is None else _calibration_arrays(signature, calibration)
     examples = [] if example is None else [_arrays_of(signature, example)]
-    reduced = _core.reduce_precision(core, check(precision, calibration), signature.name, batches, examples)
+    reduced = _core.reduce_precision(core, check(precision, calibration), signature.name, batches, examples, max_error)
     if report := report_of(reduced):
         log.warning("At %s, %s.", precision, report)
     elif precision.startswith("int"):

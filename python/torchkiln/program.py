@@ -105,17 +105,24 @@ class Program:
         return precisions.report_of(self._core)
 
     def with_precision(
-        self, precision: str, calibration: Any = None, *, example: Any = None, method: str | None = None
+        self,
+        precision: str,
+        calibration: Any = None,
+        *,
+        max_error: float | None = None,
+        example: Any = None,
+        method: str | None = None,
     ) -> "Program":
-        """A new program with narrower weights. `precision` and `calibration` are as for `torchkiln.compile`.
+        """A new program with narrower weights. `precision`, `calibration` and `max_error` are as for `compile`.
 
         Args:
             example: One batch to measure the error on, where there is no calibration.
             method: The method that the batches are for. By default `forward`, or else the first.
         """
-        precisions.check(precision, calibration)
+        precisions.check(precision, calibration, max_error)
         name = method or ("forward" if "forward" in self.methods else next(iter(self.methods)))
-        return Program(precisions.reduce(self._core, self.method(name).signature, precision, calibration, example))
+        signature = self.method(name).signature
+        return Program(precisions.reduce(self._core, signature, precision, calibration, example, max_error))
 
     def graph_text(self) -> str:
         return self._core.graph_text()

@@ -10,6 +10,7 @@
 #include "export/stablehlo/stablehlo.h"
 #include "formats/json.h"
 #include "ir/quantized.h"
+#include "passes/imported_quantization.h"
 #include "passes/integer_regions.h"
 #include "passes/quantize.h"
 
@@ -53,7 +54,8 @@ bool has_state(const Model& model) { return model.module().state.size() > model.
 Module detail::exportable(const Model& model, ExportFormat format) {
   Module module = model.module();
   if (precision_of(module) != Precision::Float32) widen_caches(module);
-  for (Method& method : module.methods) method.graph = round_results(method.graph, integer_results_of(format));
+  for (Method& method : module.methods)
+    method.graph = round_results(leave_dynamic_rounding_to_layers(method.graph), integer_results_of(format));
   return module;
 }
 

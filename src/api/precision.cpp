@@ -1,12 +1,14 @@
 #include "kiln/precision.h"
 
 #include <algorithm>
-#include <cmath>
+#include <functional>
 #include <sstream>
 
+#include "api/accuracy_budget.h"
+#include "api/precision_error.h"
 #include "api/program_parts.h"
-#include "core/elements.h"
 #include "engine/cpu/backend.h"
+#include "formats/json.h"
 #include "passes/imported_quantization.h"
 #include "passes/passes.h"
 #include "passes/quantize.h"
@@ -16,6 +18,7 @@ namespace {
 
 const std::string kPrecisionKey = "kiln:precision";
 const std::string kErrorKey = "kiln:precision_error";
+const std::string kBudgetKey = "kiln:precision_budget";
 // In the order of `Precision`.
 constexpr std::pair<std::string_view, Format> kPrecisions[] = {{"fp32", Format::Float32},   {"bf16", Format::BFloat16},
                                                                {"int8", Format::Int8},      {"int4", Format::Int4},
@@ -41,90 +44,19 @@ Calibration calibrate(Module module, size_t index, const std::vector<Batch>& bat
   return calibration;
 }
 
-// One result's differences, gathered over the batches.
-struct Differences {
-  double largest = 0;
-  double largest_expected = 0;
-  double squares = 0;
-  double expected_squares = 0;
-  int64_t rows = 0;
-  int64_t agreeing_rows = 0;
+void record(const PrecisionError& error, std::optional<double> budget, std::map<std::string, std::string>& metadata) {
+  constexpr double kMost = 1e300;  // stands for infinity, which a stream cannot read
+  metadata[kErrorKey] = message("{} {} {} {}", std::min(error.largest, kMost), std::min(error.rms, kMost),
+                                error.agreement, error.batches);
+  if (budget) metadata[kBudgetKey] = write_json({{"max_error", real_to_json(*budget)}, {"wider", error.wider}});
+}
 
-  void add(const Tensor& got, const Tensor& expected) {
-    if (got.shape() != expected.shape()) {
-      largest = squares = HUGE_VAL;
-      return;
-    }
-    const std::vector<double> ours = elements_of<double>(got);
-    const std::vector<double> theirs = elements_of<double>(expected);
-    for (size_t i = 0; i < ours.size(); ++i) {
-      if (!std::isfinite(theirs[i])) continue;
-      const double difference = std::isfinite(ours[i]) ? std::fabs(ours[i] - theirs[i]) : HUGE_VAL;
-      largest = std::max(largest, difference);
-      largest_expected = std::max(largest_expected, std::fabs(theirs[i]));
-      squares += difference * difference;
-      expected_squares += theirs[i] * theirs[i];
-    }
-    const size_t length = got.rank() > 0 ? got.shape().back() : 1;
-    for (size_t first = 0; first < ours.size(); first += length, ++rows) {
-      const auto best = [&](const std::vector<double>& values) {
-        return std::max_element(&values[first], &values[first] + length) - &values[first];
-      };
-      agreeing_rows += best(ours) == best(theirs) ? 1 : 0;
-    }
-  }
-};
-
-double ratio(double part, double whole) { return whole > 0 ? part / whole : part; }
-
-// Calls on a copy of a program, whose state goes on from one to the next as it will in use.
-class Trial {
- public:
-  Trial(const Program& program, const std::string& method) : original_(program), method_(method), copy_(fresh()) {}
-
-  std::vector<Tensor> run(const Batch& batch) {
-    Batch inputs;
-    for (const Tensor& input : batch) inputs.push_back(input.clone());
-    try {
-      return copy_.run(method_, inputs);
-    } catch (const InputError&) {  // a cache may be full
-      copy_ = fresh();
-      return copy_.run(method_, inputs);
-    }
-  }
-
- private:
-  Program fresh() const {
-    Program copy = original_.clone();
-    copy.keep_seed();
-    return copy;
-  }
-
-  const Program& original_;
-  const std::string& method_;
-  Program copy_;
-};
-
-PrecisionError measure(const Program& reduced, const Program& original, const std::string& method,
-                       const std::vector<Batch>& batches) {
-  std::map<size_t, Differences> results;
-  Trial ours(reduced, method);
-  Trial theirs(original, method);
-  for (const Batch& batch : batches) {
-    const std::vector<Tensor> expected = theirs.run(batch);
-    const std::vector<Tensor> got = ours.run(batch);
-    for (size_t i = 0; i < got.size(); ++i) {
-      if (is_floating(got[i].dtype())) results[i].add(got[i], expected[i]);
-    }
-  }
-  PrecisionError error{.batches = std::ssize(batches)};
-  for (const auto& [index, result] : results) {
-    error.largest = std::max(error.largest, ratio(result.largest, result.largest_expected));
-    error.rms = std::max(error.rms, std::sqrt(ratio(result.squares, result.expected_squares)));
-    if (index == results.begin()->first && result.rows > 0)
-      error.agreement = static_cast<double>(result.agreeing_rows) / static_cast<double>(result.rows);
-  }
-  return error;
+void check_budget(const PrecisionOptions& options) {
+  if (!options.max_error) return;
+  require<InputError>(*options.max_error > 0, "max_error is {}, but must be above zero.", *options.max_error);
+  require<InputError>(options.calibration.size() >= 2,
+                      "max_error needs at least two calibration batches, so that one can be held out, but has {}.",
+                      options.calibration.size());
 }
 
 }  // namespace
@@ -165,6 +97,14 @@ std::optional<PrecisionError> precision_error_of(const Program& program) {
   PrecisionError error;
   text >> error.largest >> error.rms >> error.agreement >> error.batches;
   require<FileError>(!text.fail(), "The program's record of its error is damaged.");
+  if (!program.metadata().contains(kBudgetKey)) return error;
+  try {
+    const Json budget = parse_json(program.metadata().at(kBudgetKey));
+    error.max_error = real_from_json(budget.at("max_error"));
+    budget.at("wider").get_to(error.wider);
+  } catch (const Json::exception&) {
+    fail<FileError>("The program's record of its accuracy budget is damaged.");
+  }
   return error;
 }
 
@@ -173,6 +113,7 @@ Program reduce_precision(const Program& program, const PrecisionOptions& options
   require<InputError>(options.calibration.empty() || info(format).is_integer(),
                       "Calibration applies only to int8 and int4, but the precision is {}.",
                       name_of(options.precision));
+  check_budget(options);
   // A model that came quantised may still have layers in floats.
   const Precision present = detail::precision_of(detail::ProgramParts::of(program).engine->outline());
   if (options.precision == present && options.calibration.empty()) return program;
@@ -183,27 +124,36 @@ Program reduce_precision(const Program& program, const PrecisionOptions& options
   Module module = detail::module_of(program);
   for (Method& method : module.methods) method.graph = widen_halves(method.graph);
   Calibration calibration;
-  if (!options.calibration.empty())
-    calibration = calibrate(module, detail::ProgramParts::of(program).engine->method_index(options.method),
-                            options.calibration, run);
-  const int64_t changed =
-      format == Format::Float32 ? 0 : quantize(module, format, calibration, ThreadPool(program.threads()));
-  if (changed == 0 && options.precision == precision_of(program)) return program;
-  require<InputError>(changed > 0 || !info(format).is_integer(),
-                      "{} would change nothing: the program has no matrix product, convolution or embedding "
-                      "with fixed, finite weights and at least 16 inputs.",
-                      name_of(options.precision));
-  if (as_float(format) == Format::BFloat16) narrow_caches(module);
-  detail::set_precision(module, options.precision);
-
-  const std::vector<Batch>& batches = options.calibration.empty() ? options.examples : options.calibration;
-  if (!batches.empty()) {
-    const PrecisionError error = measure(detail::make_program(module, run), program, options.method, batches);
-    constexpr double kMost = 1e300;  // stands for infinity, which a stream cannot read
-    module.metadata[kErrorKey] = message("{} {} {} {}", std::min(error.largest, kMost), std::min(error.rms, kMost),
-                                         error.agreement, error.batches);
+  if (!options.calibration.empty()) {
+    calibration =
+        calibrate(module, detail::ProgramParts::of(program).engine->method_index(options.method),
+                  options.max_error ? detail::SplitBatches(options.calibration).tuning : options.calibration, run);
   }
-  return detail::make_program(std::move(module), run);
+  const auto narrowed = [&](Module copy, const WiderWeights& wider) {
+    const int64_t changed =
+        format == Format::Float32 ? 0 : quantize(copy, format, calibration, ThreadPool(program.threads()), wider);
+    const std::optional<Format> narrowest = integer_format_of(copy);
+    require<InputError>(changed > 0 || !info(format).is_integer() || narrowest == format,
+                        "{} would change nothing: the program has no matrix product, convolution or embedding "
+                        "with fixed, finite weights and at least 16 inputs.",
+                        name_of(options.precision));
+    if (as_float(format) == Format::BFloat16) narrow_caches(copy);
+    detail::set_precision(copy, !wider.empty() && narrowest == Format::Int8 ? Precision::Int8 : options.precision);
+    return copy;
+  };
+  detail::Reduced reduced;
+  if (options.max_error) {
+    reduced =
+        detail::within_budget(program, module, calibration, options, std::bind_front(narrowed, std::cref(module)));
+  } else {
+    reduced.module = narrowed(std::move(module), {});
+    const std::vector<Batch>& batches = options.calibration.empty() ? options.examples : options.calibration;
+    if (!batches.empty())
+      reduced.error =
+          detail::measure(detail::make_program(reduced.module, run), program, options.method, batches).error();
+  }
+  if (reduced.error) record(*reduced.error, options.max_error, reduced.module.metadata);
+  return detail::make_program(std::move(reduced.module), run);
 }
 
 bool has_bf16_products() {

@@ -82,6 +82,7 @@ def test_observers_follow_their_ranges(name):
     assert torchkiln.compile(twin, (x,)).precision == "int8"
 
 
+@pytest.mark.slow
 def test_pt2e_with_batch_norm():
     from torchao.quantization.pt2e import disable_observer, move_exported_model_to_eval
 

@@ -53,6 +53,12 @@ def add_cache_and_precision_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="for int8: a batch in each tensor file, image, and line of a .txt file",
     )
+    parser.add_argument(
+        "--max-error",
+        type=float,
+        metavar="E",
+        help="keep the most sensitive layers wider until the relative error on held-out --calibration is within E",
+    )
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
@@ -163,6 +169,8 @@ def compile_model(
 def check_precision(options: argparse.Namespace) -> None:
     if options.calibration and options.precision not in ("int8", "int4"):
         raise InputError("--calibration applies only with --precision int8 or int4.")
+    if options.max_error is not None and not options.calibration:
+        raise InputError("--max-error needs --precision int8 or int4, and --calibration to measure the error on.")
 
 
 def reduced(found: CompiledModel, options: argparse.Namespace, method_name: str) -> Program:
@@ -171,4 +179,6 @@ def reduced(found: CompiledModel, options: argparse.Namespace, method_name: str)
     batches = list(calibration.read_batches(options.calibration, method, found.named, image_format))
     example = found.example or calibration.made_up_batch(method)
     with terminal.working(f"Reducing to {options.precision}"):
-        return found.program.with_precision(options.precision, batches or None, example=example, method=method_name)
+        return found.program.with_precision(
+            options.precision, batches or None, max_error=options.max_error, example=example, method=method_name
+        )

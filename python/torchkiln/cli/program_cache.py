@@ -14,7 +14,7 @@ from torchkiln.models.hub_files import Repository
 from torchkiln.models.named import SEEDED
 from torchkiln.program import Program
 
-_CHOICES = ("task", "seeded", "cache_length", "precision", "method")
+_CHOICES = ("task", "seeded", "cache_length", "precision", "max_error", "method")
 
 
 def _files_of(folder: Path) -> list[tuple[str, int, int]]:

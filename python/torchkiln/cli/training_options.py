@@ -205,8 +205,8 @@ def _saved_settings(path: str) -> tuple[_core.Optimizer, str] | None:
 
 
 def refuse_inference_options(options: argparse.Namespace) -> None:
-    if options.calibration:
-        raise InputError("--calibration does not apply to training.")
+    if options.calibration or options.max_error is not None:
+        raise InputError(f"{'--calibration' if options.calibration else '--max-error'} does not apply to training.")
     if options.method != "forward":
         raise InputError("Only forward() can be trained from the command line.")
 
