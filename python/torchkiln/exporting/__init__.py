@@ -27,6 +27,7 @@ def export(
     cache_length: int | None = None,
     precision: str = "fp32",
     calibration: Any = None,
+    max_error: float | None = None,
     train: bool = False,
     loss: Callable[[Any, Any], Any] | str | None = None,
     optimizer: Any = None,
@@ -45,7 +46,7 @@ def export(
         args: Example positional arguments. Where the model needs none, the path may take their place.
         path: The file to write. An existing one is replaced atomically.
         kwargs, dynamic_shapes, methods, cache_length, metadata, seed, verify: As for `torchkiln.compile`.
-        precision, calibration: As for `torchkiln.compile`. A `Program` keeps the precision that it has.
+        precision, calibration, max_error: As for `torchkiln.compile`. A `Program` keeps the precision that it has.
         train: Writes a training step, which returns the results and then the gradients. Each module trains in the
             mode that it is in now. A .kiln file is then a checkpoint.
         loss, max_grad_norm: As for `torchkiln.compile_training`.
@@ -65,12 +66,13 @@ def export(
         raise InputError("max_grad_norm= needs optimizer=.")
     check_request(Path(path), optimizer is not None, options)
     training = Training(loss, optimizer, max_grad_norm) if train else None
-    precisions.check(precision, calibration)
+    precisions.check(precision, calibration, max_error)
     example = Method(args, kwargs, dynamic_shapes)
 
     def reduce(program: Program) -> Program:
         name = "forward" if "forward" in program.methods else next(iter(program.methods))
-        return program.with_precision(precision, calibration, example=source.example_for(name), method=name)
+        given = source.example_for(name)
+        return program.with_precision(precision, calibration, max_error=max_error, example=given, method=name)
 
     reduction = None if precision == "fp32" else Reduction(precision, reduce)
     source = Source(
