@@ -3,8 +3,12 @@
 from torch import _assert_async as assert_async
 from torch import _check as assume
 from torch._C import DisableTorchFunction, DispatchKey, TensorBase
+from torch._C import _are_functorch_transforms_active as are_transforms_active
+from torch._C import _AutoDispatchBelowADInplaceOrView as WithoutAutograd
+from torch._C import _dispatch_tls_is_dispatch_key_excluded as is_key_excluded
 from torch._C import _has_storage as has_storage
 from torch._C import _set_grad_enabled as set_grad_enabled
+from torch._C._autograd import _top_saved_tensors_default_hooks as saved_tensor_hooks
 from torch._decomp import decomposition_table, get_decompositions
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.backends.common import aot_autograd
@@ -15,15 +19,21 @@ from torch._export.serde import serialize as serde
 from torch._functorch._aot_autograd.descriptors import PlainAOTInput
 from torch._guards import TracingContext, tracing
 from torch._higher_order_ops.scan import scan_op
+from torch._library.fake_impl import FakeImplCtx
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, is_fake, unset_fake_temporarily
+from torch.autograd import forward_ad
 from torch.fx.experimental import _config as shape_config
+from torch.fx.experimental.proxy_tensor import (
+    _temp_remove_pre_dispatch_torch_function_mode as without_pre_dispatch_functions,
+)
 from torch.fx.experimental.symbolic_shapes import ShapeGuardPythonPrinter
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.nn.modules.module import _global_buffer_registration_hooks as buffer_registration_hooks
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as disable_current_modes
+from torch.utils._python_dispatch import _pop_mode_temporarily as pop_mode_temporarily
 from torch.utils.checkpoint import _checkpoint_hook as CheckpointHook
 
 __all__ = [
@@ -32,6 +42,7 @@ __all__ = [
     "ConstantSource",
     "DisableTorchFunction",
     "DispatchKey",
+    "FakeImplCtx",
     "FakeTensor",
     "FakeTensorMode",
     "OpOverload",
@@ -40,7 +51,9 @@ __all__ = [
     "TensorBase",
     "TorchDispatchMode",
     "TracingContext",
+    "WithoutAutograd",
     "aot_autograd",
+    "are_transforms_active",
     "assert_async",
     "assume",
     "buffer_registration_hooks",
@@ -50,8 +63,12 @@ __all__ = [
     "enable_python_dispatcher",
     "get_decompositions",
     "has_storage",
+    "is_dual_level_open",
     "is_fake",
+    "is_key_excluded",
+    "pop_mode_temporarily",
     "pytree",
+    "saved_tensor_hooks",
     "scan_op",
     "schema",
     "serde",
@@ -59,4 +76,9 @@ __all__ = [
     "shape_config",
     "tracing",
     "unset_fake_temporarily",
+    "without_pre_dispatch_functions",
 ]
+
+
+def is_dual_level_open() -> bool:
+    return forward_ad._current_level >= 0

@@ -93,17 +93,24 @@ def compile(
         methods = {**(methods or {}), **named.methods_to_generate(cache_length)}
         options.metadata = {**named.metadata, **options.metadata}
     options.metadata = models.metadata_of(model) | options.metadata
-    return at_precision(_compile_module(model, example, methods or {}, options, stages, verify))
+    every_path = precision == "fp32"  # the quantiser does not reach the layers within a branch
+    return at_precision(_compile_module(model, example, methods or {}, options, stages, verify, every_path))
 
 
 def _compile_module(
-    model: Any, example: Method, methods: Mapping[str, Any], options: _core.CompileOptions, stages: Stages, verify: bool
+    model: Any,
+    example: Method,
+    methods: Mapping[str, Any],
+    options: _core.CompileOptions,
+    stages: Stages,
+    verify: bool,
+    every_path: bool,
 ) -> Program:
     from torchkiln.capture.eager import one_at_a_time
     from torchkiln.verify.replay import replay
 
     with one_at_a_time:  # another thread's replay would change the state that this one is reading
-        core, calls = _compile_methods(model, example, methods, options, stages)
+        core, calls = _compile_methods(model, example, methods, options, stages, every_path)
         if verify and calls:
             replay(core, calls)
             stages.finished("verify")
@@ -111,14 +118,20 @@ def _compile_module(
 
 
 def _compile_methods(
-    model: Any, example: Method, methods: Mapping[str, Any], options: _core.CompileOptions, stages: Stages
+    model: Any,
+    example: Method,
+    methods: Mapping[str, Any],
+    options: _core.CompileOptions,
+    stages: Stages,
+    every_path: bool,
 ) -> tuple[_core.Program, list["EagerCall"]]:
     """The methods that Kiln adds for `generate` only make it faster, so the model compiles without them if it must."""
     from torchkiln import capture
     from torchkiln.capture.wrappers import OtherModule
 
     added = {name: given for name, given in methods.items() if isinstance(given, OtherModule)}
-    exported = capture.capture_methods(model, example, {name: methods[name] for name in methods if name not in added})
+    own = {name: given for name, given in methods.items() if name not in added}
+    exported = capture.capture_methods(model, example, own, every_path=every_path)
     if added:
         try:
             both = exported + capture.capture_methods(model, Method(None), added)

@@ -10,6 +10,7 @@ namespace {
 bool passes_gradient(const Node& node, size_t operand) {
   if (!is_floating(node.type.dtype) || node.op == Op::Detach) return false;
   if (node.op == Op::Overwrite) return operand == 0;
+  if (node.op == Op::CustomGradient) return operand < node.attributes.subgraph("backward")->outputs.size();
   return node.op != Op::Normalize || (operand != 1 && operand != 2);
 }
 

@@ -3,20 +3,11 @@
 #include <algorithm>
 
 #include "autodiff/backward.h"
+#include "autodiff/subgraph_gradients.h"
 #include "ir/control.h"
 
 namespace kiln {
 namespace {
-
-Graph with_gradient_rules(Graph graph) {
-  const auto expands = [](const Node& node) { return info(node.op).expand != nullptr && !has_gradient_rule(node); };
-  while (std::ranges::any_of(graph.nodes(), expands)) {
-    graph = rewrite(graph, [&](const Rewriting& at) -> std::optional<Value> {
-      return expands(at.node) ? std::optional(info(at.node.op).expand(at.operands, at.node.attributes)) : std::nullopt;
-    });
-  }
-  return graph;
-}
 
 // The limit of a loop that counts its first operand up from zero, as those from `repeat` do.
 std::optional<Dim> stated_rounds(Value start, Graph test, Graph body) {
@@ -131,21 +122,21 @@ class LoopGradient {
           return variables.emplace_back(
               graph.add(Op::Take, {detach(at.operands[0]), at.operands[1]}, at.node.attributes));
         });
-    // A variable itself, so that a round whose results depend on no other is no error.
-    Value total = variables.emplace_back(scalar(graph, DType::Float64, 0.0));
-    const auto weigh = [&](Value output, Value gradient) {
-      total = total + cast(sum_to(output * gradient, {}), DType::Float64);
-    };
-    for (size_t i = 0; i < summed_.size() && summed_[i] < carried_; ++i) weigh(outputs[summed_[i]], given[i]);
-    if (of_ >= carried_) weigh(outputs[of_], take(given.back(), round, 0));
-
-    std::vector<Value> gradients;
-    for (Value variable : variables) gradients.push_back(full_like(variable, 0));
-    differentiate(total, variables, [&](size_t index, Value gradient) { gradients[index] = gradient; });
+    std::vector<Value> reached;
+    std::vector<Value> incoming;
+    for (size_t i = 0; i < summed_.size() && summed_[i] < carried_; ++i) {
+      reached.push_back(outputs[summed_[i]]);
+      incoming.push_back(given[i]);
+    }
+    if (of_ >= carried_) {
+      reached.push_back(outputs[of_]);
+      incoming.push_back(take(given.back(), round, 0));
+    }
+    const std::vector<Value> gradients = pull_back(reached, incoming, variables);
     std::vector<Value> results;
     for (size_t i = 0; i < summed_.size(); ++i)
       results.push_back(summed_[i] < carried_ ? gradients[i] : gradients[i] + given[i]);
-    for (size_t i = summed_.size(); i + 1 < variables.size(); ++i)
+    for (size_t i = summed_.size(); i < variables.size(); ++i)
       results.insert(results.end(), {gradients[i], variables[i].operand(1)});
     return results;
   }

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "autodiff/backward.h"
+#include "autodiff/subgraph_gradients.h"
 
 namespace kiln {
 namespace {
@@ -147,6 +148,8 @@ GradientRule structure_gradient(Op op) {
         back.attributes().text("reduction") == "prod" ? scatter_product_rule(back) : scatter_extreme_rule(back);
       };
     case Op::While: return loop_rule;
+    case Op::Cond: return cond_rule;
+    case Op::CustomGradient: return custom_gradient_rule;
     default: return nullptr;
   }
 }

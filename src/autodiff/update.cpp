@@ -171,11 +171,11 @@ Value Updater::adapt(const std::string& name, Value weight, Value gradient, cons
 }
 
 void Updater::update(const std::string& parameter, size_t group_index, Value gradient) {
-  require<UnsupportedError>(!state_.graph().state_writes.contains(parameter),
-                            "The model changes the parameter '{}' itself, so it cannot be trained too.", parameter);
   const ParameterGroup& group = optimizer_.groups[group_index];
+  Graph& graph = state_.graph();
+  const auto changed = graph.state_writes.find(parameter);  // by the forward pass
+  const Value stored = changed == graph.state_writes.end() ? state_.read(parameter) : Value(graph, changed->second);
   // Half precision cannot hold such settings as 0.999 and 1e-8.
-  const Value stored = state_.read(parameter);
   Value weight = widened(stored);
   gradient = widened(gradient);
   Factors factors = factors_.at({group_index, steps_of(state_.values(), parameter)});

@@ -52,6 +52,7 @@ const std::map<std::string_view, Arithmetic>& python_operators() {
       {"sym_int", rounded<Op::Trunc>},
       {"trunc", rounded<Op::Trunc>},
       {"floor", rounded<Op::Floor>},
+      {"round", rounded<Op::Round>},
       {"ceil", [](Value a, Value) { return -rounded<Op::Floor>(-a, a); }},
       {"_sym_sqrt", [](Value a, Value) { return sqrt(as_real(a)); }}};
   return operators;
@@ -62,8 +63,10 @@ void compute(Scope& scope, const Json& node, std::string_view name) {
   const auto from_data = [&](const Json& input) { return scope.number_from_data(input.at("arg")).has_value(); };
   const auto found = python_operators().find(name.substr(name.rfind('.') + 1));
   if (found == python_operators().end() || std::none_of(inputs.begin(), inputs.end(), from_data)) return;
+  const size_t last = tag_of(inputs.back().at("arg")) == "as_none" ? 0 : inputs.size() - 1;
+  require<UnsupportedError>(found->first != "round" || last == 0, "it rounds to a number of digits");
   const Value a = scope.number_as_value(argument_at(node, 0));
-  const Value b = scope.number_as_value(argument_at(node, inputs.size() - 1));
+  const Value b = scope.number_as_value(argument_at(node, last));
   const Json& result = node.at("outputs").at(0);
   const DType dtype = std::max({a.dtype(), b.dtype(), dtype_of_number(result)});
   scope.define_number(result, found->second(cast(a, dtype), cast(b, dtype)));

@@ -2,6 +2,7 @@
 
 #include "ir/expansions.h"
 #include "ir/shape_rules.h"
+#include "ir/subgraphs.h"
 
 namespace kiln {
 namespace {

@@ -148,4 +148,7 @@ KILN_OP(While, "while", Other, Control | MixedTypes, 1, kAny, loop)
 KILN_OP(Quantize, "quantize", Other, MixedTypes, 3, 3, quantize, expansions::quantize)  // (x, scale, zero point; format)
 // (numbers, optional scale, optional zero point; format)
 KILN_OP(Dequantize, "dequantize", Other, MixedTypes, 1, 3, dequantize, expansions::dequantize)
+
+// (inputs..., saved..., value; backward): value. `backward` takes the saved and its gradient, and gives the inputs'.
+KILN_OP(CustomGradient, "custom_gradient", Other, MixedTypes, 1, kAny, custom_gradient, expansions::custom_gradient)
 // clang-format on

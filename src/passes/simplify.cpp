@@ -33,6 +33,7 @@ std::optional<Value> drop_neutral_operand(const Rewriting& at, double neutral, b
 std::optional<Value> simplify_node(const Rewriting& at) {
   switch (at.node.op) {
     case Op::Detach:
+    case Op::CustomGradient:
     case Op::Overwrite: return at.operands.back();
     case Op::Reshape: {
       const Value x = at.operands[0];

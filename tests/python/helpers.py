@@ -1,6 +1,7 @@
 import copy
 import subprocess
 import sys
+import types
 
 import pytest
 import timm
@@ -56,6 +57,29 @@ class Function(torch.nn.Module):
         return self.function(*args)
 
 
+class Net(torch.nn.Module):
+    """Its forward is `step`, which takes the module first."""
+
+    def __init__(self, step, **parts):
+        super().__init__()
+        self.step = step
+        for name, part in parts.items():
+            setattr(self, name, part)
+
+    def forward(self, *args):
+        return self.step(self, *args)
+
+
+def in_a_library(function):
+    """The same function, as if it had been installed."""
+    code = function.__code__.replace(co_filename="/site-packages/library.py")
+    return types.FunctionType(code, function.__globals__, closure=function.__closure__)
+
+
+def random_calls(*shape, count=3):
+    return [(torch.randn(shape),) for _ in range(count)]
+
+
 def clones(values):
     return tree_map_only(torch.Tensor, torch.clone, values)
 
@@ -90,3 +114,19 @@ def run_without_pytorch(code, *args):
     done = subprocess.run([sys.executable, "-c", script, *map(str, args)], capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def check_training(model, *calls, tolerance=1e-4, **options):
+    """Takes a step on each call, beside PyTorch. The model's result is the loss."""
+    eager = copy.deepcopy(model)
+    ours, theirs = (torch.optim.SGD(each.parameters(), lr=0.3) for each in (model, eager))
+    trainer = torchkiln.compile_training(model, calls[0], optimizer=ours, **options)
+    for args in calls:
+        theirs.zero_grad()
+        loss = eager(*clones(args))
+        loss.backward()
+        theirs.step()
+        assert_same(trainer.step(*clones(args)), loss, tolerance)
+        state = trainer.state_dict()
+        assert_same([state[name] for name in eager.state_dict()], list(eager.state_dict().values()), tolerance)
+    return trainer

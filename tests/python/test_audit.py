@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import torch
 import torchkiln
-from helpers import Function, assert_same, check
+from helpers import Function, assert_same, check, in_a_library
 from torch import default_generator, manual_seed, nn
 from torch.export import Dim
 from torch.utils.checkpoint import checkpoint
@@ -101,6 +101,19 @@ def forked_for_nothing(self, x):
         return checkpoint(torch.dropout, x + 1, 0.5, False, use_reentrant=False)
 
 
+def first_batch(self, x):
+    if self.mean is None:
+        self.mean = x.mean()
+    return x - self.mean
+
+
+def flagged(self, x):
+    if not self.ready:
+        self.shift.copy_(x)
+        self.ready = True
+    return x - self.shift
+
+
 def shared_start():
     start = torch.ones(3)
     return Holder(swap, {"a": start, "b": start})
@@ -117,6 +130,8 @@ KEPT = {
     "data": lambda: Holder(by_data, {"a": torch.ones(3)}),
     "data of a plain tensor": lambda: Holder(by_data, a=torch.ones(3)),
     "data of a local": lambda: Holder(local_data),
+    "first batch": lambda: Holder(first_batch, {"mean": None}),
+    "flag": lambda: Holder(flagged, {"shift": torch.zeros(3)}, ready=False),
     "lazy table": lambda: Holder(lazy_table, table=None),
     "global table": lambda: Holder(global_table),
     "seeded generators": lambda: Holder(seeded_generators),
@@ -138,23 +153,10 @@ def counting(self, x):
     return x * (self.calls > 100)
 
 
-def first_batch(self, x):
-    if self.mean is None:
-        self.mean = x.mean()
-    return x - self.mean
-
-
 def first_number(self, x):
     if self.mean is None:
         self.mean = x.max().item()
     return x - self.mean
-
-
-def flagged(self, x):
-    if not self.ready:
-        self.shift.copy_(x)
-        self.ready = True
-    return x - self.shift
 
 
 def growing(self, x):
@@ -247,9 +249,7 @@ REFUSED = {
     "sets its state.*set_state": lambda: Holder(rewound),
     "'a'.*shares memory with 'start'": lambda: Holder(reset_to_a_view, {"a": torch.zeros(3)}, start=torch.ones(3)),
     "'calls'.*self.calls \\+= 1": lambda: Holder(counting, calls=0),
-    "'mean'.*self.mean = x.mean": lambda: Holder(first_batch, {"mean": None}),
     "'mean'.*self.mean = x.max": lambda: Holder(first_number, mean=None),
-    "'ready'.*self.ready = True": lambda: Holder(flagged, {"shift": torch.zeros(3)}, ready=False),
     "'seen'.*self.seen = ": lambda: Holder(growing, seen=torch.zeros(2)),
     "'log.0'.*self.log.append": lambda: Holder(logging_calls, log=[]),
     "'counts'.*self.counts": lambda: Holder(in_array, counts=np.zeros(2)),
@@ -300,8 +300,6 @@ def test_one_method_reads_what_another_assigns():
     program = torchkiln.compile(Memory(torch.zeros(3)), methods={"recall": (x,), "forward": (x,)})
     program(x)
     assert_same(program.recall(x), 3 * x)
-    with pytest.raises(CaptureError, match=r"forward\(\) changes 'last', and later calls of recall\(\)"):
-        torchkiln.compile(Memory(None), methods={"recall": (x,), "forward": (x,)}, verify=False)
 
 
 @pytest.mark.parametrize("kind", [lambda t: t, nn.Buffer, lambda t: nn.Parameter(t, requires_grad=False)])
@@ -329,16 +327,6 @@ def test_data_assigned_to_a_result_keeps_its_gradient():
     assert_same(gradients, torch.autograd.grad(model(x), model.weight))
 
 
-def test_a_gradient_through_a_recurrent_layer_is_refused():
-    def forces(self, x):
-        with torch.enable_grad():
-            x = x.detach().requires_grad_()
-            return torch.autograd.grad(self.lstm(x)[0].sum(), x)[0]
-
-    with pytest.raises(CaptureError, match="gradient through a recurrent layer"):
-        torchkiln.compile(Holder(forces, lstm=nn.LSTM(3, 2)), (torch.randn(4, 1, 3),), verify=False)
-
-
 @pytest.mark.parametrize("size", [Dim("n"), Dim("n", min=2), Dim.AUTO], ids=["Dim", "from 2", "AUTO"])
 @pytest.mark.parametrize(
     ("function", "least"),
@@ -349,7 +337,8 @@ def test_a_gradient_through_a_recurrent_layer_is_refused():
     ],
 )
 def test_a_size_that_takes_another_branch_is_refused(function, least, size):
-    program = check(function, (torch.randn(5, 3),), (torch.randn(least, 3),), dynamic_shapes=(({0: size},),))
+    calls = (torch.randn(5, 3),), (torch.randn(least, 3),)
+    program = check(in_a_library(function), *calls, dynamic_shapes=(({0: size},),))
     with pytest.raises(InputError, match="dimension 0"):
         program(torch.ones(least - 1, 3))
 
@@ -359,7 +348,9 @@ def test_a_size_that_takes_another_branch_is_refused(function, least, size):
 )
 def test_a_branch_on_several_sizes_of_one(is_large):
     taken = [(torch.randn(shape),) for shape in ((5, 4), (1, 3), (3, 1))]
-    program = check(lambda x: x + 1 if is_large(*x.shape) else x * 0, *taken, dynamic_shapes="auto")
+    function = lambda x: x + 1 if is_large(*x.shape) else x * 0  # noqa: E731
+    check(function, *taken, (torch.ones(1, 1),), (torch.ones(1, 2),), dynamic_shapes="auto")
+    program = check(in_a_library(function), *taken, dynamic_shapes="auto")
     for shape in ((1, 1), (1, 2)):
         if not is_large(*shape):
             with pytest.raises(InputError, match="captured on a path"):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 import torchkiln
-from helpers import Function, assert_same, check
+from helpers import Function, assert_same, check, in_a_library
 from torch import nn
 from torch.export import Dim
 from torchkiln import InputError
@@ -111,9 +111,12 @@ def test_dynamic_sizes_keep_their_names_bounds_and_relations():
         program(torch.randn(3, 2), torch.randn(5))
 
 
-def test_a_branch_on_a_size_is_guarded():
+def test_a_librarys_branch_on_a_size_is_guarded():
     program = check(
-        lambda x: x + 1 if x.shape[0] % 4 == 0 else x, (torch.randn(8),), (torch.randn(12),), dynamic_shapes="auto"
+        in_a_library(lambda x: x + 1 if x.shape[0] % 4 == 0 else x),
+        (torch.randn(8),),
+        (torch.randn(12),),
+        dynamic_shapes="auto",
     )
     with pytest.raises(InputError, match=r"captured on a path that needs .*%4"):
         program(torch.randn(6))
@@ -127,7 +130,7 @@ def test_a_length_of_one_is_admitted_only_if_the_model_treats_it_alike(example):
     shapes = (({1: Dim("length", max=9)},),)
     check(alike, *[(torch.randn(2, n),) for n in (example, 1, 9)], dynamic_shapes=shapes)
     with pytest.raises(torchkiln.Error):
-        unalike = Function(lambda x: x.cumsum(1) if x.shape[1] > 1 else -x)
+        unalike = Function(in_a_library(lambda x: x.cumsum(1) if x.shape[1] > 1 else -x))
         torchkiln.compile(unalike, (torch.randn(2, example),), dynamic_shapes=shapes)(torch.randn(2, 6 - example))
 
 

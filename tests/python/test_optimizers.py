@@ -139,7 +139,7 @@ def test_unfreezing_does_not_lose_a_custom_backward():
     run.model[0].requires_grad_(False).register_forward_hook(lambda module, args, result: Reversal.apply(result))
     run.compile().step()
     run.model[0].requires_grad_(True)
-    with pytest.raises(torchkiln.UnsupportedError, match="Reversal"):
+    with pytest.raises(torchkiln.InputError, match="compile it again"):
         run.step()
 
 

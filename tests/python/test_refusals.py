@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torchkiln
-from helpers import Function, check, run_without_pytorch
+from helpers import Function, check, in_a_library, run_without_pytorch
 from torch import nn
 
 
@@ -55,6 +55,13 @@ def test_a_capture_failure_has_its_cause_line_and_fix(capfd):
     ):
         torchkiln.compile(Function(branch), (torch.ones(2),))
     assert capfd.readouterr().err == ""
+
+
+def test_the_fix_for_a_librarys_line_is_no_change_to_it():
+    model, x = Function(in_a_library(lambda x: x.sin() if x.sum() > 0 else -x)), torch.ones(2)
+    with pytest.raises(torchkiln.CaptureError, match=r'(?s)At library.py.*Fix: That line .*backend="kiln"'):
+        torchkiln.compile(model, (x,))
+    torch.testing.assert_close(torch.compile(model, backend="kiln")(x), model(x))
 
 
 def test_examples_that_do_not_fit_the_model():

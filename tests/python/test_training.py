@@ -239,11 +239,6 @@ def test_a_refused_step_leaves_the_weights_as_they_were():
     assert_same_state(trainer, model, 0)
 
 
-class Reversal(torch.autograd.Function):
-    forward = staticmethod(lambda ctx, x: x * 1)
-    backward = staticmethod(lambda ctx, gradient: -gradient)
-
-
 def hooked(logits, labels):
     logits.register_hook(lambda gradient: -gradient)
     return F.cross_entropy(logits, labels)
@@ -254,7 +249,6 @@ def hooked(logits, labels):
     [
         (functools.partial(F.cross_entropy, reduction="none"), r"one floating-point number, but is float32\["),
         (lambda logits, labels: (logits.argmax(1) == labels).float().mean(), "only through argmax"),
-        (lambda logits, labels: F.cross_entropy(Reversal.apply(logits), labels), "autograd.Function Reversal"),
         (hooked, "backward hook"),
     ],
 )

@@ -31,8 +31,9 @@ def _module_for(model: Any, name: str, given: Method) -> Any:
 
 
 def capture_methods(
-    model: Any, example: Method, methods: Mapping[str, Any] | None, for_training: bool = False
+    model: Any, example: Method, methods: Mapping[str, Any] | None, for_training: bool = False, every_path: bool = False
 ) -> Capture:
+    """With `every_path`, both sides of the model's branches on sizes are captured, which only the engine can run."""
     if isinstance(model, torch.export.ExportedProgram):
         model = {"forward": model}
     if (
@@ -49,6 +50,6 @@ def capture_methods(
             f"{type(model).__name__}."
         )
     examples = _examples(example, methods).items()
-    return Audit(for_training).run(
+    return Audit(for_training, every_path).run(
         lambda audit: [trace(name, _module_for(model, name, given), given, audit) for name, given in examples]
     )

@@ -8,7 +8,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -24,7 +24,7 @@ from torchkiln._torch_internals import (
 from torchkiln.capture.generator_watch import refusing_entropy, watching_torchs_generator
 from torchkiln.capture.grad_modes import inference_mode_as_no_grad, noting_recomputed
 from torchkiln.capture.iterators import withheld
-from torchkiln.capture.recorder import flat, is_dense
+from torchkiln.capture.recorder import flat, history_of, is_dense
 from torchkiln.capture.snapshot import SYMBOLIC, Snapshot
 from torchkiln.capture.tensor_watch import TensorWatch
 from torchkiln.capture.wrappers import WRAPPED
@@ -48,10 +48,27 @@ class Effects:
     # The changes that no program can repeat, and those of them that store a dynamic size or a number from the data.
     others: list[str] = field(default_factory=list)
     varying: set[str] = field(default_factory=set)
+    outcomes: dict[str, Any] = field(default_factory=dict)  # what those places then hold
+    made: set[str] = field(default_factory=set)  # the places in `Held.made` that it gave their first tensor
+    learning: set[str] = field(default_factory=set)  # what the first result's gradient reaches
     recomputed: set[str] = field(default_factory=set)  # changed within an activation checkpoint
     may_set_generator: bool = False
     # The traced steps, if the model asks what requires a gradient, and so may take others once that changes.
     steps_by_requires_grad: str | None = None
+
+
+class Held(NamedTuple):
+    """Tensors to trace as state, by place."""
+
+    state: Mapping[str, torch.Tensor]
+    # For places that have yet to hold such a tensor. It takes the value that the call leaves there.
+    made: Mapping[str, torch.Tensor]
+
+
+def _leaves_behind(results: Any) -> set[int]:
+    first = [leaf for leaf in pytree.tree_leaves(results) if isinstance(leaf, torch.Tensor)][:1]
+    with DisableTorchFunction():
+        return {id(node.variable) for y in first for node in history_of(y) if hasattr(node, "variable")}
 
 
 def _memory(tensor: torch.Tensor) -> int:
@@ -108,7 +125,9 @@ class _Watched(torch.nn.Module):
         return [tensor for _, tensor in named]
 
 
-def _call(model: torch.nn.Module, watch: TensorWatch, args: Any, kwargs: Any) -> tuple[Any, Effects]:
+def _call(
+    model: torch.nn.Module, watch: TensorWatch, made: Mapping[str, torch.Tensor], args: Any, kwargs: Any
+) -> tuple[Any, Effects]:
     before = Snapshot(model)
 
     def present_marks() -> dict[str, Any]:
@@ -138,6 +157,8 @@ def _call(model: torch.nn.Module, watch: TensorWatch, args: Any, kwargs: Any) ->
     after.values.update({path: watch.present(tensor) for path, tensor in after.tensors.items()})
     effects = Effects(written={path for path, tensor in held.items() if _version(tensor) != marks[path][0]})
     effects.recomputed = recomputed
+    leaves = _leaves_behind(results)
+    effects.learning = {path for path, tensor in held.items() if id(tensor) in leaves}
     effects.may_set_generator = suspicion.is_raised or "default_generator" in before.names
     effects.others = [path for path, tensor in held.items() if tensor.shape != marks[path][1]]
     pairs: dict[tuple[int, int], tuple[torch.Tensor, torch.Tensor]] = {}
@@ -146,8 +167,12 @@ def _call(model: torch.nn.Module, watch: TensorWatch, args: Any, kwargs: Any) ->
         if path in held and _has_same_type(old, new):
             pairs[id(old), id(new)] = held[path], after.values[path]
             effects.assigned[path] = hash((id(old), id(new)))
+        elif path in made and _has_same_type(made[path], new) and not after.values[path].requires_grad:
+            pairs[id(made[path]), id(new)] = watch.present(made[path]), after.values[path]
+            effects.made.add(path)
         else:
             effects.others.append(path)
+            effects.outcomes[path] = new
             effects.varying |= {path} if isinstance(new, SYMBOLIC) else set()
     moved = {id(value) for value in (*flat(new for _, new in pairs.values()), *pytree.tree_leaves(results))}
     effects.read = {path for path, tensor in held.items() if id(tensor) in watch.read or id(tensor) in moved}
@@ -184,13 +209,20 @@ def _name_promoted(program: Any, names: list[str]) -> None:
 
 
 def export_watched(
-    model: torch.nn.Module, state: Mapping[str, torch.Tensor], export: Callable[[torch.nn.Module], Any]
+    model: torch.nn.Module,
+    held: Held,
+    export: Callable[[torch.nn.Module], Any],
+    within: Callable[[], contextlib.AbstractContextManager[Any]],
 ) -> tuple[Any, Effects]:
-    """Traces with the tensors of `state` in their places, and leaves the model as it was."""
+    """Traces with the tensors of `held` in their places, and leaves the model as it was.
+
+    `within` is entered inside the trace, around the model's call.
+    """
     snapshot = Snapshot(model)
     watch, found = TensorWatch(), []
     try:
-        snapshot.substitute(state.get)
+        snapshot.substitute(held.state.get)
+        state = {**held.state, **{f"{path} (later)": tensor for path, tensor in held.made.items()}}
         registered = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
         promoted = {id(tensor): path for path, tensor in reversed(list(state.items())) if id(tensor) not in registered}
         wrapper = _Watched(model, [state[path] for path in promoted.values()])
@@ -202,8 +234,8 @@ def export_watched(
         def forward(*args: Any, **kwargs: Any) -> Any:
             _remove_torchs_buffer_hook()
             watch.begin(real, wrapper.registered())
-            with torch.autocast("cpu", dtype) if mixes else contextlib.nullcontext():
-                results, effects = _call(model, watch, args, kwargs)
+            with torch.autocast("cpu", dtype) if mixes else contextlib.nullcontext(), within():
+                results, effects = _call(model, watch, held.made, args, kwargs)
             found.append(effects)
             return results
 
@@ -214,6 +246,9 @@ def export_watched(
         watch.undo()
         snapshot.restore()
     _name_promoted(program, list(promoted.values()))
+    for spec in program.graph_signature.input_specs:
+        if spec.persistent and spec.target.replace(f"{WRAPPED}.", "") in held.made:
+            spec.persistent = False  # its key goes to the tensor that takes its place
     constants = {_memory(tensor) for tensor in program.constants.values() if is_dense(tensor)}
     found[-1].read |= {path for path, t in snapshot.tensors.items() if is_dense(t) and _memory(t) in constants}
     if watch.is_asked_about_gradients:

@@ -1,7 +1,7 @@
 """Decides what becomes of each change that a model makes to itself: it is state, it is harmless, or it is refused."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 import torch
@@ -9,8 +9,10 @@ import torch
 from torchkiln import _core
 from torchkiln._torch_internals import pytree
 from torchkiln.capture import aliases, dynamic
-from torchkiln.capture.assignments import Effects, is_expanded
+from torchkiln.capture.assignments import Effects, Held, is_expanded
+from torchkiln.capture.diagnosis import Line, advice
 from torchkiln.capture.eager import EagerCall, one_at_a_time
+from torchkiln.capture.first_call import FirstCall
 from torchkiln.capture.generators import SharedGenerators
 from torchkiln.capture.recorder import Recorder, is_dense, preserving
 from torchkiln.capture.snapshot import Snapshot, is_same
@@ -39,6 +41,10 @@ class _Traced:
     effects: Effects
 
 
+class _SettlesError(Exception):
+    """Is given a call whose changes only the first call makes, and which later ones depend on."""
+
+
 def _copy(tensor: torch.Tensor) -> torch.Tensor:
     copy = tensor.detach().clone()
     return torch.nn.Parameter(copy, tensor.requires_grad) if isinstance(tensor, torch.nn.Parameter) else copy
@@ -51,34 +57,89 @@ def _described(value: Any) -> Any:
 class Audit:
     """Covers all the methods of one model, since each may read what another changes."""
 
-    def __init__(self, for_training: bool) -> None:
-        self.for_training = for_training
+    def __init__(self, for_training: bool, every_path: bool = False) -> None:
+        self.for_training, self.every_path = for_training, every_path
+        # Once it is set, the models are as that call leaves them.
+        self.first_call: FirstCall | None = None
         # What to trace as state in each of these places: a plain tensor itself, or a copy with memory of its own.
         self.state: dict[str, torch.Tensor] = {}
         self._traced: list[_Traced] = []
+        self._replayed: list[EagerCall] = []
         self._copied: set[str] = set()
 
-    def add(self, call: EagerCall, effects: Effects) -> None:
-        self._traced.append(_Traced(call, effects))
+    def add(self, call: EagerCall, effects: Sequence[Effects]) -> None:
+        """With the effects of each of the call's examples."""
+        self._replayed.append(call)
+        for example, each in zip((call.example, *call.other_examples), effects, strict=True):
+            self._traced.append(_Traced(replace(call, example=example), each))
+
+    def held(self) -> Held:
+        return Held(self.state, {})
+
+    def held_at_first(self, model: torch.nn.Module) -> Held:
+        """For a trace from before the first call."""
+        assert self.first_call is not None
+        made, registered = self.first_call.made, set(map(id, model.buffers()))
+        return Held(
+            {path: tensor for path, tensor in self.state.items() if path not in made},
+            {path: self.state.get(path, t) for path, t in made.items() if path in self.state or id(t) in registered},
+        )
+
+    def add_first(self, call: EagerCall, held: Held, effects: Effects, later: Effects) -> None:
+        """Of a trace from before the first call, which must make all of that call's changes or none."""
+        assert self.first_call is not None
+        paths = self.first_call.unexplained(effects, later, set(held.made))
+        what = "changes '{}' on its first call, in a way that a program cannot repeat"
+        if self.for_training and not call.in_evaluation_mode and not paths:
+            paths = list(effects.learning ^ later.learning)
+            what = "trains '{}' on its first call or on later ones, but not on both"
+        if paths:
+            with self.first_call.taken(False):
+                change = call.first_change(Snapshot(call.model).probe(min(paths)))
+            fix = advice("Call the model once before compiling.", Line(change.line.text if change else ""))
+            raise CaptureError(f"{call.name}() {what.format(min(paths))}.{fix}")
+        self._traced.append(_Traced(call, replace(effects, others=[])))
 
     def run(self, capture: Callable[["Audit"], list[_core.ExportedMethod]]) -> Capture:
         """`capture` traces every method, and is called again if the traces show more state."""
         with one_at_a_time:
-            generators = SharedGenerators()
+            try:
+                return self._run_settled(capture)
+            except CaptureError:
+                if not any(call.other_examples for call in self._replayed):
+                    raise
+            return Audit(self.for_training).run(capture)  # what was refused may lie on another path
+
+    def _run_settled(self, capture: Callable[["Audit"], list[_core.ExportedMethod]]) -> Capture:
+        try:
+            return self._run(capture)
+        except _SettlesError as error:
+            self.first_call = FirstCall(self._models, *error.args)
+        with self.first_call.taken(True):
+            return self._run(capture)
+
+    def _run(self, capture: Callable[["Audit"], list[_core.ExportedMethod]]) -> Capture:
+        generators = SharedGenerators()
+        while True:
+            self._traced, self._replayed = [], []
             methods = capture(self)
-            while self._revise():
-                self._traced.clear()
-                methods = capture(self)
-            generators.check([traced.call for traced in self._traced])
-            self._check_aliases()
-            for traced in self._traced:
-                if traced.effects.may_set_generator:
-                    generators.check_torchs(traced.call)
-                if traced.effects.recomputed and self.for_training and not traced.call.in_evaluation_mode:
-                    self._check_recomputed(traced)
-                if traced.effects.others:
-                    self._check_harmless(traced)
-            return Capture(methods, (t.call for t in self._traced), (t.effects for t in self._traced))
+            if not self._revise():
+                break
+        generators.check([traced.call for traced in self._traced])
+        self._check_aliases()
+        self._check_made()
+        for traced in self._traced:
+            if traced.effects.may_set_generator:
+                generators.check_torchs(traced.call)
+            if traced.effects.recomputed and self.for_training and not traced.call.in_evaluation_mode:
+                self._check_recomputed(traced)
+            if traced.effects.others:
+                self._check_harmless(traced)
+        return Capture(methods, self._replayed, (traced.effects for traced in self._traced))
+
+    @property
+    def _made(self) -> Collection[str]:
+        return self.first_call.made if self.first_call else ()
 
     @property
     def _models(self) -> list[torch.nn.Module]:
@@ -101,12 +162,13 @@ class Audit:
         return [
             path
             for path, tensor in tensors.items()
-            if path in written or (path in assigned and (path in read or id(tensor) in registered))
+            if path in written
+            or ((path in assigned or path in self._made) and (path in read or id(tensor) in registered))
         ]
 
     def _revise(self) -> bool:
         assigned = self._union(lambda effects: effects.assigned)
-        if not assigned and not self._union(lambda effects: effects.written):
+        if not (assigned or self._made or self._union(lambda effects: effects.written)):
             return False
         tensors, before = self._tensors(), dict(self.state)
         registered = self._registered()
@@ -145,6 +207,17 @@ class Audit:
         registered = self._registered()
         used = self._union(lambda each: each.read) | {path for path, t in tensors.items() if id(t) in registered}
         aliases.check_trained(tensors, trained, used - self._copied)
+
+    def _check_made(self) -> None:
+        if self.first_call is None:
+            return
+        changing = self._union(lambda effects: effects.written | effects.rebound)
+        changing |= {path for path, tensor in self._tensors().items() if self.for_training and _is_trained(tensor)}
+        for path, others in self.first_call.sharing.items():
+            if others and changing & {path, *others}:
+                what = f"makes '{path}' share memory with '{others[0]}', and one of them is changed in place"
+                with self.first_call.taken(False):
+                    self._refuse(self._traced[0].call, path, what, "Give each its own memory with clone().")
 
     def _check_recomputed(self, traced: _Traced) -> None:
         if paths := traced.effects.recomputed.intersection(self._kept(self._tensors())):
@@ -204,11 +277,13 @@ class Audit:
             if not is_harmless:
                 names = ", ".join(f"'{path}'" for path in dict.fromkeys([culprit, *effects.others[:4]]))
                 what = f"changes {names}, and later calls of {later.name}() depend on it, which a program cannot keep"
+                if self.first_call is None and not effects.varying:
+                    raise _SettlesError(traced.call)
                 self._refuse(traced.call, culprit, what)
 
     def _refuse(self, call: EagerCall, path: str, what: str, fix: str = _KEEP_IN_A_BUFFER) -> NoReturn:
         change = call.first_change(Snapshot(*self._models).probe(path))
-        raise CaptureError(f"{call.name}() {what}.{change.line if change else ''}\n  Fix: {fix}")
+        raise CaptureError(f"{call.name}() {what}.{advice(fix, change.line if change else Line())}")
 
 
 def _is_trained(tensor: torch.Tensor) -> bool:

@@ -1,4 +1,4 @@
-"""Refuses the changes to a backward pass that `torch.export` would drop without a trace."""
+"""Watches a trace for changes to the backward pass, and refuses those that a trainer would not follow."""
 
 import contextlib
 import weakref
@@ -6,8 +6,11 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.autograd.function import BackwardCFunction
 
-from torchkiln._torch_internals import pytree
+from torchkiln._torch_internals import DisableTorchFunction, disable_current_modes, pytree
+from torchkiln.capture.custom_functions import CustomFunctions, fault_of
+from torchkiln.capture.recorder import flat, history_of
 from torchkiln.errors import UnsupportedError
 
 
@@ -38,21 +41,30 @@ class RegisteredHooks:
                 _refuse_hook(f"The parameter '{name}'")
 
 
+def _check_saved(node: Any) -> None:
+    """In a trace a write through `.data` counts as a change, which unpacking a saved tensor then reports."""
+    for name in (name for name in dir(node) if name.startswith("_raw_saved_")):
+        if any(saved is not None and saved.unpack_hook for saved in flat([getattr(node, name)])):
+            continue  # a checkpoint's hook would compute the tensor again
+        try:
+            getattr(node, "saved_tensors" if isinstance(node, BackwardCFunction) else name.removeprefix("_raw"))
+        except RuntimeError as error:
+            if "modified by an inplace operation" in str(error):
+                raise UnsupportedError(
+                    f"The model changes a tensor in place after using it, and {node.name()} reads that tensor in the "
+                    "backward pass.\n  Fix: Change it before its use, or use a clone() of it."
+                ) from None
+
+
 def _check_history(loss: Any) -> None:
-    """Tracing builds a real autograd graph, in which a custom function on the way to a parameter has a node."""
-    seen, waiting = set(), [loss.grad_fn]
-    while waiting:
-        node = waiting.pop()
-        if node is None or node in seen:
-            continue
-        if isinstance(node, torch.autograd.function.BackwardCFunction):
+    """Tracing builds a real autograd graph, which has a node for each step on the way to a parameter."""
+    for node in history_of(loss):
+        if isinstance(node, BackwardCFunction) and (fault := fault_of(node)):
             raise UnsupportedError(
-                f"The model uses the autograd.Function {node._forward_cls.__name__}, whose backward "
-                "torch.export drops. "
-                "Write it with plain operators: `y.detach() + (z - z.detach())` has y's value and z's gradient."
+                f"Kiln cannot follow the backward of the autograd.Function {node._forward_cls.__name__}: {fault}\n"
+                '  Fix: torch.compile(model, backend="kiln") leaves that function to PyTorch.'
             )
-        seen.add(node)
-        waiting += [following for following, _ in node.next_functions]
+        _check_saved(node)
 
 
 class _TensorHookWatch(torch.overrides.TorchFunctionMode):
@@ -69,7 +81,8 @@ def refusing_custom_backward(wrapper: Any, model: Any) -> Iterator[None]:
 
     def check(module: Any, args: Any, results: Any) -> None:
         for loss in [leaf for leaf in pytree.tree_leaves(results) if isinstance(leaf, torch.Tensor)][:1]:
-            _check_history(loss)
+            with DisableTorchFunction(), disable_current_modes():
+                _check_history(loss)
 
-    with wrapper.register_forward_hook(check), _TensorHookWatch():
+    with wrapper.register_forward_hook(check), _TensorHookWatch(), CustomFunctions(model).tracing_backwards():
         yield

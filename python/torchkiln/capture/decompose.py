@@ -29,12 +29,15 @@ from torchkiln._torch_internals import (
     shape_config,
     tracing,
 )
+from torchkiln.capture import distributions, foreach
 
 _ENUMS = {
     "as_scalar_type": serde._SERIALIZE_TO_TORCH_DTYPE,
     "as_memory_format": serde._SERIALIZE_TO_TORCH_MEMORY_FORMAT,
     "as_layout": serde._SERIALIZE_TO_TORCH_LAYOUT,
 }
+# For operators that have none in PyTorch.
+_OWN = {torch.ops.aten._efficientzerotensor.default: torch.zeros, **distributions.DECOMPOSITIONS}
 
 
 class _FakeArguments:
@@ -175,6 +178,10 @@ def _operator(target: str) -> Any:
 def _decompositions(operator: Any) -> Iterator[tuple[Callable[..., Any], bool]]:
     """Each, with whether its views and writes are the operator's own. Those of a composite always are."""
     declares_aliases = any(argument.alias_info for argument in operator._schema.arguments)
+    if operator in _OWN:
+        yield _OWN[operator], False
+    if operator.name().startswith(foreach.PREFIX):
+        yield foreach.one_by_one(operator), declares_aliases
     if operator._can_decompose():
         yield operator.decompose, True
     if operator in decomposition_table:

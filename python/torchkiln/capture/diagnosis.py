@@ -13,47 +13,72 @@ from typing import Any, NamedTuple
 import torch
 
 from torchkiln._torch_internals import DisableTorchFunction
+from torchkiln.capture.own_code import is_own_file
 from torchkiln.errors import CaptureError
 
 _LIBRARY_FOLDERS = (str(Path(torch.__file__).parent) + "/", str(Path(__file__).parent.parent) + "/")
 _STANDARD_LIBRARY = str(Path(traceback.__file__).parent) + "/"
 _OWN_FRAME = re.compile(rf' *File "{re.escape(_LIBRARY_FOLDERS[1])}.*\n?(?:    .*\n?)*')
 
-# The first entry with a sign that appears in the error wins.
+# The first entry with a sign that appears in the error wins. The last item says whether the fix changes the model.
 _FIXES = (
     (
         ("GuardOnDataDependent", "DataDependentOutput", "data-dependent"),
-        "Python code depends on a tensor's value, which is unknown while the model is traced. "
-        "Choose with torch.where in place of `if`, and keep numbers as tensors in place of .item().",
+        "Python code depends on a tensor's value, which is unknown while the model is traced. Choose with torch.where "
+        "or torch.cond in place of `if`, use x.shape[0] in place of len(x), and keep numbers as tensors.",
+        True,
     ),
     (
         ("Constraints violated", "ConstraintViolation"),
         "The model does not allow the sizes in dynamic_shapes. Apply PyTorch's suggestion above, or use Dim.AUTO.",
+        False,
     ),
-    (("dynamic_shapes",), "Give dynamic_shapes one entry for each argument, with None for those that are fixed."),
-    ((".numpy()", "NumPy", "numpy"), "NumPy code cannot be traced. Write that part with PyTorch's operators."),
+    (
+        ("dynamic_shapes",),
+        "Give dynamic_shapes one entry for each argument, with None for those that are fixed.",
+        False,
+    ),
+    ((".numpy()", "NumPy", "numpy"), "NumPy code cannot be traced. Write that part with PyTorch's operators.", True),
     (
         ("not a known type", "Unsupported input type", "pytree"),
-        "Arguments and results must be tensors, numbers, or tuples, lists and dicts of them. "
-        "Register a dataclass with torch.export.register_dataclass.",
+        "Arguments and results must be tensors, numbers, or tuples, lists and dicts of them. Compile a module "
+        "around the model that passes only those, or register a dataclass with torch.export.register_dataclass.",
+        False,
     ),
-    (("ScriptModule",), "Pass the nn.Module itself, not a TorchScript copy of it."),
-    (("TypeError",), "Check that the example inputs match the method's parameters."),
+    (("ScriptModule",), "Pass the nn.Module itself, not a TorchScript copy of it.", False),
+    (("TypeError",), "Check that the example inputs match the method's parameters.", False),
 )
-_GENERAL_FIX = "Check that the model runs on these example inputs in plain PyTorch, then rewrite the line that fails."
+_RUNS_AT_ALL = "Check that the model runs on these example inputs in plain PyTorch."
+_AROUND_A_LIBRARY = (
+    'That line is in an installed library. torch.compile(model, backend="kiln") leaves it to PyTorch and compiles the '
+    "rest. For a program that can be saved, compile the submodules that do not reach it."
+)
 
 
-def _user_line(frames: traceback.StackSummary) -> str:
+class Line(NamedTuple):
+    """A line of the model, as a message cites it."""
+
+    text: str = ""
+    is_in_library: bool = False
+
+
+def _user_line(frames: traceback.StackSummary) -> Line:
     for frame in reversed(frames):
         is_standard = frame.filename.startswith(_STANDARD_LIBRARY) and "-packages" not in frame.filename
         if not (is_standard or frame.filename.startswith((*_LIBRARY_FOLDERS, "<frozen"))):
-            return f"\n  At {Path(frame.filename).name}:{frame.lineno}: {frame.line}"
-    return ""
+            text = f"\n  At {Path(frame.filename).name}:{frame.lineno}: {frame.line}"
+            return Line(text, not is_own_file(frame.filename))
+    return Line()
 
 
-def present_line() -> str:
+def present_line() -> Line:
     """The line of the model that is running."""
     return _user_line(traceback.extract_stack())
+
+
+def advice(change: str, line: Line) -> str:
+    """The end of a message. A change to the code is advised only if that code is the user's own."""
+    return f"{line.text}\n  Fix: {_AROUND_A_LIBRARY if line.is_in_library else change}"
 
 
 def forget_own_frames(program: Any) -> None:
@@ -64,7 +89,7 @@ def forget_own_frames(program: Any) -> None:
 
 
 class Change(NamedTuple):
-    line: str  # the model's own, for a message
+    line: Line
     point: tuple[CodeType, int]  # the innermost one
 
 
@@ -100,8 +125,11 @@ def find_change(probe: Callable[[], Any], run: Callable[[], Any]) -> Change | No
 
 def explain(method: str, error: Exception) -> CaptureError:
     text = f"{type(error).__name__}: {error}"
-    fix = next((fix for signs, fix in _FIXES if any(sign in text for sign in signs)), _GENERAL_FIX)
-    first_paragraph = text.strip().split("\n\n")[0].splitlines()[:8]
-    cause = "\n    ".join(line[:400] for line in first_paragraph)
     line = _user_line(traceback.extract_tb(error.__traceback__))
-    return CaptureError(f"torch.export could not capture {method}().\n  Cause: {cause}{line}\n  Fix: {fix}")
+    otherwise = f"{_RUNS_AT_ALL} {_AROUND_A_LIBRARY if line.is_in_library else 'Then rewrite the line that fails.'}"
+    fixes = ((fix, edits) for signs, fix, edits in _FIXES if any(sign in text for sign in signs))
+    fix, edits = next(fixes, (otherwise, False))
+    first_paragraph = text.strip().split("\n\n")[0].splitlines()[:8]
+    cause = "\n    ".join(each[:400] for each in first_paragraph)
+    ending = advice(fix, line if edits else Line(line.text))
+    return CaptureError(f"torch.export could not capture {method}().\n  Cause: {cause}{ending}")

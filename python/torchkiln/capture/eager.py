@@ -69,6 +69,7 @@ class EagerCall:
     example: Call
     needs_gradients: bool = False
     in_evaluation_mode: bool = False
+    other_examples: tuple[Call, ...] = ()  # one for each further path through the model's branches on sizes
 
     def arguments(self) -> Call:
         call: Call = pytree.tree_map(own_copy, self.example)

@@ -14,9 +14,10 @@ import numpy as np
 import torch
 
 from torchkiln._torch_internals import DisableTorchFunction, disable_current_modes
-from torchkiln.capture.diagnosis import present_line
+from torchkiln.capture.diagnosis import Line, advice, present_line
 from torchkiln.errors import CaptureError
 
+DRAW_WITH_TORCH = "Draw with torch.rand and choose with torch.where, or pass the numbers as an argument."
 # They make generators for their own ends, or to copy one.
 _BYSTANDERS = frozenset({"torch", "sympy", "numpy", *sys.stdlib_module_names})
 
@@ -53,7 +54,7 @@ def _is_the_models_call(thread: threading.Thread) -> bool:
 def refusing_entropy() -> Iterator[None]:
     """A generator that is made with no seed gives other numbers on each call."""
     thread, urandom, seed = threading.current_thread(), vars(random)["_urandom"], random.Random.seed
-    unseeded: dict[Any, str] = {}
+    unseeded: dict[Any, Line] = {}
 
     def noting_urandom(count: int) -> Any:
         if _is_the_models_call(thread):
@@ -87,6 +88,6 @@ def refusing_entropy() -> Iterator[None]:
     for generator, line in unseeded.items():
         if getattr(generator, "_seed_seq", True) is not None:
             raise CaptureError(
-                f"The model uses a generator with no seed, which the program would do only once, at capture.{line}\n"
-                "  Fix: Draw with torch.rand and choose with torch.where, or pass the numbers as an argument."
+                "The model uses a generator with no seed, which the program would do only once, at capture."
+                + advice(DRAW_WITH_TORCH, line)
             )

@@ -8,13 +8,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchkiln.capture.diagnosis import Change
+from torchkiln.capture.diagnosis import Change, advice
 from torchkiln.capture.eager import EagerCall
-from torchkiln.capture.generator_watch import torch_state
+from torchkiln.capture.generator_watch import DRAW_WITH_TORCH, torch_state
 from torchkiln.capture.snapshot import hidden_state
 from torchkiln.errors import CaptureError
 
 _SHARED = {"Python's random": random._inst, "NumPy's random": np.random.mtrand._rand}
+_DRAW_ONCE = (
+    "Draw fixed numbers once, into a buffer, and keep a draw that is needed twice in a variable. "
+    "seed= seeds the program."
+)
 
 
 class SharedGenerators:
@@ -36,8 +40,7 @@ class SharedGenerators:
             torch.set_rng_state(self._torchs)
             raise CaptureError(
                 f"{call.name}() seeds PyTorch's generator or sets its state, but a program does not draw from it."
-                f"{change.line}\n  Fix: Draw fixed numbers once, into a buffer, and keep a draw that is needed twice "
-                "in a variable. seed= seeds the program."
+                + advice(_DRAW_ONCE, change.line)
             )
 
     def check(self, calls: Sequence[EagerCall]) -> None:
@@ -48,8 +51,7 @@ class SharedGenerators:
                     put_back()
                     raise CaptureError(
                         f"{call.name}() draws from {name}, which the program would do only once, at capture."
-                        f"{change.line}\n"
-                        "  Fix: Draw with torch.rand and choose with torch.where, or pass the numbers as an argument."
+                        + advice(DRAW_WITH_TORCH, change.line)
                     )
 
 

@@ -4,7 +4,7 @@ import types
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
-from torchkiln.capture.diagnosis import present_line
+from torchkiln.capture.diagnosis import advice, present_line
 from torchkiln.errors import CaptureError
 
 
@@ -16,10 +16,8 @@ class _Withheld:
         return self
 
     def __next__(self, *_: Any) -> NoReturn:
-        raise CaptureError(
-            f"The model advances the iterator '{self._path}', which a program cannot do.{present_line()}\n"
-            "  Fix: Keep the values in a buffer, and index it with a counter that is a buffer too."
-        )
+        fix = advice("Keep the values in a buffer, and index it with a counter that is a buffer too.", present_line())
+        raise CaptureError(f"The model advances the iterator '{self._path}', which a program cannot do.{fix}")
 
     send = __next__
 

@@ -32,6 +32,17 @@ def flat(values: Iterable[Any]) -> Iterator[Any]:
             yield value
 
 
+def history_of(tensor: torch.Tensor) -> Iterator[Any]:
+    """The nodes of its autograd graph."""
+    seen: set[Any] = {None}
+    waiting: list[Any] = [tensor.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) not in seen:
+            yield node
+            seen.add(node)
+            waiting += [following for following, _ in node.next_functions]
+
+
 def is_dense(value: Any) -> bool:
     return (
         isinstance(value, torch.Tensor)

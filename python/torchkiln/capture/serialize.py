@@ -1,8 +1,12 @@
 """An `ExportedProgram` as JSON and borrowed weights, with no archive and no pickle in between."""
 
+import itertools
 import json
-from collections.abc import Mapping
+import math
+import operator
+from collections.abc import Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -11,6 +15,9 @@ from torchkiln._torch_internals import pytree, schema, serde
 from torchkiln.capture.packed_weights import with_plain_weights
 from torchkiln.capture.wrappers import WRAPPED
 from torchkiln.errors import CaptureError
+
+# Tracing records these on sizes, and the serialiser has yet to list them.
+_ON_SIZES = {math.ceil, math.floor, round, operator.abs}
 
 
 def _name_containers(spec: Any) -> None:
@@ -24,35 +31,50 @@ def _name_containers(spec: Any) -> None:
         _name_containers(child)
 
 
-def _json_and_weights(program: torch.export.ExportedProgram, least_sizes: Mapping[str, int]) -> tuple[str, Any]:
+def _fields(program: Any) -> dict[str, Any]:
     _name_containers(program.call_spec.in_spec)
     _name_containers(program.call_spec.out_spec)
     serializer = serde.GraphModuleSerializer(program.graph_signature, program.module_call_graph)
+    with mock.patch.object(serde, "_SYM_OPS", serde._SYM_OPS | _ON_SIZES):
+        graph_module = serializer.serialize(program.graph_module)
     serialized = schema.ExportedProgram(
-        graph_module=serializer.serialize(program.graph_module),
+        graph_module=graph_module,
         opset_version={},
         range_constraints=serde.serialize_range_constraints(program.range_constraints),
         schema_version=schema.SchemaVersion(*schema.SCHEMA_VERSION),
         guards_code=program._guards_code,
     )
-    fields = serde._dataclass_to_dict(serialized) | {"kiln_least_sizes": dict(least_sizes)}
-    weights = with_plain_weights(fields, {**program.state_dict, **program.constants})
-    text = json.dumps(fields, cls=serde.EnumEncoder, allow_nan=False)
-    return text.replace(f"{WRAPPED}.", "").replace(f",{WRAPPED},", ",,"), weights
+    fields: dict[str, Any] = serde._dataclass_to_dict(serialized)
+    return fields | {"kiln_least_sizes": getattr(program, "kiln_least_sizes", {})}
 
 
 def serialize(
-    name: str, program: torch.export.ExportedProgram, least_sizes: Mapping[str, int] | None = None
+    name: str, main: Any, others: Sequence[Any] = (), first_paths: Sequence[Any] = (), initializes: bool = False
 ) -> _core.ExportedMethod:
+    """A method is a program for each path through its branches on sizes. Its first call may have paths of its own."""
+    weights: dict[tuple[str, str], Any] = {}
+    prefixes = (f"{index}:" if index else "" for index in itertools.count())
+
+    def path(program: Any) -> dict[str, Any]:
+        fields, prefix = _fields(program), next(prefixes)
+        plain = with_plain_weights(fields, {**program.state_dict, **program.constants})
+        weights.update({(prefix, key.replace(f"{WRAPPED}.", "")): weight for key, weight in plain.items()})
+        return fields | {"kiln_weight_prefix": prefix}
+
+    def joined(first: Any, *rest: Any) -> dict[str, Any]:
+        return path(first) | {"kiln_other_sizes": list(map(path, rest))}
+
     try:
-        text, weights = _json_and_weights(program, least_sizes or {})
+        fields = joined(main, *others)
+        if first_paths:
+            fields["kiln_first_call"] = joined(*first_paths) | {"kiln_initializes": initializes}
     except (serde.SerializeError, NotImplementedError) as error:
         cause = error.__cause__ or error
         raise CaptureError(f"PyTorch cannot serialise the graph of {name}(): {str(cause).splitlines()[0]}") from error
-    exported = _core.ExportedMethod(name, text)
-    for key, weight in weights.items():
+    text = json.dumps(fields, cls=serde.EnumEncoder, allow_nan=False)
+    exported = _core.ExportedMethod(name, text.replace(f"{WRAPPED}.", "").replace(f",{WRAPPED},", ",,"))
+    for (prefix, key), weight in weights.items():
         if isinstance(weight, torch.Tensor):
-            key = key.replace(f"{WRAPPED}.", "")
             weight = torch.view_as_real(weight.detach().resolve_conj()) if weight.is_complex() else weight
-            exported.borrow_weight(key, _arrays.view_of(weight, f"The weight '{key}'"))
+            exported.borrow_weight(prefix + key, _arrays.view_of(weight, f"The weight '{key}'"))
     return exported

@@ -4,19 +4,19 @@ import contextlib
 import dis
 import functools
 import itertools
+import linecache
 import operator
 import sys
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
 
-from torchkiln._torch_internals import pytree
 from torchkiln.capture import own_code, size_conditions
-from torchkiln.capture.dynamic import Call, tensors_of, traced_inputs
+from torchkiln.capture.dynamic import Call, traced_inputs
 from torchkiln.capture.size_conditions import Sizes, symbols_in, value_of
 from torchkiln.capture.size_of_one import have_same_steps
 
@@ -37,6 +37,14 @@ class Comparison(NamedTuple):
     may_hide_another: bool
 
 
+def _is_a_branch(caller: FrameType, truth: Any) -> bool:
+    """An assertion has no other side, and its guard narrows the size's range."""
+    file = caller.f_code.co_filename
+    if not (isinstance(truth, torch.SymBool) and truth.node.hint is not None and own_code.is_own_file(file)):
+        return False
+    return not (file.startswith(_TORCH) or linecache.getline(file, caller.f_lineno).lstrip().startswith("assert"))
+
+
 @functools.lru_cache(maxsize=1024)
 def _may_hide_another(code: CodeType, line: int) -> bool:
     """`h > 1 or w > 1` comes to w only if h is 1. Finding out costs traces, which a library's lone test is spared."""
@@ -46,20 +54,37 @@ def _may_hide_another(code: CodeType, line: int) -> bool:
 
 
 @contextlib.contextmanager
-def noting_comparisons() -> Iterator[list[Comparison]]:
+def noting_comparisons(decisions: list[Any] | None) -> Iterator[list[Comparison]]:
+    """With `decisions`, the model's own branches leave no guard. What they found true is added to that list."""
     noted: list[Comparison] = []
+    outcomes: list[Any] = []
+    guard, unequal = torch.SymBool.__bool__, torch.SymInt.__ne__
+
+    def decide(truth: Any, caller: FrameType) -> bool:
+        if decisions is None or not _is_a_branch(caller, truth):
+            return guard(truth)
+        decisions.append(truth if truth.node.hint else torch.sym_not(truth))
+        for index in [index for index, outcome in enumerate(outcomes) if outcome is truth]:
+            del noted[index], outcomes[index]
+        return bool(truth.node.hint)
 
     def noting(original: Callable[..., Any], relation: Callable[..., Any]) -> Callable[..., Any]:
         def compare(*operands: Any) -> Any:
             are_numbers = all(isinstance(each, int | float | torch.SymInt | torch.SymFloat) for each in operands)
-            if are_numbers and not (caller := sys._getframe(1)).f_code.co_filename.startswith(_TORCH):
-                noted.append(Comparison(relation, operands, _may_hide_another(caller.f_code, caller.f_lineno)))
-            return original(*operands)
+            if not are_numbers or (caller := sys._getframe(1)).f_code.co_filename.startswith(_TORCH):
+                return original(*operands)
+            is_tested = relation is bool and decisions is not None and isinstance(operands[0], torch.SymInt)
+            if is_tested and _is_a_branch(caller, truth := unequal(operands[0], 0)):
+                return decide(truth, caller)
+            outcomes.append(original(*operands))
+            noted.append(Comparison(relation, operands, _may_hide_another(caller.f_code, caller.f_lineno)))
+            return outcomes[-1]
 
         return compare
 
     relations = {name: getattr(operator, name) for name in _RELATIONS} | {"__bool__": bool}
     with contextlib.ExitStack() as undo:
+        undo.enter_context(mock.patch.object(torch.SymBool, "__bool__", lambda truth: decide(truth, sys._getframe(1))))
         for kind in (torch.SymInt, torch.SymFloat):
             for name, relation in relations.items():
                 undo.enter_context(mock.patch.object(kind, name, noting(getattr(kind, name), relation)))
@@ -71,16 +96,6 @@ def _outcome(comparison: Comparison, sizes: Sizes) -> bool | None:
         return bool(comparison.relation(*(float(value_of(each, sizes)) for each in comparison.operands)))
     except (TypeError, ArithmeticError, AssertionError):  # a size from the data, or a division by zero
         return None
-
-
-def _resized(program: Any, call: Call, sizes: Sizes) -> Call:
-    nodes = {id(tensor): node for tensor, node in zip(tensors_of(call), traced_inputs(program), strict=True)}
-
-    def resize(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.new_zeros([int(value_of(size, sizes)) for size in nodes[id(tensor)].meta["val"].shape])
-
-    resized: Call = pytree.tree_map_only(torch.Tensor, resize, call)
-    return resized
 
 
 class SizeBranches:
@@ -123,7 +138,7 @@ class SizeBranches:
         if not self._shown.issuperset(ones):
             return False  # a dynamic int
         try:
-            resized = _resized(self._program, self._call, self._example | dict.fromkeys(ones, 1))
+            resized = size_conditions.resized(self._program, self._call, self._example | dict.fromkeys(ones, 1))
             return have_same_steps(self._program, self._export(resized))
         except Exception:  # whatever the model raises at that size
             return False

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from torchkiln._torch_internals import ShapeGuardPythonPrinter
+from torchkiln._torch_internals import ShapeGuardPythonPrinter, pytree
+from torchkiln.capture.dynamic import Call, tensors_of, traced_inputs
 
 Sizes = dict[Any, int]
 
@@ -23,6 +24,23 @@ def symbols_in(numbers: Collection[Any]) -> set[Any]:
 def example_sizes(shape_env: Any) -> Sizes:
     known = shape_env.backed_var_to_val if hasattr(shape_env, "backed_var_to_val") else shape_env.var_to_val
     return {symbol: int(value) for symbol, value in known.items() if symbol.is_integer}
+
+
+def resized(program: Any, call: Call, sizes: Sizes) -> Call:
+    """The call's own values, cut short or repeated."""
+    nodes = {id(tensor): node for tensor, node in zip(tensors_of(call), traced_inputs(program), strict=True)}
+
+    def resize(tensor: torch.Tensor) -> torch.Tensor:
+        shape = [int(value_of(size, sizes)) for size in nodes[id(tensor)].meta["val"].shape]
+        if tensor.numel() == 0:
+            return tensor.new_zeros(shape)
+        for axis, size in enumerate(shape):
+            if size != tensor.shape[axis]:
+                tensor = tensor.index_select(axis, torch.arange(size) % tensor.shape[axis])
+        return tensor
+
+    other: Call = pytree.tree_map_only(torch.Tensor, resize, call)
+    return other
 
 
 def admits_one(shape_env: Any, symbol: Any) -> bool:

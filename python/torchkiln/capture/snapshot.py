@@ -279,6 +279,23 @@ class Snapshot:
             if (hidden_state(value) or (None,))[0] != state:
                 put_back()
 
+    def switch(self) -> Callable[[bool], None]:
+        """A function that makes again, or undoes, the changes since the snapshot. It leaves any later ones alone."""
+        changes = []
+        for holder, _ in self._holders:
+            now, absent = holder.read(), _Absent.ABSENT
+            if keys := {
+                key for key in holder.before | now if holder.before.get(key, absent) is not now.get(key, absent)
+            }:
+                changes.append((holder, now, keys))
+
+        def switch(is_made: bool) -> None:
+            for holder, now, keys in changes:
+                others = {key: value for key, value in holder.read().items() if key not in keys}
+                holder.write((now if is_made else holder.before) | others)
+
+        return switch
+
     def _note(self, path: str, value: Any) -> str:
         while path in self.values:
             path += "'"

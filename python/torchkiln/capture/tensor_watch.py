@@ -7,12 +7,12 @@ import torch
 
 from torchkiln._torch_internals import (
     DisableTorchFunction,
-    FakeTensor,
     TensorBase,
     disable_current_modes,
+    is_fake,
     unset_fake_temporarily,
 )
-from torchkiln.capture.diagnosis import present_line
+from torchkiln.capture.diagnosis import advice, present_line
 from torchkiln.capture.recorder import flat, is_dense
 from torchkiln.errors import CaptureError
 
@@ -60,10 +60,10 @@ class TensorWatch(torch.overrides.TorchFunctionMode):
         value = data.detach()
         if tensor.requires_grad and self._is_training:
             if id(self.present(tensor)) in self._differentiated or tensor.shape != data.shape:
+                fix = "`new.detach() + (old - old.detach())` has the new value and the old one's gradient."
                 raise CaptureError(
                     "The model assigns to the .data of a tensor that its backward pass reads, which changes the "
-                    f"gradients in a way that Kiln cannot follow.{present_line()}\n  Fix: Use a new tensor: "
-                    "`new.detach() + (old - old.detach())` has the new value and the old one's gradient."
+                    f"gradients in a way that Kiln cannot follow.{advice(fix, present_line())}"
                 )
             with torch.enable_grad():
                 value = tensor.clone()
@@ -103,8 +103,9 @@ class TensorWatch(torch.overrides.TorchFunctionMode):
         args, kwargs = self.present(args), {key: self.present(value) for key, value in kwargs.items()}
         tensors = [value for value in flat((*args, *kwargs.values())) if isinstance(value, torch.Tensor)]
         for tensor in tensors:
-            if not isinstance(tensor, FakeTensor):
-                self._note_real(tensor, getattr(function, "__name__", ""), tensor is tensors[0])
+            if not is_fake(tensor):
+                is_first = tensor is tensors[0] or any(tensor is each for each in flat(args[:1]))
+                self._note_real(tensor, getattr(function, "__name__", ""), is_first)
         if not self._is_training:
             return function(*args, **kwargs)
         results = function(*self._detached(args), **{key: self._detached(value) for key, value in kwargs.items()})

@@ -108,7 +108,7 @@ def capture_training(
             failures.append(error)
         return methods
 
-    captured = Audit(for_training=True).run(capture)
+    captured = Audit(for_training=True, every_path=True).run(capture)
     if failures:
         log.warning("The trainer can step but not evaluate, because in evaluation mode %s", failures[0])
     return captured

@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
 import torch
@@ -155,8 +155,7 @@ def _beyond_rounding(
     return errors
 
 
-def replay(program: _core.Program, calls: Sequence[EagerCall]) -> None:
-    """Leaves the program, the model and the generators as they were. Values from random numbers are not compared."""
+def _replay(program: _core.Program, calls: Sequence[EagerCall]) -> None:
     with one_at_a_time, torch.inference_mode(False):
         with torch.random.fork_rng(devices=[]):  # a program with no seed draws one
             got, state = _program_outcomes(program, calls)
@@ -176,6 +175,14 @@ def replay(program: _core.Program, calls: Sequence[EagerCall]) -> None:
             steps = first.arbitrary_steps, second.arbitrary_steps
             if None not in steps and steps[0] != steps[1]:
                 _refuse(_ROUNDS[1], call, "PyTorch takes other steps than on the first")
+
+
+def replay(program: _core.Program, calls: Sequence[EagerCall]) -> None:
+    """Leaves the program, the model and the generators as they were. Values from random numbers are not compared."""
+    _replay(program, calls)
+    for call in calls:
+        for example in call.other_examples:
+            _replay(program, [replace(call, example=example)])
 
 
 def replay_model(model: _core.Model, calls: Sequence[EagerCall]) -> None:

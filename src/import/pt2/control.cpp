@@ -5,6 +5,7 @@
 
 #include "import/nodes.h"
 #include "import/schema.h"
+#include "ir/subgraphs.h"
 
 namespace kiln {
 namespace {
@@ -125,7 +126,6 @@ Subgraph import_subgraph(Scope& outer, const Json& json, std::span<const Value> 
   return finish_subgraph(context.graph, outputs, outer.graph());
 }
 
-// A size on which the branches differ is a new symbol, which the node finds when it runs.
 void import_cond(Scope& scope, const Json& node, MissingOperators& missing) {
   std::vector<Value> operands = values_at(scope, node, {3});
   const int64_t streams = scope.context().random_streams;
@@ -133,26 +133,16 @@ void import_cond(Scope& scope, const Json& node, MissingOperators& missing) {
   const std::array branches{import_subgraph(scope, graph_at(node, 1), operands, missing),
                             import_subgraph(scope, graph_at(node, 2), operands, missing)};
   if (scope.context().random_streams > streams) operands.back() = scope.random_state();
-  operands.insert(operands.begin(), reshape(cast(value_of(scope, argument_at(node, 0)), DType::Bool), {}));
-  std::vector<Value> values;
-  for (size_t of = 0; of < branches[0]->outputs.size(); ++of) {
-    Type type = (*branches[0])[branches[0]->outputs[of]].type;
-    const Shape& other = (*branches[1])[branches[1]->outputs.at(of)].type.shape;
-    Sizes finds;
-    for (int axis = 0; axis < type.rank(); ++axis) {
-      if (type.shape[axis] == other.at(axis)) continue;
-      type.shape[axis] = declare_data_symbol(scope.graph(), {"chosen"});
-      finds.push_back(axis);
-    }
-    Attributes attributes{{"then", branches[0]},
-                          {"else", branches[1]},
-                          {"of", static_cast<int64_t>(of)},
-                          {"dtype", type.dtype},
-                          {"shape", type.shape}};
-    if (!finds.empty()) attributes = attributes.with("finds", finds).with("kept", flag(true));
-    values.push_back(scope.graph().add(Op::Cond, operands, attributes));
-  }
-  define_results(scope, node, values);
+  const Value truth = reshape(cast(value_of(scope, argument_at(node, 0)), DType::Bool), {});
+  define_results(scope, node, add_cond(truth, operands, branches[0], branches[1]));
+}
+
+// custom_backward(value, incoming, inputs, gradients) is how capture records an autograd.Function.
+void import_custom_backward(Scope& scope, const Json& node) {
+  const Value value = value_of(scope, argument_at(node, 0));
+  const Value incoming = value_of(scope, argument_at(node, 1));
+  define_results(scope, node,
+                 {with_custom_gradient(value, incoming, values_at(scope, node, {2}), values_at(scope, node, {3}))});
 }
 
 void import_while(Scope& scope, const Json& node, MissingOperators& missing) {
@@ -223,6 +213,10 @@ void import_effect(Scope& scope, const Json& node) {
 }  // namespace
 
 bool import_higher_order(Scope& scope, const Json& node, std::string_view name, MissingOperators& missing) {
+  if (name == "kiln.custom_backward.default") {
+    import_custom_backward(scope, node);
+    return true;
+  }
   constexpr std::string_view kPrefix = "higher_order.";
   if (!name.starts_with(kPrefix)) return false;
   name.remove_prefix(kPrefix.size());

@@ -5,6 +5,7 @@
 #include "core/elements.h"
 #include "import/nodes.h"
 #include "import/pt2/layouts.h"
+#include "import/pt2/paths.h"
 #include "import/pt2/weights.h"
 #include "import/schema.h"
 #include "import/structure.h"
@@ -27,9 +28,11 @@ Json fixed_value(const Json& argument) {
 
 class MethodImporter {
  public:
+  /// With `like`, the program is another path through that graph's method, and takes over its inputs and symbols.
   MethodImporter(const ExportedSource& source, const Json& program, WeightTable& weights,
-                 std::set<std::string>& complex_weights)
+                 std::set<std::string>& complex_weights, const Graph* like)
       : source_(source),
+        like_(like),
         program_(program),
         graph_module_(program.at("graph_module")),
         weights_(weights),
@@ -39,6 +42,7 @@ class MethodImporter {
 
   Method run(MissingOperators& missing) {
     method_.name = source_.method;
+    if (like_ != nullptr) context_.graph.symbols = like_->symbols;
     Json structure;
     find_trained();
     structure["arguments"] = read_inputs();
@@ -81,7 +85,7 @@ class MethodImporter {
     context_.graph.symbols.push_back(symbol);
   }
 
-  Json add_input(const Json& argument, const LeafPath& path) {
+  Type declared_type(const Json& argument) {
     for (const Json& size : items_of(scope_.metadata_of(argument).at("sizes"))) {
       if (tag_of(size) != "as_expr") continue;
       parse_dim(content_of(size).at("expr_str").get<std::string>(), [&](const std::string& name) {
@@ -89,11 +93,32 @@ class MethodImporter {
         return symbols_.known.at(name);
       });
     }
+    return scope_.type_of(argument);
+  }
+
+  // Whatever more this path needs of the sizes becomes a guard.
+  Type adopted_type(const Json& argument) {
+    const Type& type = (*like_)[like_->inputs().at(inputs_.size())].type;
+    const Json& sizes = scope_.metadata_of(argument).at("sizes");
+    for (int axis = 0; axis < type.rank(); ++axis) {
+      const Dim& size = type.shape[axis];
+      if (const std::optional<std::string> name = scope_.new_symbol(sizes.at(axis))) {
+        const Symbol range = symbol_for(*name);
+        symbols_.known[*name] = size;
+        scope_.require_on_call(is_less(range.min - 1, size));
+        if (range.max != kUnbounded) scope_.require_on_call(is_less(size, range.max + 1));
+      }
+      scope_.require_on_call(Dim::apply(Dim::Function::Equal, size, scope_.number(sizes.at(axis))));
+    }
+    return type;
+  }
+
+  Json add_input(const Json& argument, const LeafPath& path) {
     require<UnsupportedError>(!scope_.is_complex(argument),
                               "The argument '{}' is complex. Pass torch.view_as_real of it instead.", path.name);
-    const Value input = context_.graph.add_input(scope_.type_of(argument));
+    const Value input = context_.graph.add_input(like_ != nullptr ? adopted_type(argument) : declared_type(argument));
     inputs_.push_back({input, TensorRef(input)});
-    scope_.define(argument, inputs_.back().tensor);
+    scope_.define(argument, inputs_.back().tensor.view(reshape(input, scope_.type_of(argument).shape)));
     input_arguments_.resize(inputs_.size() - 1);
     input_arguments_.push_back(&argument);
     method_.input_names.push_back(path.name);
@@ -277,6 +302,7 @@ class MethodImporter {
   }
 
   const ExportedSource& source_;
+  const Graph* like_;
   const Json& program_;
   const Json& graph_module_;
   WeightTable& weights_;
@@ -295,6 +321,38 @@ class MethodImporter {
   std::set<const std::byte*> trained_;
 };
 
+// Each path names its weights as it likes, so the source keeps them apart by a prefix.
+ExportedSource source_of_path(const ExportedSource& source, const Json& path) {
+  ExportedSource own{source.method, "", {}, source.symbol_names, source.positional_parameters};
+  const auto prefix = path.value("kiln_weight_prefix", "");
+  for (const auto& [name, weight] : source.weights) {
+    if (name.starts_with(prefix)) own.weights[name.substr(prefix.size())] = weight;
+  }
+  return own;
+}
+
+Method import_paths(const ExportedSource& source, const Json& program, WeightTable& weights,
+                    std::set<std::string>& complex_weights) {
+  const auto import_one = [&](const Json& path, const Graph* like) {
+    MissingOperators missing;
+    return MethodImporter(source_of_path(source, path), path, weights, complex_weights, like).run(missing);
+  };
+  const auto for_all_sizes = [&](const Json& first, const Graph* like) {
+    Method method = import_one(first, like);
+    for (const Json& path : first.value("kiln_other_sizes", Json::array())) {
+      try {
+        method = with_path_for_other_sizes(method, import_one(path, &method.graph));
+      } catch (const UnsupportedError&) {  // NOLINT(bugprone-empty-catch): the guards then refuse those sizes
+      }
+    }
+    return method;
+  };
+  Method method = for_all_sizes(program, nullptr);
+  if (!program.contains("kiln_first_call")) return method;
+  const Json& first_call = program.at("kiln_first_call");
+  return with_path_for_first_call(method, for_all_sizes(first_call, &method.graph), first_call.at("kiln_initializes"));
+}
+
 Module import_methods(const std::vector<ExportedSource>& sources, int64_t seed) {
   Module module;
   WeightTable weights(module.state);
@@ -302,8 +360,9 @@ Module import_methods(const std::vector<ExportedSource>& sources, int64_t seed) 
   for (const ExportedSource& source : sources) {
     const Json program = parse_json(source.json);
     check_schema_version(program, false);
-    MissingOperators missing;
-    module.methods.push_back(MethodImporter(source, program, weights, complex_weights).run(missing));
+    module.methods.push_back(import_paths(source, program, weights, complex_weights));
+    if (program.contains("kiln_first_call"))
+      module.state[kIsInitialized].value = tensor_of<int64_t>(DType::Bool, {}, {0});
   }
   if (!complex_weights.empty()) module.metadata["kiln:complex"] = write_json(complex_weights);
   for (const Method& method : module.methods) {
