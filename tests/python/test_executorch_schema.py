@@ -30,6 +30,9 @@ SYNONYMS = {
     **{"CallDelegate": "DelegateCall", "JumpUnless": "JumpFalse", "Release": "Free", "Convolution": "XNNConv2d"},
     **{"Divide": "Div", "AveragePool": "XNNAvgPool", "GlobalAverage": "GlobalAvg", "Sqrt": "XNNSquareRoot"},
     **{"Rsqrt": "Reciprocal", "BatchMatMul": "BatchMatrix", "Deconvolution": "ConvTranspose", "GeluTanh": "ApproxGelu"},
+    **{"TensorInt8": "_qint8", "TensorUInt8": "quint8", "TensorInt32": "_qint32", "ChannelInt8": "qcint8"},
+    **{"ChannelInt32": "qcint32", "ChannelInt4": "qcint4", "DynamicInt8": "qdint8", "GroupInt4": "qbint4"},
+    **{"PerChannel": "PerChannelQuant", "PerGroup": "Group"},
     **{f"Concat{count}": f"Concatenate{count}" for count in range(2, 6)},
 }
 

@@ -137,6 +137,28 @@ constexpr Family kAxisOrder[] = {
     {"size dim_order", "_empty_dim_order.out"},
 };
 
+constexpr Family kQuantized[] = {
+    {"input scale zero_point quant_min quant_max dtype",
+     "quantize_per_tensor.out quantize_per_tensor.Tensor_out>tensor"},
+    {"input scale zero_point quant_min quant_max dtype out_dtype",
+     "dequantize_per_tensor.out dequantize_per_tensor.Tensor_out>tensor"},
+    {"input scales zero_points axis quant_min quant_max dtype", "quantize_per_channel.out"},
+    {"input scales zero_points axis quant_min quant_max dtype out_dtype", "dequantize_per_channel.out"},
+    {"input scales zero_points quant_min quant_max dtype", "quantize_per_token.out"},
+    {"input scales zero_points quant_min quant_max dtype output_dtype", "dequantize_per_token.out"},
+    {"input quant_min quant_max eps dtype", "choose_qparams.Tensor_out>tensor", 2},
+    {"input dtype", "choose_qparams_per_token_asymmetric.out", 2},
+    {"a a_scale a_zero_point a_quant_min a_quant_max b b_scale b_zero_point b_quant_min b_quant_max out_scale "
+     "out_zero_point out_quant_min out_quant_max",
+     "add.out"},
+    {"weight weight_scales weight_zero_points weight_quant_min weight_quant_max indices",
+     "embedding_byte.out embedding_4bit.out embedding_2bit.out"},
+    {"weight weight_scales weight_zero_points weight_quant_min weight_quant_max indices dtype",
+     "embedding_byte.dtype_out>dtype embedding_4bit.dtype_out>dtype embedding_2bit.dtype_out>dtype"},
+    {"input weight weight_scales weight_zero_points", "mixed_mm.out"},
+    {"input weight weight_scales weight_zero_points dtype", "mixed_linear.out"},
+};
+
 constexpr Family kPrimitives[] = {
     {"a", "neg.Scalar ceil.Scalar round.Scalar trunc.Scalar sym_float.Scalar sym_int.Scalar sym_not.Scalar", 0},
     {"a b",
@@ -176,6 +198,7 @@ const Table& table() {
     Table all;
     for (const Family& family : kAten) add(all, "aten", family);
     for (const Family& family : kAxisOrder) add(all, "dim_order_ops", family);
+    for (const Family& family : kQuantized) add(all, "quantized_decomposed", family);
     for (const Family& family : kPrimitives) add(all, "executorch_prim", family);
     return all;
   }();

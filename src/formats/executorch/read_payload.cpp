@@ -1,9 +1,13 @@
 #include <formats/executorch/xnnpack_generated.h>
 
+#include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <map>
 
+#include "core/elements.h"
 #include "core/format.h"
+#include "core/integers.h"
 #include "formats/executorch/layout.h"
 #include "formats/executorch/payload_tables.h"
 
@@ -11,6 +15,7 @@ namespace kiln::pte {
 namespace {
 
 namespace wire = xnn::wire;
+using Scheme = xnn::Quantization::Scheme;
 
 Sizes axes_in(const flatbuffers::Vector<uint32_t>* vector) {
   require<FileError>(vector == nullptr || vector->size() <= xnn::kMaxRank, "an XNNPACK tensor has too many axes");
@@ -51,42 +56,88 @@ class PayloadReader {
     require<FileError>(root_->values() != nullptr && root_->nodes() != nullptr, "an XNNPACK graph is empty");
     xnn::Graph graph;
     for (const wire::Value* stored : *root_->values()) {
-      require<UnsupportedError>(stored->content_type() != wire::Content::QuantizedTensor, "quantised XNNPACK tensors");
-      const wire::Tensor* tensor = stored->content_as_Tensor();
+      const wire::QuantizedTensor* quantized = stored->content_as_QuantizedTensor();
+      const wire::Tensor* tensor = quantized != nullptr ? quantized->tensor() : stored->content_as_Tensor();
       require<FileError>(tensor != nullptr && indices_.emplace(tensor->id(), graph.values.size()).second,
                          "an XNNPACK value is empty or defined twice");
-      graph.values.push_back(value(*tensor));
+      graph.values.push_back(value(*tensor, quantized));
     }
     for (const wire::Node* stored : *root_->nodes()) graph.nodes.push_back(node(*stored));
     return graph;
   }
 
  private:
-  static DType dtype_of(wire::Element element) {
-    switch (element) {
-      case wire::Element::Float32: return DType::Float32;
-      case wire::Element::Float16: return DType::Float16;
-      case wire::Element::BFloat16: return DType::BFloat16;
-      case wire::Element::Int32: return DType::Int32;
-      case wire::Element::Invalid: break;
-    }
-    fail<UnsupportedError>("XNNPACK tensors of the data type {}", static_cast<int>(element));
+  Bytes data_at(uint32_t index) const {
+    require<FileError>(root_->data() != nullptr && index < root_->data()->size(), "there is no constant {}", index);
+    const wire::Data& data = *root_->data()->Get(index);
+    const bool is_named = data.key() != nullptr && !data.key()->empty();
+    return is_named ? named_(data.key()->str()) : part_of(data_, data.offset(), data.size());
   }
 
-  xnn::Value value(const wire::Tensor& tensor) const {
-    xnn::Value value{.dtype = dtype_of(tensor.element()), .sizes = axes_in(tensor.sizes())};
+  template <class Table>
+  Tensor scales_in(const Table& table, DType dtype, const Sizes& shape) const {
+    const int64_t count = table.data() != 0 ? table.count() : (table.scales() != nullptr ? table.scales()->size() : 0);
+    require<FileError>(count == element_count(shape), "an XNNPACK tensor has {} scales, but needs {}", count, shape);
+    if (table.data() != 0) return tensor_in(data_at(table.data()), dtype, shape);
+    return tensor_of(
+        dtype, shape,
+        count == 0 ? std::vector<float>() : std::vector<float>(table.scales()->begin(), table.scales()->end()));
+  }
+
+  xnn::Quantization quantization(const wire::QuantizedTensor& stored, const xnn::ElementRow& row,
+                                 const Sizes& sizes) const {
+    xnn::Quantization result{.scheme = row.scheme.value(), .is_packed = row.is_packed};
+    const auto table = [](const auto* found) -> const auto& {
+      require<FileError>(found != nullptr, "an XNNPACK tensor's scales do not suit its data type");
+      return *found;
+    };
+    if (result.scheme == Scheme::Dynamic) {
+      result.axis = table(stored.scaling_as_Dynamic()).axes();
+      return result;
+    }
+    require<FileError>(!row.is_packed || sizes.size() == 2, "a 4-bit XNNPACK tensor is no matrix");
+    if (result.scheme == Scheme::PerTensor) {
+      const wire::PerTensor& scaling = table(stored.scaling_as_PerTensor());
+      result.scales = tensor_of<float>(DType::Float32, {}, {scaling.scale()});
+      result.zero_point = scaling.zero_point();
+      const int64_t offset = result.zero_point + (row.dtype == DType::Int8 ? 128 : 0);
+      require<FileError>(offset >= 0 && offset <= (row.dtype == DType::Int32 ? 0 : 255),
+                         "an XNNPACK tensor of {} has the zero point {}", row.dtype, result.zero_point);
+    } else if (result.scheme == Scheme::PerChannel) {
+      const wire::PerChannel& scaling = table(stored.scaling_as_PerChannel());
+      result.axis = scaling.axis();
+      require<FileError>(result.axis >= 0 && result.axis < std::ssize(sizes), "an XNNPACK tensor has no axis {}",
+                         result.axis);
+      result.scales = scales_in(scaling, DType::Float32, {sizes[result.axis]});
+    } else {
+      const wire::PerGroup& scaling = table(stored.scaling_as_PerGroup());
+      const int64_t size = scaling.group_size();
+      require<FileError>(scaling.axis() == 0 && size > 0 && size % xnn::kGroupAlignment == 0 && sizes[1] % size == 0,
+                         "an XNNPACK tensor of {} cannot have groups of {}", sizes, size);
+      result.scales = scales_in(scaling, DType::BFloat16, {sizes[0], sizes[1] / size});
+    }
+    const auto is_valid = [](float scale) { return scale > 0 && std::isnormal(scale); };
+    require<FileError>(std::ranges::all_of(elements_of<float>(result.scales), is_valid),
+                       "an XNNPACK tensor has a scale that is not positive and finite");
+    return result;
+  }
+
+  xnn::Value value(const wire::Tensor& tensor, const wire::QuantizedTensor* quantized) const {
+    const auto* row = std::ranges::find(xnn::kElements, tensor.element(), &xnn::ElementRow::element);
+    require<UnsupportedError>(row != std::end(xnn::kElements), "XNNPACK tensors of the data type {}",
+                              static_cast<int>(tensor.element()));
+    require<FileError>(row->scheme.has_value() == (quantized != nullptr),
+                       "an XNNPACK tensor's scales do not suit its data type");
+    xnn::Value value{.dtype = row->dtype, .sizes = axes_in(tensor.sizes())};
+    if (quantized != nullptr) value.quantization = quantization(*quantized, *row, value.sizes);
     if ((tensor.role() & (kInputRole | kOutputRole)) != 0) {
       require<FileError>(tensor.argument() < xnn::kMaxArguments, "there is no argument {}", tensor.argument());
       value.argument = tensor.argument();
       value.is_output = (tensor.role() & kInputRole) == 0;
     }
     if (tensor.data() == 0) return value;
-    require<FileError>(root_->data() != nullptr && tensor.data() < root_->data()->size(), "there is no constant {}",
-                       tensor.data());
-    const wire::Data& data = *root_->data()->Get(tensor.data());
-    const bool is_named = data.key() != nullptr && !data.key()->empty();
-    value.constant = tensor_in(is_named ? named_(data.key()->str()) : part_of(data_, data.offset(), data.size()),
-                               value.dtype, value.sizes);
+    value.constant = tensor_in(data_at(tensor.data()), value.dtype,
+                               row->is_packed ? Sizes{value.sizes[0], divide_up(value.sizes[1], 2)} : value.sizes);
     return value;
   }
 

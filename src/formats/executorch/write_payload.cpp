@@ -1,5 +1,6 @@
 #include <formats/executorch/xnnpack_generated.h>
 
+#include <algorithm>
 #include <cmath>
 #include <cstring>
 
@@ -7,6 +8,7 @@
 #include "core/integers.h"
 #include "formats/executorch/layout.h"
 #include "formats/executorch/payload_tables.h"
+#include "formats/executorch/segments.h"
 
 namespace kiln {
 
@@ -18,6 +20,7 @@ namespace {
 using flatbuffers::FlatBufferBuilder;
 using flatbuffers::Offset;
 namespace wire = xnn::wire;
+using Scheme = xnn::Quantization::Scheme;
 
 Offset<void> add_operation(FlatBufferBuilder& out, const xnn::Node& node) {
   using enum xnn::Table;
@@ -58,17 +61,63 @@ Offset<void> add_operation(FlatBufferBuilder& out, const xnn::Node& node) {
   fail("Kiln does not write XNNPACK's {}.", node.kind);
 }
 
+// A layer's packed weights also hold the scales and zero points of all its tensors.
+std::string scaling_of(const xnn::Graph& graph, const xnn::Node& node) {
+  std::string text;
+  for (const std::vector<int>* ids : {&node.inputs, &node.outputs}) {
+    for (const int id : *ids) {
+      const std::optional<xnn::Quantization>& quantization = graph.values[id].quantization;
+      if (!quantization) continue;
+      text += message(":{}{}", quantization->zero_point,
+                      quantization->scales.defined() ? digest_of(quantization->scales) : "");
+    }
+  }
+  return text;
+}
+
 // For each value, how the node that reads it would pack it.
 std::vector<std::string> uses_of(const xnn::Graph& graph) {
   std::vector<std::string> uses(graph.values.size());
   for (const xnn::Node& node : graph.nodes) {
     for (int id : node.inputs) {
       if (!graph.values[id].constant.defined()) continue;
-      uses[id] += message("{}{}{}:{}:{}:{}", node.kind, graph.values[id].dtype, graph.values[id].sizes, node.flags,
-                          node.groups, node.window.stride);
+      uses[id] += message("{}{}{}:{}:{}:{}{}", node.kind, graph.values[id].dtype, graph.values[id].sizes, node.flags,
+                          node.groups, node.window.stride, scaling_of(graph, node));
     }
   }
   return uses;
+}
+
+wire::Element element_of(const xnn::Value& value) {
+  const std::optional<xnn::Quantization>& quantization = value.quantization;
+  const auto* row = std::ranges::find_if(xnn::kElements, [&](const xnn::ElementRow& each) {
+    return each.dtype == value.dtype &&
+           (quantization ? each.scheme == quantization->scheme && each.is_packed == quantization->is_packed
+                         : !each.scheme);
+  });
+  require(row != std::end(xnn::kElements), "XNNPACK has no such tensors of {}.", value.dtype);
+  return row->element;
+}
+
+// `store` keeps a constant, and gives its number.
+Offset<wire::Value> add_quantized(FlatBufferBuilder& out, Offset<wire::Tensor> tensor, const xnn::Value& value,
+                                  const std::function<uint32_t(const Tensor&)>& store) {
+  const auto& [scheme, scales, zero_point, axis, is_packed] = value.quantization.value();
+  const auto with = [&]<class Table>(Offset<Table> scaling) {
+    return wire::CreateValue(
+        out, wire::Content::QuantizedTensor,
+        wire::CreateQuantizedTensor(out, tensor, wire::ScalingTraits<Table>::enum_value, scaling.Union()).Union());
+  };
+  const std::vector<float> none;  // the runtime reads the list even where it is not used
+  switch (scheme) {
+    case Scheme::PerTensor: return with(wire::CreatePerTensor(out, scales.data<float>()[0], zero_point));
+    case Scheme::PerChannel: return with(wire::CreatePerChannelDirect(out, &none, axis, store(scales), scales.size()));
+    case Scheme::PerGroup:
+      return with(
+          wire::CreatePerGroupDirect(out, &none, 0, value.sizes[1] / scales.shape()[1], store(scales), scales.size()));
+    case Scheme::Dynamic: break;
+  }
+  return with(wire::CreateDynamic(out, axis));
 }
 
 std::vector<uint8_t> with_header(const FlatBufferBuilder& out) {
@@ -90,21 +139,23 @@ std::vector<uint8_t> encode_payload(const xnn::Graph& graph, const ConstantNamer
   const std::vector<std::string> uses = uses_of(graph);
   std::vector<Offset<wire::Value>> values;
   std::vector data{wire::CreateData(out)};
+  const auto store = [&](const Tensor& constant, const std::string& use) -> uint32_t {
+    data.push_back(wire::CreateDataDirect(out, UINT64_MAX, constant.byte_size(), name(constant, use).c_str()));
+    return data.size() - 1;
+  };
   std::vector<uint32_t> inputs;
   std::vector<uint32_t> outputs;
   for (const xnn::Value& value : graph.values) {
     const uint32_t id = values.size();
-    if (value.constant.defined()) {
-      data.push_back(
-          wire::CreateDataDirect(out, UINT64_MAX, value.constant.byte_size(), name(value.constant, uses[id]).c_str()));
-    }
     if (value.argument) (value.is_output ? outputs : inputs).push_back(id);
     const auto sizes = narrowed<uint32_t>(value.sizes);
-    const auto tensor = wire::CreateTensorDirect(
-        out, value.dtype == DType::Float32 ? wire::Element::Float32 : wire::Element::Float16, sizes.size(), &sizes,
-        value.constant.defined() ? data.size() - 1 : 0, value.argument ? *value.argument : kNoValue,
-        value.argument ? (value.is_output ? kOutputRole : kInputRole) : 0, id);
-    values.push_back(wire::CreateValue(out, wire::Content::Tensor, tensor.Union()));
+    const auto tensor = wire::CreateTensorDirect(out, element_of(value), sizes.size(), &sizes,
+                                                 value.constant.defined() ? store(value.constant, uses[id]) : 0,
+                                                 value.argument ? *value.argument : kNoValue,
+                                                 value.argument ? (value.is_output ? kOutputRole : kInputRole) : 0, id);
+    values.push_back(value.quantization
+                         ? add_quantized(out, tensor, value, [&](const Tensor& scales) { return store(scales, ""); })
+                         : wire::CreateValue(out, wire::Content::Tensor, tensor.Union()));
   }
   std::vector<Offset<wire::Node>> nodes;
   for (const xnn::Node& node : graph.nodes) {

@@ -56,11 +56,29 @@ struct Node {
   Sizes extra{0, 0};
 };
 
+constexpr int64_t kGroupAlignment = 32;
+
+/// How integers stand for reals: `(number - zero_point) * scale`.
+struct Quantization {
+  /// Dynamic values are rounded as the graph runs, and live only between a conversion and the layers that read it.
+  enum class Scheme : uint8_t { PerTensor, PerChannel, PerGroup, Dynamic };
+
+  Scheme scheme = Scheme::PerTensor;
+  /// One float32, a row of them for the channels, or bfloat16 [channels, groups]. All are positive and normal.
+  Tensor scales;
+  int64_t zero_point = 0;
+  /// The channels' axis. For a dynamic value, how many of its last axes share a scale.
+  int64_t axis = 0;
+  /// Whether a matrix holds two numbers in each byte of a row, the first lowest, each with 8 added.
+  bool is_packed = false;
+};
+
 struct Value {
   DType dtype = DType::Float32;
   /// The largest, where they vary.
   Sizes sizes;
   Tensor constant;
+  std::optional<Quantization> quantization;
   /// Its position among the call's arguments, which are the inputs and then the outputs.
   std::optional<int> argument;
   bool is_output = false;

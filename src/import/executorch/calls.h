@@ -32,6 +32,9 @@ Shape completed(Shape sizes, int64_t open, kiln::Value x);
 /// A file records only the bounds of a dynamic tensor. This is a result's shape, for the import rules that go by it.
 std::optional<Shape> result_shape(const KernelCall& call, size_t index);
 
+/// The result of a `quantized_decomposed` kernel that PyTorch has no operator for.
+std::optional<kiln::Value> quantized_kernel(const KernelCall& call);
+
 void import_kernel(const KernelCall& call, GraphContext& context);
 void import_delegate(Machine& machine, const xnn::Graph& graph, const std::vector<int>& arguments);
 

@@ -22,11 +22,9 @@ void refuse_what_is_missing(const Program& program) {
       if (!kernel_named(kernel)) missing.insert(message("the kernel {:?}", kernel));
     }
   }
-  require<UnsupportedError>(
-      missing.empty(),
-      "Kiln runs ExecuTorch programs that are portable or use XNNPACK in floating point. This one "
-      "needs:\n  {}",
-      join({missing.begin(), missing.end()}, "\n  "));
+  require<UnsupportedError>(missing.empty(),
+                            "Kiln runs ExecuTorch programs that are portable or use XNNPACK. This one needs:\n  {}",
+                            join({missing.begin(), missing.end()}, "\n  "));
 }
 
 Json fixed_leaf(const Value& value) {

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "core/strides.h"
+#include "formats/executorch/layout.h"
 #include "formats/executorch/listing.h"
 #include "import/executorch/calls.h"
 #include "import/nodes.h"
@@ -53,6 +54,8 @@ int schema_code(DType dtype) {
   return kCodes[static_cast<size_t>(dtype)];
 }
 
+bool is_quantized(const Kernel& kernel) { return kernel.target.starts_with("quantized_decomposed."); }
+
 class AtenNode {
  public:
   AtenNode(const KernelCall& call, GraphContext& context)
@@ -62,8 +65,13 @@ class AtenNode {
     const Kernel& kernel = call_.kernel;
     Json inputs = Json::array();
     for (const std::string& name : kernel.parameters) {
-      if (name != "dtype" && name != "memory_format")
+      if (name.ends_with("dtype") && is_quantized(kernel) && call_.has(name)) {
+        const std::optional<DType> dtype = dtype_with_code(call_.number(name).constant());
+        require<UnsupportedError>(dtype.has_value(), "The program quantises to a dtype that Kiln lacks.");
+        inputs.push_back({{"name", name}, {"arg", {{"as_scalar_type", schema_code(*dtype)}}}});
+      } else if (name != "dtype" && name != "memory_format") {
         inputs.push_back({{"name", name}, {"arg", argument(call_.id(name))}});
+      }
     }
     const std::vector<int> results = result_ids();
     Json outputs = Json::array();
@@ -230,6 +238,9 @@ void import_kernel(const KernelCall& call, GraphContext& context) {
     return machine.bind(result, reshape(call.tensor("self"), completed(call.numbers("size"), -1, call.tensor("self"))));
   }
   if (call.kernel.outs == 0 && !call.name().ends_with('_')) return machine.set_number(result, computed_number(call));
+  if (const std::optional<kiln::Value> value = is_quantized(call.kernel) ? quantized_kernel(call) : std::nullopt) {
+    return machine.write(result, cast(*value, machine.tensor(result).dtype));
+  }
   if (!call.kernel.target.starts_with("dim_order_ops.")) return AtenNode(call, context).import();
   // The result's own order of axes says all that these do about layout.
   const DType dtype = machine.tensor(result).dtype;
