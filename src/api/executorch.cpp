@@ -1,16 +1,27 @@
 #include "kiln/executorch.h"
 
 #include "api/exportable.h"
+#include "api/program_parts.h"
+#include "engine/rewrites/kv_cache.h"
 #include "export/executorch/executorch.h"
 #include "formats/executorch/listing.h"
 
 namespace kiln {
 
 void write_executorch(const Model& model, const std::string& path, const ExecuTorchOptions& options) {
-  pte::write_program(
-      executorch::translate(detail::exportable(model, ExportFormat::ExecuTorch),
-                            {options.xnnpack, options.plan_inputs, options.plan_outputs, options.on_stage}),
-      path);
+  const Precision precision = detail::precision_of(model.module());
+  require<UnsupportedError>(precision != Precision::BFloat16,
+                            "XNNPACK has no layers of float32 with bf16 weights. For 16 bits, use the precision fp16.");
+  require<UnsupportedError>(options.xnnpack || precision != Precision::Float16,
+                            "Only XNNPACK has layers of float32 with fp16 weights, so leave out delegate=None.");
+  Module module = detail::exportable(model, ExportFormat::ExecuTorch);
+  for (Method& method : module.methods) {
+    if (options.xnnpack && engine::updates_a_cache(method.graph))
+      method.graph = engine::share_grouped_heads(method.graph);
+  }
+  pte::write_program(executorch::translate(std::move(module), {options.xnnpack, options.plan_inputs,
+                                                               options.plan_outputs, options.on_stage}),
+                     path);
 }
 
 bool is_executorch_file(const std::string& path) { return pte::is_program(path); }

@@ -75,6 +75,13 @@ for precision, calibration in (("bf16", None), ("int8", None), ("int8", [x])):
     keep_kiln(
         f"{precision}-{bool(calibration)}", torchkiln.compile(model, (x,), precision=precision, calibration=calibration)
     )
+table, tokens = nn.Sequential(nn.Embedding(4, 64), nn.Linear(64, 2)), torch.arange(4)
+for name, network, example, options in (
+    ("static", model, x, {"precision": "int8", "calibration": list(torch.randn(40, 1, 16, 4, 4))}),
+    ("dynamic", model, x, {"precision": "int8"}),
+    ("groups", table, tokens, {"precision": "int4"}),
+):
+    keep("pte", name, torchkiln.export(network, (example,), scratch / "m.pte", **options).path.read_bytes())
 keep_kiln("checkpoint", torchkiln.load(Path(__file__).parents[1] / "files/version1/checkpoint.kiln"))
 
 tiny = torch.export.export(nn.Linear(2, 2), (torch.ones(1, 2),))

@@ -22,10 +22,12 @@ from torchkiln.cli import main
 BOTH = pytest.mark.parametrize("delegates", [True, False], ids=["xnnpack", "portable"])
 
 
-def write_stock(program, path, delegates=False, **settings):
+def write_stock(program, path, delegates=False, constants=None, **settings):
     partitioners = [XnnpackPartitioner()] if delegates else None
     unchecked = EdgeCompileConfig(_check_ir_validity=False)
-    lowered = to_edge_transform_and_lower(program, partitioner=partitioners, compile_config=unchecked)
+    lowered = to_edge_transform_and_lower(
+        program, partitioner=partitioners, compile_config=unchecked, constant_methods=constants
+    )
     path.write_bytes(lowered.to_executorch(ExecutorchBackendConfig(**settings)).buffer)
     return path
 

@@ -25,6 +25,9 @@ TAKES_OPTIMIZER = True
 DRAWS_AS_KILN = True
 
 _RUNTIME = "ExecuTorch"
+# In a file for the stock LLM runner, Kiln's methods have these names.
+_LLM_METHODS = {"decode": "forward", "decode_step": "forward", "forward": "forward_without_cache"}
+_CACHED_TOKENS = "cache.tokens"
 _runners: "weakref.WeakSet[Runner]" = weakref.WeakSet()
 
 
@@ -74,7 +77,6 @@ class _Method:
     """The runtime also passes the arguments and results that are no tensors, and returns the parameters last."""
 
     def __init__(self, spec: _core.MethodSpec, loaded: Any) -> None:
-        self.spec = spec
         self.loaded = loaded
         nesting = json.loads(spec.structure)
         self._arguments = [leaf for argument in nesting["arguments"] for leaf in _leaves(argument["tree"])]
@@ -83,7 +85,6 @@ class _Method:
         self._outputs += range(len(results), len(results) + spec.gradient_count)
 
     def __call__(self, inputs: Sequence[Array]) -> list[Array]:
-        check_inputs(self.spec, inputs)
         tensors = [_arrays.to_torch(array if array.flags.writeable else array.copy()) for array in inputs]
         arguments = [
             tensors[leaf["complex"]] if "complex" in leaf else structure.build(leaf, tensors)
@@ -111,13 +112,33 @@ class Runner:
         with warnings.catch_warnings(), failures_of(_RUNTIME):
             warnings.simplefilter("ignore")  # that its interface may change
             runtime = need("executorch.extension.pybindings.portable_lib", "Running a .pte file in ExecuTorch")
+            need("executorch.kernels.quantized", "Running a .pte file in ExecuTorch")  # which registers them
             _choose_threads(runtime, threads)
             self._program = runtime._load_program(os.fspath(path))
-            self._methods = {spec.name: _Method(spec, self._program.load_method(spec.name)) for spec in methods}
+            self._specs = {spec.name: spec for spec in methods}
+            stored = set(map(self._program.get_method_name, range(self._program.num_methods())))
+            is_for_llm_runner = "decode" in self._specs.keys() - stored
+            self._names = _LLM_METHODS if is_for_llm_runner else {}
+            self._methods: dict[str, _Method] = {}
+            # Each method packs its own copy of the weights, and generating needs only one.
+            for name in ["decode"] if is_for_llm_runner else self._specs:
+                self._method(name)
         _runners.add(self)
 
+    def _method(self, name: str) -> _Method:
+        stored = self._names.get(name, name)
+        if stored not in self._methods:
+            with failures_of(_RUNTIME):
+                self._methods[stored] = _Method(self._specs[name], self._program.load_method(stored))
+        return self._methods[stored]
+
     def run(self, method: str, inputs: Sequence[Array]) -> list[Array]:
-        return self._methods[method](inputs)
+        check_inputs(self._specs[method], inputs)
+        if self._names and method == "cached_tokens":
+            return [_to_array(self._method("decode").loaded.get_attribute(_CACHED_TOKENS)).copy()]
+        if self._names.get(method) == "forward":
+            inputs = [inputs[0], inputs[1].reshape(1)]
+        return self._method(method)(inputs)
 
     def state(self) -> dict[str, Array]:
         return {

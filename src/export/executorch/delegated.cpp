@@ -65,6 +65,28 @@ Step* Translator::open_layer(Slot result) {
   return is_layer && !is_bounded && step.results[0] == result ? &step : nullptr;
 }
 
+xnn::Node Translator::window_node(Value layer) {
+  const Attributes& attributes = layer.attributes();
+  xnn::Node node{.window = window_of(attributes, 2)};
+  if (layer.op() == Op::MaxPool) {
+    node.kind = Kind::MaxPool;
+    node.sizes = evaluate(attributes.dims("kernel"), {});
+    return node;
+  }
+  const bool is_transposed = layer.op() == Op::ConvTranspose;
+  const Sizes shape = evaluate(layer.operand(1).shape(), {});
+  node.kind = is_transposed ? Kind::Deconvolution : Kind::Convolution;
+  node.groups = attributes.integer("groups");
+  node.sizes = {shape[2], shape[3]};
+  node.group_inputs = is_transposed ? shape[0] / node.groups : shape[1];
+  node.group_outputs = is_transposed ? shape[1] : shape[0] / node.groups;
+  for (int axis = 0; is_transposed && axis < 2; ++axis) {
+    node.extra[axis] =
+        deconvolution_extra(std::vector{layer.operand(0), layer.operand(1)}, attributes, axis).constant();
+  }
+  return node;
+}
+
 Slot Translator::delegated_layer(Value layer, const Type& result) {
   const Attributes& attributes = layer.attributes();
   std::vector inputs{slot(exporting::channels_last_data(layer))};
@@ -74,32 +96,20 @@ Slot Translator::delegated_layer(Value layer, const Type& result) {
                      .sizes = evaluate(attributes.dims("size"), {})},
                     inputs, result);
   }
-  xnn::Node node{.window = window_of(attributes, 2)};
-  if (layer.op() == Op::MaxPool) {
-    node.kind = Kind::MaxPool;
-    node.sizes = evaluate(attributes.dims("kernel"), {});
-    return add_node(node, inputs, result);
-  }
-  const bool is_transposed = layer.op() == Op::ConvTranspose;
-  node.kind = is_transposed ? Kind::Deconvolution : Kind::Convolution;
-  node.groups = attributes.integer("groups");
-  const Value weights =
-      is_transposed ? deconvolution_weights(layer.operand(1), node.groups) : permute(layer.operand(1), {0, 2, 3, 1});
-  const Sizes shape = evaluate(weights.shape(), {});
-  node.sizes = {shape[1], shape[2]};
-  node.group_inputs = shape[3];
-  node.group_outputs = shape[0] / node.groups;
-  for (int axis = 0; is_transposed && axis < 2; ++axis) {
-    node.extra[axis] =
-        deconvolution_extra(std::vector{layer.operand(0), layer.operand(1)}, attributes, axis).constant();
-  }
-  inputs.push_back(slot(weights));
+  const xnn::Node node = window_node(layer);
+  if (layer.op() == Op::MaxPool) return add_node(node, inputs, result);
+  const Value weights = layer.operand(1);
+  if (is_narrow_constant(weights)) return layer_of_floats(layer, node, inputs[0], weights, result);
+  inputs.push_back(
+      slot(layer.op() == Op::Conv ? exporting::channels_last(weights) : deconvolution_weights(weights, node.groups)));
   return add_node(node, inputs, result);
 }
 
 Slot Translator::delegated_product(Value x) {
   const Value b = x.operand(1);
   const bool is_swapped = exporting::swaps_last_axes(b);
+  if (is_swapped && is_narrow_constant(b.operand(0)))
+    return layer_of_floats(x, {Kind::FullyConnected}, slot(x.operand(0)), b.operand(0), x.type());
   const std::vector inputs{slot(x.operand(0)), slot(is_swapped ? b.operand(0) : b)};
   const bool is_layer = b.rank() == 2 && is_static(b.shape());
   return add_node({.kind = is_layer ? Kind::FullyConnected : Kind::BatchMatMul,
@@ -231,12 +241,13 @@ Slot Translator::delegated_concat(std::span<const Value> parts, int64_t axis) {
     const size_t first = parts.size() * i / count;
     inputs.push_back(delegated_concat(parts.subspan(first, parts.size() * (i + 1) / count - first), axis));
   }
-  constexpr Kind kKinds[] = {Kind::Concat2, Kind::Concat3, Kind::Concat4, Kind::Concat5};
-  return add_node({.kind = kKinds[count - 2], .first = {axis}}, inputs, type);
+  return add_node({.kind = xnn::concatenation_of(count), .first = {axis}}, inputs, type);
 }
 
 std::optional<Slot> Translator::delegated(Value x) {
   if (const std::optional<Value> layer = exporting::channels_last_layer(x)) return delegated_layer(*layer, x.type());
+  if (x.op() == Op::Quantize) return rounded(x.operand(0), exporting::rounding_of(x).value());
+  if (x.op() == Op::Dequantize) return add_node({Kind::Convert}, {slot(x.operand(0))}, x.type());
   std::vector<Value> operands;
   for (size_t i = 0; i < x.node().operands.size(); ++i) operands.push_back(x.operand(i));
   const auto fits = [&](Value y) { return fits_xnnpack(x.graph(), y.type()); };

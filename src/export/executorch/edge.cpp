@@ -29,7 +29,9 @@ void check_operator(const EdgeMethod& method, const Step& step) {
     require(kernel.has_value(), "the runtime has no such kernel");
     require(step.arguments.size() == kernel->stack_size(), "it has {} arguments", step.arguments.size());
   } else if (step.kind == Step::Kind::Xnnpack) {
-    const auto suits = [&](Slot slot) { return suits_xnnpack(method.tensor(slot)); };
+    const auto suits = [&](Slot slot) {
+      return suits_xnnpack(method.tensor(slot)) || method.quantizations.contains(method.owner_of(slot));
+    };
     require(std::ranges::all_of(step.arguments, suits) && std::ranges::all_of(step.results, suits),
             "XNNPACK cannot hold one of its tensors");
   }

@@ -25,6 +25,8 @@ struct Step {
   /// All that the runtime hands to a kernel, its results included; a node's inputs; or a jump's condition.
   std::vector<Slot> arguments;
   std::vector<Slot> results;
+  /// If a node rounds its first input as it runs, how many of its last axes share a scale.
+  int rounded_axes = 0;
   int label = 0;
   /// It changes a value that exists already, or steers the method, so no step may move across it.
   bool is_fence = false;
@@ -46,6 +48,8 @@ struct EdgeMethod {
   std::vector<pte::Value> values;
   std::vector<Step> steps;
   std::map<Slot, View> views;
+  /// Of XNNPACK's integer tensors. A view has its owner's.
+  std::map<Slot, xnn::Quantization> quantizations;
   std::vector<Slot> inputs;
   std::vector<Slot> outputs;
   /// The tensors whose memory is the caller's.

@@ -2,6 +2,7 @@
 
 #include "core/integers.h"
 #include "export/executorch/calling.h"
+#include "export/executorch/llm_runner.h"
 #include "export/executorch/translator.h"
 #include "formats/executorch/listing.h"
 #include "ir/printer.h"
@@ -74,7 +75,9 @@ pte::Method translate_method(Method method, const State& state, const StateLayou
 
 }  // namespace
 
-pte::Program translate(const Module& module, const Options& options) {
+pte::Program translate(Module module, const Options& options) {
+  std::map<std::string, std::vector<pte::Value>> constants;
+  if (suits_llm_runner(module)) constants = adapt_to_llm_runner(module);
   const StateLayout layout = lay_out_state(module);
   pte::Program program;
   for (const Method& method : module.methods) {
@@ -83,6 +86,7 @@ pte::Program translate(const Module& module, const Options& options) {
     program.methods.push_back(translate_method(method, module.state, layout, options));
     if (method.gradient_count > 0) describe_training(method, program);
   }
+  for (auto& [name, values] : constants) program.methods.push_back(returning(name, std::move(values)));
   if (!layout.shared.empty()) {
     program.methods.push_back(returning(std::string(pte::kSharedStateMethod), {true}));
     program.methods.back().arena_bytes = {kAlignment, layout.bytes + kAlignment};

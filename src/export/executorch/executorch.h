@@ -17,6 +17,6 @@ struct Options {
 };
 
 /// Throws UnsupportedError with all that the format or the runtime cannot express.
-pte::Program translate(const Module& module, const Options& options);
+pte::Program translate(Module module, const Options& options);
 
 }  // namespace kiln::executorch

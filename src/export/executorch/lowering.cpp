@@ -55,7 +55,8 @@ bool is_deconvolution(const Rewriting& at) {
 
 std::optional<Value> lower_convolution(const Rewriting& at, Lowering lowering) {
   const Op op = at.node.op;
-  const bool has_fixed_weights = op != Op::ConvWeightGrad && is_constant_view(at.operands[1]);
+  const bool has_fixed_weights =
+      op != Op::ConvWeightGrad && (is_constant_view(at.operands[1]) || is_narrow_constant(at.operands[1]));
   if (at.node.type.rank() == 3) return as_image_layer(at);
   if (at.node.type.rank() != 4) return decompose(at);
   if (!lowering.delegates) {
@@ -103,13 +104,18 @@ std::optional<Value> lower_pool(const Rewriting& at, bool is_delegated) {
   if (kernel == Sizes{1, 1} && window.stride == kernel) return x;
   if (at.node.op == Op::AvgPool) {
     if (is_padded(*regular) && !regular->flag("count_padding")) return decompose_pooling(at);
-    return window_sums(x, window, kernel, 1 / static_cast<double>(element_count(kernel)));
+    const double factor = 1 / static_cast<double>(element_count(kernel));
+    if (!held_in_bytes(x)) return window_sums(x, window, kernel, factor);
+    const Sizes shape{x.size(1).constant(), 1, kernel[0], kernel[1]};
+    return at.graph.add(Op::Conv, {x, uniform_bytes(at.graph, shape, factor)},
+                        attributes_of(window).with("groups", shape[0]));
   }
   for (int axis = 0; axis < 2; ++axis) {
     if (window.dilation[axis] > 1 || window.stride[axis] > kernel[axis] || window.pad_after[axis] >= kernel[axis]) {
       return decompose_pooling(at);
     }
   }
+  if (held_in_bytes(x)) return mark_legal(Op::MaxPool, std::vector{x}, *regular);
   return max_pool_keeping_nan(x, *regular, kernel);
 }
 
@@ -179,6 +185,15 @@ std::optional<Value> lower_power(const Rewriting& at) {
   return broadcast(exponent == 2 ? x * x : x * x * x, at.node.type.shape);
 }
 
+// A reshape of narrow weights, as a convolution over one axis has, goes to their numbers and scales.
+std::optional<Value> reshaped_weights(const Rewriting& at) {
+  const Value weights = at.operands[0];
+  if (!is_narrow_constant(weights)) return std::nullopt;
+  std::vector<Value> parts;
+  for (size_t i = 0; i < weights.node().operands.size(); ++i) parts.push_back(unsqueeze(weights.operand(i), 2));
+  return at.graph.add(Op::Dequantize, parts, weights.attributes());
+}
+
 // The kernel takes its filling as a number.
 Value pad_with_tensor(const Rewriting& at) {
   const auto padded = [&](Value x) {
@@ -243,6 +258,9 @@ std::optional<Value> lower_node(const Rewriting& at, Lowering lowering) {
     case Op::ArgMax:
     case Op::ArgMin:
     case Op::Take: return with_filled_axes(at);
+    case Op::Quantize:
+    case Op::Dequantize: return decompose_if(!is_legal(at.node), at);
+    case Op::Reshape: return reshaped_weights(at);
     case Op::Pow: return lower_power(at);
     case Op::Pad: return uniform_value(at.operands[1]) ? std::nullopt : std::optional(pad_with_tensor(at));
     case Op::Rem:
@@ -351,6 +369,8 @@ RewriteRule lowering_rule(Lowering lowering) {
 }
 
 Graph lower_method(Graph graph, Lowering lowering, Refusals& refusals) {
+  graph = with_legal_quantization(graph, lowering.delegates, refusals);
+  refusals.throw_if_any();
   if (lowering.delegates && lowering.trains) graph = choose_by_multiplying(graph);
   graph = lower(without_stacking(graph), lowering_rule(lowering), refusals);
   refusals.throw_if_any();

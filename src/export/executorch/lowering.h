@@ -1,6 +1,6 @@
 #pragma once
 
-#include "export/common/lowering.h"
+#include "export/common/quantized_layers.h"
 
 namespace kiln::executorch {
 
@@ -19,6 +19,18 @@ bool fits_xnnpack(const Graph& graph, const Type& type);
 
 /// What a transposed convolution gives beyond its last window, on one of two spatial axes.
 Dim deconvolution_extra(std::span<const Value> operands, const Attributes& attributes, int axis);
+
+// After this, a `quantize` or `dequantize` that is marked legal is one of these. (legal_quantization.cpp)
+//   - A rounding to int8 and back, with one constant scale.
+//   - A layer's weights, outputs first: float16, or symmetric integers with positive scales.
+//   - The table of a `take`, with a scale for each row or group.
+Graph with_legal_quantization(const Graph& graph, bool delegates, Refusals& refusals);
+/// Whether `x` is such weights or such a table.
+bool is_narrow_constant(Value x);
+/// The rounding that `x` is the result of, or a view of.
+std::optional<exporting::Rounding> held_in_bytes(Value x);
+/// Legal int8 weights that are all this positive value.
+Value uniform_bytes(Graph& graph, const Sizes& shape, double value);
 
 // XNNPACK's layers need constant weights and have no gradients. These forms need only its slices, sums and matrix
 // products. They are for two spatial axes of fixed sizes. (taps.cpp)

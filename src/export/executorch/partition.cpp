@@ -102,6 +102,7 @@ class DelegateBuilder {
   void add(const Step& step) {
     xnn::Node node = step.node;
     for (const Slot slot : step.arguments) node.inputs.push_back(read(slot));
+    if (step.rounded_axes > 0) node.inputs[0] = rounded(node.inputs[0], step.rounded_axes);
     node.outputs = {made_[step.results[0]] = add_value(step.results[0])};
     graph.nodes.push_back(std::move(node));
   }
@@ -118,7 +119,23 @@ class DelegateBuilder {
   int add_value(Slot slot) {
     const pte::TensorValue& tensor = *method_.tensor(slot);
     graph.values.push_back({tensor.dtype, tensor.sizes, method_.is_constant(slot) ? tensor.data : Tensor()});
+    if (const auto found = method_.quantizations.find(method_.owner_of(slot)); found != method_.quantizations.end()) {
+      graph.values.back().quantization = found->second;
+      if (found->second.is_packed) graph.values.back().sizes.back() *= 2;
+    }
     return static_cast<int>(graph.values.size()) - 1;
+  }
+
+  // Such a value cannot leave its delegate, so each makes its own.
+  int rounded(int value, int axes) {
+    const auto [entry, is_new] = rounded_.try_emplace({value, axes}, graph.values.size());
+    if (is_new) {
+      graph.values.push_back({.dtype = DType::Int8,
+                              .sizes = graph.values[value].sizes,
+                              .quantization = {{.scheme = xnn::Quantization::Scheme::Dynamic, .axis = axes}}});
+      graph.nodes.push_back({.kind = xnn::Kind::Convert, .inputs = {value}, .outputs = {entry->second}});
+    }
+    return entry->second;
   }
 
   void pass(Slot slot, int value) {
@@ -145,6 +162,7 @@ class DelegateBuilder {
 
   const EdgeMethod& method_;
   std::map<Slot, int> made_;
+  std::map<std::pair<int, int>, int> rounded_;
 };
 
 class Partitioner {

@@ -37,18 +37,22 @@ Type reduced(Type type, int64_t axis) {
 
 }  // namespace
 
-std::vector<Slot> Translator::broadcast_operands(Value x) {
+std::vector<Value> Translator::unbroadcast_operands(Value x) {
   std::vector<Value> operands;
   for (size_t i = 0; i < x.node().operands.size(); ++i) operands.push_back(x.operand(i));
   for (Value& operand : operands) {
-    if (operand.op() != Op::Broadcast) continue;
+    if (operand.op() != Op::Broadcast || x.op() == Op::Concat) continue;
     const Value whole = std::exchange(operand, operand.operand(0));
     Shape shape;
     for (const Value other : operands) shape = broadcast_shapes(shape, other.shape());
     if (shape != x.shape()) operand = whole;
   }
+  return operands;
+}
+
+std::vector<Slot> Translator::broadcast_operands(Value x) {
   std::vector<Slot> slots;
-  for (const Value operand : operands) slots.push_back(slot(operand));
+  for (const Value operand : unbroadcast_operands(x)) slots.push_back(slot(operand));
   return slots;
 }
 

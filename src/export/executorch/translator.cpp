@@ -27,10 +27,37 @@ pte::TensorValue tensor_like(const Tensor& value) {
   return {.dtype = value.dtype(), .sizes = value.shape(), .order = axis_range(0, value.rank()), .data = value};
 }
 
+// Checks that need no floats run before the first delegate, as the schedule gives each its earliest turn.
+bool checks_come_first(const Graph& graph) {
+  std::vector<bool> follows_floats;
+  for (const Node& node : graph.nodes()) {
+    follows_floats.push_back(is_floating(node.type.dtype) ||
+                             std::ranges::any_of(node.operands, [&](NodeId id) -> bool { return follows_floats[id]; }));
+    if (node.op == Op::While || (follows_floats.back() && (must_run(node) || node.op == Op::CheckIndex))) return false;
+  }
+  return true;
+}
+
+// A rounded value is also written as floats before it is known whether any reader needs those.
+void drop_unread_nodes(EdgeMethod& method) {
+  std::set<Slot> read;
+  for (const Slot slot : method.outputs) read.insert(method.owner_of(slot));
+  std::vector<Step> kept;
+  for (auto step = method.steps.rbegin(); step != method.steps.rend(); ++step) {
+    if (step->kind == Step::Kind::Xnnpack && !read.contains(step->results[0])) continue;
+    for (const Slot slot : method.reads_of(*step)) read.insert(method.owner_of(slot));
+    kept.push_back(std::move(*step));
+  }
+  std::ranges::reverse(kept);
+  method.steps = std::move(kept);
+}
+
 }  // namespace
 
 EdgeMethod Translator::translate(const Method& method, const Options& options) {
   const Graph& graph = *(graph_ = &method.graph);
+  uses_ = graph.use_counts();
+  checks_come_first_ = checks_come_first(graph);
   std::vector<Slot> inputs;
   for (const NodeId id : graph.inputs()) {
     try {
@@ -68,6 +95,7 @@ EdgeMethod Translator::translate(const Method& method, const Options& options) {
     edge_.outputs.push_back(state_slot(name));
   }
   overwrite_all(stores);
+  drop_unread_nodes(edge_);
   return std::move(edge_);
 }
 
@@ -99,6 +127,8 @@ Slot Translator::emit(Value x) {
     ~Nested() { --depth; }
   } const nested(depth_);
   if (x.op() == Op::State) return state_slot(x.attributes().text("name"));
+  if (const std::optional<Slot> state = x.op() == Op::Put ? put_in_place(x) : std::nullopt) return *state;
+  if (x.op() == Op::Take && is_narrow_constant(x.operand(0))) return embedding(x);
   const bool only_reshapes =
       x.op() == Op::Permute && !exporting::channels_last_layer(x) && exporting::is_only_reshape(x);
   if (x.op() == Op::Reshape || only_reshapes) return view(slot(x.operand(0)), x.type());
@@ -166,8 +196,10 @@ Step& Translator::add_step(Step step) {
 Slot Translator::call(std::string_view kernel, std::vector<Slot> arguments, const Type& result) {
   const Slot out = tensor(result);
   arguments.insert(arguments.end(), {out, out});
-  add_step(
-      {.kind = Step::Kind::Kernel, .kernel = message("aten::{}", kernel), .arguments = arguments, .results = {out}});
+  add_step({.kind = Step::Kind::Kernel,
+            .kernel = kernel.find("::") == std::string_view::npos ? message("aten::{}", kernel) : std::string(kernel),
+            .arguments = arguments,
+            .results = {out}});
   return out;
 }
 
@@ -202,6 +234,29 @@ Slot Translator::state_slot(const std::string& name) {
   value.name = name;
   if (layout_.shared.contains(name)) value.data = Tensor();
   return state_slots_[name] = add(value);
+}
+
+// A KV cache is not copied, provided that nothing reads its old value and nothing can refuse the call afterwards.
+std::optional<Slot> Translator::put_in_place(Value x) {
+  if (!checks_come_first_ || x.operand(0).op() != Op::State || !has_one_reader(x.operand(0)) ||
+      x.operand(1).rank() != 1 || x.attributes().flag("accumulate")) {
+    return std::nullopt;
+  }
+  const std::string& name = x.operand(0).attributes().text("name");
+  const auto write = graph_->state_writes.find(name);
+  if (write == graph_->state_writes.end() || write->second != x.id()) return std::nullopt;
+  const Slot values = slot(x.operand(2));
+  const auto is_delegated_writer = [&](const Step& step) {
+    return step.kind == Step::Kind::Xnnpack && step.results[0] == edge_.owner_of(values);
+  };
+  if (std::none_of(edge_.steps.rbegin(), edge_.steps.rend(), is_delegated_writer)) return std::nullopt;
+  const Slot state = state_slot(name);
+  add_step(
+      {.kind = Step::Kind::Kernel,
+       .kernel = "aten::index_put_",
+       .arguments = {state, index_list(slot(x.operand(1)), x.attributes().integer("axis")), values, add(false), state},
+       .results = {state}});
+  return state;
 }
 
 void Translator::fill_shared_state() {

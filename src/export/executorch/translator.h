@@ -41,6 +41,7 @@ class Translator final : public exporting::Emitter {
   /// Stores each (target, source), as if all at once.
   void overwrite_all(std::vector<std::pair<Slot, Slot>> stores);
   Slot state_slot(const std::string& name);
+  std::optional<Slot> put_in_place(Value x);
   void fill_shared_state();
   void refuse_if_empty(const Shape& shape);
   Slot as_output(Slot slot, const Options& options, const std::set<Slot>& changed);
@@ -65,11 +66,14 @@ class Translator final : public exporting::Emitter {
   Slot portable_sort(Value x);
   Slot index_list(Slot indices, int64_t axis);
   /// A pointwise node's operands, without the broadcasts that its kernel does by itself.
+  static std::vector<Value> unbroadcast_operands(Value x);
   std::vector<Slot> broadcast_operands(Value x);
 
   // delegated.cpp
   std::optional<Slot> delegated(Value x);
   Slot add_node(xnn::Node node, std::vector<Slot> inputs, const Type& result);
+  /// Of a pool or convolution.
+  static xnn::Node window_node(Value layer);
   Slot delegated_layer(Value layer, const Type& result);
   Slot delegated_product(Value x);
   std::optional<Slot> delegated_bias(Value x);
@@ -84,12 +88,31 @@ class Translator final : public exporting::Emitter {
   /// The step of a convolution or fully connected layer, if it wrote `result` and has no bounds yet.
   Step* open_layer(Slot result);
 
+  // integers.cpp
+  Slot scaled_constant(const Tensor& numbers, xnn::Quantization quantization);
+  Slot narrow_weights(Value weights);
+  /// A layer with narrow weights that takes and gives floats.
+  Slot layer_of_floats(Value layer, xnn::Node node, Slot data, Value weights, const Type& result);
+  Slot embedding(Value x);
+  /// For a value that is `held_in_bytes`.
+  Slot bytes_of(Value x);
+  Slot add_bytes(xnn::Node node, std::vector<Slot> inputs, Value like, const exporting::Rounding& rounding);
+  /// `x` in bytes, from an integer operator where there is one.
+  Slot rounded(Value x, const exporting::Rounding& rounding);
+  std::optional<Slot> integer_layer(Value x, const xnn::Node& bounds, const exporting::Rounding& rounding);
+  std::optional<Slot> integer_arithmetic(Value x, xnn::Node node, const exporting::Rounding& rounding);
+  std::optional<Slot> integer_function(Value x, const exporting::Rounding& rounding);
+  bool has_one_reader(Value x) const { return uses_.at(x.id()) == 1; }
+
   const State& state_;
   const StateLayout& layout_;
   Lowering lowering_;
   EdgeMethod edge_;
   /// Has the method's symbols.
   const Graph* graph_ = nullptr;
+  /// Of the method's own nodes, which alone have legal roundings.
+  std::vector<int> uses_;
+  bool checks_come_first_ = false;
   std::map<int64_t, Slot> integers_;
   std::map<std::string, Slot> constants_;
   std::map<std::string, Slot> state_slots_;

@@ -32,6 +32,16 @@ std::string describe_one(const std::vector<Value>& values, int id) {
   return std::holds_alternative<std::monostate>(value) ? "None" : "[...]";
 }
 
+// With the integers that it computes in, such as "FullyConnected[int4 dynamic]".
+std::string name_of(const xnn::Graph& graph, const xnn::Node& node) {
+  const std::optional<xnn::Quantization>& data = graph.values[node.inputs[0]].quantization;
+  const auto& weights = node.inputs.size() > 1 ? graph.values[node.inputs[1]].quantization : data;
+  if (!weights || node.kind == xnn::Kind::Convert) return to_text(node.kind);
+  const bool is_dynamic = data && data->scheme == xnn::Quantization::Scheme::Dynamic;
+  return message("{}[int{}{}]", node.kind, weights->is_packed ? 4 : 8,
+                 is_dynamic ? " dynamic" : (data ? "" : " weights"));
+}
+
 std::string nodes_of(const xnn::Graph& graph) {
   std::string text;
   const auto listed = [&](const std::vector<int>& ids) {
@@ -40,7 +50,7 @@ std::string nodes_of(const xnn::Graph& graph) {
     return join(parts, ", ");
   };
   for (const xnn::Node& node : graph.nodes) {
-    text += message("      {}({}) -> {}\n", node.kind, listed(node.inputs), listed(node.outputs));
+    text += message("      {}({}) -> {}\n", name_of(graph, node), listed(node.inputs), listed(node.outputs));
   }
   return text;
 }
@@ -81,7 +91,7 @@ Json summary_of(const Method& method) {
   Json delegates = Json::array();
   for (const Delegate& delegate : method.delegates) {
     std::map<std::string, int64_t> nodes;
-    for (const xnn::Node& node : delegate.graph.nodes) ++nodes[to_text(node.kind)];
+    for (const xnn::Node& node : delegate.graph.nodes) ++nodes[name_of(delegate.graph, node)];
     for (const xnn::Value& value : delegate.graph.values) constant_bytes += value.constant.byte_size();
     delegates.push_back(
         {{"backend", delegate.backend}, {"operators", delegate.obstacle.empty() ? Json(nodes) : Json()}});

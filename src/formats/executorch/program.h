@@ -19,6 +19,12 @@ constexpr std::string_view kNamesPrefix = "__et_training_fqn_";
 /// load only where arenas are shared, since each is as large as any method needs.
 constexpr std::string_view kSharedStateMethod = "kiln_needs_shared_arenas";
 
+/// A language model for the stock runner tells with these how many tokens one call reads, how many its cache holds, and
+/// which ones end a text.
+constexpr std::string_view kMostTokensMethod = "get_max_seq_len";
+constexpr std::string_view kCacheLengthMethod = "get_max_context_len";
+constexpr std::string_view kEndTokensMethod = "get_eos_ids";
+
 /// Where the runtime puts a planned tensor. Arenas count from 1.
 struct Place {
   int64_t arena;

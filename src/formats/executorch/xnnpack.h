@@ -27,6 +27,12 @@ enum class Kind : uint8_t {
 
 std::string to_text(Kind kind);
 
+/// For two to `kMaxConcatParts` parts.
+constexpr Kind concatenation_of(size_t parts) {
+  constexpr Kind kKinds[] = {Kind::Concat2, Kind::Concat3, Kind::Concat4, Kind::Concat5};
+  return kKinds[parts - 2];
+}
+
 /// A fully connected layer's weights are then [in, out], and a batched product's second operand [.., columns, depth].
 constexpr uint32_t kTransposed = 1;
 constexpr uint32_t kAlignCorners = 8;

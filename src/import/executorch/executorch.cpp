@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/elements.h"
+#include "formats/executorch/listing.h"
 #include "import/executorch/calls.h"
 #include "import/scope.h"
 #include "import/structure.h"
@@ -171,6 +172,28 @@ class MethodImporter {
   std::vector<int> inputs_;
 };
 
+// The whole numbers that a method gives with no work.
+Sizes constants_of(const Program& program, std::string_view name) {
+  const auto method = std::ranges::find(program.methods, name, &Method::name);
+  Sizes numbers;
+  if (method == program.methods.end() || !method->instructions.empty()) return numbers;
+  for (const int id : with_items(method->values, method->outputs)) {
+    if (const auto* number = std::get_if<int64_t>(&method->values[id])) numbers.push_back(*number);
+  }
+  return numbers;
+}
+
+// Tells `generate` what the stock LLM runner would assume.
+void describe_language_model(const Program& program, Module& module) {
+  if (constants_of(program, kMostTokensMethod).empty()) return;
+  for (kiln::Method& method : module.methods) {
+    if (method.name == "forward" && method.input_names.size() == 2) method.input_names = {"tokens", "position"};
+  }
+  Json options = Json::object();
+  if (const Sizes ends = constants_of(program, kEndTokensMethod); !ends.empty()) options["eos_token_id"] = ends;
+  module.metadata["generation"] = write_json(options);
+}
+
 }  // namespace
 
 Module import_program(const Program& program, int64_t seed) {
@@ -186,6 +209,7 @@ Module import_program(const Program& program, int64_t seed) {
       if (!module.methods.back().graph.state_writes.contains(kRandomState)) continue;
       module.state.try_emplace(kRandomState, StateEntry{tensor_of<int64_t>(DType::Int64, {2}, {seed, 0})});
     }
+    describe_language_model(program, module);
     verify(module);
   } catch (const UnsupportedError&) {
     throw;
