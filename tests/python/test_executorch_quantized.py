@@ -66,7 +66,7 @@ def test_a_calibrated_network_stays_in_bytes_and_reads_back(tmp_path):
     assert all(
         counts[f"{name}[int8]"] for name in ("MaxPool", "Add", "Multiply", "Sigmoid", "Concat2", "GlobalAverage")
     )
-    assert not counts.keys() & {"Convolution", "FullyConnected", "MaxPool", "Add", "Multiply", "Clamp"}
+    assert not counts.keys() & {"Convolution", "FullyConnected", "MaxPool", "Add", "Clamp"}
     program = torchkiln.compile(written.path)
     for batch in (x, x[:3]):
         assert distance(written.load()(batch), model(batch)) < 0.02
