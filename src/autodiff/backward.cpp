@@ -148,7 +148,7 @@ void Backward::contribute(size_t index, Value gradient) const { driver_.add(inpu
 void Backward::contribute_to_slice() const { driver_.add_to_slice(result_, incoming_); }
 
 GradientRule gradient_rule(Op op) {
-  for (const auto family : {pointwise_gradient, structure_gradient, layer_gradient}) {
+  for (const auto family : {pointwise_gradient, structure_gradient, layer_gradient, data_gradient}) {
     if (const GradientRule rule = family(op)) return rule;
   }
   return nullptr;

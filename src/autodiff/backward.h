@@ -44,6 +44,7 @@ void loop_rule(const Backward& back);
 GradientRule pointwise_gradient(Op op);
 GradientRule structure_gradient(Op op);
 GradientRule layer_gradient(Op op);
+GradientRule data_gradient(Op op);
 GradientRule gradient_rule(Op op);
 inline bool has_gradient_rule(const Node& node) { return gradient_rule(node.op) != nullptr; }
 

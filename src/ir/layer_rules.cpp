@@ -143,7 +143,9 @@ Type attention(const Signature& node) {
 Type resize(const Signature& node) {
   const std::string& mode = node.attributes.text("mode");
   const Shape& size = node.attributes.dims("size");
-  expect(mode == "nearest" || mode == "nearest-exact" || mode == "linear" || mode == "cubic", "the mode is '{}'", mode);
+  constexpr std::string_view kModes[] = {"nearest", "nearest-exact",    "linear",
+                                         "cubic",   "linear-antialias", "cubic-antialias"};
+  expect(std::ranges::count(kModes, mode) > 0, "the mode is '{}'", mode);
   expect(size.size() == spatial_rank(node[0].shape) && node.attributes.reals("scales").size() == size.size(),
          "it needs a size and a scale for each spatial axis");
   const DType dtype = mode.starts_with("nearest") ? node[0].dtype : common_floating_dtype(node);

@@ -1,6 +1,10 @@
 #include "ir/op.h"
 
 #include "ir/expansions.h"
+#include "ir/fourier.h"
+#include "ir/linalg.h"
+#include "ir/resize.h"
+#include "ir/sampling.h"
 #include "ir/shape_rules.h"
 #include "ir/subgraphs.h"
 

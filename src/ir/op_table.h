@@ -120,7 +120,8 @@ KILN_OP(LayerNorm, "layer_norm", Other, None, 3, 3, layer_norm, expansions::laye
 KILN_OP(Normalize, "normalize", Other, None, 5, 5, normalize, expansions::normalize)
 // (query, key, value, optional additive mask; scale, causal, unsafe): `unsafe` is softmax's `safe`, negated
 KILN_OP(Attention, "attention", Other, None, 3, 4, attention, expansions::attention)
-// (x; mode, size, scales, align_corners): a scale of 0 stands for the ratio of the sizes
+// (x; mode, size, scales, align_corners): a scale of 0 stands for the ratio of the sizes. The modes are
+// "nearest", "nearest-exact", "linear", "cubic", "linear-antialias" and "cubic-antialias".
 KILN_OP(Resize, "resize", Other, None, 1, 1, resize, expansions::resize)
 
 // The derivatives of silu and gelu.
@@ -151,4 +152,33 @@ KILN_OP(Dequantize, "dequantize", Other, MixedTypes, 1, 3, dequantize, expansion
 
 // (inputs..., saved..., value; backward): value. `backward` takes the saved and its gradient, and gives the inputs'.
 KILN_OP(CustomGradient, "custom_gradient", Other, MixedTypes, 1, kAny, custom_gradient, expansions::custom_gradient)
+
+// See resize.h. (x; mode, before, after): pads with x's own elements, by "reflect", "replicate" or "circular"
+KILN_OP(EdgePad, "edge_pad", Other, None, 1, 1, edge_pad, expansions::edge_pad)
+// (dy; the forward operator's attributes, input): `input` is its operand's shape
+KILN_OP(EdgePadGrad, "edge_pad_grad", Other, None, 1, 1, edge_pad_grad, expansions::edge_pad_grad)
+KILN_OP(ResizeGrad, "resize_grad", Other, None, 1, 1, resize_grad, expansions::resize_grad)
+// See sampling.h. (x, points [batch, count, coordinates] in pixels; mode, padding, align_corners, derivatives): gives
+// [batch, channels, count], differentiated that often along each coordinate. The padding moves taps, and not points.
+KILN_OP(Sample, "sample", Other, None, 2, 2, sample, expansions::sample)
+KILN_OP(SampleGrad, "sample_grad", Other, None, 2, 2, sample_grad, expansions::sample_grad)  // (dy, points; size too)
+// (x; kernel, count, stride, dilation): the last axes become [kernel..., count...]
+KILN_OP(Unfold, "unfold", Other, None, 1, 1, unfold, expansions::unfold)
+KILN_OP(Fold, "fold", Other, None, 1, 1, fold, expansions::fold)  // (windows; size too): adds up their overlaps
+// (x, sources, targets, optional weights; rows): each entry adds its weight times a row of x to a row of the result,
+// unless either index is negative. Sources that are [rows, entries] have no targets. With `largest`, a row is the
+// largest of its terms, or else -inf.
+KILN_OP(SparseMatMul, "sparse_matmul", Other, None, 2, 4, sparse_matmul, expansions::sparse_matmul)
+// See fourier.h. (real parts, optional imaginary parts; axis, size, bins, sign, real): stacks the result's parts
+KILN_OP(Fourier, "fourier", Other, None, 1, 2, fourier, expansions::fourier)
+// See linalg.h. (a, b; triangle): the solution, and in one more column the pivots, which have no gradient
+KILN_OP(Solve, "solve", Other, None, 2, 2, solve, expansions::solve)
+// (a): the lower factor, from the lower triangle; it holds NaN unless a is positive definite
+KILN_OP(Cholesky, "cholesky", Other, None, 1, 1, cholesky, expansions::cholesky)
+// (a; log): the last axis holds the determinant or, with `log`, its sign and the logarithm of its size
+KILN_OP(Determinant, "determinant", Other, None, 1, 1, determinant, expansions::determinant)
+// (rows, optional other rows; p): p is 1, 2 or infinity. With one operand, each pair of its rows once.
+KILN_OP(Distances, "distances", Other, None, 1, 2, distances, expansions::distances)
+// (rows, other rows, factors, distances; p): the rows' gradient. For p = 2 the factors are over the distances already.
+KILN_OP(DistancesGrad, "distances_grad", Other, None, 4, 4, distances_grad, expansions::distances_grad)
 // clang-format on

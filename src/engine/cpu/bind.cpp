@@ -18,7 +18,7 @@ BoundKernel bind(const Step& step, const BindContext& context) {
 }
 
 BoundKernel bind(const OperatorStep& step, const BindContext& context) {
-  if (const Binder binder = data_binder(step.op, context.arrays.back().dtype)) return binder(step, context);
+  if (const Binder binder = data_binder(step.op, context[0].dtype)) return binder(step, context);
   switch (step.op) {
     case Op::Softmax:
     case Op::LogSoftmax:

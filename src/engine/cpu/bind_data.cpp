@@ -1,21 +1,19 @@
 // Steps that move or make elements, with no arithmetic on them.
+#include "engine/cpu/bind_data.h"
+
 #include <cstring>
 #include <numeric>
 
+#include "core/elements.h"
 #include "core/random.h"
 #include "engine/cpu/packed_weights.h"
 #include "kernels/data/copy.h"
 #include "kernels/data/indexing.h"
 #include "kernels/gemm/panel_weights.h"
+#include "reference/interpreter.h"
 
 namespace kiln::engine::cpu {
 namespace {
-
-// An imported graph has checked them already, but a file may hold any graph.
-const int64_t* checked_indices(const kernels::Indexing& indexing, const KernelArguments& arguments) {
-  require<InputError>(indexing.are_in_range(arguments.at<int64_t>(1)), "An index is out of range");
-  return arguments.at<int64_t>(1);
-}
 
 kernels::Meeting meeting_of(const OperatorStep& step) {
   using enum kernels::Meeting;
@@ -67,7 +65,7 @@ std::optional<BoundKernel> bind_tied_lookup(const BindContext& context) {
                                        bytes = row * size_of(table.dtype)](const KernelArguments& arguments) {
                        for (int64_t i = 0; i < count; ++i) {
                          const int64_t index = arguments.at<int64_t>(1)[i * step];
-                         require<InputError>(index >= 0 && index < rows, "An index is out of range");
+                         require_in_range(index >= 0 && index < rows);
                          panels->read_column(packed, index, arguments.at<std::byte>(2) + i * bytes);
                        }
                      }};
@@ -84,10 +82,26 @@ BoundKernel bind_gather(const OperatorStep& step, const BindContext& context) {
   if (auto kernel = step.op == Op::Take && axis == 0 ? bind_tied_lookup(context) : std::nullopt) return *kernel;
   const kernels::Indexing indexing({context[0].dtype, context[2].shape, axis, context[0].shape[axis],
                                     context[0].strides, context[1].strides, context[2].strides},
-                                   false, context.cpu());
+                                   std::nullopt, context.cpu());
   return {"gather", [indexing](const KernelArguments& arguments) {
-            indexing.gather(arguments.arrays[0], checked_indices(indexing, arguments), arguments.arrays[2]);
+            require_in_range(indexing.run(arguments.arrays[0], arguments.at<int64_t>(1), arguments.arrays[2]));
           }};
+}
+
+// The reference interpreter has the words of a refusal.
+BoundKernel bind_check(const OperatorStep& step, const BindContext& context) {
+  LoopNest nest{context[0].shape, {context[0].strides}};
+  for (size_t axis = 0; axis < nest.sizes.size(); ++axis) {
+    if (nest.strides[0][axis] == 0) nest.sizes[axis] = std::min<int64_t>(nest.sizes[axis], 1);
+  }
+  return {
+      "check_indices", [&step, nest = nest.merged(1), size = step.attributes.dim("size").evaluate(context.symbols),
+                        cpu = context.cpu()](const KernelArguments& arguments) {
+        if (const std::optional<int64_t> culprit = kernels::find_outside(arguments.at<int64_t>(0), nest, size, cpu)) {
+          reference::evaluate(step.op, step.attributes.with("size", Dim(size)),
+                              std::vector{tensor_of<int64_t>(DType::Int64, {1}, {*culprit})});
+        }
+      }};
 }
 
 }  // namespace
@@ -98,15 +112,18 @@ BoundKernel bind(const CopyStep& /*step*/, const BindContext& context) {
   return {"copy", [copy](const KernelArguments& arguments) { copy.run(arguments.arrays[0], arguments.arrays[1]); }};
 }
 
-Binder data_binder(Op op, DType /*dtype*/) {
+Binder data_binder(Op op, DType dtype) {
   switch (op) {
     case Op::Take:
     case Op::Gather: return bind_gather;
+    case Op::CheckIndex: return bind_check;
     case Op::Iota:
     case Op::Size:
     case Op::Random: return bind_source;
-    default: return nullptr;
+    default: break;
   }
+  const Binder resampler = resampling_binder(op, dtype);
+  return resampler != nullptr ? resampler : linalg_binder(op, dtype);
 }
 
 bool has_update(const OperatorStep& step, DType dtype) {
@@ -133,10 +150,9 @@ BoundKernel bind(const UpdateStep& step, const BindContext& context) {
   const int64_t axis = step.attributes.integer("axis");
   const kernels::Indexing indexing({elements.dtype, elements.shape, axis, window.shape[axis].evaluate(context.symbols),
                                     strides, context[1].strides, elements.strides},
-                                   true, context.cpu());
-  return {"scatter", [prepare, indexing, meeting = meeting_of(step)](const KernelArguments& arguments) {
-            const int64_t* indices = checked_indices(indexing, arguments);
-            indexing.scatter(prepare(arguments), indices, arguments.arrays[2], meeting);
+                                   meeting_of(step), context.cpu());
+  return {"scatter", [prepare, indexing](const KernelArguments& arguments) {
+            require_in_range(indexing.run(prepare(arguments), arguments.at<int64_t>(1), arguments.arrays[2]));
           }};
 }
 

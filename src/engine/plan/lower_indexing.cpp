@@ -26,6 +26,18 @@ void lower_read(Lowering& lowering, NodeId id, const Node& node) {
                 {lowering.allocate(node.type, lowering.order_of(table))}, OperatorStep{node.op, node.attributes});
 }
 
+// Indices that pass are left as they are, unless they wrap. The step writes nothing, but must have a result.
+bool lower_check(Lowering& lowering, NodeId id, const Node& node) {
+  const OperatorStep work{node.op, node.attributes};
+  if (node.attributes.flag("wraps") || node.attributes.has("fills") ||
+      !lowering.support().has_kernel(work, DType::Int64))
+    return false;
+  const View indices = lowering.view(node.operands[0]);
+  lowering.emit(id, {indices}, {lowering.allocate({DType::Int64, {}}, {})}, work);
+  lowering.define(id, indices);
+  return true;
+}
+
 // A write through views arrives as a change to the innermost one, carried back through each in turn.
 struct Level {
   NodeId view;
@@ -108,6 +120,7 @@ bool lower_update(Lowering& lowering, NodeId id, const std::vector<Level>& level
 
 bool lower_indexing(Lowering& lowering, NodeId id) {
   const Node& node = lowering.graph()[id];
+  if (node.op == Op::CheckIndex) return lower_check(lowering, id, node);
   if (node.op == Op::Take || node.op == Op::Gather) {
     if (!lowering.support().has_kernel(OperatorStep{node.op, node.attributes}, node.type.dtype)) return false;
     lower_read(lowering, id, node);

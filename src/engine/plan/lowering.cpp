@@ -228,6 +228,7 @@ void Lowering::lower(NodeId id) {
   if (info(node.op).kind == OpKind::View) return lower_view(id);
   if (fuse_into_layer(*this, id) || lower_pointwise(*this, id)) return;
   close_stores();
+  if (lower_linalg(*this, id) || lower_resampling(*this, id)) return;
   for (const auto lower_kind : {lower_cached_attention, lower_layer, lower_rows, lower_movement, lower_indexing,
                                 lower_integers, lower_reductions}) {
     if (lower_kind(*this, id)) return;

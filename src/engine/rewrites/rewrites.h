@@ -13,6 +13,10 @@ Graph prepare(const Graph& graph, const std::function<bool(const Node&)>& keeps_
 /// Makes one node of `softmax(q k * scale + terms) v`, where a model has written it out.
 Graph find_attention(const Graph& graph);
 
+/// Rows that are looked up, perhaps weighted, and added up or maximised by index become one sparse product, which never
+/// stores them.
+Graph find_sparse_products(const Graph& graph);
+
 /// Group normalisation of a convolution's result becomes sums over each channel, which need no change of layout.
 Graph normalize_groups_by_channel(const Graph& graph);
 

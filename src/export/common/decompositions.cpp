@@ -56,6 +56,7 @@ bool is_seldom_built_in(Op op) {
 bool resizes_by_ratio(const Rewriting& at) {
   const Value x = at.operands[0];
   const Attributes& attributes = at.node.attributes;
+  if (attributes.text("mode").ends_with("-antialias")) return false;
   for (int axis = 2; axis < x.rank(); ++axis) {
     const Dim& size = attributes.dims("size")[axis - 2];
     const std::optional<Dim> ratio = divide_exactly(size, x.size(axis));

@@ -54,18 +54,19 @@ Complex quotient(const Complex& a, const Complex& b) {
 
 template <Complex (*kFormula)(const Complex&, const Complex&)>
 Results combine(const AtenCall& call) {
-  return kFormula(complex_operand(call, "self", call.dtype()), complex_operand(call, "other", call.dtype())).results();
+  return results_of(
+      kFormula(complex_operand(call, "self", call.dtype()), complex_operand(call, "other", call.dtype())));
 }
 
 Results power(const AtenCall& call) {
   const Complex z = self_of(call);
   const double exponent = call.real("exponent");
-  return (exponent == 2 ? times(z, z) : from_polar(pow(length_of(z), exponent), angle_of(z) * exponent)).results();
+  return results_of(exponent == 2 ? times(z, z) : from_polar(pow(length_of(z), exponent), angle_of(z) * exponent));
 }
 
 Results matrix_product(const AtenCall& call) {
   const Complex other = complex_operand(call, call.has("mat2") ? "mat2" : "other", call.dtype());
-  return multiply(self_of(call), other, multiply_matrices).results();
+  return results_of(multiply(self_of(call), other, multiply_matrices));
 }
 
 // Each choice of one part from every operand adds to the part that its power of i says.
@@ -97,7 +98,7 @@ Results from_parts(const AtenCall& call) {
 
 Results ones(const AtenCall& call) {
   call.ignore({"self"});
-  return Complex{full(call.graph(), call.result_type(), 1)}.results();
+  return results_of(Complex{full(call.graph(), call.result_type(), 1)});
 }
 
 using enum Aliasing;
@@ -107,24 +108,25 @@ constexpr ImportRule kRules[] = {
     {"view_as_real", to_pairs, Detached},
     {"real", [](const AtenCall& call) -> Results { return call.self(); }, Detached},
     {"imag", [](const AtenCall& call) -> Results { return self_of(call).imaginary_or_zero(); }, Detached},
-    {"conj _conj", [](const AtenCall& call) { return conjugate(self_of(call)).results(); }, Detached},
-    {"conj_physical _conj_physical", [](const AtenCall& call) { return conjugate(self_of(call)).results(); }},
+    {"conj _conj", [](const AtenCall& call) { return results_of(conjugate(self_of(call))); }, Detached},
+    {"conj_physical _conj_physical", [](const AtenCall& call) { return results_of(conjugate(self_of(call))); }},
     {"complex", from_parts},
-    {"polar", [](const AtenCall& call) { return from_polar(call.tensor("abs"), call.tensor("angle")).results(); }},
+    {"polar", [](const AtenCall& call) { return results_of(from_polar(call.tensor("abs"), call.tensor("angle"))); }},
     {"ones ones_like new_ones", ones},
     {"abs absolute", [](const AtenCall& call) -> Results { return length_of(self_of(call)); }},
     {"angle", [](const AtenCall& call) -> Results { return angle_of(self_of(call)); }},
     {"mul.Tensor mul.Scalar", combine<times>},
     {"div.Tensor div.Scalar true_divide.Tensor", combine<quotient>},
-    {"reciprocal", [](const AtenCall& call) { return quotient({full_like(call.self(), 1)}, self_of(call)).results(); }},
-    {"square", [](const AtenCall& call) { return times(self_of(call), self_of(call)).results(); }},
+    {"reciprocal",
+     [](const AtenCall& call) { return results_of(quotient({full_like(call.self(), 1)}, self_of(call))); }},
+    {"square", [](const AtenCall& call) { return results_of(times(self_of(call), self_of(call))); }},
     {"pow.Tensor_Scalar", power},
     {"sqrt",
      [](const AtenCall& call) {
-       return from_polar(sqrt(length_of(self_of(call))), angle_of(self_of(call)) * 0.5).results();
+       return results_of(from_polar(sqrt(length_of(self_of(call))), angle_of(self_of(call)) * 0.5));
      }},
     {"exp",
-     [](const AtenCall& call) { return from_polar(exp(call.self()), self_of(call).imaginary_or_zero()).results(); }},
+     [](const AtenCall& call) { return results_of(from_polar(exp(call.self()), self_of(call).imaginary_or_zero())); }},
     {"log", [](const AtenCall& call) -> Results { return {log(length_of(self_of(call))), angle_of(self_of(call))}; }},
     {"matmul mm bmm", matrix_product},
     {"einsum", complex_einsum},

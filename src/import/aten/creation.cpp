@@ -109,15 +109,6 @@ Results roll(const AtenCall& call) {
   return reshape(x, call.self().shape());
 }
 
-Value pad_from_itself(Value x, int axis, const Dim& before, const Dim& after, std::string_view mode) {
-  const Dim size = x.size(axis);
-  const Value at = iota(x.graph(), before + size + after) - before;
-  Value source = minimum(maximum(at, 0), size - 1);
-  if (mode == "reflect") source = (size - 1) - abs((size - 1) - abs(at));
-  if (mode == "circular") source = binary(Op::Rem, at + size, size);
-  return take(x, check_index(source, size, false, "padding position"), axis);
-}
-
 // The amounts come in pairs, last axis first. A negative one crops.
 Value padded(const AtenCall& call, const Shape& amounts, std::string_view mode) {
   Value x = call.self();
@@ -128,16 +119,13 @@ Value padded(const AtenCall& call, const Shape& amounts, std::string_view mode) 
     const int axis = x.axis(-1 - pair);
     const Dim& left = amounts[2 * pair];
     const Dim& right = amounts[2 * pair + 1];
-    if (mode != "constant" && mode != "circular") {
-      x = pad_from_itself(x, axis, left, right, mode);
-      continue;
-    }
-    x = slice(x, axis, max(-left, 0), x.size(axis) + min(left, 0) + min(right, 0));
-    if (mode == "circular") x = pad_from_itself(x, axis, max(left, 0), max(right, 0), mode);
-    before[axis] = max(left, 0);
-    after[axis] = max(right, 0);
+    const bool crops_first = mode == "constant" || mode == "circular";
+    if (crops_first) x = slice(x, axis, max(-left, 0), x.size(axis) + min(left, 0) + min(right, 0));
+    before[axis] = crops_first ? max(left, 0) : left;
+    after[axis] = crops_first ? max(right, 0) : right;
   }
-  return mode == "constant" ? pad(x, before, after, filler) : x;
+  if (mode == "constant") return pad(x, before, after, filler);
+  return x.graph().add(Op::EdgePad, {x}, {{"mode", std::string(mode)}, {"before", before}, {"after", after}});
 }
 
 // Splits the last three axes into `parts`, reorders those, and joins them as PyTorch recorded.

@@ -1,6 +1,7 @@
-// Einstein summation, as one matrix product for each pair of operands from the left.
+// Einstein summation, as one matrix product for each pair of operands, the cheapest pair first.
 #include <algorithm>
 #include <cctype>
+#include <cmath>
 
 #include "import/rules.h"
 
@@ -89,6 +90,45 @@ Labelled contract(Labelled a, Labelled b, const Labels& needed) {
   return {reshape(inner.empty() ? left * right : matmul(left, right), shape), batch + rows + columns};
 }
 
+// What the result and the other terms need of a pair's product.
+Labels needed_of(const std::vector<Labelled>& terms, size_t first, size_t second, Labels result) {
+  for (size_t other = 0; other < terms.size(); ++other) {
+    if (other != first && other != second) result += terms[other].labels;
+  }
+  return result;
+}
+
+// The products that it takes and the elements that it stores. A dynamic size counts as a typical one.
+double cost_of(const Labelled& a, const Labelled& b, const Labels& needed) {
+  constexpr double kTypicalSize = 256;
+  double products = 1;
+  double elements = 1;
+  for (char label : a.labels + those(b.labels, [&](char other) { return !holds(a.labels, other); })) {
+    const Dim::Interval bounds = sizes_of(holds(a.labels, label) ? a : b, {label})[0].bounds();
+    const double size = std::max(bounds.min, std::min(kTypicalSize, bounds.max));
+    if (holds(needed, label)) elements *= size;
+    if (holds(needed, label) || (holds(a.labels, label) && holds(b.labels, label))) products *= size;
+  }
+  return products + elements;
+}
+
+// Greedily, and among equals from the left.
+Labelled contract_all(std::vector<Labelled> terms, const Labels& result) {
+  constexpr size_t kMostCompared = 32;
+  while (terms.size() > 1) {
+    std::tuple<double, size_t, size_t> best{HUGE_VAL, 0, 1};
+    for (size_t second = 1; second < std::min(terms.size(), kMostCompared); ++second) {
+      for (size_t first = 0; first < second; ++first)
+        best = std::min(best,
+                        {cost_of(terms[first], terms[second], needed_of(terms, first, second, result)), first, second});
+    }
+    const auto [cost, first, second] = best;
+    terms[first] = contract(terms[first], terms[second], needed_of(terms, first, second, result));
+    terms.erase(terms.begin() + static_cast<int64_t>(second));
+  }
+  return terms.at(0);
+}
+
 // The ellipsis, and then the letters that occur once, in order.
 Labels implied_result(const std::string& inputs) {
   Labels once =
@@ -113,13 +153,7 @@ Value einsum(const AtenCall& call, std::span<const Value> operands) {
         {cast(operand, call.dtype()), expanded(inputs.substr(0, inputs.find(',')), operand.rank())}));
     inputs.erase(0, inputs.find(',') + 1);
   }
-  Labelled total = terms.at(0);
-  for (size_t next = 1; next < terms.size(); ++next) {
-    Labels needed = result;
-    for (size_t later = next + 1; later < terms.size(); ++later) needed += terms[later].labels;
-    total = contract(total, terms[next], needed);
-  }
-  total = summed_down_to(total, result);
+  const Labelled total = summed_down_to(contract_all(std::move(terms), result), result);
   return reshape(arranged(total, those(result, [&](char label) { return holds(total.labels, label); })), shape);
 }
 

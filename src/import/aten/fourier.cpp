@@ -1,50 +1,14 @@
-// Fourier transforms as matrix products, which every target runs well and which have gradients.
+// Fourier transforms, whole and short-time, and their windows.
 #include <algorithm>
 #include <cmath>
 #include <numbers>
-#include <numeric>
 
 #include "import/aten/complex.h"
 #include "ir/control.h"
+#include "ir/sampling.h"
 
 namespace kiln::aten {
 namespace {
-
-// Up to here one product beats two smaller ones with the passes between them.
-constexpr int64_t kLongestDirect = 512;
-
-// exp(sign 2 pi i row column / period). The product is reduced exactly before it becomes an angle.
-Complex roots_of_unity(Value like, const Dim& rows, const Dim& columns, const Dim& period, int sign) {
-  const Value turns = binary(Op::Rem, unsqueeze(iota(like.graph(), rows), 1) * iota(like.graph(), columns), period);
-  const Value angles = cast(turns, DType::Float64) * (2 * std::numbers::pi * sign) / period;
-  const Value sines = where(equal(binary(Op::Rem, turns * 2, period), 0), 0, unary(Op::Sin, angles));
-  return {cast(unary(Op::Cos, angles), like.dtype()), cast(sines, like.dtype())};
-}
-
-Value with_last_axes(Value x, int replaced, const Shape& sizes) {
-  Shape shape = x.shape().without_last(replaced);
-  shape.insert(shape.end(), sizes.begin(), sizes.end());
-  return reshape(x, shape);
-}
-
-// The roots are not weights, and a spectrum's quiet bins would drown in their rounding.
-Value exact_product(Value x, Value roots) {
-  const Value y = x.graph().add(Op::MatMul, {x.rank() == 1 ? unsqueeze(x, 0) : x, roots}, {{"exact", flag(true)}});
-  return x.rank() == 1 ? squeeze(y, {0}) : y;
-}
-
-// The first `bins` of the transform of the last axis. A long one is split as Cooley and Tukey do.
-Complex transform(const Complex& z, const Dim& bins, int sign) {
-  const Dim size = z.real.size(-1);
-  int64_t rows = size.is_constant() && size.constant() > kLongestDirect ? std::llround(std::sqrt(size.constant())) : 1;
-  while (rows > 1 && size.constant() % rows != 0) --rows;
-  if (rows == 1) return multiply(z, roots_of_unity(z.real, size, bins, size, sign), exact_product);
-  const int64_t columns = size.constant() / rows;
-  const auto turned = [](Value x) { return transpose(x); };
-  Complex grid = transform(z.map([&](Value x) { return turned(with_last_axes(x, 1, {rows, columns})); }), rows, sign);
-  grid = transform(times(grid, roots_of_unity(z.real, columns, rows, size, sign)).map(turned), columns, sign);
-  return grid.map([&](Value x) { return slice(with_last_axes(turned(x), 2, {size}), -1, 0, bins); });
-}
 
 Value resized(Value x, const Dim& size) {
   Shape after(x.rank(), 0);
@@ -54,24 +18,34 @@ Value resized(Value x, const Dim& size) {
 
 Dim half_of(const Dim& size) { return floor_divide(size, 2) + 1; }
 
-// The real signal of `size` samples whose spectrum starts with `half`.
-Value transform_half(const Complex& half, const Dim& size, int sign) {
-  const Value bins = iota(half.real.graph(), size);
-  const Value mirrored = bins >= half_of(size);
-  Complex whole =
-      half.map([&](Value x) { return take(resized(x, half_of(size)), where(mirrored, size - bins, bins), -1); });
-  if (whole.imaginary) whole.imaginary = where(mirrored, -*whole.imaginary, *whole.imaginary);
-  return transform(whole, size, sign).real;
+// As much of an axis as a transform of `size` reads.
+Complex cropped(const Complex& z, int64_t axis, const Dim& size) {
+  return z.map([&](Value x) { return slice(x, axis, 0, min(x.size(axis), size)); });
+}
+
+// The real signal of `size` samples whose spectrum starts with `half`, times `factor`. A bin also stands for its
+// mirror image, unless it is its own.
+Value transform_half(Complex half, int64_t axis, const Dim& size, int sign, Value factor) {
+  half = cropped(half, axis, half_of(size));
+  const Value bins = spread(iota(factor.graph(), half.real.size(axis)), half.real.axis(axis), half.real.rank());
+  const Value is_paired = (bins > 0) & (bins * 2 < size);
+  half.real = half.real * where(is_paired, factor * 2, factor);
+  if (half.imaginary) half.imaginary = where(is_paired, *half.imaginary * (factor * 2), 0);
+  return fourier(half, axis, size, size, sign, true).real;
 }
 
 enum class Form : uint8_t { Whole, ToHalf, FromHalf };
 // In the order of PyTorch's codes.
 enum class Scaling : uint8_t { None, ByRoot, BySize };
 
+Value factor_of(Value like, const Dim& size, Scaling scaling) {
+  if (scaling == Scaling::None) return scalar(like.graph(), like.dtype(), 1.0);
+  const Value count = scalar(like.graph(), DType::Float64, size);
+  return cast(scaling == Scaling::ByRoot ? rsqrt(count) : 1 / count, like.dtype());
+}
+
 Complex scaled(const Complex& z, const Dim& size, Scaling scaling) {
-  const Value count = scalar(z.real.graph(), DType::Float64, size);
-  const Value factor = cast(scaling == Scaling::ByRoot ? rsqrt(count) : 1 / count, z.real.dtype());
-  return scaling == Scaling::None ? z : z.map([&](Value x) { return x * factor; });
+  return z.map([&](Value x) { return x * factor_of(x, size, scaling); });
 }
 
 // The recorded result gives each axis's length, but for the one that is halved.
@@ -83,17 +57,13 @@ Results transform_axes(const AtenCall& call, Sizes axes, Form form, int sign, Sc
   Dim total = 1;
   for (int64_t given : axes) {
     const int axis = z.real.axis(given);
-    const auto swapped = [&](Value x) { return transpose(x, axis, -1); };
     const Dim size = axis == halved && form == Form::ToHalf ? halved_size : shape[axis];
-    z = z.map(swapped);
-    z = axis == halved && form == Form::FromHalf
-            ? Complex{transform_half(z, size, sign)}
-            : transform(z.map([&](Value x) { return resized(x, size); }), shape[axis], sign);
-    z = z.map(swapped);
     total = total * size;
+    if (axis == halved && form == Form::FromHalf)
+      return cast(transform_half(z, axis, size, sign, factor_of(z.real, total, scaling)), call.dtype());
+    z = fourier(cropped(z, axis, size), axis, size, shape[axis], sign);
   }
-  z = scaled(z, total, scaling).map([&](Value x) { return cast(x, call.dtype()); });
-  return form == Form::FromHalf ? Results(z.real) : z.results();
+  return results_of(scaled(z, total, scaling).map([&](Value x) { return cast(x, call.dtype()); }));
 }
 
 // `kAxes` is how many of the last axes it takes by default; 0 for all.
@@ -136,20 +106,7 @@ struct Frames {
         pad(broadcast(call.operand_or("window", call.dtype(), 1), {length}), {before}, {size - length - before}, 0);
   }
 
-  // Frames are whole blocks of the signal, which are far cheaper to look up than single samples.
-  Value cut(Value x, const Dim& count) const {
-    const int64_t block = size.is_constant() && hop.is_constant() ? std::gcd(size.constant(), hop.constant()) : 1;
-    const Dim each = floor_divide(size, block);
-    const Dim step = floor_divide(hop, block);
-    const Dim blocks = (count - 1) * step + each;
-    const Value rows = with_last_axes(slice(x, -1, 0, blocks * block), 1, {blocks, block});
-    return with_last_axes(take(rows, unsqueeze(iota(x.graph(), count) * step, 1) + iota(x.graph(), each), -2), 2,
-                          {size});
-  }
-
-  Value samples(const Dim& count) const {
-    return unsqueeze(iota(window.graph(), count) * hop, 1) + iota(window.graph(), size);
-  }
+  Attributes windows(const Dim& count) const { return window_attributes({size}, {count}, {hop}, {1}); }
 };
 
 Results short_time_transform(const AtenCall& call) {
@@ -159,13 +116,13 @@ Results short_time_transform(const AtenCall& call) {
   const Shape shape = call.result_type().shape;
   const int bins = call.self().rank() - 1;
   const Complex windowed = complex_operand(call, "self", call.dtype()).map([&](Value x) {
-    return frames.cut(x, shape.at(bins + 1)) * frames.window;
+    return transpose(x.graph().add(Op::Unfold, {x}, frames.windows(shape.at(bins + 1)))) * frames.window;
   });
-  const Complex z =
-      scaled(transform(windowed, shape[bins], -1), frames.size, frames.normalized ? Scaling::ByRoot : Scaling::None)
-          .map([](Value x) { return transpose(x); });
+  const Complex z = scaled(fourier(windowed, -1, frames.size, shape[bins], -1), frames.size,
+                           frames.normalized ? Scaling::ByRoot : Scaling::None)
+                        .map([](Value x) { return transpose(x); });
   call.ignore({"return_complex"});
-  if (std::ssize(shape) == bins + 2) return z.results();
+  if (std::ssize(shape) == bins + 2) return results_of(z);
   return concat({unsqueeze(z.real, -1), unsqueeze(z.imaginary_or_zero(), -1)}, -1);
 }
 
@@ -176,24 +133,24 @@ Results inverse_short_time_transform(const AtenCall& call) {
   const Complex spectra = complex_operand(call, "self", call.dtype()).map([](Value x) { return transpose(x); });
   const bool gives_complex = call.flag_or("return_complex", false);
   const Dim count = spectra.real.size(-2);
+  const Scaling scaling = frames.normalized ? Scaling::ByRoot : Scaling::BySize;
   Complex pieces =
-      gives_complex ? transform(spectra, frames.size, 1) : Complex{transform_half(spectra, frames.size, 1)};
+      gives_complex
+          ? scaled(fourier(spectra, -1, frames.size, frames.size, 1), frames.size, scaling)
+          : Complex{transform_half(spectra, -1, frames.size, 1, factor_of(spectra.real, frames.size, scaling))};
   call.ignore({"onesided"});
   const Dim whole = frames.size + frames.hop * (count - 1);
   const Dim start = call.flag_or("center", true) ? floor_divide(frames.size, 2) : 0;
   const Dim length = call.result_type().shape.back();
   const auto overlapped = [&](Value x) {
-    Shape shape = x.shape().without_last(1);
-    shape.back() = whole;
-    const Value sums = put(full(x.graph(), {x.dtype(), shape}, 0), frames.samples(count), x * frames.window, -1, true);
+    const Value sums =
+        x.graph().add(Op::Fold, {transpose(x * frames.window)}, frames.windows(count).with("size", Shape{whole}));
     return slice(sums, -1, start, min(length, whole - start));
   };
   const Value envelope = overlapped(broadcast(frames.window, {count, frames.size}));
   require_true(abs(envelope) >= 1e-11, "istft's windows leave a gap in the signal");
-  pieces = scaled(pieces, frames.size, frames.normalized ? Scaling::ByRoot : Scaling::BySize).map([&](Value x) {
-    return resized(overlapped(x) / envelope, length);
-  });
-  return gives_complex ? pieces.results() : Results(pieces.real);
+  pieces = pieces.map([&](Value x) { return resized(overlapped(x) / envelope, length); });
+  return gives_complex ? results_of(pieces) : Results(pieces.real);
 }
 
 // `shape` takes the position within the window, from 0 to 1.

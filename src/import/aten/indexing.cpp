@@ -4,8 +4,12 @@
 
 namespace kiln::aten {
 
+// An expanded index stays visibly so, since whole rows then move together.
 Value checked_indices(const AtenCall& call, Value x, bool wraps) {
-  return check_index(with_an_axis(call.tensor("index")), x.size(call.integer("dim")), wraps, "index");
+  const Value indices = with_an_axis(call.tensor("index"));
+  const bool is_expanded = indices.op() == Op::Broadcast && indices.operand(0).rank() == indices.rank();
+  return broadcast(check_index(is_expanded ? indices.operand(0) : indices, x.size(call.integer("dim")), wraps, "index"),
+                   indices.shape());
 }
 
 Value scattered_values(const AtenCall& call, Value indices) {

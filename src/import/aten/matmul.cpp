@@ -32,22 +32,37 @@ Results add_product(const AtenCall& call) {
   // A half-precision product may overflow before it is scaled or summed.
   const bool goes_on = call.has("alpha") || left.rank() > std::max<int>(static_cast<int>(call.result_rank()), 2);
   const DType dtype = goes_on ? widened(left.dtype()) : left.dtype();
-  Value result = multiply_matrices(cast(left, dtype), cast(first_given(call, {"mat2", "batch2", "vec"}), dtype));
-  if (result.rank() > static_cast<int>(call.result_rank())) result = squeeze(sum(result, {0}), {0});  // addbmm
+  Value a = cast(left, dtype);
+  Value b = cast(first_given(call, {"mat2", "batch2", "vec"}), dtype);
+  if (a.rank() == 3 && call.result_rank() == 2) {  // addbmm's batch is more depth
+    a = reshape(transpose(a, 0, 1), {a.size(1), a.size(0) * a.size(2)});
+    b = reshape(b, {a.size(1), b.size(2)});
+  }
+  Value result = multiply_matrices(a, b);
   if (call.has("alpha")) result = result * call.operand("alpha", result.dtype());
   const Value addend = cast(call.self(), dtype);
   if (call.literal("beta") == 0) return cast(result, left.dtype());  // even a NaN in the addend is ignored
   return cast(result + (call.has("beta") ? addend * call.operand("beta", dtype) : addend), left.dtype());
 }
 
+// A few outputs at a time, since each needs a whole row of products with the second input.
 Results bilinear(const AtenCall& call) {
+  constexpr int64_t kFewOutputs = 4;
+  constexpr int64_t kMostParts = 64;
   const Value weight = call.tensor("weight");
-  const Value second = call.tensor("input2");
-  Shape shape = call.result_type().shape;
-  shape.push_back(weight.size(2));
-  const Value columns = reshape(transpose(weight, 0, 1), {weight.size(1), weight.size(0) * weight.size(2)});
-  const Value halfway = reshape(multiply_matrices(call.tensor("input1"), columns), shape);
-  return squeeze(sum(halfway * unsqueeze(second, -2), {-1}), {-1}) + call.operand_or("bias", weight.dtype(), 0);
+  const Dim outputs = weight.size(0);
+  const int64_t parts =
+      outputs.is_constant() ? std::clamp<int64_t>(outputs.constant() / kFewOutputs, 1, kMostParts) : 1;
+  std::vector<Value> sums;
+  for (int64_t part = 0; part < parts; ++part) {
+    const Dim first = floor_divide(outputs * part, parts);
+    const Dim count = floor_divide(outputs * (part + 1), parts) - first;
+    const Value rows = reshape(slice(weight, 0, first, count), {count * weight.size(1), weight.size(2)});
+    const Value halfway = reshape(multiply_matrices(call.tensor("input2"), transpose(rows)),
+                                  call.tensor("input1").shape().with_before_last(1, count));
+    sums.push_back(squeeze(sum(halfway * unsqueeze(call.tensor("input1"), -2), {-1}), {-1}));
+  }
+  return concat(sums, -1) + call.operand_or("bias", weight.dtype(), 0);
 }
 
 // What `bilinear` decomposes to: each operand gains some axes, and their product is summed over others.

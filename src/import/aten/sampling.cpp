@@ -1,150 +1,83 @@
-// Operators that read an image at computed positions. Each is lookups of whole pixels, with the channels last.
+// Operators that read an image at computed positions, or through windows.
+#include "ir/sampling.h"
+
 #include <algorithm>
 
 #include "import/rules.h"
 #include "ir/control.h"
-#include "ir/expansions.h"
 
 namespace kiln::aten {
 namespace {
 
-// One of the positions that a sample reads along one axis. One outside the image reads zero.
-struct Tap {
-  Value position;
-  Value weight;
-};
-
-using Taps = std::vector<Tap>;
-
 Value floor_of(Value x) { return detach(unary(Op::Floor, x)); }
 
-Taps linear_taps(Value at) {
-  const Value below = floor_of(at);
-  return {{below, 1 - (at - below)}, {below + 1, at - below}};
+// To [image, channel, point], from points [image, ..., coordinate] in pixels.
+Value samples_of(Value x, Value points, const std::string& mode, const std::string& padding = "zeros",
+                 bool aligned = false) {
+  const Dim count = product(points.shape().without_first(1).without_last(1));
+  return x.graph().add(Op::Sample, {x, reshape(points, {points.size(0), count, points.size(-1)})},
+                       {{"mode", mode},
+                        {"padding", padding},
+                        {"align_corners", flag(aligned)},
+                        {"derivatives", Sizes(x.shape().without_first(2).size(), 0)}});
 }
 
-Taps cubic_taps(Value at) {
-  const Value below = floor_of(at);
-  Taps taps;
-  for (int offset = -1; offset <= 2; ++offset) {
-    const Value distance = offset <= 0 ? at - (below + offset) : (below + offset) - at;
-    taps.push_back(
-        {below + offset, offset == 0 || offset == 1 ? cubic_near(distance, -0.75) : cubic_far(distance, -0.75)});
-  }
-  return taps;
-}
-
-// The weighted sum over every combination of one tap for each spatial axis. `image` numbers each sample's image.
-// The samples' axes come first in the result, and the channels last.
-Value blend(Value x, Value image, const std::vector<Taps>& axes) {
-  struct Corner {
-    Value pixel;
-    Value weight;
-  };
-  // A tap outside the image lands beyond the last pixel, and so reads the one pixel of zeros that is put there.
-  Dim stride = product(x.shape().without_first(2));
-  const Dim count = x.size(0) * stride;
-  std::vector<Corner> corners{{image * stride, scalar(x.graph(), x.dtype(), 1.0)}};
-  for (size_t axis = 0; axis < axes.size(); ++axis) {
-    stride = product(x.shape().without_first(axis + 3));
-    std::vector<Corner> extended;
-    for (const Tap& tap : axes[axis]) {
-      const Value inside = (tap.position >= 0) & (tap.position < x.shape().at(axis + 2));
-      const Value offset = where(inside, cast(where(inside, tap.position, 0), DType::Int64) * stride, count);
-      for (const Corner& corner : corners) extended.push_back({corner.pixel + offset, corner.weight * tap.weight});
-    }
-    corners = std::move(extended);
-  }
-  Sizes order = axis_range(0, x.rank());
-  std::rotate(order.begin() + 1, order.begin() + 2, order.end());
-  // Padding the flat form also stores each pixel's channels together, whatever the image's own layout.
-  const Value pixels = reshape(pad(flatten(permute(x, order)), {0}, {x.size(1)}, 0), {count + 1, x.size(1)});
-  std::optional<Value> total;
-  for (const Corner& corner : corners) {
-    const Value part = take(pixels, minimum(corner.pixel, count), 0) * unsqueeze(corner.weight, -1);
-    total = total ? *total + part : part;
-  }
-  return *total;
-}
-
-Value with_channels_second(Value x) {
-  Sizes order = axis_range(0, x.rank());
-  std::rotate(order.begin() + x.axis(1), order.end() - 1, order.end());
-  return permute(x, order);
-}
-
-Value held_within(Value at, const Dim& size) { return where(at <= 0, 0, where(at >= size - 1, size - 1, at)); }
-
-Value reflected(Value at, const Dim& size, bool aligned) {
-  const Value span = scalar(at.graph(), at.dtype(), aligned ? max(size - 1, 1) : size);
-  const double edge = aligned ? 0 : -0.5;
-  const Value distance = abs(at - edge);
-  const Value extra = binary(Op::Rem, distance, span);
-  return where(equal(binary(Op::Rem, floor_of(distance / span), 2), 0), extra, span - extra) + edge;
-}
-
+// The padding moves the points themselves, but for a cubic filter each of its taps.
 Results grid_sample(const AtenCall& call) {
-  enum Interpolation : uint8_t { Linear, Nearest, Cubic };
-  enum Padding : uint8_t { Zeros, Border, Reflection };
-  const Value x = widened(call.self());
-  const Value grid = widened(call.tensor("grid"));
-  const int64_t interpolation = call.integer("interpolation_mode");
-  const int64_t padding = call.integer("padding_mode");
+  const std::string mode = std::array{"linear", "nearest", "cubic"}.at(call.integer("interpolation_mode"));
+  const std::string padding = std::array{"zeros", "border", "reflection"}.at(call.integer("padding_mode"));
   const bool aligned = call.flag_or("align_corners", false);
-  std::vector<Taps> axes;
-  for (int axis = 2; axis < x.rank(); ++axis) {
-    const Dim size = x.size(axis);
-    const auto padded = [&](Value at) {
-      return padding == Zeros ? at : held_within(padding == Reflection ? reflected(at, size, aligned) : at, size);
-    };
-    const Value unit = squeeze(slice(grid, -1, x.rank() - 1 - axis, 1), {-1}) + 1;
-    const Value half = scalar(x.graph(), x.dtype(), aligned ? size - 1 : size) / 2;
-    const Value at = aligned ? unit * half : unit * half - 0.5;
-    if (interpolation == Cubic) {
-      for (Tap& tap : axes.emplace_back(cubic_taps(at))) tap.position = padded(tap.position);
-    } else if (interpolation == Nearest) {
-      const Value position = unary(Op::Round, padded(at));
-      axes.push_back({{position, binary(Op::Overwrite, position, full_like(position, 1))}});  // a gradient of zero
-    } else {
-      axes.push_back(linear_taps(padded(at)));
-    }
-  }
-  return cast(with_channels_second(blend(x, spread(iota(x.graph(), x.size(0)), 0, x.rank() - 1), axes)), call.dtype());
+  const Value x = call.self();
+  const Value sizes = sizes_by_coordinate(x.graph(), x.dtype(), x.shape().without_first(2));
+  const Value unit = call.tensor("grid") + 1;
+  const Value at = aligned ? unit * ((sizes - 1) / 2) : unit * (sizes / 2) - 0.5;
+  return reshape(mode == "cubic" ? samples_of(x, at, mode, padding, aligned)
+                                 : samples_of(x, padded_coordinate(at, sizes, padding, aligned), mode),
+                 call.result_type().shape);
 }
 
-// Samples to [box, row and sample, column and sample]. Where each box has its own number of samples, all take the most
-// that any needs, and the extra ones weigh nothing.
+// Each bin is a weighted sum of pixels. Where each box has its own number of samples, all take the most that any
+// needs, and the extra ones read nothing.
 Results roi_align(const AtenCall& call) {
-  const Value x = widened(call.self());
-  const Value boxes = detach(widened(call.tensor("rois")));
+  Graph& graph = call.graph();
+  const Value x = call.self();
+  const Value boxes = detach(call.tensor("rois"));
   const bool aligned = call.flag_or("aligned", false);
   const int64_t ratio = call.integer("sampling_ratio");
-  const auto column = [&](int index) { return spread(slice(boxes, 1, index, 1), 0, 3); };
-  std::vector<Taps> axes;
-  Shape split{boxes.size(0)};
+  const Dim count = x.size(0) * x.size(2) * x.size(3);
+  // The axes are [box, row, column, tap along the rows, tap along the columns].
+  const auto column = [&](int index) { return spread(slice(boxes, 1, index, 1), 0, 5); };
+  Value pixels = check_index(column(0), x.size(0), false, "box's image") * (x.size(2) * x.size(3));
+  Value weights = scalar(graph, x.dtype(), 1.0);
   for (int axis = 0; axis < 2; ++axis) {
     const Dim bins = call.dim(axis == 0 ? "pooled_height" : "pooled_width");
     const Dim size = x.size(axis + 2);
     const auto edge = [&](int index) { return column(index) * call.real("spatial_scale") - (aligned ? 0.5 : 0); };
     const Value start = edge(2 - axis);
     const Value bin = (aligned ? edge(4 - axis) - start : maximum(edge(4 - axis) - start, 1)) / bins;
-    const Value samples = ratio > 0 ? scalar(x.graph(), x.dtype(), Dim(ratio)) : -floor_of(-bin);
+    const Value samples = ratio > 0 ? scalar(graph, x.dtype(), Dim(ratio)) : -floor_of(-bin);
     const Dim most =
         ratio > 0 ? Dim(ratio) : measure(reduce(Op::Max, pad(flatten(samples), {0}, {1}, 1), {0}), {"samples"});
-    const Value steps = spread(iota(x.graph(), bins * most), axis + 1, 3);
-    const Value sample = cast(binary(Op::Rem, steps, max(most, 1)), x.dtype());
-    const Value at = start + cast(steps / max(most, 1), x.dtype()) * bin + (sample + 0.5) * bin / maximum(samples, 1);
-    split.insert(split.end(), {bins, most});
+    const Value taps = spread(iota(graph, 2 * most), axis + 3, 5);
+    const Value sample = cast(taps / 2, x.dtype());
+    const Value is_second = binary(Op::Rem, taps, 2) > 0;
+    const Value at = start + cast(spread(iota(graph, bins), axis + 1, 5), x.dtype()) * bin +
+                     (sample + 0.5) * bin / maximum(samples, 1);
     const Value counts = (sample < samples) & (at >= -1) & (at <= size);
-    for (Tap& tap : axes.emplace_back(linear_taps(held_within(at, size))))
-      tap = {where(counts, tap.position, -1), tap.weight / maximum(samples, 1)};
+    const Value held = where(counts, padded_coordinate(at, scalar(graph, x.dtype(), size), "border", false), 0);
+    const Value below = floor_of(held);
+    const Value place = cast(minimum(where(is_second, below + 1, below), size - 1), DType::Int64);
+    pixels = pixels + where(counts, place * (axis == 0 ? x.size(3) : 1), -count - 1);
+    weights = weights * (where(is_second, held - below, 1 - (held - below)) / maximum(samples, 1));
   }
-  const Value image = check_index(column(0), x.size(0), false, "box's image");
-  split.push_back(x.size(1));
-  return cast(with_channels_second(squeeze(sum(reshape(blend(x, image, axes), split), {2, 4}), {2, 4})), call.dtype());
+  const Shape entries{product(pixels.shape().without_last(2)), product(pixels.shape().without_first(3))};
+  const SparseProduct sums{reshape(permute(x, {0, 2, 3, 1}), {count, x.size(1)}), reshape(pixels, entries),
+                           std::nullopt, reshape(weights, entries)};
+  return permute(reshape(sums.add_node(entries[0]), {boxes.size(0), pixels.size(1), pixels.size(2), x.size(1)}),
+                 {0, 3, 1, 2});
 }
 
-// Samples to [image and group of offsets, tap, row, column, channel], and then is a matrix product for each group.
+// Samples to [image and group of offsets, channel, tap, row, column], and then is a matrix product for each group.
 Results deformable_convolution(const AtenCall& call) {
   Graph& graph = call.graph();
   const Value x = call.self();
@@ -155,75 +88,87 @@ Results deformable_convolution(const AtenCall& call) {
   const Dim images = x.size(0) * sets;
   const Dim taps = weights.size(2) * weights.size(3);
   const Value offsets = reshape(call.tensor("offset"), {images, taps, 2, result[2], result[3]});
-  std::vector<Taps> axes;
-  for (int axis = 0; axis < 2; ++axis) {
+  std::vector<Value> coordinates;
+  for (int axis : {1, 0}) {
     const auto setting = [&](std::string_view rows, std::string_view columns) {
       return call.dim(axis == 0 ? rows : columns);
     };
     const Value tap = binary(axis == 0 ? Op::Div : Op::Rem, iota(graph, taps), weights.size(3));
     const Value regular = spread(tap * setting("dilation_h", "dilation_w") - setting("pad_h", "pad_w"), 1, 4) +
                           spread(iota(graph, result[axis + 2]) * setting("stride_h", "stride_w"), axis + 2, 4);
-    axes.push_back(linear_taps(cast(regular, x.dtype()) + squeeze(slice(offsets, 2, axis, 1), {2})));
+    coordinates.push_back(unsqueeze(cast(regular, x.dtype()) + squeeze(slice(offsets, 2, axis, 1), {2}), -1));
   }
   const Value split = reshape(x, {images, floor_divide(x.size(1), sets), x.size(2), x.size(3)});
-  Value samples = blend(split, spread(iota(graph, images), 0, 4), axes);
+  Value samples = samples_of(split, concat(coordinates, -1), "linear");
   const Value mask = call.tensor("mask");
-  if (call.flag_or("use_mask", false)) samples = samples * reshape(mask, {images, taps, result[2], result[3], 1});
+  if (call.flag_or("use_mask", false)) samples = samples * reshape(mask, {images, 1, samples.size(2)});
   const Dim depth = weights.size(1) * taps;
-  const Value columns = reshape(with_channels_second(samples), {x.size(0), groups, depth, result[2] * result[3]});
+  const Value columns = reshape(samples, {x.size(0), groups, depth, result[2] * result[3]});
   const Value products = matmul(reshape(weights, {groups, floor_divide(weights.size(0), groups), depth}), columns);
   return reshape(products, result) + spread(call.tensor("bias"), 1, 4);
 }
 
-// Where each tap of each window lies in a padded, flattened image: [taps, windows].
+// The windows over the last two axes of an image, once those are padded.
 struct Patches {
   Shape margins;
   Shape padded;
-  Value pixels;
+  Attributes attributes;
 };
 
 Patches patches_of(const AtenCall& call, const Shape& image) {
-  Graph& graph = call.graph();
-  Patches patches{{0, 0}, {}, scalar(graph, DType::Int64, 0.0)};
-  for (int axis = 0; axis < 2; ++axis) {
-    const auto setting = [&](std::string_view name) { return Dim(call.per_axis(name, 2, 1)[axis]); };
-    const Dim size = image[axis] + 2 * setting("padding");
-    const Dim windows =
-        floor_divide(size - setting("dilation") * (setting("kernel_size") - 1) - 1, setting("stride")) + 1;
-    patches.margins.push_back(setting("padding"));
+  const auto setting = [&](std::string_view name) { return to_shape(call.per_axis(name, 2, 1)); };
+  Patches patches{Shape(image.without_last(2).size(), 0)};
+  Shape counts;
+  for (size_t axis = 0; axis < 2; ++axis) {
+    const Dim size = image[image.size() - 2 + axis] + 2 * setting("padding")[axis];
+    const Dim span = setting("dilation")[axis] * (setting("kernel_size")[axis] - 1) + 1;
+    patches.margins.push_back(setting("padding")[axis]);
     patches.padded.push_back(size);
-    patches.pixels = patches.pixels * size +
-                     spread(iota(graph, setting("kernel_size")) * setting("dilation"), axis, 4) +
-                     spread(iota(graph, windows) * setting("stride"), axis + 2, 4);
+    counts.push_back(floor_divide(size - span, setting("stride")[axis]) + 1);
   }
+  patches.attributes = window_attributes(setting("kernel_size"), counts, setting("stride"), setting("dilation"));
   return patches;
 }
 
 Results unfold_patches(const AtenCall& call) {
-  const Value x = call.self().rank() == 3 ? unsqueeze(call.self(), 0) : call.self();
-  const Patches patches = patches_of(call, {x.size(2), x.size(3)});
-  const Value flat =
-      reshape(pad(x, patches.margins, patches.margins, 0), {x.size(0), x.size(1), product(patches.padded)});
-  return reshape(take(flat, patches.pixels, 2), call.result_type().shape);
+  const Patches patches = patches_of(call, call.self().shape());
+  const Value padded = pad(call.self(), patches.margins, patches.margins, 0);
+  return reshape(call.graph().add(Op::Unfold, {padded}, patches.attributes), call.result_type().shape);
 }
 
 Results fold_patches(const AtenCall& call) {
-  Shape shape = call.result_type().shape;
-  if (shape.size() == 3) shape.insert(shape.begin(), 1);
-  const Patches patches = patches_of(call, {shape.at(2), shape.at(3)});
-  const Value zeros = full(call.graph(), {call.dtype(), {shape[0], shape[1], product(patches.padded)}}, 0);
-  Value image = reshape(put(zeros, patches.pixels, call.self(), 2, true),
-                        {shape[0], shape[1], patches.padded[0], patches.padded[1]});
-  for (int axis : {2, 3}) image = slice(image, axis, patches.margins[axis], shape[axis]);
-  return reshape(image, call.result_type().shape);
+  const Shape shape = call.result_type().shape;
+  const Patches patches = patches_of(call, shape);
+  Shape windows = shape.without_last(2);
+  for (const char* name : {"kernel", "count"})
+    std::ranges::copy(patches.attributes.dims(name), std::back_inserter(windows));
+  Value image =
+      call.graph().add(Op::Fold, {reshape(call.self(), windows)}, patches.attributes.with("size", patches.padded));
+  for (int axis : {image.axis(-2), image.axis(-1)}) image = slice(image, axis, patches.margins[axis], shape[axis]);
+  return image;
+}
+
+template <size_t kRank>
+Results max_unpool(const AtenCall& call) {
+  call.ignore({"output_size", "stride", "padding"});
+  const Shape shape = call.result_type().shape;
+  const Dim planes = product(shape.without_last(kRank));
+  const Dim pixels = product(shape.without_first(shape.size() - kRank));
+  const Shape pooled{planes, product(call.self().shape().without_first(shape.size() - kRank))};
+  const Value indices = check_index(reshape(call.tensor("indices"), pooled), pixels, false, "unpooling index");
+  return reshape(
+      scatter(full(call.graph(), {call.dtype(), {planes, pixels}}, 0), indices, reshape(call.self(), pooled), 1, false),
+      shape);
 }
 
 constexpr ImportRule kRules[] = {
-    {"grid_sampler grid_sampler_2d grid_sampler_3d", grid_sample},
-    {"torchvision::roi_align", roi_align},
+    in_float32("grid_sampler grid_sampler_2d grid_sampler_3d", grid_sample),
+    in_float32("torchvision::roi_align", roi_align),
     in_float32("torchvision::deform_conv2d", deformable_convolution),
     {"im2col", unfold_patches},
     {"col2im", fold_patches},
+    {"max_unpool2d", max_unpool<2>},
+    {"max_unpool3d", max_unpool<3>},
 };
 
 }  // namespace

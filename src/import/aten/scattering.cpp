@@ -12,19 +12,33 @@ Value scatter_with(const std::string& reduction, Value x, Value indices, Value v
   return x.graph().add(Op::ScatterReduce, {x, indices, values}, {{"axis", int64_t{x.axis(axis)}}, {"reduction", name}});
 }
 
+// How many values each place gets. An axis along which the indices are only expanded keeps a size of one.
+Value arrivals(Value x, Value indices, int axis) {
+  Shape shape = x.shape();
+  const bool is_expanded = indices.op() == Op::Broadcast && indices.operand(0).rank() == indices.rank();
+  Value distinct = is_expanded ? indices.operand(0) : indices;
+  Shape counted = indices.shape();
+  for (int other = 0; other < x.rank(); ++other) {
+    if (other != axis && distinct.size(other) == 1 && counted[other] == shape[other]) shape[other] = counted[other] = 1;
+  }
+  distinct = broadcast(distinct, counted);
+  return scatter(full(x.graph(), {DType::Int64, shape}, 0), distinct, full_like(distinct, 1), axis, true);
+}
+
 // Without `include_self`, a place that gets any value starts from a value that changes nothing.
 Value reduce_into(const AtenCall& call, Value x, Value indices, Value values) {
   const int64_t axis = call.integer("dim");
   const std::string reduction = call.text_or("reduce", "");
   const bool includes_self = call.flag_or("include_self", true);
-  const Value counts =
-      scatter(full(x.graph(), {DType::Int64, x.shape()}, 0), indices, full_like(indices, 1), axis, true);
+  const Value counts = arrivals(x, indices, x.axis(axis));
   Value neutral = full_like(x, reduction == "prod" || reduction == "multiply" ? 1 : 0);
   if (reduction == "amax" || reduction == "amin") {
     neutral = is_floating(x.dtype()) ? full_like(x, reduction == "amax" ? -HUGE_VAL : HUGE_VAL)
                                      : scatter(x, indices, values, axis, false);
   }
-  Value result = scatter_with(reduction, includes_self ? x : where(counts > 0, neutral, x), indices, values, axis);
+  const bool is_neutral = uniform_value(x).has_value() && uniform_value(x) == uniform_value(neutral);
+  Value result =
+      scatter_with(reduction, includes_self || is_neutral ? x : where(counts > 0, neutral, x), indices, values, axis);
   if (!includes_self && is_floating(x.dtype()) && (reduction == "amax" || reduction == "amin")) {
     // PyTorch sets a share of the gradient aside for an old element that ties, though it is left out.
     const Value wins = cast(equal(values, gather(result, indices, axis)), x.dtype());

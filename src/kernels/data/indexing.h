@@ -1,7 +1,10 @@
 #pragma once
 
+#include <optional>
+
 #include "core/strides.h"
 #include "kernels/runtime/cpu_context.h"
+#include "kernels/runtime/lookup_microkernels.h"
 
 namespace kiln::kernels {
 
@@ -17,39 +20,38 @@ struct IndexedShape {
   Sizes element_strides;
 };
 
-/// What a scatter makes of an element and the one that it meets in the table. NaN wins a maximum and a minimum.
-enum class Meeting : uint8_t { Replace, Add, Multiply, Max, Min };
+/// The first index that is negative or not below `extent`.
+std::optional<int64_t> find_outside(const int64_t* indices, const LoopNest& nest, int64_t extent,
+                                    const CpuContext& cpu);
 
-/// Gathers and scatters in any layout. Where one index serves a whole run of elements, the run is copied at once.
+/// Gathers and scatters in any layout. Where one index serves a whole run of elements, the run is moved at once.
 class Indexing {
  public:
-  /// The loops follow the layout of whichever side is written.
-  Indexing(const IndexedShape& shape, bool writes_table, const CpuContext& cpu);
+  /// A gather, or with a meeting a scatter. The loops follow the layout of whichever side is written.
+  Indexing(const IndexedShape& shape, std::optional<Meeting> meeting, const CpuContext& cpu);
 
   static bool can_scatter(DType dtype, Meeting meeting);
 
-  bool are_in_range(const int64_t* indices) const;
-  void gather(const void* table, const int64_t* indices, void* elements) const;
-  /// Where an index repeats, the elements arrive in order.
-  void scatter(void* table, const int64_t* indices, const void* elements, Meeting meeting) const;
+  /// Returns false, with the work half done, if an index is out of range. Where a scatter's index repeats, the
+  /// elements arrive in order.
+  bool run(void* table, const int64_t* indices, void* elements) const;
+
+  struct Run;
 
  private:
-  template <class T>
-  void gather_as(const T* table, const int64_t* indices, T* elements) const;
-  template <Meeting kMeeting, class T>
-  void scatter_as(T* table, const int64_t* indices, const T* elements) const;
-  double cycles() const;
+  bool run_part(std::byte* table, const int64_t* indices, std::byte* elements, Range range, Range owned) const;
 
   CpuContext cpu_;
+  std::optional<Meeting> meeting_;
   DType dtype_;
   int64_t count_;
   int64_t extent_;
   int64_t axis_stride_;
-  /// How many stretches of the loops reach different parts of the table whatever the indices.
+  /// How many stretches of the loops write different places whatever the indices.
   int64_t blocks_ = 1;
   /// Over the table, the indices and the elements.
   LoopNest nest_;
-  LoopNest distinct_indices_;
+  bool (*move_run_)(const Run&);
 };
 
 }  // namespace kiln::kernels

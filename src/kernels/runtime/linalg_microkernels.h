@@ -17,6 +17,25 @@ struct MatrixUpdate {
   int64_t depth;
 };
 
+/// One step of Gaussian elimination within a panel of whole vectors. In each of the `rows` after the pivot's, the
+/// pivot's column becomes the multiplier, and the later columns lose that multiple of the pivot's row.
+template <class Real>
+struct Elimination {
+  Real* pivot_row;
+  int64_t stride;
+  int64_t rows;
+  int64_t columns;
+  int64_t pivot_column;
+};
+
+template <class Real>
+struct FactorKernels {
+  void (*update)(const MatrixUpdate<Real>&);
+  void (*eliminate)(const Elimination<Real>&);
+  /// `count` is whole vectors.
+  void (*divide)(Real* row, int64_t count, Real divisor);
+};
+
 /// `C = A B` for a matrix in each lane. Elements are vectors, and C is dense.
 struct LaneProduct {
   Pixels<const float> a;
@@ -55,8 +74,8 @@ struct DistanceGradientRow {
 };
 
 struct LinalgKernels {
-  void (*update_floats)(const MatrixUpdate<float>&);
-  void (*update_doubles)(const MatrixUpdate<double>&);
+  FactorKernels<float> floats;
+  FactorKernels<double> doubles;
   void (*multiply_lanes)(const LaneProduct&);
   void (*distance_row)(const DistanceRow&);
   void (*distance_gradient_row)(const DistanceGradientRow&);

@@ -19,6 +19,8 @@ struct SparseRows {
   float zero = 0;
   /// Whether the rows of `x` are scattered over memory, and worth asking for ahead.
   bool is_far = false;
+  /// Whether it keeps the largest term, or a NaN, in place of the sum.
+  bool keeps_largest = false;
 };
 
 /// What a scatter makes of an element and the one that it meets in the table. NaN wins a maximum and a minimum.
@@ -45,6 +47,8 @@ struct BlockSum {
 };
 
 struct LookupKernels {
+  /// Whether all are from zero up to `extent`.
+  bool (*are_below)(const int64_t* indices, int64_t count, int64_t extent);
   void (*sparse_rows)(const SparseRows&);
   void (*meet_row)(Meeting, const float* arriving, int64_t count, float* row);
   void (*select_columns)(const ColumnSelection&);

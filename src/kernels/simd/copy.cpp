@@ -1,5 +1,6 @@
 // Copies and transposes.
 #include "kernels/simd/transpose.h"
+#include "kernels/simd/vector_runs.h"
 
 namespace kiln::kernels::KILN_ISA {
 namespace {
@@ -60,6 +61,17 @@ void copy_pairs(const BlockCopy copy) {
   });
 }
 
+// Each vector reads its second half a place early, so as to stay within the run. The last overlaps the one before it.
+void copy_every_other(const float* from, int64_t count, float* to) {
+  const Ints picks = lane_numbers() * 2 + (lane_numbers() >= kLanes / 2 ? 1 - kLanes : 0);
+  const auto copy_vector = [&](int64_t i) {
+    const Vec low = pick_lanes(load(from + 2 * i), picks);
+    store(to + i, lane_numbers() < kLanes / 2 ? low : pick_lanes(load(from + 2 * i + kLanes - 1), picks));
+  };
+  for (int64_t i = 0; i + kLanes < count; i += kLanes) copy_vector(i);
+  copy_vector(count - kLanes);
+}
+
 void copy_block(const BlockCopy& request) {
   const BlockCopy copy = request;
   if (copy.row_stride == 1 && copy.columns == 2 && copy.to_stride == 2 && !copy.pad) return copy_pairs(copy);
@@ -72,10 +84,21 @@ void copy_block(const BlockCopy& request) {
     const auto put = [&](int64_t i, Part part, Vec v) { copy.pad ? store(to + i, v) : part.store(to + i, v); };
     if (copy.column_stride == 1) {
       for_each_vector(copy.columns, [&](int64_t i, Part part) { put(i, part, part.load(from + i)); });
+    } else if (copy.column_stride == -1) {
+      const Ints backwards = kLanes - 1 - lane_numbers();
+      int64_t i = 0;
+      for (; i + kLanes <= copy.columns; i += kLanes)
+        store(to + i, pick_lanes(load(from - i - (kLanes - 1)), backwards));
+      for (; i < copy.columns; ++i) to[i] = from[-i];
+      for (; copy.pad && i % kLanes != 0; ++i) to[i] = 0;
     } else if (copy.column_stride == 0) {
       for_each_vector(copy.columns, [&](int64_t i, Part part) { put(i, part, part.keep(splat(*from), 0)); });
     } else {
-      for (int64_t i = 0; i < copy.columns; ++i) to[i] = from[i * copy.column_stride];
+      if (copy.column_stride == 2 && copy.columns >= kLanes) {
+        copy_every_other(from, copy.columns, to);
+      } else {
+        for (int64_t i = 0; i < copy.columns; ++i) to[i] = from[i * copy.column_stride];
+      }
       for (int64_t i = copy.columns; copy.pad && i % kLanes != 0; ++i) to[i] = 0;
     }
   }

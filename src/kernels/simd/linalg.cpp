@@ -7,14 +7,21 @@ namespace {
 
 using Doubles = double __attribute__((vector_size(sizeof(Vec))));
 
+template <class Vector>
+KILN_INLINE Vector vector_at(const void* from) {
+  Vector v;
+  __builtin_memcpy(&v, from, sizeof v);
+  return v;
+}
+
+template <class Vector>
+KILN_INLINE void store_vector(void* to, Vector v) {
+  __builtin_memcpy(to, &v, sizeof v);
+}
+
 template <class Vector, int kRows, int kVectors, class Real>
 KILN_INLINE void update_tile(const MatrixUpdate<Real>& job, int64_t row, int64_t column) {
   constexpr int64_t kWidth = sizeof(Vector) / sizeof(Real);
-  const auto vector_at = [](const Real* from) __attribute__((always_inline)) {
-    Vector v;
-    __builtin_memcpy(&v, from, sizeof v);
-    return v;
-  };
   Vector sums[kRows][kVectors] = {};
   const Real* a = job.a.first + row * job.a.row_stride;
   const Real* b = job.b + column;
@@ -22,7 +29,7 @@ KILN_INLINE void update_tile(const MatrixUpdate<Real>& job, int64_t row, int64_t
     KILN_UNROLL
     for (int i = 0; i < kRows; ++i) {
       KILN_UNROLL
-      for (int j = 0; j < kVectors; ++j) sums[i][j] += a[i * job.a.row_stride] * vector_at(b + j * kWidth);
+      for (int j = 0; j < kVectors; ++j) sums[i][j] += a[i * job.a.row_stride] * vector_at<Vector>(b + j * kWidth);
     }
   }
   KILN_UNROLL
@@ -30,8 +37,7 @@ KILN_INLINE void update_tile(const MatrixUpdate<Real>& job, int64_t row, int64_t
     KILN_UNROLL
     for (int j = 0; j < kVectors; ++j) {
       Real* c = job.c + (row + i) * job.stride + column + j * kWidth;
-      const Vector rest = vector_at(c) - sums[i][j];
-      __builtin_memcpy(c, &rest, sizeof rest);
+      store_vector(c, vector_at<Vector>(c) - sums[i][j]);
     }
   }
 }
@@ -54,6 +60,38 @@ void update(const MatrixUpdate<Real>& request) {
     for (; column < job.columns; column += kWidth) update_tile<Vector, 1, 1>(job, row, column);
   }
 }
+
+template <class Vector, class Real>
+void eliminate(const Elimination<Real>& request) {
+  constexpr int64_t kWidth = sizeof(Vector) / sizeof(Real);
+  const Elimination<Real> job = request;
+  const int64_t own = job.pivot_column / kWidth * kWidth;
+  const Real pivot = job.pivot_row[job.pivot_column];
+  Vector places{};
+  KILN_UNROLL
+  for (int i = 0; i < kWidth; ++i) places[i] = static_cast<Real>(i);
+  places -= static_cast<Real>(job.pivot_column - own);
+  Real* row = job.pivot_row;
+  for (int64_t i = 0; i < job.rows; ++i) {
+    row += job.stride;
+    const Real multiplier = row[job.pivot_column] / pivot;
+    const auto reduced = [&](int64_t at) {
+      return vector_at<Vector>(row + at) - multiplier * vector_at<Vector>(job.pivot_row + at);
+    };
+    for (int64_t at = own + kWidth; at < job.columns; at += kWidth) store_vector(row + at, reduced(at));
+    store_vector(row + own,
+                 places > 0 ? reduced(own) : (places < 0 ? vector_at<Vector>(row + own) : multiplier - Vector{}));
+  }
+}
+
+template <class Vector, class Real>
+void divide(Real* row, int64_t count, Real divisor) {
+  for (int64_t at = 0; at < count; at += sizeof(Vector) / sizeof(Real))
+    store_vector(row + at, vector_at<Vector>(row + at) / divisor);
+}
+
+template <class Vector, class Real>
+constexpr FactorKernels<Real> kFactorKernels{update<Vector, Real>, eliminate<Vector, Real>, divide<Vector, Real>};
 
 void multiply_lanes(const LaneProduct& request) {
   const LaneProduct job = request;
@@ -142,8 +180,12 @@ bool overlaps_any(const float* box, Rows<const float> others, int64_t count, flo
   return false;
 }
 
-constexpr LinalgKernels kKernels{update<Vec, float>, update<Doubles, double>, multiply_lanes,
-                                 distance_row,       distance_gradient_row,   overlaps_any};
+constexpr LinalgKernels kKernels{kFactorKernels<Vec, float>,
+                                 kFactorKernels<Doubles, double>,
+                                 multiply_lanes,
+                                 distance_row,
+                                 distance_gradient_row,
+                                 overlaps_any};
 
 }  // namespace
 

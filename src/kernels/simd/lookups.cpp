@@ -7,6 +7,12 @@ namespace {
 
 constexpr int64_t kRowsAhead = 12;
 
+bool are_below(const int64_t* indices, int64_t count, int64_t extent) {
+  uint64_t signs = 0;
+  for (int64_t i = 0; i < count; ++i) signs |= indices[i] | (static_cast<uint64_t>(extent - 1) - indices[i]);
+  return signs >> 63 == 0;
+}
+
 void sparse_column(const SparseRows& job) {
   for (int64_t row = 0; row < job.rows; ++row) {
     float sum = job.zero;
@@ -18,7 +24,7 @@ void sparse_column(const SparseRows& job) {
   }
 }
 
-template <bool kIsFar>
+template <bool kIsFar, bool kKeepsLargest = false>
 void sparse_vectors(const SparseRows job) {
   const int64_t last = job.starts[job.rows] - 1;
   for (int64_t row = 0; row < job.rows; ++row) {
@@ -40,7 +46,10 @@ void sparse_vectors(const SparseRows job) {
             const float* x = job.x.first + job.indices[k] * job.x.stride + first;
             const Vec weight = splat(job.weights != nullptr ? job.weights[k] : 1);
             KILN_UNROLL
-            for (int64_t i = 0; i < kCount; ++i) sums[i] += weight * part.load(x + i * kLanes);
+            for (int64_t i = 0; i < kCount; ++i) {
+              const Vec term = weight * part.load(x + i * kLanes);
+              sums[i] = kKeepsLargest ? maximum(sums[i], term) : sums[i] + term;
+            }
           }
           KILN_UNROLL
           for (int64_t i = 0; i < kCount; ++i) part.store(y + first + i * kLanes, sums[i]);
@@ -49,6 +58,7 @@ void sparse_vectors(const SparseRows job) {
 }
 
 void sparse_rows(const SparseRows& job) {
+  if (job.keeps_largest) return sparse_vectors<true, true>(job);
   if (job.columns == 1) return sparse_column(job);
   job.is_far ? sparse_vectors<true>(job) : sparse_vectors<false>(job);
 }
@@ -97,7 +107,7 @@ void add_block(const BlockSum& request) {
   }
 }
 
-constexpr LookupKernels kKernels{sparse_rows, meet_row, select_columns, add_block};
+constexpr LookupKernels kKernels{are_below, sparse_rows, meet_row, select_columns, add_block};
 
 }  // namespace
 

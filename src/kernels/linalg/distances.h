@@ -1,0 +1,31 @@
+#pragma once
+
+#include "kernels/runtime/cpu_context.h"
+#include "kernels/runtime/linalg_microkernels.h"
+
+// Distances between points, and overlaps between boxes. All arrays are dense.
+namespace kiln::kernels {
+
+struct DistanceShape {
+  Norm norm;
+  int64_t batch;
+  int64_t rows;
+  int64_t others;
+  int64_t depth;
+};
+
+/// From [batch, rows, depth] and [batch, depth, others] to [batch, rows, others]. If it `is_condensed`, the two sets
+/// are one, and only the pairs above the diagonal are stored.
+void find_distances(const DistanceShape& shape, bool is_condensed, const float* rows, const float* others,
+                    float* distances, const CpuContext& cpu);
+
+/// The rows and their gradient are [batch, depth, rows], the others [batch, others, depth], and the factors and
+/// distances [batch, others, rows].
+void find_distance_gradient(const DistanceShape& shape, const float* rows, const float* others, const float* factors,
+                            const float* distances, float* gradient, const CpuContext& cpu);
+
+/// Whether each box overlaps no earlier one that stays. `scratch` has room for five floats a box.
+void suppress_boxes(const float* boxes, int64_t count, double threshold, uint8_t* stays, float* scratch,
+                    const CpuContext& cpu);
+
+}  // namespace kiln::kernels

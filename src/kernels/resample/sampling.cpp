@@ -1,0 +1,71 @@
+#include "kernels/resample/sampling.h"
+
+namespace kiln::kernels {
+namespace {
+
+Pixels<float> pixels_of(float* image, int64_t pixels, int64_t channels, bool has_channels_last) {
+  return has_channels_last ? Pixels<float>{image, channels, 1} : Pixels<float>{image, 1, pixels};
+}
+
+}  // namespace
+
+Sampling::Sampling(const SamplingShape& shape, const CpuContext& cpu) : shape_(shape), cpu_(cpu) {
+  for (int axis = 0; axis < shape.filter.rank; ++axis) corners_ *= shape.filter.taps;
+  coordinates_ = scratch_.add(shape.filter.rank * kSampleBlock, cpu.threads());
+  weights_ = scratch_.add(corners_ * kSampleBlock, cpu.threads());
+  pixels_ = scratch_.add<int32_t>(corners_ * kSampleBlock, cpu.threads());
+}
+
+double Sampling::cycles() const {
+  return static_cast<double>(shape_.images * shape_.points) * static_cast<double>(corners_ * (2 + shape_.channels / 4));
+}
+
+SampleBlock Sampling::block_at(const Arrays& arrays, int thread, int64_t image, int64_t first, Range channels,
+                               bool reads) const {
+  const int rank = shape_.filter.rank;
+  const int64_t count = std::min(kSampleBlock, shape_.points - first);
+  float* coordinates = coordinates_.in(arrays.scratch, thread);
+  cpu_.micro->copy_block(
+      {arrays.points + (image * shape_.points + first) * rank, 1, rank, rank, count, coordinates, kSampleBlock, true});
+  SampleBlock block{{pixels_.in(arrays.scratch, thread), weights_.in(arrays.scratch, thread), corners_, count},
+                    pixels_of(arrays.images + image * shape_.pixels * shape_.channels, shape_.pixels, shape_.channels,
+                              shape_.has_channels_last),
+                    pixels_of(arrays.samples + image * shape_.points * shape_.channels, shape_.points, shape_.channels,
+                              shape_.has_channels_last),
+                    channels.size()};
+  block.image.first += channels.begin * block.image.column_stride;
+  block.samples.first += channels.begin * block.samples.column_stride + first * block.samples.row_stride;
+  cpu_.micro->sampling->find_taps(shape_.filter, coordinates, reads, block.taps);
+  return block;
+}
+
+void Sampling::read(float* images, const float* points, float* samples, std::byte* scratch) const {
+  const int64_t blocks = divide_up(shape_.points, kSampleBlock);
+  cpu_.split(shape_.images * blocks, cycles(), [&](Range range, int thread) {
+    for (int64_t i = range.begin; i < range.end; ++i) {
+      cpu_.micro->sampling->read_samples(block_at({images, points, samples, scratch}, thread, i / blocks,
+                                                  i % blocks * kSampleBlock, {0, shape_.channels}, true));
+    }
+  });
+}
+
+// Any two points may meet in one pixel, so threads share out only images and channels.
+void Sampling::spread(float* images, const float* points, float* samples, std::byte* scratch) const {
+  const int64_t size = shape_.images * shape_.pixels * shape_.channels;
+  cpu_.split(size, static_cast<double>(size) / 8,
+             [&](Range range, int) { std::fill_n(images + range.begin, range.size(), 0.0F); });
+  const int64_t unit = shape_.has_channels_last ? kMaxLanes : 1;
+  const int64_t units = divide_up(shape_.channels, unit);
+  const int64_t parts = std::min(units, divide_up(cpu_.threads(), shape_.images));
+  cpu_.split(shape_.images * parts, cycles(), [&](Range range, int thread) {
+    for (int64_t i = range.begin; i < range.end; ++i) {
+      const Range own = share(units, parts, i % parts);
+      const Range channels{own.begin * unit, std::min(own.end * unit, shape_.channels)};
+      for (int64_t first = 0; first < shape_.points; first += kSampleBlock)
+        cpu_.micro->sampling->spread_samples(
+            block_at({images, points, samples, scratch}, thread, i / parts, first, channels, false));
+    }
+  });
+}
+
+}  // namespace kiln::kernels

@@ -1,0 +1,49 @@
+#pragma once
+
+#include "kernels/runtime/cpu_context.h"
+#include "kernels/runtime/lookup_microkernels.h"
+
+namespace kiln::kernels {
+
+/// The images and the samples are dense, with the channels either last or before the pixels. Points are dense.
+struct SamplingShape {
+  SampleFilter filter;
+  int64_t images;
+  int64_t channels;
+  int64_t pixels;
+  int64_t points;
+  bool has_channels_last;
+};
+
+/// Reads images between their pixels, as `grid_sample` does.
+class Sampling {
+ public:
+  Sampling(const SamplingShape& shape, const CpuContext& cpu);
+
+  int64_t scratch_bytes() const { return scratch_.bytes(); }
+  void read(float* images, const float* points, float* samples, std::byte* scratch) const;
+  /// The images' gradient from the samples'.
+  void spread(float* images, const float* points, float* samples, std::byte* scratch) const;
+
+ private:
+  struct Arrays {
+    float* images;
+    const float* points;
+    float* samples;
+    std::byte* scratch;
+  };
+
+  SampleBlock block_at(const Arrays& arrays, int thread, int64_t image, int64_t first, Range channels,
+                       bool reads) const;
+  double cycles() const;
+
+  SamplingShape shape_;
+  CpuContext cpu_;
+  int64_t corners_ = 1;
+  ScratchPlan scratch_;
+  Area<> coordinates_;
+  Area<> weights_;
+  Area<int32_t> pixels_;
+};
+
+}  // namespace kiln::kernels
