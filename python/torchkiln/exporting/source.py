@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 # The batches that a .pte file is planned for, unless the user says. A generator's scores are large.
 _ROWS = 8
-_GENERATOR_ROWS = 2
+_GENERATOR_ROWS = 3
 
 
 @dataclass(frozen=True)
