@@ -1,6 +1,7 @@
 #pragma once
 
 #include "kiln/model.h"
+#include "kiln/precision.h"
 
 // Each writes an optimised model atomically, or throws UnsupportedError with all that the format cannot express.
 namespace kiln {
@@ -12,6 +13,10 @@ enum class ExportFormat : uint8_t { ExecuTorch, Onnx, LiteRT, StableHlo };
 /// A `nudge` of about 0.01 gives a twin that shows how far a right runtime may stray: such layers do round, and every
 /// other rounding's threshold moves by that share of a step.
 Model as_exported(const Model& model, ExportFormat format, double nudge = 0);
+/// As `reduce_precision`, but the error that is recorded, and that a budget bounds, is the worst of what files in these
+/// formats compute. Without a budget it is measured on the last two batches.
+Program reduce_precision(const Program& program, const PrecisionOptions& options,
+                         std::span<const ExportFormat> formats);
 /// Whether it has narrow weights or rounded activations, be they Kiln's or an imported model's.
 bool is_reduced(const Model& model);
 /// What an `ExternalProgram` needs to know of the model in a file. The random seed is not counted as state.

@@ -7,6 +7,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "arrays.h"
+#include "kiln/export.h"
 
 namespace kiln::python {
 namespace {
@@ -14,11 +15,11 @@ namespace {
 using Batches = std::vector<std::vector<DenseArray>>;
 
 Program reduce(const Program& program, Precision precision, const std::string& method, const Batches& calibration,
-               const Batches& examples, std::optional<double> max_error) {
+               const Batches& examples, std::optional<double> max_error, const std::vector<ExportFormat>& formats) {
   PrecisionOptions options{.precision = precision, .method = method, .max_error = max_error};
   for (const auto& batch : calibration) options.calibration.push_back(borrow(batch));
   for (const auto& batch : examples) options.examples.push_back(borrow(batch));
-  return without_gil([&] { return reduce_precision(program, options); });
+  return without_gil([&] { return reduce_precision(program, options, formats); });
 }
 
 }  // namespace
@@ -41,7 +42,8 @@ void bind_precision(nb::module_& module) {
   module.def("precision_named", precision_named);
   module.def("precision_of", [](const Program& program) { return name_of(precision_of(program)); });
   module.def("precision_error_of", precision_error_of);
-  module.def("reduce_precision", reduce, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
+  module.def("reduce_precision", reduce, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
+             nb::arg());
   module.def("has_bf16_products", has_bf16_products);
 }
 

@@ -1,7 +1,7 @@
 """Narrower weights for a program, and the report of what that cost."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
@@ -100,11 +100,20 @@ def _calibration_arrays(signature: Signature, calibration: Any) -> list[list[Arr
 
 
 def reduce(
-    core: _core.Program, signature: Signature, precision: str, calibration: Any, example: Any, max_error: float | None
+    core: _core.Program,
+    signature: Signature,
+    precision: str,
+    calibration: Any,
+    example: Any,
+    max_error: float | None,
+    formats: Sequence[_core.ExportFormat] = (),
 ) -> _core.Program:
+    """With `formats`, the error is that of files in those."""
     batches = [] if calibration is None else _calibration_arrays(signature, calibration)
     examples = [] if example is None else [_arrays_of(signature, example)]
-    reduced = _core.reduce_precision(core, check(precision, calibration), signature.name, batches, examples, max_error)
+    reduced = _core.reduce_precision(
+        core, check(precision, calibration), signature.name, batches, examples, max_error, formats
+    )
     if report := report_of(reduced):
         log.warning("At %s, %s.", precision, report)
     elif precision.startswith("int"):

@@ -136,7 +136,7 @@ SplitBatches::SplitBatches(const std::vector<Batch>& batches) {
 }
 
 Reduced within_budget(const Program& program, const Module& module, const Calibration& calibration,
-                      const PrecisionOptions& options, const Reducer& reduce) {
+                      const PrecisionOptions& options, const Reducer& reduce, std::span<const ExportFormat> formats) {
   const double budget = options.max_error.value();
   const SplitBatches batches(options.calibration);
   const Layers layers(module.methods[calibration.method].graph);
@@ -144,8 +144,7 @@ Reduced within_budget(const Program& program, const Module& module, const Calibr
     WiderWeights wider;
     for (const Widening& each : widenings) wider[layers.keys[each.layer]] = each.to;
     Reduced reduced{reduce(wider)};
-    const ErrorMeter meter =
-        measure(make_program(reduced.module, program.options()), program, options.method, batches.held_out);
+    const ErrorMeter meter = measure(reduced.module, program, options.method, batches.held_out, formats);
     require<InputError>(meter.has_seen_floats(), "max_error needs a floating-point result, and {}() has none.",
                         options.method);
     reduced.error = meter.error();

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "ir/module.h"
-#include "kiln/precision.h"
+#include "kiln/export.h"
 #include "passes/quantize.h"
 
 namespace kiln::detail {
@@ -27,6 +27,6 @@ struct SplitBatches {
 /// Each layer costs a call or two for each narrow format, and the search a logarithmic number of reductions. Throws
 /// InputError if only float32 would do.
 Reduced within_budget(const Program& program, const Module& module, const Calibration& calibration,
-                      const PrecisionOptions& options, const Reducer& reduce);
+                      const PrecisionOptions& options, const Reducer& reduce, std::span<const ExportFormat> formats);
 
 }  // namespace kiln::detail

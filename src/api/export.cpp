@@ -62,7 +62,8 @@ Module detail::exportable(const Model& model, ExportFormat format) {
 Model as_exported(const Model& model, ExportFormat format, double nudge) {
   Module module = detail::exportable(model, format);
   detail::set_precision(module, Precision::Float32);
-  for (Method& method : module.methods) method.graph = nudge_roundings(method.graph, nudge);
+  for (Method& method : module.methods)
+    method.graph = nudge_roundings(method.graph, nudge, format == ExportFormat::Onnx);
   return Model(std::make_shared<const Module>(std::move(module)));
 }
 

@@ -9,6 +9,7 @@
 #include "api/program_parts.h"
 #include "engine/cpu/backend.h"
 #include "formats/json.h"
+#include "kiln/export.h"
 #include "passes/imported_quantization.h"
 #include "passes/passes.h"
 #include "passes/quantize.h"
@@ -109,6 +110,11 @@ std::optional<PrecisionError> precision_error_of(const Program& program) {
 }
 
 Program reduce_precision(const Program& program, const PrecisionOptions& options) {
+  return reduce_precision(program, options, {});
+}
+
+Program reduce_precision(const Program& program, const PrecisionOptions& options,
+                         std::span<const ExportFormat> formats) {
   const Format format = detail::format_of(options.precision);
   require<InputError>(options.calibration.empty() || info(format).is_integer(),
                       "Calibration applies only to int8 and int4, but the precision is {}.",
@@ -143,14 +149,15 @@ Program reduce_precision(const Program& program, const PrecisionOptions& options
   };
   detail::Reduced reduced;
   if (options.max_error) {
-    reduced =
-        detail::within_budget(program, module, calibration, options, std::bind_front(narrowed, std::cref(module)));
+    reduced = detail::within_budget(program, module, calibration, options, std::bind_front(narrowed, std::cref(module)),
+                                    formats);
   } else {
     reduced.module = narrowed(std::move(module), {});
-    const std::vector<Batch>& batches = options.calibration.empty() ? options.examples : options.calibration;
+    constexpr size_t kExportBatches = 2;
+    std::span batches(options.calibration.empty() ? options.examples : options.calibration);
+    if (!formats.empty()) batches = batches.last(std::min(batches.size(), kExportBatches));
     if (!batches.empty())
-      reduced.error =
-          detail::measure(detail::make_program(reduced.module, run), program, options.method, batches).error();
+      reduced.error = detail::measure(reduced.module, program, options.method, batches, formats).error();
   }
   if (reduced.error) record(*reduced.error, options.max_error, reduced.module.metadata);
   return detail::make_program(std::move(reduced.module), run);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "api/program_parts.h"
 #include "core/elements.h"
 
 namespace kiln::detail {
@@ -71,13 +72,24 @@ Program Trial::fresh() const {
   return copy;
 }
 
-ErrorMeter measure(const Program& reduced, const Program& original, const std::string& method,
-                   const std::vector<Batch>& batches) {
-  ErrorMeter meter;
-  Trial ours(reduced, method);
-  Trial theirs(original, method);
-  for (const Batch& batch : batches) meter.add(ours.run(batch), theirs.run(batch));
-  return meter;
+ErrorMeter measure(const Module& reduced, const Program& original, const std::string& method,
+                   std::span<const Batch> batches, std::span<const ExportFormat> formats) {
+  const auto meter_of = [&](Module module) {
+    const Program program = make_program(std::move(module), original.options());
+    ErrorMeter meter;
+    Trial ours(program, method);
+    Trial theirs(original, method);
+    for (const Batch& batch : batches) meter.add(ours.run(batch), theirs.run(batch));
+    return meter;
+  };
+  if (formats.empty()) return meter_of(reduced);
+  // Too small to move a threshold, but layers then round their inputs as other runtimes do.
+  constexpr double kNudge = 1e-9;
+  const Model model(std::make_shared<const Module>(reduced));
+  std::vector<ErrorMeter> meters;
+  for (const ExportFormat format : formats) meters.push_back(meter_of(as_exported(model, format, kNudge).module()));
+  return std::ranges::max(meters, {},
+                          [](const ErrorMeter& meter) { return std::max(meter.error().rms, meter.error().largest); });
 }
 
 }  // namespace kiln::detail

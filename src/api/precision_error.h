@@ -2,7 +2,7 @@
 
 #include <map>
 
-#include "kiln/precision.h"
+#include "kiln/export.h"
 
 namespace kiln::detail {
 
@@ -46,7 +46,8 @@ class Trial {
   Program copy_;
 };
 
-ErrorMeter measure(const Program& reduced, const Program& original, const std::string& method,
-                   const std::vector<Batch>& batches);
+/// On the engine, or with `formats` the worst of what files in those compute.
+ErrorMeter measure(const Module& reduced, const Program& original, const std::string& method,
+                   std::span<const Batch> batches, std::span<const ExportFormat> formats);
 
 }  // namespace kiln::detail

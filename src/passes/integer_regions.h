@@ -34,7 +34,8 @@ struct IntegerResults {
 Graph round_results(const Graph& graph, IntegerResults results);
 
 /// With no `nudge`, the graph's exact arithmetic: no layer may round as it runs. With one, a twin that errs as a right
-/// runtime may. Each rounding's threshold moves by that share of a step, and each layer that may round its input does.
-Graph nudge_roundings(const Graph& graph, double nudge);
+/// runtime may. Each rounding's threshold moves by that share of a step, and each layer that may round its input does:
+/// by row or image or, with `rounds_groups`, in the groups of its weights' format.
+Graph nudge_roundings(const Graph& graph, double nudge, bool rounds_groups);
 
 }  // namespace kiln

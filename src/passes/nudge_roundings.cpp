@@ -6,10 +6,17 @@
 namespace kiln {
 namespace {
 
-// With one scale for each row or image, which is the coarsest that a runtime does.
-Value rounded_as_it_runs(Value x, const Sizes& axes, double nudge) {
-  const Value step = maximum(reduce(Op::Max, abs(x), axes), 1e-30) / 127.0;
+// With one scale for all that lies from `axis` on.
+Value rounded_from(Value x, int axis, double nudge) {
+  const Value step = maximum(reduce(Op::Max, abs(x), axis_range(axis, x.rank())), 1e-30) / 127.0;
   return unary(Op::Round, x / step + nudge) * step;
+}
+
+Value rounded_in_groups(Value x, int64_t size, double nudge) {
+  Shape shape = x.shape();
+  shape.back() = shape.back().constant() / size;
+  shape.emplace_back(size);
+  return reshape(rounded_from(reshape(x, shape), x.rank(), nudge), x.shape());
 }
 
 std::optional<Format> weights_format(Value weights) {
@@ -19,7 +26,7 @@ std::optional<Format> weights_format(Value weights) {
 
 }  // namespace
 
-Graph nudge_roundings(const Graph& graph, double nudge) {
+Graph nudge_roundings(const Graph& graph, double nudge, bool rounds_groups) {
   return rewrite(graph, [&](const Rewriting& at) -> std::optional<Value> {
     const Op op = at.node.op;
     std::vector<Value> operands(at.operands.begin(), at.operands.end());
@@ -31,7 +38,10 @@ Graph nudge_roundings(const Graph& graph, double nudge) {
       if (!info(*format).is_integer()) {
         operands[0] = convert(convert(x, info(*format).dtype), x.dtype());
       } else if (info(products_in(at.node.attributes)).is_integer()) {
-        operands[0] = rounded_as_it_runs(x, axis_range(op == Op::Conv ? 1 : x.rank() - 1, x.rank()), nudge);
+        const int64_t group = rounds_groups && op == Op::MatMul ? info(*format).group_size : 0;
+        operands[0] = group > 0 && x.size(-1).constant() % group == 0
+                          ? rounded_in_groups(x, group, nudge)
+                          : rounded_from(x, op == Op::Conv ? 1 : x.rank() - 1, nudge);
       }
     }
     return at.graph.add(op, operands, at.node.attributes.without("products"));

@@ -157,7 +157,8 @@ std::vector<bool> readers_of_state(const Graph& graph) {
   return follows;
 }
 
-// With the ranges that can be trusted. A layer that is kept wider has none.
+// With the ranges that can be trusted. A layer that is kept wider has none. Nor then do the convolutions that
+// the engine keeps in float32, since no budget could widen them.
 Graph with_ranges(const Graph& graph, const Calibration& calibration, const WiderWeights& wider) {
   const std::vector<bool> follows_state = readers_of_state(graph);
   const std::vector<bool> needed = needs_range(graph);
@@ -169,8 +170,8 @@ Graph with_ranges(const Graph& graph, const Calibration& calibration, const Wide
   return rewrite(graph, [&](const Rewriting& at) -> std::optional<Value> {
     const ValueRange* range = needed[at.id] ? seen(at.id) : nullptr;
     const std::optional<LayerWeights> weights = layer_weights_of(graph, at.node);
-    if (range == nullptr || at.node.attributes.flag("exact") || (weights && wider.contains(weights->key())))
-      return std::nullopt;
+    const bool is_wider = weights ? wider.contains(weights->key()) : at.node.op == Op::Conv && !wider.empty();
+    if (range == nullptr || at.node.attributes.flag("exact") || is_wider) return std::nullopt;
     Attributes attributes = at.node.attributes.with(kRange, std::vector{range->least, range->most});
     const ValueRange* input = at.node.op == Op::Conv ? seen(at.node.operands[0]) : nullptr;
     if (input != nullptr && input->count >= kLeastSamples * static_cast<double>(at.operands[0].size(1).bounds().max))

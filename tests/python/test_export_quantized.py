@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 import torchkiln
+from quantized_models import convnet, pt2e_prepared
 from torch import nn
 from torchkiln import _core, _options
 from torchkiln.example import Method
@@ -164,3 +165,38 @@ def test_float16_leaves_weights_that_it_cannot_hold():
     model, x = nn.Linear(32, 4).eval(), torch.ones(1, 32)
     model.weight.data[0, 0] = 1e6
     assert distance(torchkiln.compile(model, (x,), precision="fp16")(x), model(x)) < 1e-6
+
+
+def test_budget_bounds_the_file_and_not_only_the_program(tmp_path):
+    """One loud channel coarsens the first layer's rounded result, which the engine never rounds."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(16, 16, 1), nn.Tanh(), nn.Conv2d(16, 16, 1)).eval()
+    model[0].bias.data[0] = 200
+    x, *others = torch.randn(9, 4, 16, 8, 8)
+    program = torchkiln.compile(model, (x,), precision="int8", calibration=others, max_error=0.05)
+    assert distance(torchkiln.export(program, tmp_path / "loose.onnx").load()(x), model(x)) > 0.1
+    written = torchkiln.export(model, (x,), tmp_path / "m.onnx", precision="int8", calibration=others, max_error=0.05)
+    assert distance(written.load()(x), model(x)) < 0.05
+    assert fused_operators(written.path)["QLinearConv"] == 1
+
+
+def test_pt2e_model_reaches_onnx_runtimes_integer_kernels(tmp_path):
+    x = torch.randn(2, 16, 12, 12)
+    prepared = pt2e_prepared(convnet().eval(), x, is_per_channel=True)
+    prepared(x)
+    model = pytest.importorskip("torchao.quantization.pt2e.quantize_pt2e").convert_pt2e(prepared)
+    written = torchkiln.export(model, (x,), tmp_path / "m.onnx", check=True)
+    operators = fused_operators(written.path)
+    assert (operators["QLinearConv"], operators["QGemm"]) == (3, 1)
+    assert distance(written.load()(x), model(x)) < 0.01
+
+
+@pytest.mark.parametrize(("group", "mapping"), [(32, "ASYMMETRIC"), (256, "SYMMETRIC"), (8, "SYMMETRIC")])
+def test_torchao_int4_in_onnx(tmp_path, group, mapping):
+    ao = pytest.importorskip("torchao.quantization")
+    model, x = nn.Linear(256, 96).eval(), torch.randn(2, 3, 256)
+    ao.quantize_(model, ao.IntxWeightOnlyConfig(torch.int4, ao.PerGroup(group), ao.MappingType[mapping]))
+    written = torchkiln.export(model, (x,), tmp_path / "m.onnx")
+    assert fused_operators(written.path)["MatMulNBits"] == (group >= 16)
+    assert written.path.stat().st_size < 1.2 * 256 * 96
+    assert distance(written.load()(x), model(x)) < 1e-5

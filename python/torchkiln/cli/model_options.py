@@ -16,7 +16,7 @@ from torchkiln.errors import InputError
 from torchkiln.example import Method
 from torchkiln.models.named import SEEDED, NamedModel
 from torchkiln.precision import PRECISIONS
-from torchkiln.program import Program
+from torchkiln.program import CompiledMethod, Program
 
 
 @dataclass
@@ -162,7 +162,11 @@ def compile_model(
     check_precision(options)
     found = _compile_in_float32(options, generates, named)
     if options.precision != "fp32":
-        found.program = reduced(found, options, options.method)
+        batches, example = batches_for(found, options, found.program.method(options.method))
+        with terminal.working(f"Reducing to {options.precision}"):
+            found.program = found.program.with_precision(
+                options.precision, batches, max_error=options.max_error, example=example, method=options.method
+            )
     return found
 
 
@@ -173,12 +177,8 @@ def check_precision(options: argparse.Namespace) -> None:
         raise InputError("--max-error needs --precision int8 or int4, and --calibration to measure the error on.")
 
 
-def reduced(found: CompiledModel, options: argparse.Namespace, method_name: str) -> Program:
-    method = found.program.method(method_name)
+def batches_for(found: CompiledModel, options: argparse.Namespace, method: CompiledMethod) -> tuple[Any, Method]:
+    """What to calibrate on, if anything, and else to measure the error on."""
     image_format = found.named.preprocess if found.named else image_formats.from_metadata(found.program.metadata)[0]
     batches = list(calibration.read_batches(options.calibration, method, found.named, image_format))
-    example = found.example or calibration.made_up_batch(method)
-    with terminal.working(f"Reducing to {options.precision}"):
-        return found.program.with_precision(
-            options.precision, batches or None, max_error=options.max_error, example=example, method=method_name
-        )
+    return batches or None, found.example or calibration.made_up_batch(method)

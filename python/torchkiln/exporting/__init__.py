@@ -11,7 +11,7 @@ from torchkiln.errors import InputError
 from torchkiln.example import Method
 from torchkiln.exporting.source import Reduction, Source, Training
 from torchkiln.exporting.written import ExportedFile, check_request, write_file
-from torchkiln.program import Program
+from torchkiln.program import CompiledMethod, Program
 
 __all__ = ["ExportedFile", "export"]
 
@@ -69,12 +69,10 @@ def export(
     precisions.check(precision, calibration, max_error)
     example = Method(args, kwargs, dynamic_shapes)
 
-    def reduce(program: Program) -> Program:
-        name = "forward" if "forward" in program.methods else next(iter(program.methods))
-        given = source.example_for(name)
-        return program.with_precision(precision, calibration, max_error=max_error, example=given, method=name)
+    def batches(program: Program, method: CompiledMethod) -> tuple[Any, Method | None]:
+        return calibration, source.example_for(method.name)
 
-    reduction = None if precision == "fp32" else Reduction(precision, reduce)
+    reduction = None if precision == "fp32" else Reduction(precision, max_error, batches)
     source = Source(
         model, example, methods, training, metadata, seed, verify, reduction, cache_length, [Path(path).suffix]
     )

@@ -33,13 +33,6 @@ _NUDGES = ((0, 1), (0, -1), (1, 1), (1, -1))  # seed and direction
 _SPREAD_FACTOR = 3
 # Of a step: a runtime's own arithmetic rounds about this share of a reduced model's activations the other way.
 _ROUNDING_NUDGE = 0.01
-_FORMATS = {
-    ".pte": _core.ExportFormat.EXECUTORCH,
-    ".onnx": _core.ExportFormat.ONNX,
-    ".tflite": _core.ExportFormat.LITERT,
-    ".mlir": _core.ExportFormat.STABLEHLO,
-    ".vmfb": _core.ExportFormat.STABLEHLO,
-}
 
 _CACHE_METHODS = {"encode", "decode", "decode_step", "arrange", "cached_tokens"}
 
@@ -251,7 +244,7 @@ def _check_reduced(source: Source, program: Program, written: ExportedFile, runn
         return [judge(method, arrays).tensors for method, _, arrays in which]
 
     def graph(nudge: float) -> _InRuntime:
-        kind = _FORMATS.get(written.path.suffix.lower())
+        kind = targets.FORMATS.get(written.path.suffix.lower())
         return _on_engine(source.model if kind is None else _core.as_exported(source.model, kind, nudge))
 
     got, expected = results_of(_InRuntime(runner, written.methods, False)), results_of(graph(0))

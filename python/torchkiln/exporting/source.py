@@ -8,12 +8,14 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from torchkiln import _core, _options, _seeds, models
+from torchkiln import precision as precisions
 from torchkiln._extras import is_transformer, need
 from torchkiln._stages import Stages, log
 from torchkiln.errors import CaptureError, InputError, UnsupportedError
 from torchkiln.example import Method
+from torchkiln.exporting.targets import FORMATS
 from torchkiln.models.named import NamedModel
-from torchkiln.program import Program
+from torchkiln.program import CompiledMethod, Program
 from torchkiln.training.compiler import CLASSIFY, _loss_after_capture, _training_options, compile_training
 from torchkiln.training.trainer import Trainer
 
@@ -39,7 +41,9 @@ class Reduction:
     """How the model is brought to a narrower precision."""
 
     precision: str
-    apply: Callable[[Program], Program]
+    max_error: float | None
+    # For one of the float32 program's methods: the calibration and the example, as `with_precision` takes them.
+    batches: Callable[[Program, CompiledMethod], tuple[Any, Any]]
 
 
 class Source:
@@ -109,9 +113,14 @@ class Source:
         if not self._reduction:
             return self.unreduced
         program = Program(self.unreduced.to_program(_options.run_options(None, False, low_memory=True)))
-        reduced = _core.Model(self._reduction.apply(program)._core)
-        self._stages.finished(f"reduce to {self._reduction.precision}")
-        return reduced
+        method = program.methods.get("forward") or next(iter(program.methods.values()))
+        precision, (calibration, example) = self._reduction.precision, self._reduction.batches(program, method)
+        formats = list({FORMATS[suffix] for suffix in self._suffixes & FORMATS.keys()})
+        reduced = precisions.reduce(
+            program._core, method.signature, precision, calibration, example, self._reduction.max_error, formats
+        )
+        self._stages.finished(f"reduce to {precision}")
+        return _core.Model(reduced)
 
     @functools.cached_property
     def unreduced(self) -> _core.Model:

@@ -20,6 +20,14 @@ _MODULES = {
     ".kiln": "torchkiln.exporting.native",
 }
 SUFFIXES = tuple(_MODULES)
+# All but Kiln's own.
+FORMATS = {
+    ".pte": _core.ExportFormat.EXECUTORCH,
+    ".onnx": _core.ExportFormat.ONNX,
+    ".tflite": _core.ExportFormat.LITERT,
+    ".mlir": _core.ExportFormat.STABLEHLO,
+    ".vmfb": _core.ExportFormat.STABLEHLO,
+}
 
 
 class Runner(Protocol):

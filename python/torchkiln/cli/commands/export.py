@@ -19,7 +19,7 @@ from torchkiln.exporting import targets
 from torchkiln.exporting.source import Reduction, Source, Training
 from torchkiln.exporting.written import check_request, write_file
 from torchkiln.models.named import NamedModel
-from torchkiln.program import Program
+from torchkiln.program import CompiledMethod, Program
 from torchkiln.training.compiler import CLASSIFY
 from torchkiln.training.optimizers import Optimizer
 from torchkiln.verify.calls import copy_of
@@ -117,11 +117,12 @@ def _with_labels(example: Method) -> Method:
 
 
 def _reduction(options: argparse.Namespace, named: NamedModel | None, example: Method | None) -> Reduction | None:
-    def reduce(program: Program) -> Program:
-        method = "forward" if "forward" in program.methods else next(iter(program.methods))
-        return model_options.reduced(model_options.CompiledModel(program, {}, None, named, example), options, method)
+    def batches(program: Program, method: CompiledMethod) -> tuple[Any, Method]:
+        return model_options.batches_for(
+            model_options.CompiledModel(program, {}, None, named, example), options, method
+        )
 
-    return None if options.precision == "fp32" else Reduction(options.precision, reduce)
+    return None if options.precision == "fp32" else Reduction(options.precision, options.max_error, batches)
 
 
 def _source(name: str, suffixes: list[str], options: argparse.Namespace) -> Source:
@@ -132,7 +133,7 @@ def _source(name: str, suffixes: list[str], options: argparse.Namespace) -> Sour
         if options.shape or options.cache_length is not None:
             flag = "--shape" if options.shape else "--cache-length"
             raise InputError(f"'{name}' is already captured, so {flag} cannot change it.")
-        return Source(name, Method(None), None, training, reduction=_reduction(options, None, None))
+        return Source(name, Method(None), None, training, reduction=_reduction(options, None, None), suffixes=suffixes)
     named = model_options.open_named(name, options.task, not options.seeded, options.train, options.precision)
     from torchkiln.models import examples  # needs PyTorch, which a file does not
 
