@@ -1,6 +1,7 @@
 // Each rule gives the data's gradient before the weights', so that an update may then take the weights' place.
 #include "autodiff/backward.h"
 #include "ir/expansions.h"
+#include "ir/recurrence.h"
 
 namespace kiln {
 namespace {
@@ -106,6 +107,30 @@ void normalize_rule(const Backward& back) {
   back.contribute(4, total);
 }
 
+// Only the way back through the states goes step by step. One product for all the steps finds the gates again, and
+// another the weights' gradient.
+void recurrence_rule(const Backward& back) {
+  const Cell cell = cell_in(back.attributes());
+  const Value from_inputs = back.input(0);
+  const Value weights = back.input(2);
+  const Dim steps = from_inputs.size(0);
+  const Dim width = weights.size(1);
+  const Value hidden = states_from(back.result(), 0, 0, steps);
+  const Value from_hidden = gate_count(cell) > 1 ? matmul(hidden, transpose(weights)) + back.input(3) : from_inputs;
+  const Value found = back.graph().add(
+      Op::RecurrenceGrad, {from_inputs, from_hidden, back.result(), weights, back.incoming()}, back.attributes());
+  const auto columns = [&](int64_t first, int64_t count) {
+    return slice(slice(found, 0, 0, steps), 2, width * first, width * count);
+  };
+  const Value gates = columns(0, gate_count(cell));
+  const Value first = reshape(slice(slice(found, 0, steps, 1), 2, 0, width * state_count(cell)),
+                              {found.size(1), state_count(cell), width});
+  back.contribute(0, cell == Cell::Gru ? concat({columns(0, 2), columns(3, 1)}, 2) : gates);
+  back.contribute(1, transpose(first, 0, 1) + squeeze(slice(back.incoming(), 1, 0, 1), {1}));
+  back.contribute(2, matmul(transpose(as_rows(gates)), as_rows(hidden)));
+  back.contribute(3, sum(gates, {0, 1}));
+}
+
 void attention_rule(const Backward& back) {
   std::vector<Value> operands;
   for (size_t i = 0; i < back.input_count(); ++i) operands.push_back(back.input(i));
@@ -133,6 +158,7 @@ GradientRule layer_gradient(Op op) {
     case Op::LayerNorm: return layer_norm_rule;
     case Op::Normalize: return normalize_rule;
     case Op::Attention: return attention_rule;
+    case Op::Recurrence: return recurrence_rule;
     default: return nullptr;
   }
 }

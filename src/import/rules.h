@@ -1,8 +1,8 @@
 #pragma once
 
 #include "import/aten_call.h"
-#include "ir/control.h"
 #include "ir/shape_rules.h"
+#include "ir/unrolling.h"
 
 namespace kiln {
 
@@ -122,11 +122,6 @@ Attributes average_pool_attributes(const AtenCall& call, size_t rank);
 
 /// Linear or cubic resizing of uint8, in the fixed-point arithmetic of PyTorch's kernel.
 Value resize_bytes(const AtenCall& call, bool cubic, bool antialias);
-
-/// As `repeat`, but a fixed and modest number of rounds is written out, which every target can run.
-std::vector<Value> repeat_or_unroll(const Dim& rounds, std::vector<Value> operands, int64_t carried,
-                                    const LoopStep& step);
-Value slice_for_round(Value x, Value round);
 }  // namespace aten
 
 }  // namespace kiln

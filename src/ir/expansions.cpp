@@ -114,6 +114,13 @@ Value attention(std::span<const Value> operands, const Attributes& attributes) {
   return cast(matmul(attention_weights(operands, attributes), widened(operands[2])), operands[0].dtype());
 }
 
+Value attention_log_sum(std::span<const Value> operands, const Attributes& attributes) {
+  const Value scores = attention_scores(operands, attributes);
+  if (scores.size(-1) == 0) return sum(scores, {-1});
+  const Value top = row_maximum(scores, -1);
+  return where(equal(top, -kInfinity), 0, log(sum(exp(scores - top), {-1})) + top);
+}
+
 Value silu_grad(std::span<const Value> operands, const Attributes& /*attributes*/) {
   const Value x = widened(operands[0]);
   const Value gate = sigmoid(x);

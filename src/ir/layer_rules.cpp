@@ -158,6 +158,12 @@ Type layer_norm_grad(const Signature& node) {
   return layer_norm({std::array{&node[0], &node[1], &node[1]}, node.attributes});
 }
 
+Type attention_log_sum(const Signature& node) {
+  Type result = attention(node);
+  result.shape.back() = 1;
+  return {result.dtype == DType::Float64 ? DType::Float64 : DType::Float32, result.shape};
+}
+
 Type attention_grad(const Signature& node) {
   const int64_t of = node.attributes.integer("of");
   expect(of >= 0 && of < 3, "there is no operand {}", of);

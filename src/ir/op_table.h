@@ -181,4 +181,12 @@ KILN_OP(Determinant, "determinant", Other, None, 1, 1, determinant, expansions::
 KILN_OP(Distances, "distances", Other, None, 1, 2, distances, expansions::distances)
 // (rows, other rows, factors, distances; p): the rows' gradient. For p = 2 the factors are over the distances already.
 KILN_OP(DistancesGrad, "distances_grad", Other, None, 4, 4, distances_grad, expansions::distances_grad)
+// See recurrence.h. (inputs' products, first state [parts, batch, width], weights, bias; cell): the state before each
+// step and after the last, as [parts, steps + 1, batch, width]
+KILN_OP(Recurrence, "recurrence", Other, None, 4, 4, recurrence, expansions::recurrence)
+// (inputs' products, hidden states' products, states, weights, dy; cell): each step's gradients of its gates, and in
+// one more row the first state's
+KILN_OP(RecurrenceGrad, "recurrence_grad", Other, None, 5, 5, recurrence_grad, expansions::recurrence_grad)
+// (attention's operands; its attributes): the logarithm of each row's softmax divisor, or zero if all of it is masked
+KILN_OP(AttentionLogSum, "attention_log_sum", Other, None, 3, 4, attention_log_sum, expansions::attention_log_sum)
 // clang-format on

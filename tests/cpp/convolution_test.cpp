@@ -40,7 +40,7 @@ Convolution random_convolution(Case& test, int64_t groups, int64_t inputs, int64
 Convolution any_convolution(Case& test, int kind) {
   if (kind == 0) return random_convolution(test, 1, test.pick({1, 3, 7, 16, 37}), test.pick({1, 5, 16, 17, 48, 67}));
   if (kind == 1) return random_convolution(test, test.pick(2, 5), test.pick({1, 2, 5}), test.pick({1, 3, 16}));
-  return random_convolution(test, test.pick({2, 7, 16, 19, 40}), 1, 1);
+  return random_convolution(test, test.pick({1, 2, 3, 7, 16, 19, 40}), 1, test.pick({1, 1, 1, 2, 3}));
 }
 
 Convolution winograd_candidate(Case& test) {
@@ -76,6 +76,43 @@ void expect_exact_on_odd_shapes(Builder build) {
   for (int seed = 0; seed < 240; ++seed) {
     Case test(seed);
     EXPECT_FALSE(test.expect_match({build(test, any_convolution(test, seed % 3))}, 0).contains("reference"));
+  }
+}
+
+void expect_pixels_folded(Builder build) {
+  for (int seed = 0; seed < 12; ++seed) {
+    Case test(seed);
+    const int64_t channels = test.pick(1, 3);
+    const bool is_sound = seed % 2 == 0;
+    const Window window{{1, 1}, {1, test.pick(1, 2)}, {is_sound ? 0 : 1, test.pick(0, 3)}, {0, test.pick(0, 3)}};
+    const Convolution conv{
+        {test.pick(1, 2), channels, is_sound ? 1 : 4, is_sound ? test.pick(4100, 4400) : test.pick(60, 190)},
+        {channels, 1, is_sound ? 1 : 3, test.pick(2, 9)},
+        attributes_of(window).with("groups", channels)};
+    const std::set<std::string> kernels = test.expect_match({build(test, conv)}, 0);
+    // A lone channel is read where it lies, which may be in columns.
+    EXPECT_TRUE(any_has(kernels, "folded") || (channels == 1 && !is_sound)) << seed;
+  }
+}
+
+TEST(Convolution, FewChannelsFoldPixelsIntoVectors) {
+  for (const Builder build : {forward, transposed, weight_gradient}) expect_pixels_folded(build);
+}
+
+TEST(Convolution, Float64HasAKernel) {
+  for (int seed = 0; seed < 45; ++seed) {
+    Case test(seed);
+    const Convolution conv = any_convolution(test, seed % 3);
+    const auto input = [&](const Sizes& shape) { return test.input(test.whole_numbers(shape, DType::Float64)); };
+    const Value x = input(conv.x);
+    const Value weights = input(conv.weights);
+    const Value dy = input(conv.result());
+    const std::set<std::string> kernels = test.expect_match(
+        {test.graph.add(Op::Conv, {x, weights}, conv.attributes),
+         test.graph.add(Op::ConvTranspose, {dy, weights}, conv.attributes.with("size", x.shape().without_first(2))),
+         test.graph.add(Op::ConvWeightGrad, {x, dy}, conv.attributes.with("kernel", weights.shape().without_first(2)))},
+        0);
+    EXPECT_TRUE(kernels.contains("float64_gemm"));
   }
 }
 

@@ -5,6 +5,17 @@
 namespace kiln::testing {
 namespace {
 
+TEST(MatMul, Float64AndIntegersHaveAKernel) {
+  for (int seed = 0; seed < 40; ++seed) {
+    Case test(seed);
+    const DType dtype = std::array{DType::Float64, DType::Int64, DType::Float64, DType::Int8}[seed % 4];
+    const int64_t depth = test.pick({0, 1, 19, 300});
+    const Value a = test.input(test.whole_numbers({test.pick({1, 3}), test.pick({1, 7, 70}), depth}, dtype));
+    const Value b = test.input(test.whole_numbers({test.pick({1, 9, 130}), depth}, dtype));
+    EXPECT_TRUE(any_has(test.expect_match({matmul(a, transpose(b)), matmul(a, transpose(a))}, 0), "64_gemm"));
+  }
+}
+
 TEST(MatMul, IsExactAroundEveryTile) {
   for (int seed = 0; seed < 300; ++seed) {
     Case test(seed);

@@ -115,6 +115,25 @@ TEST(Attention, MatchesWithMasksAndOddSizes) {
   }
 }
 
+TEST(Attention, GoesOnFromOneTileOfKeysToTheNext) {
+  for (int seed = 0; seed < 8; ++seed) {
+    Case test(seed);
+    const int64_t keys = kernels::l2_floats() / 512 + test.pick(130, 200);
+    const int64_t queries = seed % 2 == 0 ? 30 : 300;
+    std::vector operands{test.input(test.reals({queries, 250})), test.input(test.reals({keys, 250})),
+                         test.input(test.reals({keys, 7}))};
+    // Some queries see nothing in the first tiles, or at all.
+    const Value first_seen = test.input(test.whole_numbers({queries, 1})) * static_cast<double>(keys / 2);
+    const Value positions = seed % 4 < 2 ? cast(iota(test.graph, keys), DType::Float32) : full_like(first_seen, 0);
+    if (seed >= 2) operands.push_back(where(positions < first_seen, -HUGE_VAL, full_like(first_seen, 0.5)));
+    const Attributes settings{{"scale", 0.02}, {"causal", flag(seed % 2 == 1)}};
+    test.sets = test.sets.last(2);
+    test.expect_match(
+        {test.graph.add(Op::Attention, operands, settings), test.graph.add(Op::AttentionLogSum, operands, settings)},
+        1e-5);
+  }
+}
+
 TEST(Attention, GradientsMatchTheirExpansion) {
   for (int seed = 0; seed < 40; ++seed) {
     Case test(seed);

@@ -14,12 +14,18 @@ bool has_operator(Op op, DType dtype) {
     case Op::LogSoftmax:
     case Op::LayerNorm:
     case Op::LayerNormGrad:
+    case Op::Recurrence:
+    case Op::RecurrenceGrad:
     case Op::Attention:
+    case Op::AttentionLogSum:
     case Op::AttentionGrad:
     case Op::MaxPool:
     case Op::MaxPoolGrad:
     case Op::AvgPool:
     case Op::AvgPoolGrad: return dtype == DType::Float32;
+    case Op::MatMul:
+    case Op::Conv:
+    case Op::ConvWeightGrad: return dtype == DType::Float64 || dtype == DType::Int64;
     default: return false;
   }
 }

@@ -28,6 +28,12 @@ BoundKernel bind(const OperatorStep& step, const BindContext& context) {
     case Op::MaxPoolGrad:
     case Op::AvgPool:
     case Op::AvgPoolGrad: return bind_pool(step, context);
+    case Op::MatMul:
+    case Op::Conv:
+    case Op::ConvWeightGrad: return bind_wide_product(step, context);
+    case Op::Recurrence:
+    case Op::RecurrenceGrad: return bind_recurrence(step, context);
+    case Op::AttentionLogSum:
     case Op::Attention: return bind_attention(step, context);
     case Op::AttentionGrad: return bind_attention_gradient(step, context);
     default: fail<UnsupportedError>("The CPU has no kernel for '{}'.", step.op);

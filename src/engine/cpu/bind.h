@@ -84,6 +84,8 @@ using Binder = BoundKernel (*)(const OperatorStep& step, const BindContext& cont
 Binder data_binder(Op op, DType dtype);
 BoundKernel bind_rows(const OperatorStep& step, const BindContext& context);
 BoundKernel bind_pool(const OperatorStep& step, const BindContext& context);
+BoundKernel bind_wide_product(const OperatorStep& step, const BindContext& context);
+BoundKernel bind_recurrence(const OperatorStep& step, const BindContext& context);
 BoundKernel bind_attention(const OperatorStep& step, const BindContext& context);
 BoundKernel bind_attention_gradient(const OperatorStep& step, const BindContext& context);
 

@@ -49,15 +49,20 @@ BoundKernel bind_cached(const char* name, const kernels::AttentionShape& shape, 
 }  // namespace
 
 BoundKernel bind_attention(const OperatorStep& step, const BindContext& context) {
-  const bool masked = context.arrays.size() == 5;
+  const bool gives_sums = step.op == Op::AttentionLogSum;
+  const bool masked = context.arrays.size() == (gives_sums ? 6 : 5);
   const kernels::AttentionShape shape = attention_shape(step, context, masked);
-  if (!masked && kernels::CachedAttention::streams(shape)) return bind_cached("attention_rows", shape, false, context);
+  if (!masked && !gives_sums && kernels::CachedAttention::streams(shape))
+    return bind_cached("attention_rows", shape, false, context);
   auto attention = std::make_shared<kernels::Attention>(shape, context.cpu());
+  const auto run = [attention, masked, gives_sums](const KernelArguments& arguments) {
+    kernels::AttentionCall call = call_of(arguments, masked);
+    if (gives_sums) call.log_sums = arguments.at(masked ? 5 : 4);
+    attention->run(call);
+  };
   return {
-      attention->name(),
-      [attention, masked](const KernelArguments& arguments) { attention->run(call_of(arguments, masked)); },
-      attention->scratch_bytes(),
-      2.0 * static_cast<double>(context[0].size() + context.arrays.back().size()) * static_cast<double>(shape.keys)};
+      attention->name(), run, attention->scratch_bytes(),
+      2.0 * static_cast<double>(context[0].size() + context[masked ? 4 : 3].size()) * static_cast<double>(shape.keys)};
 }
 
 BoundKernel bind(const CachedAttentionStep& step, const BindContext& context) {

@@ -41,6 +41,12 @@ bool streams_as_it_lies(const LayerStep& step, const BindContext& context) {
   return context[1].strides.back() == 1 || (*(context[1].strides.end() - 2) == 1 && result.size() > kMostSums);
 }
 
+// Three parts are as accurate as FMA.
+int least_parts_for(const Attributes& attributes, const BindContext& context) {
+  const int parts = context.settings.least_parts;
+  return attributes.flag("exact") && parts > 0 ? 3 : parts;
+}
+
 Activation activation_of(std::optional<Op> op) {
   if (!op) return Activation::None;
   switch (*op) {
@@ -125,7 +131,7 @@ kernels::LayerOptions options_for(const LayerStep& step, const BindContext& cont
                                             .pair_sum = type.facts.pair_sum,
                                             .channel_sum = type.facts.channel_sum},
                                 .products = is_deep ? products_for(step.attributes, context) : Format::Float32,
-                                .least_parts = context.settings.least_parts,
+                                .least_parts = least_parts_for(step.attributes, context),
                                 .input_zero_point = step.input ? std::optional(step.input->zero_point) : std::nullopt,
                                 // Its transforms would leak rounding through a tap that is masked.
                                 .winograd = context.settings.winograd && !type.facts.has_masked_taps,

@@ -141,12 +141,14 @@ Operands operands_of(Lowering& lowering, const Node& node) {
   return operands;
 }
 
+View with_batch_of(const Node& product, const View& operand) {
+  Shape shape = product.type.shape;
+  std::copy(operand.shape.end() - 2, operand.shape.end(), shape.end() - 2);
+  return broadcasted(operand, shape);
+}
+
 std::shared_ptr<LayerGroup> open_matmul(Lowering& lowering, const Node& node) {
-  const auto with_batch = [&](const View& view) {
-    Shape shape = node.type.shape;
-    std::copy(view.shape.end() - 2, view.shape.end(), shape.end() - 2);
-    return broadcasted(view, shape);
-  };
+  const auto with_batch = [&](const View& view) { return with_batch_of(node, view); };
   const int last = node.type.rank() - 1;
 
   Operands operands = operands_of(lowering, node);
@@ -203,6 +205,23 @@ bool lower_layer(Lowering& lowering, NodeId id) {
   const Node& node = lowering.graph()[id];
   if (!lowering.support().has_kernel(LayerStep{node.op}, node.type.dtype)) return false;
   lowering.hold(id, node.op == Op::MatMul ? open_matmul(lowering, node) : open_convolution(lowering, node));
+  return true;
+}
+
+bool lower_wide_product(Lowering& lowering, NodeId id) {
+  const Node& node = lowering.graph()[id];
+  const OperatorStep step{node.op, node.attributes};
+  if (!has_trait(node.op, Trait::Contraction) || !lowering.support().has_kernel(step, node.type.dtype)) return false;
+  const int rank = node.type.rank();
+  std::vector reads{lowering.view(node.operands[0]), node.op == Op::ConvWeightGrad
+                                                         ? lowering.contiguous_along(node.operands[1], 1)
+                                                         : lowering.view(node.operands[1])};
+  Sizes order = node.op == Op::Conv ? channels_last(rank) : taps_first(rank);
+  if (node.op == Op::MatMul) {
+    for (View& read : reads) read = with_batch_of(node, read);
+    order = axis_range(0, rank);
+  }
+  lowering.emit(id, reads, {lowering.allocate(node.type, order)}, step);
   return true;
 }
 

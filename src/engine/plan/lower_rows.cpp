@@ -20,10 +20,8 @@ View mask_of(Lowering& lowering, const Node& node, NodeId mask) {
   Shape scores = lowering.graph()[node.operands[0]].type.shape;
   scores.back() = *(lowering.graph()[node.operands[1]].type.shape.end() - 2);
   View view = broadcasted(lowering.view(mask), scores);
-  if (is_contiguous_along(view, scores.size() - 1)) return view;
-  View copy = lowering.allocate({DType::Float32, scores}, axis_range(0, std::ssize(scores)));
-  lowering.emit_copy(view, copy, mask);
-  return copy;
+  if (view.strides.back() == 0) return view;
+  return broadcasted(lowering.contiguous_along(mask, lowering.graph()[mask].type.rank() - 1), scores);
 }
 
 void lower_attention(Lowering& lowering, NodeId id, const Node& node) {
@@ -32,8 +30,20 @@ void lower_attention(Lowering& lowering, NodeId id, const Node& node) {
                     stored_view(lowering, node.operands[2])};
   if (masked) reads.push_back(mask_of(lowering, node, node.operands[3]));
   // In the query's order the heads usually lie side by side, so that joining them again is free.
-  const View result = lowering.allocate(node.type, with_innermost(lowering.order_of(reads[0]), node.type.rank() - 1));
-  lowering.emit(id, reads, {result}, OperatorStep{node.op, node.attributes});
+  const Graph& graph = lowering.graph();
+  const int rank = node.type.rank();
+  Type type = node.type;
+  type.shape.back() = reads[2].shape.back();
+  std::vector writes{lowering.allocate(type, with_innermost(lowering.order_of(reads[0]), rank - 1))};
+  // The same step gives the logarithms, if this node or the next asks for them.
+  const NodeId sums = node.op == Op::Attention ? id + 1 : id;
+  const bool gives_sums = sums < graph.size() && graph[sums].op == Op::AttentionLogSum &&
+                          graph[sums].operands == node.operands &&
+                          to_text(graph[sums].attributes) == to_text(node.attributes);
+  if (gives_sums) writes.push_back(lowering.allocate(graph[sums].type, axis_range(0, rank)));
+  lowering.emit(gives_sums ? sums : id, reads, writes,
+                OperatorStep{gives_sums ? Op::AttentionLogSum : node.op, node.attributes});
+  if (node.op == Op::Attention) lowering.define(id, writes[0]);
 }
 
 // One step gives all three gradients, and so also settles the nodes for the other two, which follow this one.
@@ -76,6 +86,7 @@ bool lower_rows(Lowering& lowering, NodeId id) {
     case Op::LogSoftmax: lower_along_rows(lowering, id, node, node.attributes.integer("axis"), {0}); return true;
     case Op::LayerNorm: lower_along_rows(lowering, id, node, node.type.rank() - 1, {0}); return true;
     case Op::LayerNormGrad: lower_along_rows(lowering, id, node, node.type.rank() - 1, {0, 2}); return true;
+    case Op::AttentionLogSum:
     case Op::Attention: lower_attention(lowering, id, node); return true;
     case Op::AttentionGrad: lower_attention_gradient(lowering, id, node); return true;
     case Op::MaxPoolGrad:

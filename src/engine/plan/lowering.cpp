@@ -228,9 +228,9 @@ void Lowering::lower(NodeId id) {
   if (info(node.op).kind == OpKind::View) return lower_view(id);
   if (fuse_into_layer(*this, id) || lower_pointwise(*this, id)) return;
   close_stores();
-  if (lower_linalg(*this, id) || lower_resampling(*this, id)) return;
-  for (const auto lower_kind : {lower_cached_attention, lower_layer, lower_rows, lower_movement, lower_indexing,
-                                lower_integers, lower_reductions}) {
+  for (const auto lower_kind :
+       {lower_linalg, lower_resampling, lower_cached_attention, lower_layer, lower_wide_product, lower_recurrence,
+        lower_rows, lower_movement, lower_indexing, lower_integers, lower_reductions}) {
     if (lower_kind(*this, id)) return;
   }
   lower_to_reference(*this, id);

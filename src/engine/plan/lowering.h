@@ -111,6 +111,8 @@ bool lower_pointwise(Lowering& lowering, NodeId id);
 bool lower_linalg(Lowering& lowering, NodeId id);
 bool lower_resampling(Lowering& lowering, NodeId id);
 bool lower_layer(Lowering& lowering, NodeId id);
+bool lower_wide_product(Lowering& lowering, NodeId id);
+bool lower_recurrence(Lowering& lowering, NodeId id);
 bool lower_cached_attention(Lowering& lowering, NodeId id);
 bool lower_indexing(Lowering& lowering, NodeId id);
 bool lower_integers(Lowering& lowering, NodeId id);

@@ -24,6 +24,13 @@ Graph normalize_groups_by_channel(const Graph& graph);
 /// image's values.
 Graph move_gates_into_weights(const Graph& graph);
 
+/// A layer with a few outputs for each input channel becomes a depthwise one over repeated channels.
+Graph split_depth_multipliers(const Graph& graph);
+
+/// Products in float64 and integers take the few forms that their kernel has: 64 bits, and for convolutions no padding
+/// and no transposition.
+Graph legalize_wide_products(const Graph& graph);
+
 /// Leaves `quantize` and `dequantize` only where a layer's kernel does their work, and expands the others. A layer's
 /// weights are then `dequantize` of constants, perhaps transposed: with no scale, with one for each output channel, or
 /// with scales and perhaps zero points of a float format for groups along the depth. Its input may be `dequantize` at a

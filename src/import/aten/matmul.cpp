@@ -137,10 +137,10 @@ Results attention(const AtenCall& call) {
 // Also gives the logarithm of each row's softmax divisor, which is zero where the whole row is masked.
 Results flash_attention(const AtenCall& call) {
   const auto [operands, attributes] = read_attention(call);
-  const Value scores = detach(attention_scores(operands, attributes));
-  const Value top = reduce(scores.size(-1) == 0 ? Op::Sum : Op::Max, scores, {-1});
-  const Value logarithm = where(equal(top, -HUGE_VAL), 0, log(sum(exp(scores - top), {-1})) + top);
-  return {attention(call).values[0], as_recorded(call, logarithm, 1)};
+  const Value result = call.real_or("dropout_p", 0) == 0 ? call.graph().add(Op::Attention, operands, attributes)
+                                                         : attention(call).values[0];
+  const Value logarithm = detach(call.graph().add(Op::AttentionLogSum, operands, attributes));
+  return {cast(result, call.dtype()), as_recorded(call, logarithm, 1)};
 }
 
 Results flash_attention_backward(const AtenCall& call) {

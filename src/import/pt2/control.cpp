@@ -160,14 +160,13 @@ std::vector<Value> scan(const Subgraph& body, const std::vector<Value>& operands
   require<ShapeError>(std::ssize(body->outputs) >= carried, "its graph does not give all that it carries");
   const auto step = [&](Value round, std::span<const Value> given) {
     std::vector<Value> inputs(given.begin(), given.end());
-    for (int64_t i = carried; i < carried + sliced; ++i) inputs[i] = aten::slice_for_round(inputs[i], round);
+    for (int64_t i = carried; i < carried + sliced; ++i) inputs[i] = slice_for_round(inputs[i], round);
     return inline_subgraph(*body, round.graph(), inputs);
   };
   // A symbol from the data has one value at a time, so rounds that find one cannot lie side by side.
   const bool finds_sizes = std::ranges::any_of(body->nodes(), [](const Node& node) { return is_control(node.op); });
   const Dim rounds = operands.at(carried).size(0);
-  return finds_sizes ? repeat(rounds, operands, carried, step)
-                     : aten::repeat_or_unroll(rounds, operands, carried, step);
+  return finds_sizes ? repeat(rounds, operands, carried, step) : repeat_or_unroll(rounds, operands, carried, step);
 }
 
 Value first_slice(Value x) { return full(x.graph(), {x.dtype(), x.shape().without_first(1)}, 0); }

@@ -1,5 +1,7 @@
 #include "kernels/attention/attention.h"
 
+#include <cmath>
+
 #include "core/strides.h"
 #include "kernels/gemm/matrix_choice.h"
 
@@ -11,6 +13,13 @@ constexpr int64_t kStripScores = 5000;
 // Rounding grows with the length of a sum, so one over many keys is taken in blocks.
 constexpr int64_t kBlockDepth = 768;
 
+// Keys and values take a quarter of L2, or up to half if they are then all in one tile.
+int64_t tile_keys_for(const AttentionShape& shape) {
+  constexpr int64_t kLeastKeys = 128;
+  const int64_t fitting = std::max(l2_floats() / 4 / (shape.depth + shape.value_depth + 1), kLeastKeys);
+  return shape.keys <= 2 * fitting ? shape.keys : round_up(fitting, 2 * int64_t{kMaxLanes});
+}
+
 int64_t rounded_stride(int64_t depth) { return round_up(depth, kMaxLanes) | kMaxLanes; }
 
 }  // namespace
@@ -21,20 +30,26 @@ Prefetch Attention::Matrix::source_of(Range rows, int64_t columns) const {
           row_stride * info(format).bytes(1)};
 }
 
-Attention::Attention(AttentionShape shape, const CpuContext& cpu)
+Attention::Attention(const AttentionShape& shape, const CpuContext& cpu)
+    : Attention(shape, tile_keys_for(shape), cpu) {}
+
+Attention::Attention(AttentionShape shape, int64_t tile_keys, const CpuContext& cpu)
     : shape_(std::move(shape)),
       cpu_(cpu),
       kernel_(choose_matrix_kernel({shape_.queries, shape_.keys, shape_.depth, {}, shape_.products}, *cpu.micro)),
       heads_(element_count(shape_.batch)),
-      weight_stride_(round_up(shape_.keys, kMaxLanes) | kMaxLanes),
+      tile_keys_(tile_keys),
+      weight_stride_(round_up(tile_keys, kMaxLanes) | kMaxLanes),
       strip_rows_(
           round_up(std::clamp<int64_t>(kStripScores / weight_stride_ / kernel_.tile_rows * kernel_.tile_rows, 24, 96),
                    kernel_.tile_rows)),
       keys_(scratch_.add(shape_.depth * weight_stride_, cpu.threads())),
       values_(scratch_.add(weight_stride_ * round_up(shape_.value_depth, kMaxLanes), cpu.threads())),
       weights_(scratch_.add(strip_rows_ * weight_stride_, cpu.threads())),
-      factors_(scratch_.add(shape_.queries, cpu.threads())) {
-  reserve_rounded(strip_rows_, std::max(shape_.keys, shape_.depth));
+      factors_(scratch_.add(shape_.queries, cpu.threads())),
+      states_(scratch_.add<SoftmaxState>(shape_.queries, cpu.threads())) {
+  if (shape_.mask.column == 0) mask_rows_ = scratch_.add(weight_stride_, cpu.threads());
+  reserve_rounded(strip_rows_, std::max(tile_keys, shape_.depth));
 }
 
 void Attention::reserve_rounded(int64_t rows, int64_t depth) {
@@ -112,53 +127,86 @@ void Attention::multiply(const Work& work, Matrix a, int64_t rows, const Packed&
   }
 }
 
-int64_t Attention::weigh(const Work& work, int64_t head, Range queries, const Packed& keys, int64_t first_key,
-                         float* weights, Prefetch ahead) const {
+void Attention::weigh(const Work& work, int64_t head, Range queries, const Packed& keys, Range seen, bool goes_on,
+                      float* weights, Prefetch ahead) const {
   const AttentionCall& call = work.call;
-  const int64_t seen = keys_of(work, head, queries).end - first_key;
-  multiply(work, matrix_of(call.query, shape_.query, head, queries.begin), queries.size(), keys, shape_.depth, seen,
-           {weights, weight_stride_}, false, ahead);
-  const float* mask =
-      call.mask != nullptr ? call.mask + offset_of(shape_.mask, head, queries.begin) + first_key : nullptr;
-  cpu_.micro->exponentiate_scores({{weights, weight_stride_},
-                                   {mask, shape_.mask.row},
-                                   queries.size(),
-                                   shape_.causal ? queries.begin + 1 : seen,
-                                   seen,
-                                   shape_.scale,
-                                   work.area(factors_),
-                                   shape_.safe});
-  return seen;
+  multiply(work, matrix_of(call.query, shape_.query, head, queries.begin), queries.size(), keys, shape_.depth,
+           seen.size(), {weights, weight_stride_}, false, ahead);
+  ScoreRows block{{weights, weight_stride_},
+                  {nullptr, shape_.mask.row},
+                  queries.size(),
+                  shape_.causal ? queries.begin + 1 - seen.begin : seen.size(),
+                  seen.size(),
+                  shape_.scale,
+                  states_.in(call.scratch, work.thread) + queries.begin,
+                  work.area(factors_)};
+  if (!goes_on) std::fill_n(block.states, block.rows, SoftmaxState{-INFINITY, 0});
+  if (call.mask == nullptr) return cpu_.micro->exponentiate_scores(block);
+  const float* mask = call.mask + offset_of(shape_.mask, head, queries.begin);
+  block.mask.first = shape_.mask.column != 0 ? mask + seen.begin : work.area(mask_rows_);
+  if (shape_.mask.column != 0) return cpu_.micro->exponentiate_scores(block);
+  // Each query's one number is written out as a row.
+  block.rows = 1;
+  for (int64_t row = 0; row < queries.size(); ++row, ++block.length, ++block.states, ++block.factors) {
+    std::fill_n(work.area(mask_rows_), seen.size(), mask[row * shape_.mask.row]);
+    block.scores.first = weights + row * weight_stride_;
+    cpu_.micro->exponentiate_scores(block);
+    std::fill(block.scores.first + std::clamp<int64_t>(block.length, 0, seen.size()), block.scores.first + seen.size(),
+              0.0F);
+  }
 }
 
-// Meanwhile it asks for its own next queries, and for the next head's keys and values.
-void Attention::run_head(const Work& work, int64_t head, Range strips, bool has_next) const {
+void Attention::normalize(const Work& work, int64_t head, Range queries, Rows<float> rows, int64_t columns) const {
+  const float scale = scales_after_maximum(shape_.scale, work.call.mask != nullptr) ? shape_.scale : 1;
+  for (int64_t query = queries.begin; query < queries.end; ++query) {
+    const auto [top, sum] = states_.in(work.call.scratch, work.thread)[query];
+    work.area(factors_)[query - queries.begin] = sum == 0 && shape_.safe ? 0 : 1 / sum;
+    if (work.call.log_sums != nullptr)
+      work.call.log_sums[head * shape_.queries + query] = sum == 0 ? 0 : top * scale + std::log(sum);
+  }
+  cpu_.micro->scale_rows(rows, queries.size(), columns, work.area(factors_));
+}
+
+// Meanwhile it asks for its own next queries.
+void Attention::run_tile(const Work& work, int64_t head, Range strips, Range tile, int64_t next_head,
+                         Range next) const {
   const AttentionCall& call = work.call;
-  const Range used =
-      keys_of(work, head, {strips.begin * strip_rows_, std::min(strips.end * strip_rows_, shape_.queries)});
   const Packed keys =
-      pack(matrix_of(call.key, shape_.key, head, used.begin).transposed(), shape_.depth, used.size(), work.area(keys_));
+      pack(matrix_of(call.key, shape_.key, head, tile.begin).transposed(), shape_.depth, tile.size(), work.area(keys_));
   const Packed values =
-      pack(matrix_of(call.value, shape_.value, head, used.begin), used.size(), shape_.value_depth, work.area(values_));
-  const int64_t next = has_next ? head + 1 : head;
-  const Matrix next_keys = matrix_of(call.key, shape_.key, next, used.begin);
-  const Matrix next_values = matrix_of(call.value, shape_.value, next, used.begin);
+      pack(matrix_of(call.value, shape_.value, head, tile.begin), tile.size(), shape_.value_depth, work.area(values_));
+  const Matrix next_keys = matrix_of(call.key, shape_.key, next_head, next.begin);
+  const Matrix next_values = matrix_of(call.value, shape_.value, next_head, next.begin);
   float* weights = work.area(weights_);
   for (int64_t number = strips.begin; number < strips.end; ++number) {
     const Range strip{number * strip_rows_, std::min((number + 1) * strip_rows_, shape_.queries)};
-    const Range ahead = has_next ? share(used.size(), strips.size(), number - strips.begin) : Range();
-    const int64_t seen = weigh(work, head, strip, keys, used.begin, weights, next_keys.source_of(ahead, shape_.depth));
+    const Range wanted = keys_of(work, head, strip);
+    if (tile.size() > 0 && (wanted.end <= tile.begin || wanted.begin >= tile.end)) continue;
+    const Range seen{tile.begin, std::min(tile.end, wanted.end)};
+    const bool goes_on = wanted.begin < tile.begin;
+    const Range ahead = share(next.size(), strips.size(), number - strips.begin);
+    weigh(work, head, strip, keys, seen, goes_on, weights, next_keys.source_of(ahead, shape_.depth));
     const bool is_last = number + 1 == strips.end;
-    const Matrix queries = matrix_of(call.query, shape_.query, is_last ? next : head, is_last ? 0 : strip.end);
+    const Matrix queries = matrix_of(call.query, shape_.query, is_last ? next_head : head, is_last ? 0 : strip.end);
     for (int64_t row = 0; queries.column_stride == 1 && row < std::min(strip_rows_, shape_.queries); ++row) {
       for (int64_t at = 0; at < shape_.depth; at += kMaxLanes)
         __builtin_prefetch(queries.floats() + row * queries.row_stride + at, 0, 2);
     }
     const Rows<float> results{call.result + offset_of(shape_.result, head, strip.begin), shape_.result.row};
-    multiply(work, Matrix::of(weights, weight_stride_, 1), strip.size(), values, seen, shape_.value_depth, results,
-             false, next_values.source_of(ahead, shape_.value_depth));
-    cpu_.micro->scale_rows(results, strip.size(), shape_.value_depth, work.area(factors_));
+    if (goes_on) cpu_.micro->scale_rows(results, strip.size(), shape_.value_depth, work.area(factors_));
+    multiply(work, Matrix::of(weights, weight_stride_, 1), strip.size(), values, seen.size(), shape_.value_depth,
+             results, goes_on, next_values.source_of(ahead, shape_.value_depth));
+    if (wanted.end <= tile.end) normalize(work, head, strip, results, shape_.value_depth);
   }
+}
+
+void Attention::run_head(const Work& work, int64_t head, Range strips, bool has_next) const {
+  const Range used =
+      keys_of(work, head, {strips.begin * strip_rows_, std::min(strips.end * strip_rows_, shape_.queries)});
+  const auto tile_from = [&](int64_t first) { return Range{first, std::min(first + tile_keys_, used.end)}; };
+  Range tile = tile_from(used.begin);
+  for (; tile.end < used.end; tile = tile_from(tile.end)) run_tile(work, head, strips, tile, head, tile_from(tile.end));
+  run_tile(work, head, strips, tile, has_next ? head + 1 : head, has_next ? tile_from(used.begin) : Range());
 }
 
 void Attention::run(const AttentionCall& call, const VisibleKeys* visible) const {
@@ -176,8 +224,9 @@ void Attention::run(const AttentionCall& call, const VisibleKeys* visible) const
   });
 }
 
-AttentionGradient::AttentionGradient(AttentionShape shape, std::array<MatrixStack, 3> gradients, const CpuContext& cpu)
-    : Attention(std::move(shape), cpu),
+AttentionGradient::AttentionGradient(const AttentionShape& shape, std::array<MatrixStack, 3> gradients,
+                                     const CpuContext& cpu)
+    : Attention(shape, shape.keys, cpu),
       gradients_(std::move(gradients)),
       // A block's probabilities and their gradients share L2; the more rows, the fewer passes over the results.
       block_rows_(std::max(l2_floats() / 8 / weight_stride_, strip_rows_)),
@@ -209,8 +258,9 @@ void AttentionGradient::run(const AttentionCall& call, const std::array<float*, 
       const Range block = share(shape_.queries, blocks, number);
       const int64_t rows = block.size();
       const Matrix incoming = matrix_of(call.result, shape_.result, head, block.begin);
-      const int64_t seen = weigh(work, head, block, key_columns, 0, weights);
-      cpu_.micro->scale_rows({weights, weight_stride_}, rows, seen, work.area(factors_));
+      const int64_t seen = keys_of(work, head, block).end;
+      weigh(work, head, block, key_columns, {0, seen}, false, weights);
+      normalize(work, head, block, {weights, weight_stride_}, seen);
       multiply(work, incoming, rows, value_columns, shape_.value_depth, seen, {scores, weight_stride_});
       for (int64_t at = 0; at < rows * weight_stride_; at += weight_stride_) {
         cpu_.micro->softmax_gradient_row(weights + at, scores + at, seen, shape_.scale);

@@ -24,7 +24,7 @@ struct AttentionShape {
   int64_t value_depth;
   float scale;
   bool causal;
-  /// The columns of the mask and of the result are contiguous.
+  /// The result's columns are contiguous. So are the mask's, unless it is the same for every key.
   MatrixStack query, key, value, mask, result;
   /// Whether a query whose scores are all -inf gets zeros, and not NaN.
   bool safe = true;
@@ -39,6 +39,8 @@ struct AttentionCall {
   const float* mask;  // may be null
   float* result;
   std::byte* scratch;
+  /// If not null, gets the logarithm of each query's softmax divisor, densely.
+  float* log_sums = nullptr;
 };
 
 /// The keys that each query may see. A mask hides the others, so they need not be read.
@@ -48,16 +50,19 @@ struct VisibleKeys {
   const MatrixStack& stack;
 };
 
-/// Reads its operands where they lie, and keeps only a strip of the scores at a time.
+/// Reads its operands where they lie. A tile of keys and values stays in L2 while all the queries pass, a strip at a
+/// time, each with a running maximum and sum (online softmax).
 class Attention {
  public:
-  Attention(AttentionShape shape, const CpuContext& cpu);
+  Attention(const AttentionShape& shape, const CpuContext& cpu);
 
   int64_t scratch_bytes() const { return scratch_.bytes(); }
   std::string name() const { return std::string(kernel_.name) + "attention"; }
   void run(const AttentionCall& call, const VisibleKeys* visible = nullptr) const;
 
  protected:
+  Attention(AttentionShape shape, int64_t tile_keys, const CpuContext& cpu);
+
   /// A matrix of numbers in some format.
   struct Matrix {
     const std::byte* first;
@@ -96,10 +101,14 @@ class Attention {
   Packed pack(const Matrix& matrix, int64_t depth, int64_t columns, float* to) const;
   void multiply(const Work& work, Matrix a, int64_t rows, const Packed& b, int64_t depth, int64_t columns,
                 Rows<float> c, bool accumulate = false, Prefetch ahead = {}) const;
-  /// Fills `weights` with the probabilities of some queries over the keys from `first_key` on, each row still to be
-  /// scaled by its one of `factors`. Returns how many of those keys any of them sees.
-  int64_t weigh(const Work& work, int64_t head, Range queries, const Packed& keys, int64_t first_key, float* weights,
-                Prefetch ahead = {}) const;
+  /// Fills `weights` with the exponentials of some queries' scores over the `seen` keys, where `keys` starts. Unless it
+  /// goes on from an earlier tile, their states start afresh.
+  void weigh(const Work& work, int64_t head, Range queries, const Packed& keys, Range seen, bool goes_on,
+             float* weights, Prefetch ahead = {}) const;
+  /// Divides rows by their queries' sums.
+  void normalize(const Work& work, int64_t head, Range queries, Rows<float> rows, int64_t columns) const;
+  /// `next` is where the keys and values to ask for meanwhile are, if their range is not empty.
+  void run_tile(const Work& work, int64_t head, Range strips, Range tile, int64_t next_head, Range next) const;
   void run_head(const Work& work, int64_t head, Range strips, bool has_next) const;
   /// Makes room for a left-hand side of this size, if the kernel rounds it.
   void reserve_rounded(int64_t rows, int64_t depth);
@@ -109,16 +118,18 @@ class Attention {
   const MatrixKernel& kernel_;
   ScratchPlan scratch_;
   int64_t heads_;
+  int64_t tile_keys_;
   int64_t weight_stride_;
   int64_t strip_rows_;
-  Area<> keys_, values_, weights_, factors_, rounded_;
+  Area<> keys_, values_, weights_, factors_, mask_rows_, rounded_;
+  Area<SoftmaxState> states_;
 };
 
 /// The gradients of the query, key and value, whose columns are contiguous. It works the probabilities out again
 /// rather than having them kept. The shape's `result` describes the incoming gradient.
 class AttentionGradient : public Attention {
  public:
-  AttentionGradient(AttentionShape shape, std::array<MatrixStack, 3> gradients, const CpuContext& cpu);
+  AttentionGradient(const AttentionShape& shape, std::array<MatrixStack, 3> gradients, const CpuContext& cpu);
   void run(const AttentionCall& call, const std::array<float*, 3>& gradients) const;
 
  private:

@@ -12,19 +12,6 @@ void add_channels(std::vector<Axis>& window, const ConvShape& shape, const Axis&
   window.insert(shape.x_channel == 1 ? window.end() : window.begin(), channels);
 }
 
-// The same loops with the window as the rows and the pixels as the depth.
-Contraction as_weight_gradient(const ConvShape& shape) {
-  Contraction result{.batch = {{shape.groups, shape.inputs * shape.x_channel, shape.outputs, shape.w_group}},
-                     .depth = {{shape.batch, shape.x_batch, shape.y_batch}},
-                     .columns = {.size = shape.outputs, .b = 1}};
-  for (const ConvAxis& axis : shape.axes) {
-    result.rows.push_back({.size = axis.taps, .a = axis.x * axis.dilation, .c = axis.w});
-    result.depth.push_back({axis.output, axis.x * axis.stride, axis.y});
-  }
-  add_channels(result.rows, shape, {.size = shape.inputs, .a = shape.x_channel, .c = shape.w_input});
-  return result;
-}
-
 class DirectConvolution : public LayerOverCopy {
  public:
   DirectConvolution(const ConvShape& shape, Contraction (*loops)(const ConvShape&), const LayerOptions& options,
@@ -59,8 +46,21 @@ Contraction as_contraction(const ConvShape& shape) {
   return result;
 }
 
+Contraction as_weight_gradient(const ConvShape& shape) {
+  Contraction result{.batch = {{shape.groups, shape.inputs * shape.x_channel, shape.outputs, shape.w_group}},
+                     .depth = {{shape.batch, shape.x_batch, shape.y_batch}},
+                     .columns = {.size = shape.outputs, .b = 1}};
+  for (const ConvAxis& axis : shape.axes) {
+    result.rows.push_back({.size = axis.taps, .a = axis.x * axis.dilation, .c = axis.w});
+    result.depth.push_back({axis.output, axis.x * axis.stride, axis.y});
+  }
+  add_channels(result.rows, shape, {.size = shape.inputs, .a = shape.x_channel, .c = shape.w_input});
+  return result;
+}
+
 std::unique_ptr<Layer> plan_convolution(const ConvShape& shape, const LayerOptions& options, const CpuContext& cpu) {
   if (options.weights.format == Format::Float32) {
+    if (auto layer = plan_folded_depthwise(shape, options, cpu)) return layer;
     if (shape.is_depthwise()) return plan_depthwise(shape, options, cpu);
     if (auto layer = plan_narrow_groups(shape, options, cpu)) return layer;
   }
@@ -83,6 +83,7 @@ std::unique_ptr<Layer> plan_convolution(const ConvShape& shape, const LayerOptio
 
 std::unique_ptr<Layer> plan_weight_gradient(const ConvShape& shape, const LayerOptions& options,
                                             const CpuContext& cpu) {
+  if (auto layer = plan_folded_weight_gradient(shape, cpu)) return layer;
   if (shape.is_depthwise()) return plan_depthwise_weight_gradient(shape, cpu);
   const LayerOptions unpacked{.products = options.products,
                               .least_parts = options.least_parts,

@@ -50,11 +50,13 @@ struct ConvShape {
   /// What decides where each weight is.
   std::string weights_text() const;
   bool is_planar() const { return axes[0].output == 1 && axes[0].taps == 1 && axes[0].pad == 0; }
-  bool is_depthwise() const { return inputs == 1 && outputs == 1 && groups > 1 && is_planar() && x_channel == 1; }
+  bool is_depthwise() const { return inputs == 1 && outputs == 1 && groups > 1 && x_channel == 1; }
 };
 
 /// The loops of a convolution that has no padding.
 Contraction as_contraction(const ConvShape& shape);
+/// The same loops with the window as the rows and the pixels as the depth.
+Contraction as_weight_gradient(const ConvShape& shape);
 
 /// Chooses among direct, depthwise and Winograd convolution, and among their formats.
 std::unique_ptr<Layer> plan_convolution(const ConvShape& shape, const LayerOptions& options, const CpuContext& cpu);
@@ -66,10 +68,15 @@ std::unique_ptr<Layer> plan_transposed_convolution(const ConvShape& shape, const
 
 /// Null unless the groups are so narrow that the depthwise kernel, which fills a vector with several, should run them.
 std::unique_ptr<Layer> plan_narrow_groups(const ConvShape& shape, const LayerOptions& options, const CpuContext& cpu);
-/// The row of a depthwise result with this number, counted across the batch.
+/// The row of a planar depthwise result with this number, counted across the batch.
 DepthwiseRow depthwise_row_at(const ConvShape& shape, const LayerCall& call, Pixels<const float> weights,
                               int64_t index);
 std::unique_ptr<Layer> plan_depthwise(const ConvShape& shape, const LayerOptions& options, const CpuContext& cpu);
+
+/// Null unless a depthwise layer has too few channels for a vector, which neighbouring pixels can then fill.
+std::unique_ptr<Layer> plan_folded_depthwise(const ConvShape& shape, const LayerOptions& options,
+                                             const CpuContext& cpu);
+std::unique_ptr<Layer> plan_folded_weight_gradient(const ConvShape& shape, const CpuContext& cpu);
 
 /// How a dense convolution runs, and an estimate of one core's cycles for it.
 struct ConvAlgorithm {

@@ -4,6 +4,42 @@
 namespace kiln::kernels {
 namespace {
 
+// The taps along an axis that reach the input from one result, and the input position of the first.
+std::pair<Range, int64_t> taps_inside(const ConvAxis& axis, int64_t result) {
+  const int64_t start = result * axis.stride - axis.pad;
+  const auto taps_before = [&](int64_t position) {
+    return std::min(axis.taps, divide_up(std::max<int64_t>(position - start, 0), axis.dilation));
+  };
+  return {{taps_before(0), taps_before(axis.input)}, start + taps_before(0) * axis.dilation};
+}
+
+int64_t rows_in(const ConvShape& shape) { return shape.batch * shape.axes[0].output * shape.height().output; }
+
+// Calls `body(row)` for each plane of taps that one row of results has. Each adds to what the one before it stored.
+template <class Body>
+void each_tap_plane(const ConvShape& shape, const LayerCall& call, Pixels<const float> weights, int64_t plane_stride,
+                    int64_t index, const Body& body) {
+  if (shape.is_planar()) return body(depthwise_row_at(shape, call, weights, index));
+  const ConvAxis& depth = shape.axes[0];
+  const int64_t height = shape.height().output;
+  const int64_t plane = index / height % depth.output;
+  const auto [taps, position] = taps_inside(depth, plane);
+  DepthwiseRow row = depthwise_row_at(shape, call, weights, index / height / depth.output * height + index % height);
+  row.y += plane * depth.y;
+  row.epilogue = shifted(row.epilogue, 0, plane * depth.y);
+  if (taps.size() <= 0) return row.tap_rows = 0, body(row);
+  row.x.first += position * depth.x;
+  row.weights.first += taps.begin * plane_stride;
+  for (int64_t tap = taps.begin; tap < taps.end; ++tap) {
+    row.epilogue.activation = tap + 1 == taps.end ? call.epilogue.activation : Activation::None;
+    body(row);
+    row.x.first += depth.dilation * depth.x;
+    row.weights.first += plane_stride;
+    row.epilogue.bias = nullptr;
+    row.epilogue.addend = row.y;
+  }
+}
+
 // A layer that lays out its own float32 weights.
 class SelfPacking : public Layer, public Packer {
  public:
@@ -36,9 +72,11 @@ class Depthwise : public SelfPacking {
 
   void pack_floats(const float* weights, float* packed) const override {
     const ConvAxis& width = shape_.width();
-    for (int64_t row = 0; row < shape_.height().taps; ++row) {
-      micro_.copy_block({weights + row * shape_.height().w, width.w, shape_.w_group, width.taps, shape_.groups,
-                         packed + row * width.taps * tap_stride(), tap_stride()});
+    const ConvAxis& height = shape_.height();
+    for (int64_t row = 0; row < shape_.axes[0].taps * height.taps; ++row) {
+      micro_.copy_block({weights + row / height.taps * shape_.axes[0].w + row % height.taps * height.w, width.w,
+                         shape_.w_group, width.taps, shape_.groups, packed + row * width.taps * tap_stride(),
+                         tap_stride()});
     }
   }
 
@@ -52,11 +90,12 @@ class Depthwise : public SelfPacking {
       pack_floats(call.weights.floats(), packing_.in(call.scratch));
       weights.first = packing_.in(call.scratch);
     }
-    const int64_t rows = shape_.batch * height.output;
+    const int64_t plane_stride = in_place_ ? shape_.axes[0].w : height.taps * weights.row_stride;
+    const int64_t rows = rows_in(shape_);
     const double cycles = static_cast<double>(rows * width.output * packed_floats()) / micro_.lanes;
     cpu_.split(rows, cycles, [&](Range range, int) {
       for (int64_t row = range.begin; row < range.end; ++row)
-        micro_.depthwise_row(depthwise_row_at(shape_, call, weights, row));
+        each_tap_plane(shape_, call, weights, plane_stride, row, micro_.depthwise_row);
     });
   }
 
@@ -142,8 +181,7 @@ class NarrowGroups : public SelfPacking {
   Area<> packing_;
 };
 
-// Each task sums over its own rows, and the tasks' sums are then added in order.
-// Each task has its own sums, whose rounding grows with their length.
+// Each task has its own sums, whose rounding grows with their length. They are then added in order.
 constexpr int64_t kMaxTaskPixels = 8192;
 
 class DepthwiseWeightGradient : public Layer {
@@ -151,8 +189,8 @@ class DepthwiseWeightGradient : public Layer {
   DepthwiseWeightGradient(const ConvShape& shape, const CpuContext& cpu)
       : Layer(cpu),
         shape_(shape),
-        rows_(shape.batch * shape.height().output),
-        taps_(shape.height().taps * shape.width().taps),
+        rows_(rows_in(shape)),
+        taps_(shape.taps()),
         tap_stride_(round_up(shape.groups, kMaxLanes)),
         tasks_(
             std::clamp<int64_t>(rows_, 1, round_up(rows_ * shape.width().output / kMaxTaskPixels + 1, cpu.threads()))),
@@ -168,10 +206,12 @@ class DepthwiseWeightGradient : public Layer {
       float* sums = sums_.in(call.scratch, task);
       std::fill_n(sums, taps_ * tap_stride_, 0.0F);
       const Range rows = share(rows_, tasks_, task);
+      const Pixels<const float> taps{sums, shape_.width().taps * tap_stride_, tap_stride_};
       for (int64_t index = rows.begin; index < rows.end; ++index) {
-        const DepthwiseRow row =
-            depthwise_row_at(shape_, forward, {sums, shape_.width().taps * tap_stride_, tap_stride_}, index);
-        micro_.depthwise_gradient_row(row, {sums + (row.weights.first - sums), row.weights.row_stride, tap_stride_});
+        each_tap_plane(
+            shape_, forward, taps, shape_.height().taps * taps.row_stride, index, [&](const DepthwiseRow& row) {
+              micro_.depthwise_gradient_row(row, {sums + (row.weights.first - sums), taps.row_stride, tap_stride_});
+            });
       }
     });
     float* total = sums_.in(call.scratch);
@@ -199,20 +239,16 @@ DepthwiseRow depthwise_row_at(const ConvShape& shape, const LayerCall& call, Pix
   const ConvAxis& height = shape.height();
   const ConvAxis& width = shape.width();
   const int64_t image = index / height.output;
-  const int64_t top = index % height.output * height.stride - height.pad;
-  const auto taps_above = [&](int64_t row) {
-    return std::min(height.taps, divide_up(std::max<int64_t>(row - top, 0), height.dilation));
-  };
-  const int64_t count = taps_above(height.input) - taps_above(0);
+  const auto [taps, line] = taps_inside(height, index % height.output);
   const float* x = call.x + image * shape.x_batch;
-  if (count > 0) {
-    x += (top + taps_above(0) * height.dilation) * height.x;
-    weights.first += taps_above(0) * weights.row_stride;
+  if (taps.size() > 0) {
+    x += line * height.x;
+    weights.first += taps.begin * weights.row_stride;
   }
   const int64_t offset = image * shape.y_batch + index % height.output * height.y;
   return {.x = {x, height.x * height.dilation, width.x},
           .weights = weights,
-          .tap_rows = count,
+          .tap_rows = taps.size(),
           .tap_columns = width.taps,
           .width = width.input,
           .stride = width.stride,

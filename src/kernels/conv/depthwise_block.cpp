@@ -45,7 +45,8 @@ struct DepthwiseBlock::Task {
 std::unique_ptr<DepthwiseBlock> DepthwiseBlock::plan(const BlockShape& shape, const CpuContext& cpu) {
   const ConvShape& depthwise = shape.depthwise;
   const ConvAxis& height = depthwise.height();
-  if (!depthwise.is_depthwise() || depthwise.axes[0].input != 1 || !reads_plain_lines(height)) return nullptr;
+  if (!depthwise.is_depthwise() || !depthwise.is_planar() || depthwise.axes[0].input != 1 || !reads_plain_lines(height))
+    return nullptr;
   // Any other window is Winograd's.
   if (shape.expansion && shape.expansion->taps() > 1 && shape.expansion->inputs > kFewChannels) return nullptr;
   if (shape.expansion && shape.expansion->options.input_zero_point &&

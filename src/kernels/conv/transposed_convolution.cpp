@@ -2,7 +2,7 @@
 #include <numeric>
 
 #include "core/format.h"
-#include "kernels/conv/convolution.h"
+#include "kernels/conv/padded_input.h"
 
 namespace kiln::kernels {
 namespace {
@@ -11,6 +11,7 @@ struct Phase {
   ConvShape shape;
   int64_t weight_offset = 0;
   int64_t result_offset = 0;
+  int64_t input_offset = 0;
 };
 
 // Narrows `phase` to the results at `first`, `first + stride`, ... along one axis.
@@ -59,6 +60,33 @@ std::vector<Phase> phases_of(const ConvShape& shape) {
   return phases;
 }
 
+// One window that reads all that the phases do, so that a single padded copy serves them all.
+ConvShape covering(ConvShape shape, const std::vector<Phase>& phases) {
+  for (size_t index = 0; index < shape.axes.size(); ++index) {
+    ConvAxis& whole = shape.axes[index];
+    Range read{0, whole.input};
+    for (const Phase& phase : phases) {
+      const ConvAxis& axis = phase.shape.axes[index];
+      if (phase.shape.inputs > 0) read = {std::min(read.begin, -axis.pad), std::max(read.end, axis.reach() - axis.pad)};
+    }
+    whole = {.input = whole.input, .output = read.size(), .pad = -read.begin, .x = whole.x};
+  }
+  return shape;
+}
+
+Phase reading(Phase phase, const ConvShape& whole, const ConvShape& copy) {
+  phase.shape.x_batch = copy.x_batch;
+  phase.shape.x_channel = copy.x_channel;
+  for (size_t index = 0; index < copy.axes.size() && phase.shape.inputs > 0; ++index) {
+    ConvAxis& axis = phase.shape.axes[index];
+    axis.x = copy.axes[index].x;
+    phase.input_offset += (whole.axes[index].pad - axis.pad) * axis.x;
+    axis.input = axis.reach();
+    axis.pad = 0;
+  }
+  return phase;
+}
+
 // Each phase has its own part of the packing, and of what is derived from it.
 class TransposedConvolution : public Layer, public Packer {
  public:
@@ -66,16 +94,24 @@ class TransposedConvolution : public Layer, public Packer {
       : Layer(cpu), prepacked_(options.prepacked) {
     options.only_one_row = false;
     int64_t most_scratch = 0;
-    for (const Phase& phase : phases_of(shape)) {
+    std::vector<Phase> phases = phases_of(shape);
+    // Depthwise kernels need no padding.
+    if (phases.size() > 1 && shape.groups == 1) {
+      const ConvShape whole = covering(shape, phases);
+      input_.emplace(whole, cpu);
+      copy_ = scratch_.add(input_->floats());
+      for (Phase& phase : phases) phase = reading(phase, whole, input_->shape());
+    }
+    for (const Phase& phase : phases) {
       parts_.push_back({plan_convolution(phase.shape, options, cpu), phase.weight_offset * kFloatBytes,
-                        phase.result_offset, packed_bytes_, derived_bytes_});
+                        phase.input_offset, phase.result_offset, packed_bytes_, derived_bytes_});
       const Layer& layer = *parts_.back().layer;
       most_scratch = std::max(most_scratch, layer.scratch_bytes());
       if (!prepacked_) continue;
       packed_bytes_ += round_up(layer.packer()->packed_bytes(), kCacheLine);
       derived_bytes_ += round_up(layer.derived_bytes(), kCacheLine);
     }
-    scratch_.add<std::byte>(most_scratch);
+    parts_scratch_ = scratch_.add<std::byte>(most_scratch);
   }
 
   std::string name() const override { return "transposed_" + parts_[0].layer->name(); }
@@ -114,24 +150,30 @@ class TransposedConvolution : public Layer, public Packer {
   }
 
   void run(const LayerCall& call) const override {
+    const float* x = input_ ? input_->prepare(call.x, copy_.in(call.scratch)) : call.x;
     for (const Part& part : parts_) {
       const Weights weights{call.weights.values + (prepacked_ ? part.packed : part.plain),
                             call.weights.derived + part.derived};
-      part.layer->run({call.x, weights, call.y + part.result, shifted(call.epilogue, 0, part.result), call.scratch});
+      part.layer->run({x + part.input, weights, call.y + part.result, shifted(call.epilogue, 0, part.result),
+                       parts_scratch_.in(call.scratch)});
     }
   }
 
  private:
-  // Its offsets are in bytes, but for the result's.
+  // Its offsets are in bytes, but for the input's and the result's.
   struct Part {
     std::unique_ptr<Layer> layer;
     int64_t plain;
+    int64_t input;
     int64_t result;
     int64_t packed;
     int64_t derived;
   };
 
   std::vector<Part> parts_;
+  std::optional<PaddedInput> input_;
+  Area<> copy_;
+  Area<std::byte> parts_scratch_;
   bool prepacked_;
   int64_t packed_bytes_ = 0;
   int64_t derived_bytes_ = 0;

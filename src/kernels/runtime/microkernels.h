@@ -2,6 +2,7 @@
 
 #include <cstdint>
 
+#include "core/cell.h"
 #include "core/integers.h"
 #include "core/number_format.h"
 #include "core/window.h"
@@ -347,9 +348,14 @@ struct SoftmaxRow {
   const float* mask = nullptr;
 };
 
-/// Turns rows of attention's scores into `exp(x * scale + mask - the row's maximum)` in place, and gives for each row
-/// the factor that makes it sum to one. Rows are padded to whole vectors. Each row sees one more score than the last,
-/// from `length` up to `most`.
+/// Of the scores that a query has seen so far: the greatest, and the sum of their exponentials over its exponential.
+struct SoftmaxState {
+  float top;
+  float sum;
+};
+
+/// Turns a tile of attention's scores into `exp(x * scale + mask - the row's maximum so far)` in place. Rows are padded
+/// to whole vectors. Each row sees one more score than the last, from `length` up to `most`.
 struct ScoreRows {
   Rows<float> scores;
   Rows<const float> mask;  // may be null
@@ -357,10 +363,46 @@ struct ScoreRows {
   int64_t length;
   int64_t most;
   float scale;
+  SoftmaxState* states;
+  /// For each row, what its earlier tiles' results must be multiplied by.
   float* factors;
-  /// Whether a row that is all -inf gives zeros, and not NaN.
-  bool safe;
 };
+
+/// A positive scale keeps the order of scores with no mask, so their maximum is taken before it.
+[[gnu::always_inline]] constexpr bool scales_after_maximum(float scale, bool masked) { return !masked && scale > 0; }
+
+/// One step of a recurrent layer for one entry of the batch. Gates lie `width` apart, and a state's parts
+/// `part_stride`.
+struct CellRow {
+  Cell cell;
+  int64_t width;
+  const float* from_input;
+  const float* from_hidden;
+  int64_t part_stride;
+  const float* before;
+  float* after;
+};
+
+/// The way back. `incoming` is laid out like a state. `carried` has its parts side by side: it holds what later steps
+/// gave the new state, and gets what the old one has but for the hidden state's product.
+struct CellGradientRow {
+  CellRow row;
+  const float* incoming;
+  float* carried;
+  float* gates;
+};
+
+/// A tile of a product of 64-bit numbers. A's element is at `rows[i] + depths[k]`; a row of the panel, and of the sums,
+/// has a number for each lane of a float32 vector.
+struct WideTile {
+  const void* a;
+  const int64_t* rows;
+  const int64_t* depths;
+  int64_t depth;
+  const void* panel;
+  void* sums;
+};
+constexpr int kWideTileRows = 6;
 
 struct LayerNormRows {
   const float* x;
@@ -425,6 +467,11 @@ struct Microkernels {
 
   DynamicKernel dynamic_kernels[kMaxDynamicKernels];
   int dynamic_kernel_count;
+
+  void (*multiply_doubles)(const WideTile&);
+  void (*multiply_integers)(const WideTile&);
+  void (*advance_cell)(const CellRow&);
+  void (*cell_gradient)(const CellGradientRow&);
 
   void (*multiply_row)(const PanelGemv&);
   void (*copy_block)(const BlockCopy&);

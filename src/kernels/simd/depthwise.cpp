@@ -84,29 +84,21 @@ void convolve_groups(const DepthwiseRow& row) {
   shorter_fits ? convolve_groups<kStride, kStrip - 1>(row) : convolve_groups<kStride, kStrip>(row);
 }
 
-void convolve_any_row(const DepthwiseRow& request) {
+[[gnu::flatten]] void convolve_any_row(const DepthwiseRow& request) {
   const DepthwiseRow row = request;
-  for (int64_t first = 0; first < row.y_width; first += kStrip) {
-    const int64_t count = smaller(kStrip, row.y_width - first);
-    for (int64_t channel = 0; channel < row.channels; channel += kLanes) {
-      const Part part(row.channels - channel);
-      Vec sums[kStrip] = {};
-      for (int64_t line = 0; line < row.tap_rows; ++line) {
-        const float* x = row.x.first + line_offset(row, line) + channel;
-        for (int64_t tap = 0; tap < row.tap_columns; ++tap) {
-          const Vec weight =
-              part.load(row.weights.first + line * row.weights.row_stride + tap * row.weights.column_stride + channel);
-          KILN_UNROLL
-          for (int i = 0; i < kStrip; ++i) {
-            const int64_t column = (first + i) * row.stride + tap * row.dilation - row.pad;
-            if (column >= 0 && column < row.width) sums[i] += weight * part.load(x + column * row.x.column_stride);
-          }
-        }
+  each_strip_of_any_window(row, [&]<bool kAtEdge>(int64_t first, int64_t channel, Part part) {
+    Vec sums[kStrip] = {};
+    for (int64_t line = 0; line < row.tap_rows; ++line) {
+      const float* x = row.x.first + line_offset(row, line) + channel;
+      const float* taps = row.weights.first + line * row.weights.row_stride + channel;
+      for (int64_t tap = 0; tap < row.tap_columns; ++tap) {
+        const Vec weight = part.load(taps + tap * row.weights.column_stride);
+        each_pixel<kAtEdge>(row, first, x, tap, part, [&](Vec value, int pixel) { sums[pixel] += weight * value; });
       }
-      store_strip(row, first, count, channel, part, sums);
     }
-    activate_strip(row, first, count);
-  }
+    store_strip(row, first, smaller(kStrip, row.y_width - first), channel, part, sums);
+  });
+  activate_strip(row, 0, row.y_width);
 }
 
 void depthwise_row(const DepthwiseRow& row) {

@@ -33,21 +33,24 @@ template <int kTaps, int kStride>
   each_strip<kTaps, kStride>(row, [&](auto strip) { add_strip(row, strip, sums); });
 }
 
-void add_any_row(const DepthwiseRow& request, Pixels<float> sums) {
+[[gnu::flatten]] void add_any_row(const DepthwiseRow& request, Pixels<float> sums) {
   const DepthwiseRow row = request;
-  for (int64_t pixel = 0; pixel < row.y_width; ++pixel) {
-    const float* gradient = row.y + pixel * row.y_stride;
-    for (int64_t tap = 0; tap < row.tap_rows * row.tap_columns; ++tap) {
-      const int64_t line = tap / row.tap_columns;
-      const int64_t column = pixel * row.stride + tap % row.tap_columns * row.dilation - row.pad;
-      if (column < 0 || column >= row.width) continue;
-      const float* x = row.x.first + line * row.x.row_stride + column * row.x.column_stride;
-      float* sum = sums.first + line * sums.row_stride + tap % row.tap_columns * sums.column_stride;
-      for_each_vector(row.channels, [&](int64_t i, Part part) {
-        store(sum + i, load(sum + i) + part.load(x + i) * part.load(gradient + i));
-      });
+  each_strip_of_any_window(row, [&]<bool kAtEdge>(int64_t first, int64_t channel, Part part) {
+    Vec gradients[kStrip];
+    KILN_UNROLL
+    for (int i = 0; i < kStrip; ++i)
+      gradients[i] =
+          !kAtEdge || first + i < row.y_width ? part.load(row.y + (first + i) * row.y_stride + channel) : Vec{};
+    for (int64_t line = 0; line < row.tap_rows; ++line) {
+      for (int64_t tap = 0; tap < row.tap_columns; ++tap) {
+        float* sum = sums.first + line * sums.row_stride + tap * sums.column_stride + channel;
+        Vec totals[2] = {};
+        each_pixel<kAtEdge>(row, first, row.x.first + line * row.x.row_stride + channel, tap, part,
+                            [&](Vec x, int pixel) { totals[pixel % 2] += x * gradients[pixel]; });
+        store(sum, load(sum) + (totals[0] + totals[1]));
+      }
     }
-  }
+  });
 }
 
 void depthwise_gradient_row(const DepthwiseRow& row, Pixels<float> sums) {

@@ -38,14 +38,13 @@ namespace {
 [[gnu::flatten]] void exponentiate_scores(const ScoreRows& request) {
   const ScoreRows block = request;
   const auto length_of = [&](int64_t row) { return smaller(block.length + row, block.most); };
-  // A positive scale keeps the order of bare scores, so it can wait for the second pass.
-  const bool is_bare = block.mask.first == nullptr && block.scale > 0;
+  const bool is_bare = scales_after_maximum(block.scale, block.mask.first != nullptr);
   const float scale = is_bare ? block.scale * kLog2E : kLog2E;
   for (int64_t row = 0; row < block.rows; ++row) {
     float* scores = block.scores.first + row * block.scores.stride;
     const float* mask = block.mask.first + (block.mask.first != nullptr ? row * block.mask.stride : 0);
     const int64_t length = length_of(row);
-    Vec tops = splat(-kInfinity);
+    Vec tops = splat(block.states[row].top);
     int64_t i = 0;
     for (; is_bare && i + kLanes <= length; i += kLanes) tops = at_least(tops, load(scores + i));
     for (; i < length; i += kLanes) {
@@ -55,12 +54,11 @@ namespace {
       store(scores + i, x);
       tops = at_least(tops, x);
     }
-    const float top = fold_lanes(tops, [](Vec a, Vec b) { return at_least(a, b); });
-    block.factors[row] = top == -kInfinity ? 0 : top;
+    block.factors[row] = fold_lanes(tops, [](Vec a, Vec b) { return at_least(a, b); });
   }
   for (int64_t row = 0; row < block.rows; ++row) {
     float* scores = block.scores.first + row * block.scores.stride;
-    const Vec top = splat(block.factors[row]);
+    const Vec top = splat(block.factors[row] == -kInfinity ? 0 : block.factors[row]);
     double total = 0;
     int64_t i = 0;
     for (const int64_t length = length_of(row); i < length;) {
@@ -73,8 +71,10 @@ namespace {
       total += sum_of_lanes(sums);
     }
     for (; i < length_of(block.rows - 1); i += kLanes) store(scores + i, Vec{});
-    const auto sum = static_cast<float>(total);
-    block.factors[row] = sum == 0 && block.safe ? 0 : 1 / sum;
+    SoftmaxState& state = block.states[row];
+    const float factor = decay((state.top - top) * scale)[0];
+    state = {block.factors[row], state.sum * factor + static_cast<float>(total)};
+    block.factors[row] = factor;
   }
 }
 

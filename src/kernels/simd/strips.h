@@ -57,6 +57,36 @@ struct Strip {
   uint32_t inside;
 };
 
+/// The same for any window, which loads each input vector again for each term. Calls `term(x, pixel)` for one tap.
+template <bool kAtEdge, class Term>
+KILN_INLINE void each_pixel(const DepthwiseRow& row, int64_t first, const float* line, int64_t tap, Part part,
+                            Term term) {
+  const int64_t left = first * row.stride + tap * row.dilation - row.pad;
+  const int64_t step = row.stride * row.x.column_stride;
+  const float* at = line + left * row.x.column_stride;
+  KILN_UNROLL
+  for (int i = 0; i < kStrip; ++i, at = opaque(at + step)) {
+    const int64_t column = left + i * row.stride;
+    if (!kAtEdge || (first + i < row.y_width && column >= 0 && column < row.width)) term(part.load(at), i);
+  }
+}
+
+/// Calls `body.operator()<kAtEdge>(first pixel, channel, part)` for each strip and vector. Only at an edge is a part
+/// not whole.
+template <class Body>
+KILN_INLINE void each_strip_of_any_window(const DepthwiseRow& row, Body body) {
+  for (int64_t first = 0; first < row.y_width; first += kStrip) {
+    const int64_t left = first * row.stride - row.pad;
+    const bool is_inside = left >= 0 && first + kStrip <= row.y_width &&
+                           left + (kStrip - 1) * row.stride + (row.tap_columns - 1) * row.dilation < row.width;
+    int64_t channel = 0;
+    for (; is_inside && channel + kLanes <= row.channels; channel += kLanes)
+      body.template operator()<false>(first, channel, Part(kLanes));
+    for (; channel < row.channels; channel += kLanes)
+      body.template operator()<true>(first, channel, Part(row.channels - channel));
+  }
+}
+
 template <int kTaps, int kStride, class Body>
 KILN_INLINE void each_strip(const DepthwiseRow& row, Body body) {
   for (int64_t first = 0; first < row.y_width; first += kStrip) {

@@ -16,6 +16,8 @@ Microkernels make_table(Extensions extensions) {
   add_amx_kernels(table, extensions);
   add_mmla_kernels(table, extensions);
   add_dynamic_kernels(table, extensions);
+  add_wide_kernels(table);
+  add_cell_kernels(table);
   add_conversion_kernels(table);
   add_copy_kernels(table);
   add_lookup_kernels(table);

@@ -271,6 +271,8 @@ void add_bf16_kernels(Microkernels& table, Extensions extensions);
 void add_dynamic_kernels(Microkernels& table, Extensions extensions);
 void add_amx_kernels(Microkernels& table, Extensions extensions);
 void add_mmla_kernels(Microkernels& table, Extensions extensions);
+void add_wide_kernels(Microkernels& table);
+void add_cell_kernels(Microkernels& table);
 void add_conversion_kernels(Microkernels& table);
 void add_copy_kernels(Microkernels& table);
 void add_lookup_kernels(Microkernels& table);
