@@ -104,6 +104,11 @@ Value layer_norm(std::span<const Value> operands, const Attributes& attributes) 
   return cast(normal * widened(operands[1]) + widened(operands[2]), operands[0].dtype());
 }
 
+Value rms_norm(std::span<const Value> operands, const Attributes& attributes) {
+  const Value x = widened(operands[0]);
+  return cast(x * rsqrt(mean(x * x, {-1}) + attributes.real("epsilon")) * widened(operands[1]), operands[0].dtype());
+}
+
 Value normalize(std::span<const Value> operands, const Attributes& /*attributes*/) {
   const Value scale = operands[2] * operands[3];
   const Value shift = operands[4] - operands[1] * scale;

@@ -26,7 +26,7 @@ using Expansion = Value(std::span<const Value> operands, const Attributes& attri
 
 Expansion log2, log10, sign_bit;
 Expansion clamp, silu, gelu, gelu_tanh, hardswish, softmax, log_softmax, layer_norm, normalize, attention;
-Expansion silu_grad, gelu_grad, layer_norm_grad, attention_grad, attention_log_sum, scatter_reduce;
+Expansion rms_norm, silu_grad, gelu_grad, layer_norm_grad, attention_grad, attention_log_sum, scatter_reduce;
 Expansion recurrence, recurrence_grad;  // recurrence.cpp
 Expansion resize;                       // resize.cpp
 Expansion cond;                         // control.cpp

@@ -115,6 +115,13 @@ Type layer_norm(const Signature& node) {
   return {common_floating_dtype(node), node[0].shape};
 }
 
+Type rms_norm(const Signature& node) {
+  expect(node[0].rank() > 0, "it needs an axis");
+  expect_shape(node[1].shape, {node[0].shape.back()});
+  node.attributes.real("epsilon");
+  return {common_floating_dtype(node), node[0].shape};
+}
+
 Type normalize(const Signature& node) {
   const Shape& statistics = node[1].shape;
   expect(node[1].rank() == node[0].rank(), "the statistics have another rank");

@@ -189,4 +189,6 @@ KILN_OP(Recurrence, "recurrence", Other, None, 4, 4, recurrence, expansions::rec
 KILN_OP(RecurrenceGrad, "recurrence_grad", Other, None, 5, 5, recurrence_grad, expansions::recurrence_grad)
 // (attention's operands; its attributes): the logarithm of each row's softmax divisor, or zero if all of it is masked
 KILN_OP(AttentionLogSum, "attention_log_sum", Other, None, 3, 4, attention_log_sum, expansions::attention_log_sum)
+// (x, weight; epsilon): over the last axis
+KILN_OP(RmsNorm, "rms_norm", Other, None, 2, 2, rms_norm, expansions::rms_norm)
 // clang-format on

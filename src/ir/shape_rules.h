@@ -24,7 +24,7 @@ Rule measure, cond, loop;
 // layer_rules.cpp
 Rule matmul, conv, conv_transpose, conv_weight_grad;
 Rule max_pool, max_pool_index, max_pool_grad, avg_pool, avg_pool_grad;
-Rule softmax, layer_norm, normalize, attention, resize, layer_norm_grad, attention_grad, attention_log_sum;
+Rule softmax, layer_norm, rms_norm, normalize, attention, resize, layer_norm_grad, attention_grad, attention_log_sum;
 
 // recurrence.cpp
 Rule recurrence, recurrence_grad;

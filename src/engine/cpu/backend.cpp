@@ -13,6 +13,7 @@ bool has_operator(Op op, DType dtype) {
     case Op::Softmax:
     case Op::LogSoftmax:
     case Op::LayerNorm:
+    case Op::RmsNorm:
     case Op::LayerNormGrad:
     case Op::Recurrence:
     case Op::RecurrenceGrad:
@@ -57,7 +58,7 @@ class CpuBackend : public Backend {
 
   void survey(const Plan& plan) override { weights_.survey(plan); }
   std::unique_ptr<const BoundPlan> bind(const Plan& plan, SymbolValues symbols) override {
-    return std::make_unique<const Binding>(plan, symbols, settings_, weights_, arenas_);
+    return std::make_unique<const Binding>(plan, symbols, settings_, weights_, arenas_, results_);
   }
   void copy(const Tensor& from, const Sizes& from_strides, const Tensor& to, const Sizes& to_strides) const override {
     kernels::Copy(size_of(to.dtype()), to.shape(), from_strides, to_strides, settings_.cpu)
@@ -68,6 +69,7 @@ class CpuBackend : public Backend {
   Settings settings_;
   PackedWeightCache weights_;
   ArenaPool arenas_;
+  ResultPool results_;
 };
 
 }  // namespace

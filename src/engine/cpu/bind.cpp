@@ -23,6 +23,7 @@ BoundKernel bind(const OperatorStep& step, const BindContext& context) {
     case Op::Softmax:
     case Op::LogSoftmax:
     case Op::LayerNorm:
+    case Op::RmsNorm:
     case Op::LayerNormGrad: return bind_rows(step, context);
     case Op::MaxPool:
     case Op::MaxPoolGrad:

@@ -65,6 +65,12 @@ BoundKernel bind_rows(const OperatorStep& step, const BindContext& context) {
       micro.layer_norm_gradient_row({arguments.at(0) + offset, arguments.at(1), arguments.at(2) + offset,
                                      arguments.at(3) + offset, length, epsilon});
   };
+  const auto by_root_mean_square = [epsilon](const Microkernels& micro, const KernelArguments& arguments,
+                                             int64_t offset, int64_t rows, int64_t length) {
+    micro.rms_norm_rows(
+        {arguments.at(0) + offset, arguments.at(1), nullptr, arguments.at(2) + offset, rows, length, epsilon});
+  };
+  if (step.op == Op::RmsNorm) return over_rows("rms_norm_rows", context, axis, 4, by_root_mean_square);
   return step.op == Op::LayerNorm ? over_rows("layer_norm_rows", context, axis, 8, forward)
                                   : over_rows("layer_norm_gradient_rows", context, axis, 14, backward);
 }

@@ -20,8 +20,8 @@ void evaluate_into(Sizes& sizes, const Shape& shape, SymbolValues symbols) {
 }  // namespace
 
 Binding::Binding(const Plan& plan, SymbolValues symbols, const Settings& settings, PackedWeightCache& weights,
-                 ArenaPool& arenas)
-    : arenas_(arenas) {
+                 ArenaPool& arenas, ResultPool& results)
+    : arenas_(arenas), results_(results) {
   const ArenaPlacement arena = place_buffers(plan, symbols);
   int64_t scratch_bytes = 0;
   std::vector<Array> arrays;
@@ -90,7 +90,7 @@ std::vector<Tensor> Binding::run(std::span<const Tensor> inputs, std::span<const
                                  std::vector<StepTime>* times) const {
   std::vector<Tensor> outputs;
   outputs.reserve(outputs_.size());
-  for (const auto& [dtype, shape] : outputs_) outputs.push_back(Tensor::empty(dtype, shape));
+  for (const auto& [dtype, shape] : outputs_) outputs.push_back(results_.take(dtype, shape));
   const ArenaPool::Lease arena(arenas_, table_offset_ + static_cast<int64_t>(addresses_.size() * sizeof(void*)));
   const auto start_of = [&](const Address& address) {
     switch (address.storage) {

@@ -2,13 +2,14 @@
 
 #include "engine/cpu/arena_pool.h"
 #include "engine/cpu/packed_weights.h"
+#include "engine/cpu/result_pool.h"
 
 namespace kiln::engine::cpu {
 
 class Binding : public BoundPlan {
  public:
   Binding(const Plan& plan, SymbolValues symbols, const Settings& settings, PackedWeightCache& weights,
-          ArenaPool& arenas);
+          ArenaPool& arenas, ResultPool& results);
 
   std::vector<Tensor> run(std::span<const Tensor> inputs, std::span<const Tensor> state,
                           std::vector<StepTime>* times) const override;
@@ -32,6 +33,7 @@ class Binding : public BoundPlan {
   };
 
   ArenaPool& arenas_;
+  ResultPool& results_;
   std::vector<BoundStep> steps_;
   std::vector<Address> addresses_;
   std::vector<std::pair<DType, Sizes>> outputs_;

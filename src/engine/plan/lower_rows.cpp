@@ -84,6 +84,7 @@ bool lower_rows(Lowering& lowering, NodeId id) {
   switch (node.op) {
     case Op::Softmax:
     case Op::LogSoftmax: lower_along_rows(lowering, id, node, node.attributes.integer("axis"), {0}); return true;
+    case Op::RmsNorm:
     case Op::LayerNorm: lower_along_rows(lowering, id, node, node.type.rank() - 1, {0}); return true;
     case Op::LayerNormGrad: lower_along_rows(lowering, id, node, node.type.rank() - 1, {0, 2}); return true;
     case Op::AttentionLogSum:

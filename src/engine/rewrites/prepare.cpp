@@ -12,9 +12,10 @@ Graph prepare(const Graph& graph, const std::function<bool(const Node&)>& keeps_
     return is_control(node.op) || node.op == Op::Quantize || node.op == Op::Dequantize ||
            has_trait(node.op, Trait::Direct) || keeps_whole(node);
   });
-  for (const auto pass : {simplify, find_attention, normalize_groups_by_channel, move_gates_into_weights,
-                          split_depth_multipliers, legalize_wide_products, simplify, +hoist, simplify, fold_constants,
-                          share_grouped_heads, match_quantized_layers, find_sparse_products}) {
+  for (const auto pass :
+       {simplify, find_attention, find_rms_norms, fuse_rotary_embeddings, normalize_groups_by_channel,
+        move_gates_into_weights, split_depth_multipliers, legalize_wide_products, simplify, +hoist, simplify,
+        fold_constants, share_grouped_heads, match_quantized_layers, find_sparse_products}) {
     result = remove_dead_nodes(pass(result));
   }
   return result;

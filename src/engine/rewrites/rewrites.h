@@ -17,6 +17,12 @@ Graph find_attention(const Graph& graph);
 /// stores them.
 Graph find_sparse_products(const Graph& graph);
 
+/// Makes one node of an RMSNorm that a model has written out.
+Graph find_rms_norms(const Graph& graph);
+
+/// A rotary embedding, `x * cos + concat(-second half, first half) * sin`, becomes one loop that writes both halves.
+Graph fuse_rotary_embeddings(const Graph& graph);
+
 /// Group normalisation of a convolution's result becomes sums over each channel, which need no change of layout.
 Graph normalize_groups_by_channel(const Graph& graph);
 

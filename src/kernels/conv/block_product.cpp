@@ -55,7 +55,7 @@ int64_t BlockProduct::row_words() const {
 }
 
 int64_t BlockProduct::scratch_words(int64_t rows) const {
-  const int64_t starts = dynamic_ != nullptr ? divide_up(depth(), dynamic_->group_size) * weights_.panels().width() : 0;
+  const int64_t starts = dynamic_ != nullptr ? dynamic_->scratch_words(depth()) * weights_.panels().width() : 0;
   return rows * row_words() + starts;
 }
 

@@ -38,8 +38,8 @@ class DynamicGemm : public Layer {
     words_ = scratch_.add(is_rounded ? 0 : rows() * row_words_);
     a_offsets_ = scratch_.add<int64_t>(a_rows_.is_linear() ? 0 : rows(), cpu.threads());
     c_offsets_ = scratch_.add<int64_t>(c_rows_.is_linear() ? 0 : rows(), cpu.threads());
-    starts_ = scratch_.add<int32_t>(divide_up(run_, kernel.group_size) * std::ssize(segments_) * panels_.width(),
-                                    cpu.threads());
+    starts_ =
+        scratch_.add<int32_t>(kernel.scratch_words(run_) * std::ssize(segments_) * panels_.width(), cpu.threads());
   }
 
   std::string name() const override { return message("dynamic_{}_gemm", type_.format); }

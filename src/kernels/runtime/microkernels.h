@@ -143,7 +143,7 @@ struct DynamicProduct {
   PanelProduct product;
   /// For the scales alone, from the product's first column on.
   PackedPanel panel;
-  /// Room for a word for each group and column.
+  /// Room for the kernel's `scratch_words`.
   int32_t* scratch;
 };
 
@@ -159,6 +159,10 @@ struct DynamicKernel {
   /// A group is its scale, what its sums start from, and its bytes.
   [[gnu::always_inline]] int64_t row_words(int64_t depth) const {
     return (depth + group_size - 1) / group_size * (2 + group_size / 4);
+  }
+  /// For each column of a panel and segment of this depth: where each group's sums start, or its weights as bytes.
+  [[gnu::always_inline]] int64_t scratch_words(int64_t depth) const {
+    return (depth + group_size - 1) / group_size * (info(weights).bits < 8 ? group_size / 4 : 1);
   }
 };
 constexpr int kMaxDynamicKernels = 3;
@@ -518,6 +522,8 @@ struct Microkernels {
   /// From the first to the last of the entries that are not at or below `floor`.
   Range (*range_above)(const float* row, int64_t count, float floor);
   void (*layer_norm_rows)(const LayerNormRows&);
+  /// It takes no bias.
+  void (*rms_norm_rows)(const LayerNormRows&);
   /// Turns the gradient of a softmax's result `y` into that of its input, times `scale`.
   void (*softmax_gradient_row)(const float* y, float* gradient, int64_t length, float scale);
   void (*layer_norm_gradient_row)(const LayerNormGradientRow&);

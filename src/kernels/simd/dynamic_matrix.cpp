@@ -20,6 +20,7 @@ template <Ints kAdd(Ints, Vec, Vec)>
 struct ByteDot {
   static constexpr Format kWeights = Format::Int8;
   static constexpr int64_t kGroup = 64;
+  static constexpr bool kHasWholeGroups = false;
   static constexpr int kParts = 1;
   static constexpr uint32_t kInputOffset = kByteInput == Format::UInt8 ? 128 : 0;
 
@@ -34,6 +35,7 @@ struct ByteDot {
 struct NibbleDot {
   static constexpr Format kWeights = Format::Int4;
   static constexpr int64_t kGroup = 32;
+  static constexpr bool kHasWholeGroups = true;
   static constexpr int kParts = 2;
   static constexpr uint32_t kInputOffset = 0;
 
@@ -74,6 +76,13 @@ KILN_INLINE bool are_bytes(const Vec (&values)[kVectors], float largest) {
     errors += magnitude(clamp(value + kRounder - kRounder, splat(-128.0F), splat(127.0F)) - value);
   return sum_of_lanes(errors) == 0;
 }
+// The same over weights whose parts have been written out as words of their own.
+template <class Dot>
+struct Unpacked : Dot {
+  static constexpr Format kWeights = Format::Int8;
+  static constexpr int kParts = 1;
+  KILN_INLINE static Vec part_of(Vec word, int /*part*/) { return word; }
+};
 
 template <class Dot>
 KILN_INLINE void quantize_group(const float* from, int64_t count, float* to) {
@@ -130,7 +139,7 @@ template <class Dot>
 template <class Dot>
 KILN_INLINE int64_t steps_in(int64_t depth) {
   constexpr int64_t kPerWord = info(Dot::kWeights).per_word();
-  return Dot::kParts > 1 ? Dot::kGroup / kPerWord : (smaller(Dot::kGroup, depth) + kPerWord - 1) / kPerWord;
+  return Dot::kHasWholeGroups ? Dot::kGroup / kPerWord : (smaller(Dot::kGroup, depth) + kPerWord - 1) / kPerWord;
 }
 
 /// Calls `body(where it starts in a row of A, depths from there to its segment's end)`.
@@ -168,6 +177,23 @@ void find_starts(const DynamicProduct& request, Cursor& cursor) {
     for (int64_t v = 0; v < kVectors; ++v) store(to + v * kLanes, from_bits(-sums[v]));
     to += int64_t{kVectors} * kLanes;
   });
+}
+
+// The same request over a copy of the panel in scratch memory.
+template <class Dot, int kVectors>
+DynamicProduct unpacked(DynamicProduct request) {
+  PanelProduct& product = request.product;
+  const auto* b = static_cast<const float*>(product.b);
+  auto* to = reinterpret_cast<float*>(request.scratch);
+  const int64_t steps = product.segment_count * product.depth / info(Dot::kWeights).per_word();
+  for (int64_t step = 0, stride = product.b_stride; step < steps; ++step, b += stride) {
+    KILN_UNROLL
+    for (int64_t i = 0; i < int64_t{Dot::kParts} * kVectors; ++i, to += kLanes)
+      store(to, Dot::part_of(load(b + i % kVectors * kLanes), static_cast<int>(i / kVectors)));
+  }
+  product.b = request.scratch;
+  product.b_stride = int64_t{kVectors} * kLanes;
+  return request;
 }
 
 template <class Dot, int kRows, int kVectors>
@@ -254,9 +280,18 @@ void multiply(const DynamicProduct& request) {
                 passes * product.segment_count * ((product.depth + Dot::kGroup - 1) / Dot::kGroup), 1, 1);
   if constexpr (Dot::kInputOffset != 0) find_starts<Dot, kVectors>(request, cursor);
   alignas(64) float totals[kStoredRows * kWidth];
+  // Unpacking once pays where several whole tiles would each do it.
+  constexpr bool kMayUnpack = Dot::kParts > 1 && kVectors == kPanelVectors;
+  const bool unpacks = kMayUnpack && product.rows >= 3 * int64_t{kTileRows};
+  const DynamicProduct as_bytes = unpacks ? unpacked<Dot, kVectors>(request) : request;
   for (int64_t first = 0; first < product.rows; first += kStoredRows) {
     const int64_t end = smaller(first + kStoredRows, product.rows);
-    for (int64_t row = first; row < end; row += kTileRows)
+    int64_t row = first;
+    if constexpr (kMayUnpack) {
+      for (; unpacks && row + kTileRows <= end; row += kTileRows)
+        multiply_tile<Unpacked<Dot>, kTileRows, kVectors>(as_bytes, row, cursor, totals + (row - first) * kWidth);
+    }
+    for (; row < end; row += kTileRows)
       tile_for<Dot, kVectors>(end - row)(request, row, cursor, totals + (row - first) * kWidth);
     store_sums(product, {first, end}, {0, product.columns}, {totals, kWidth}, false);
   }

@@ -144,6 +144,21 @@ KILN_INLINE void normalize_some(const LayerNormRows& block, int64_t first) {
   for (; row < block.rows; ++row) normalize_some<1>(block, row);
 }
 
+[[gnu::flatten]] void rms_norm_rows(const LayerNormRows& request) {
+  const LayerNormRows block = request;
+  for (int64_t row = 0; row < block.rows; ++row) {
+    const float* x = block.x + row * block.length;
+    float* y = block.y + row * block.length;
+    float squares[1];
+    sum_along(block.length, squares,
+              [&](int64_t i, Part part, Vec* sums) { sums[0] += part.load(x + i) * part.load(x + i); });
+    const float factor = 1 / __builtin_sqrtf(squares[0] / static_cast<float>(block.length) + block.epsilon);
+    for_each_vector(block.length, [&](int64_t i, Part part) {
+      part.store(y + i, part.load(x + i) * factor * part.load(block.weight + i));
+    });
+  }
+}
+
 [[gnu::flatten]] void softmax_gradient_row(const float* y, float* gradient, int64_t length, float scale) {
   float total[1];
   sum_along(length, total,
@@ -180,6 +195,7 @@ void add_row_kernels(Microkernels& table) {
   table.softmax_row = softmax_row;
   table.exponentiate_scores = exponentiate_scores;
   table.layer_norm_rows = layer_norm_rows;
+  table.rms_norm_rows = rms_norm_rows;
   table.softmax_gradient_row = softmax_gradient_row;
   table.layer_norm_gradient_row = layer_norm_gradient_row;
 }
