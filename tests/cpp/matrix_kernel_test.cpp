@@ -81,6 +81,17 @@ TEST(MatrixKernels, SplitProductsKeepTheirAccuracyAndExtremes) {
   });
 }
 
+TEST(MatrixKernels, AnExactProductIsNeverSplitInTwo) {
+  each_kernel([&](const kernels::Microkernels& table, const kernels::MatrixKernel& kernel) {
+    if (kernel.parts != 2) return;
+    Case test(0);
+    test.sets = {&table, 1};
+    test.least_parts = 2;
+    const std::vector operands{test.input(test.reals({33, 401})), constant(test.graph, test.reals({401, 50}))};
+    EXPECT_FALSE(any_has(test.expect_match({test.graph.add(Op::MatMul, operands, {{"exact", flag(true)}})}, 1e-6), "chosen_"));
+  });
+}
+
 TEST(MatrixKernels, BFloat16RunsAttentionAndItsGradients) {
   each_kernel([&](const kernels::Microkernels& table, const kernels::MatrixKernel& kernel) {
     if (kernel.input != Format::BFloat16) return;
