@@ -28,6 +28,8 @@ class BlockProduct : public Packer {
   const Walk& a_rows() const { return a_rows_; }
   int64_t depth() const { return depth_.count(); }
   int64_t columns() const { return weights_.panels().total(); }
+  /// Whether it multiplies its rows where they lie, so that taking a few columns at a time repeats no work.
+  bool reads_in_place() const { return row_words() == 0; }
   int64_t scratch_words(int64_t rows) const;
   /// The weights of the panel that has this column.
   Prefetch source_of(const std::byte* packed, int64_t column) const {

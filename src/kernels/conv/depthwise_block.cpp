@@ -9,6 +9,8 @@ constexpr int64_t kBandPixels = 96;
 constexpr int64_t kMinPixelsPerPart = 192;
 // Channels are dealt in pairs of vectors, since a tile one vector wide runs at half speed.
 constexpr int64_t kChannelUnit = 2 * int64_t{kMaxLanes};
+// The lines that this many channels expand to are mostly still in L1 when they are convolved.
+constexpr int64_t kSliceChannels = 64;
 
 bool is_pointwise(const ConvShape& shape) {
   return shape.groups == 1 && std::ranges::all_of(shape.axes, [](const ConvAxis& axis) {
@@ -95,13 +97,16 @@ DepthwiseBlock::DepthwiseBlock(const BlockShape& shape, const Division& division
   // A strip's pixels must not all fall in a few of the cache's sets.
   if (pixel_stride_ % (8 * kMaxLanes) == 0) pixel_stride_ += kMaxLanes;
   const int threads = cpu.threads();
+  slice_channels_ = pixel_stride_;
+  rows_ = scratch_.add<DepthwiseRow>(division.band_rows, threads);
   if (shape.expansion) {
     input_.emplace(*shape.expansion, cpu);
     expansion_.emplace(*shape.expansion, as_contraction(input_->shape()), kBandPixels, cpu);
     for (int64_t row = 0; row < std::min(shape_.height().output, rows()); ++row)
       ring_lines_ = std::max(ring_lines_, lines_of({row, std::min(row + division.band_rows, rows())}).size());
     padded_ = scratch_.add(input_->floats());
-    ring_ = scratch_.add(ring_lines_ * shape_.width().input * pixel_stride_, threads);
+    if (expansion_->reads_in_place()) slice_channels_ = std::min(pixel_stride_, kSliceChannels);
+    ring_ = scratch_.add(ring_lines_ * shape_.width().input * round_up(pixel_stride_, slice_channels_), threads);
     offsets_ = scratch_.add<int64_t>(ring_lines_ * shape_.width().input, threads);
   }
   if (division.projects) {
@@ -138,42 +143,45 @@ Range DepthwiseBlock::lines_of(Range band) const {
   return {line(band.begin, 0), line(band.end - 1, height.taps)};
 }
 
-void DepthwiseBlock::expand(const Task& task, Range lines, Prefetch afterwards) const {
+float* DepthwiseBlock::ring_of(const Task& task, Range slice) const {
+  return ring_.in(task.call.scratch, task.thread) +
+         (slice.begin - task.channels.begin) * ring_lines_ * shape_.width().input;
+}
+
+void DepthwiseBlock::expand(const Task& task, Range slice, Range lines, Prefetch afterwards) const {
   const LayerCall& call = task.call.expansion;
   const int64_t width = shape_.width().input;
   const BlockProduct& layer = expansion_.value();
+  const bool is_last = slice.end == task.channels.end;
+  if (!is_last) afterwards = layer.source_of(call.weights.values, slice.end);
   for (int64_t line = lines.begin; line < lines.end;) {
     const int64_t count = std::min(lines.end - line, ring_lines_ - line % ring_lines_);
     const Range pixels{line * width, (line + count) * width};
-    PanelProduct product{
-        .rows = pixels.size(),
-        .a = layer.a_rows().rows(task.x, pixels, offsets_.in(task.call.scratch, task.thread)),
-        .c = {ring_.in(task.call.scratch, task.thread) + line % ring_lines_ * width * pixel_stride_, pixel_stride_},
-        .epilogue = shifted(call.epilogue, task.channels.begin, 0),
-        .next_b = line + count == lines.end ? afterwards : Prefetch(),
-        .c_is_near = true};
-    if (layer.a_rows().is_linear() && layer.a_rows().step() == layer.depth() && pixels.end < layer.a_rows().count())
+    PanelProduct product{.rows = pixels.size(),
+                         .a = layer.a_rows().rows(task.x, pixels, offsets_.in(task.call.scratch, task.thread)),
+                         .c = {ring_of(task, slice) + line % ring_lines_ * width * slice_channels_, slice_channels_},
+                         .epilogue = shifted(call.epilogue, slice.begin, 0),
+                         .next_b = line + count == lines.end ? afterwards : Prefetch(),
+                         .c_is_near = true};
+    if (is_last && layer.a_rows().is_linear() && layer.a_rows().step() == layer.depth() &&
+        pixels.end < layer.a_rows().count())
       product.next_a = {task.x + pixels.end * layer.depth(), pixels.size() * layer.depth() * kFloatBytes};
-    layer.multiply(call, task.channels, product, rounded_.in(task.call.scratch, task.thread));
+    layer.multiply(call, slice, product, rounded_.in(task.call.scratch, task.thread));
     line += count;
   }
 }
 
-void DepthwiseBlock::convolve(const Task& task, Range band) const {
-  const int64_t first = task.channels.begin;
-  const int64_t line_floats = shape_.width().input * pixel_stride_;
+// As they are for channel zero, and for the task's first slice in the ring and the band.
+void DepthwiseBlock::describe_rows(const Task& task, Range band) const {
+  const int64_t line_floats = shape_.width().input * slice_channels_;
   const int64_t tap_stride = round_up(shape_.groups, kMaxLanes);
-  const Pixels<const float> taps{task.call.depthwise.weights.floats() + first, shape_.width().taps * tap_stride,
-                                 tap_stride};
+  const Pixels<const float> taps{task.call.depthwise.weights.floats(), shape_.width().taps * tap_stride, tap_stride};
   for (int64_t index = band.begin; index < band.end; ++index) {
-    DepthwiseRow row = depthwise_row_at(shape_, task.call.depthwise, taps, index);
-    row.channels = task.channels.size();
-    row.x.first += first;
-    row.y += first;
-    row.epilogue = shifted(row.epilogue, first, first);
+    DepthwiseRow& row = rows_.in(task.call.scratch, task.thread)[index - band.begin];
+    row = depthwise_row_at(shape_, task.call.depthwise, taps, index);
     if (expansion_) {
       const int64_t place = lines_of({index, index + 1}).begin % ring_lines_;
-      row.x = {ring_.in(task.call.scratch, task.thread) + place * line_floats, line_floats, pixel_stride_};
+      row.x = {ring_of(task, task.channels) + place * line_floats, line_floats, slice_channels_};
       row.wrap_line = ring_lines_ - place;
       row.wrap = ring_lines_ * line_floats;
     }
@@ -181,6 +189,18 @@ void DepthwiseBlock::convolve(const Task& task, Range band) const {
       row.y = band_.in(task.call.scratch, task.thread) + (index - band.begin) * row.y_width * pixel_stride_;
       row.y_stride = pixel_stride_;
     }
+  }
+}
+
+void DepthwiseBlock::convolve(const Task& task, Range slice, Range band) const {
+  const int64_t first = slice.begin;
+  for (int64_t index = band.begin; index < band.end; ++index) {
+    DepthwiseRow row = rows_.in(task.call.scratch, task.thread)[index - band.begin];
+    row.channels = slice.size();
+    row.x.first += expansion_ ? ring_of(task, slice) - ring_of(task, task.channels) : first;
+    row.weights.first += first;
+    row.y += first;
+    row.epilogue = shifted(row.epilogue, first, first);
     cpu_.micro->depthwise_row(row);
     if (!sums_) continue;
     cpu_.micro->add_up_rows(
@@ -238,9 +258,14 @@ void DepthwiseBlock::run(const BlockCall& call) const {
       const Range band{own.begin + part.begin, own.begin + part.end};
       const Range lines = lines_of(band);
       const Prefetch upcoming = is_last && i + 1 == bands ? call.depthwise.upcoming_for(thread) : Prefetch();
-      if (expansion_) expand(task, {std::max(expanded, lines.begin), lines.end}, projection_ ? Prefetch() : upcoming);
+      describe_rows(task, band);
+      for (int64_t first = task.channels.begin; first < task.channels.end; first += slice_channels_) {
+        const Range slice{first, std::min(first + slice_channels_, task.channels.end)};
+        if (expansion_)
+          expand(task, slice, {std::max(expanded, lines.begin), lines.end}, projection_ ? Prefetch() : upcoming);
+        convolve(task, slice, band);
+      }
       expanded = lines.end;
-      convolve(task, band);
       if (projection_) project(task, band, upcoming);
     }
   });

@@ -54,8 +54,10 @@ class DepthwiseBlock {
   int64_t rows() const { return shape_.batch * shape_.height().output; }
   Range channels_of(int64_t part) const;
   Range lines_of(Range band) const;
-  void expand(const Task& task, Range lines, Prefetch afterwards) const;
-  void convolve(const Task& task, Range band) const;
+  float* ring_of(const Task& task, Range slice) const;
+  void expand(const Task& task, Range slice, Range lines, Prefetch afterwards) const;
+  void describe_rows(const Task& task, Range band) const;
+  void convolve(const Task& task, Range slice, Range band) const;
   void project(const Task& task, Range band, Prefetch afterwards) const;
   void add_up(const BlockCall& call) const;
 
@@ -69,10 +71,13 @@ class DepthwiseBlock {
   std::optional<BlockProduct> projection_;
   int64_t projected_stride_ = 0;
   int64_t pixel_stride_;
+  /// The channels that are expanded and convolved at a time. Each such slice has its own ring of lines.
+  int64_t slice_channels_;
   int64_t ring_lines_ = 0;
   ScratchPlan scratch_;
   Area<> padded_, ring_, band_, rounded_, partial_sums_;
   Area<int64_t> offsets_;
+  Area<DepthwiseRow> rows_;
 };
 
 }  // namespace kiln::kernels
