@@ -10,6 +10,7 @@
 #include "engine/cpu/backend.h"
 #include "formats/json.h"
 #include "kiln/export.h"
+#include "ir/rewrite.h"
 #include "passes/imported_quantization.h"
 #include "passes/passes.h"
 #include "passes/quantize.h"
@@ -128,7 +129,15 @@ Program reduce_precision(const Program& program, const PrecisionOptions& options
                       name_of(present));
   const RunOptions run = program.options();
   Module module = detail::module_of(program);
-  for (Method& method : module.methods) method.graph = widen_halves(method.graph);
+  // A recurrent layer's kernel has no narrow weights, but its steps do once they are written out.
+  const auto stays_whole = [](const Node& node) {
+    return node.op != Op::Recurrence || !node.type.shape[1].is_constant();
+  };
+  for (Method& method : module.methods) {
+    if (!std::ranges::all_of(method.graph.nodes(), stays_whole))
+      method.graph = remove_dead_nodes(merge_duplicates(simplify(expand_composites(method.graph, stays_whole))));
+    method.graph = widen_halves(method.graph);
+  }
   Calibration calibration;
   if (!options.calibration.empty()) {
     calibration =
