@@ -48,10 +48,16 @@ class ScaleFolder {
       x = x.operand(0);
     }
     if ((x.op() != Op::Conv && x.op() != Op::MatMul) || shared_.contains(x.id())) return std::nullopt;
-    if (x.dtype() < DType::Float32 || !(is_fixed(x.operand(1)) || takes_scales(x) || is_sum) ||
-        (bias && !is_fixed(*bias)))
+    if (x.dtype() < DType::Float32 || !(takes_factors(x) || takes_scales(x) || is_sum) || (bias && !is_fixed(*bias)))
       return std::nullopt;
     return Layer{x, bias};
+  }
+
+  // A matrix that is read elsewhere too, as by a backward pass, would then be held twice.
+  bool takes_factors(Value product) const {
+    Value weights = product.operand(1);
+    while (info(weights.op()).kind == OpKind::View) weights = weights.operand(0);
+    return is_fixed(weights) && (product.op() == Op::Conv || !shared_.contains(weights.id()));
   }
 
   // Weights of 16 bits keep their bits, and the factor becomes their scale.

@@ -169,6 +169,14 @@ def test_a_frozen_base_is_held_once_at_its_precision(precision, share, tmp_path)
         trainer.step(*batch)
 
 
+def test_a_norms_gain_makes_no_second_copy_of_the_next_layer():
+    layers = nn.Linear(8, 64), nn.RMSNorm(64).requires_grad_(False), nn.Linear(64, 600).requires_grad_(False)
+    nn.init.normal_(layers[1].weight)
+    batch = torch.randn(4, 8), torch.randn(4, 600)
+    trainer = torchkiln.compile_training(nn.Sequential(*layers), batch, loss=nn.functional.mse_loss)
+    assert any(step.kernel.startswith("transposed_") for step in trainer.profile(*batch))
+
+
 def test_a_bfloat16_model_gets_the_same_int4_base():
     model = nn.Sequential(nn.Embedding(40, 64).requires_grad_(False), *adapted_layers()[0][:3]).bfloat16()
     batch = torch.randint(40, (2, 6)), torch.randn(2, 6, 160)

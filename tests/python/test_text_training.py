@@ -5,6 +5,7 @@ import tokenizers
 import torch
 import torchkiln
 import transformers
+from helpers import run_without_pytorch
 from language_models import tiny
 from torchkiln import FileError, InputError
 from torchkiln.cli import main
@@ -142,3 +143,27 @@ def test_a_language_model_learns_replies_with_lora(kiln, tmp_path):
     tokens = torch.tensor([byte_tokenizer().encode("<u>Who?#<a>")])
     loaded = transformers.AutoModelForCausalLM.from_pretrained("a")
     assert byte_tokenizer().decode(loaded.generate(tokens, max_new_tokens=9)[0]).endswith("<a>Kiln#")
+
+
+@pytest.mark.slow
+def test_a_decoder_classifies_with_lora_and_goes_on_without_pytorch(kiln, tmp_path):
+    tiny("llama", num_hidden_layers=1, vocab_size=256, pad_token_id=None).save_pretrained("model")
+    lines = [json.dumps({"text": word * (1 + i % 4), "label": word}) for i in range(8) for word in "xyz"]
+    (tmp_path / "data.jsonl").write_text("\n".join(lines))
+    kiln("train hf:./model --data data.jsonl --lora 2 --lr 0.02 --epochs 3 --batch-size 4 -o a.kiln")
+    again = "train a.kiln --data data.jsonl --epochs 1 -o b.kiln --save-adapter b"
+    run_without_pytorch("from torchkiln.cli import main; sys.exit(main(sys.argv[1:]))", *again.split())
+    assert kiln("run hf:./b --text yyy").partition("yyy\n")[2].split()[1] == "y"
+
+
+@pytest.mark.slow
+def test_a_model_with_an_encoder_learns_responses(kiln, tmp_path):
+    sizes = {"vocab_size": 256, "d_model": 32, "d_kv": 8, "d_ff": 32, "num_layers": 1, "num_heads": 2}
+    config = transformers.T5Config(**sizes, eos_token_id=2, decoder_start_token_id=0, dropout_rate=0.0)
+    (model := transformers.T5ForConditionalGeneration(config)).save_pretrained("model")
+    (tmp_path / "data.csv").write_text("Question;Answer\nWho?;Kiln\n")
+    tokens, labels = (torch.tensor([byte_tokenizer().encode(each)]) for each in ("Who?", "Kiln#"))
+    printed = kiln("train hf:./model --data data.csv --lora 2 --epochs 1 --cache-length 0 -o a.kiln")
+    assert float(printed.partition("loss ")[2].split()[0]) == pytest.approx(
+        model(tokens, labels=labels).loss.item(), 1e-3
+    )

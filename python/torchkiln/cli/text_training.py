@@ -4,7 +4,6 @@ import argparse
 
 from torchkiln._extras import is_adapted
 from torchkiln._stages import log
-from torchkiln.data import text
 from torchkiln.errors import InputError
 from torchkiln.models.named import NamedModel
 from torchkiln.training.texts import Texts
@@ -69,8 +68,6 @@ def fit_to_texts(named: NamedModel, options: argparse.Namespace, texts: Texts | 
             log.warning("A new head with %d classes takes the place of the model's own.", len(classes))
         named.classes, fresh = classes, fresh + layer
     model.config.problem_type = "single_label_classification"
-    if model.config.pad_token_id is None:  # a decoder finds each text's last token by it
-        model.config.pad_token_id = text.padding_of(named.tokenizer)
     if named.labels is None or named.labels[0].is_floating_point():  # it was a regression, or had several labels
         named.labels = torch.zeros(2, dtype=torch.int64), "input_ids"
     return fresh

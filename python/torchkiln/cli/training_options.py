@@ -95,7 +95,7 @@ def _classes_wanted(options: argparse.Namespace, data: Data | None, present: int
 
 def _choose_parameters(named: NamedModel, options: argparse.Namespace, fresh: list[str]) -> None:
     """Puts the model in training mode. `fresh` are its parameters that start from nothing."""
-    from torchkiln.models import adapters
+    from torchkiln.models import adapters, tuning
     from torchkiln.training import classifiers
 
     present = dict(named.module.named_parameters())
@@ -103,6 +103,8 @@ def _choose_parameters(named: NamedModel, options: argparse.Namespace, fresh: li
     if options.lora:
         if options.trainable or not is_transformer(named.module):
             raise InputError("--lora applies only to an hf: model from transformers, and not with --trainable.")
+        # peft's own forward() has its parameters in another order.
+        named.example = named.example and tuning.by_keywords(named.module, named.example)
         named.module = adapters.with_lora(named.module, options.lora, fresh, options.seed or 0).train()
         return
     named.module.train()

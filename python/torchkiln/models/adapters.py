@@ -101,8 +101,9 @@ def with_lora(model: Any, rank: int, new_weights: Collection[str], seed: int) ->
         raise InputError("The model has an adapter already, which training goes on with. Leave out --lora.")
     whole = [] if model.can_generate() else heads.layers_of(model)
     owners = {name.rpartition(".")[0] for name in new_weights if name.partition(".")[0] not in whole}
+    task = next((task for task, (_, endings) in _TASKS.items() if kind.endswith(endings)), None)
     config = peft.LoraConfig(
-        task_type=next((task for task, (_, endings) in _TASKS.items() if kind.endswith(endings)), None),
+        task_type="SEQ_2_SEQ_LM" if model.can_generate() and model.config.is_encoder_decoder else task,
         r=rank,
         lora_alpha=2 * rank,
         target_modules="all-linear",

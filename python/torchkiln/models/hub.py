@@ -188,6 +188,9 @@ def _open_transformer(
         if any(map(adapter.repository.has, ("tokenizer_config.json", "preprocessor_config.json"))):
             repository = adapter.repository
     named = describe_transformer(name, model.eval(), repository, sentences)
+    # A decoder that classifies finds each text's last token by it, and a language model often has none.
+    if (to_train or adapter) and named.classes and named.tokenizer and getattr(model.config, "pad_token_id", 0) is None:
+        model.config.pad_token_id = text.padding_of(named.tokenizer)
     if missing := [name for name in missing if not (pools and name.startswith("pooler."))]:
         checkpoints.account_for(missing, named, to_train and not adapter)
     if adapter:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from torchkiln._extras import is_transformer
@@ -48,7 +48,7 @@ def describe_module(model: Any, given: Method) -> NamedModel | None:
     return named
 
 
-def _without(model: Any, example: Method, left_out: set[str]) -> Method:
+def by_keywords(model: Any, example: Method, left_out: Collection[str] = ()) -> Method:
     arguments, shapes = _by_name(model, example), example.dynamic_shapes
     if isinstance(shapes, tuple | list):
         shapes = dict(zip(arguments, shapes, strict=False))
@@ -81,7 +81,7 @@ def tuning_of(
         with evaluating(model):
             tuning.generation_methods = named.methods_to_generate(cache_length)
     elif labels and not has_target and (not inner.config.is_encoder_decoder or "decoder_input_ids" in given):
-        tuning.prediction = _without(model, example, labels)
+        tuning.prediction = by_keywords(model, example, labels)
     # The scores of every token are often larger than all else that a step holds.
     if labels and is_own_example and inner.can_generate():
         tuning.summarize = _loss_alone

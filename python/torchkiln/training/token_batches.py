@@ -98,9 +98,14 @@ def _padded_labels(rows: Sequence[Sequence[int]]) -> Array:
 def samples_of(texts: Texts, trainer: Trainer, max_length: int | None, progress: Progress = silent) -> Samples:
     """Every text is tokenized now, so that a bad one stops the run before it starts."""
     limit, metadata, taken = _length_limit(trainer, max_length), trainer.metadata, {s.name: s for s in trainer.inputs}
-    if (texts.classes is None) != (len(taken["labels"].shape) == 2 and GENERATION_KEY in metadata):
-        wanted = "a classifier" if texts.classes else "a language model"
-        raise InputError(f"The data are for {wanted}, and this model was not compiled as one.")
+    generates = len(taken["labels"].shape) == 2 and GENERATION_KEY in metadata
+    if generates and texts.classes:
+        raise InputError("The data have labels, but this is a language model. Start from its hf: name.")
+    if not generates and not texts.classes:
+        raise InputError(
+            "The data have no column 'label', and this is no language model. "
+            "If it has another name, give --column label=NAME."
+        )
     has_encoder = "decoder_input_ids" in taken
     language = None if texts.classes else LanguageRows(metadata, has_encoder)
     # A classifier's tokenizer cuts a text itself, and so keeps the token that closes it.

@@ -121,15 +121,17 @@ class Trainer:
         """Writes a `peft` model's adapter as its `save_pretrained` would. It needs neither `peft` nor PyTorch."""
         if (adapter := adapter_files.from_metadata(self.metadata)) is None:
             raise InputError("This trainer has no adapter to save. Compile a peft model with one active adapter.")
-        advice = "Load the trainer's state_dict() into the model, and call its save_pretrained()."
-        values = self._core.state_dict(with_frozen=False)
+        keys, values = set(adapter.keys.values()), self._core.state_dict(with_frozen=False)
         trained = {name for name, is_trained in self._core.requires_grad().items() if is_trained and name in values}
-        if others := trained - set(adapter.keys.values()):
-            raise InputError(f"'{min(others)}' is trained, but is no part of the adapter. List it in modules_to_save.")
-        if not values.keys() >= set(adapter.keys.values()):
+        if not values.keys() >= keys:
             values = self._core.state_dict()
         if lost := [name for name, key in adapter.keys.items() if key not in values]:
-            raise UnsupportedError(f"The trainer does not hold the adapter's '{lost[0]}' as peft saves it. {advice}")
+            raise UnsupportedError(
+                f"The trainer does not hold the adapter's '{lost[0]}' as peft saves it. "
+                "Load the trainer's state_dict() into the model, and call its save_pretrained()."
+            )
+        if others := trained - keys:
+            raise InputError(f"'{min(others)}' is trained, but is no part of the adapter. List it in modules_to_save.")
         tensors = {name: _arrays.to_numpy(values[str(key)]) for name, key in adapter.keys.items()}
         adapter.write(Path(folder), tensors, image_formats.from_metadata(self.metadata)[1])
 
