@@ -195,7 +195,7 @@ def test_litert_transposes_only_the_image(tmp_path):
     assert " ".join(steps) == "PAD TRANSPOSE CONV_2D DEPTHWISE_CONV_2D AVERAGE_POOL_2D RESHAPE FULLY_CONNECTED"
 
 
-@EVERY_FORMAT
+@pytest.mark.parametrize("suffix", ["vmfb", "tflite"])
 def test_what_a_format_lacks_is_refused_by_name(tmp_path, suffix):
     model = Function(lambda boxes, scores: torch.ops.torchvision.nms(boxes, scores, 0.5))
     with pytest.raises(torchkiln.UnsupportedError, match="suppress"):

@@ -4,6 +4,7 @@
 #include "core/elements.h"
 #include "export/onnx/onnx.h"
 #include "export/onnx/quantized.h"
+#include "export/onnx/suppression.h"
 #include "ir/windows.h"
 
 namespace kiln::onnx {
@@ -488,6 +489,9 @@ class Translator : Emitter {
             "Attention", operand_slots(x),
             {{"scale", static_cast<float>(settings.real("scale"))}, {"is_causal", flag(settings.flag("causal"))}});
       case Op::Resize: return resized(x);
+      case Op::NonMaxSuppression:
+        return write_suppression(
+            x, [&](Value each) { return slot(each); }, [&](auto op, auto inputs) { return step(op, inputs); });
       default: fail<UnsupportedError>("it has no such operator");
     }
   }
