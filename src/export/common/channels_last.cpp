@@ -120,7 +120,7 @@ bool is_linear_result(Value x) {
   const auto is_affine = [](Value y) {
     return (y.op() == Op::Add || y.op() == Op::Mul) && is_constant_view(y.operand(1));
   };
-  while (x.op() == Op::Reshape || is_affine(x)) x = x.operand(0);
+  while (x.op() == Op::Reshape || x.op() == Op::Quantize || x.op() == Op::Dequantize || is_affine(x)) x = x.operand(0);
   return x.op() == Op::MatMul;
 }
 

@@ -69,7 +69,9 @@ void Emitter::emit_shared_nodes(std::span<const Slot> inputs) {
     const bool is_weights = node.op == Op::Dequantize && is_constant_view({scope.graph, node.operands[0]});
     const bool is_shared =
         scope.uses[id] > 1 && info(node.op).kind != OpKind::View && !node.operands.empty() && !is_weights;
-    const bool is_deep = depths[id] >= kMaxDepth && !is_inside_layer({scope.graph, id});
+    // A chain had better end at a rounding than within the layer before it.
+    const int max_depth = node.op == Op::Quantize ? kMaxDepth / 2 : kMaxDepth;
+    const bool is_deep = depths[id] >= max_depth && !is_inside_layer({scope.graph, id});
     if (!is_shared && !must_run(node) && !is_deep) continue;
     slot({scope.graph, id});
     depths[id] = 0;

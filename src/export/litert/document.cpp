@@ -42,13 +42,28 @@ uint32_t Document::buffer_for(const Tensor& value) {
   return entry->second;
 }
 
+Offset<wire::Scaling> Document::encode_scaling(const TensorEntry& tensor, const Body& body) {
+  const auto& [scales, zero_point, axis, block_scales] = tensor.quantization;
+  if (block_scales != kAbsent) {
+    const auto size = static_cast<int>(tensor.shape[1] / body.tensors[block_scales].shape[1]);
+    const auto blocks = wire::CreateBlockScaling(builder_, block_scales, kAbsent, size);
+    return wire::CreateScaling(builder_, 0, 0, wire::ScalingDetails::BlockScaling, blocks.Union());
+  }
+  if (scales.empty()) return {};
+  auto& zero_points = zero_points_[{scales.size(), zero_point}];
+  if (zero_points.IsNull()) zero_points = builder_.CreateVector(Sizes(scales.size(), zero_point));
+  return wire::CreateScaling(builder_, builder_.CreateVector(scales), zero_points, wire::ScalingDetails::NONE, 0, axis);
+}
+
 Offset<wire::Body> Document::encode(const Body& body) {
   std::vector<Offset<wire::TensorInfo>> tensors;
   for (const TensorEntry& tensor : body.tensors) {
     const std::vector<int32_t> shape = narrowed(tensor.first_shape);
     const std::vector<int32_t> dynamic = narrowed(tensor.shape);
-    tensors.push_back(wire::CreateTensorInfoDirect(builder_, &shape, tensor.element, tensor.buffer, tensor.name.c_str(),
-                                                   dynamic == shape ? nullptr : &dynamic, true));
+    const uint32_t buffer = tensor.value.defined() ? buffer_for(tensor.value) : 0;
+    tensors.push_back(wire::CreateTensorInfoDirect(builder_, &shape, tensor.element, buffer, tensor.name.c_str(),
+                                                   encode_scaling(tensor, body), dynamic == shape ? nullptr : &dynamic,
+                                                   true));
   }
   std::vector<Offset<wire::Step>> steps;
   for (const auto& [kernel, inputs, outputs, options] : body.steps) {
@@ -82,6 +97,7 @@ void Document::save(const std::string& path, const std::map<std::string, std::st
   std::vector<Offset<wire::Body>> bodies;
   std::vector<Offset<wire::Entry>> entries;
   for (Body& body : bodies_) {
+    use_integer_kernels(body);
     guard_shared_memory(body);
     if (body.has_signature) entries.push_back(encode_signature(static_cast<uint32_t>(bodies.size())));
     bodies.push_back(encode(body));

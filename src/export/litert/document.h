@@ -24,6 +24,18 @@ struct Options {
   flatbuffers::Offset<void> table;
 };
 
+/// How a tensor's integers stand for reals. It is all empty if they do not.
+struct Quantization {
+  /// One, or one for each place on `axis`.
+  std::vector<float> scales;
+  int64_t zero_point = 0;
+  int axis = 0;
+  /// In their place, a float16 tensor with a scale for each block of a row.
+  Slot block_scales = kAbsent;
+
+  bool operator==(const Quantization&) const = default;
+};
+
 struct TensorEntry {
   std::string name;
   wire::Element element;
@@ -31,7 +43,9 @@ struct TensorEntry {
   Sizes shape;
   /// The shape that the runtime plans for until it is told another.
   Sizes first_shape;
-  uint32_t buffer = 0;
+  /// Defined for a constant.
+  Tensor value;
+  Quantization quantization;
 };
 
 struct Step {
@@ -51,6 +65,9 @@ struct Body {
   std::vector<Step> steps;
 };
 
+/// Joins steps to the QUANTIZE and DEQUANTIZE steps around them.
+void use_integer_kernels(Body& body);
+
 /// Copies each operand that LiteRT would overwrite while another step still needs its memory.
 void guard_shared_memory(Body& body);
 
@@ -60,11 +77,12 @@ class Document {
   flatbuffers::FlatBufferBuilder& builder() { return builder_; }
   std::deque<Body>& bodies() { return bodies_; }
 
-  /// Equal constants share one.
-  uint32_t buffer_for(const Tensor& value);
   void save(const std::string& path, const std::map<std::string, std::string>& metadata);
 
  private:
+  /// Equal constants share one.
+  uint32_t buffer_for(const Tensor& value);
+  flatbuffers::Offset<wire::Scaling> encode_scaling(const TensorEntry& tensor, const Body& body);
   flatbuffers::Offset<wire::Body> encode(const Body& body);
   flatbuffers::Offset<wire::Entry> encode_signature(uint32_t index);
 
@@ -74,6 +92,8 @@ class Document {
   /// The first buffer of a file is always empty, and is not among these.
   std::vector<Tensor> buffers_;
   std::map<std::string, uint32_t> known_buffers_;
+  /// By length and value. Weights need a zero point for each channel, which would outweigh a depthwise kernel.
+  std::map<std::pair<size_t, int64_t>, flatbuffers::Offset<flatbuffers::Vector<int64_t>>> zero_points_;
 };
 
 }  // namespace kiln::litert

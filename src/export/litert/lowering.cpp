@@ -3,8 +3,10 @@
 #include <cmath>
 
 #include "export/common/decompositions.h"
+#include "export/common/dequantization.h"
 #include "export/common/patterns.h"
 #include "export/litert/litert.h"
+#include "ir/quantized.h"
 #include "ir/windows.h"
 
 namespace kiln::litert {
@@ -123,12 +125,20 @@ std::optional<Value> lower_transposed(const Rewriting& at) {
   return x;
 }
 
+// Only a rounded value has a least one, and it has no NaN.
+std::optional<double> least_value(Value x) {
+  while (x.op() == Op::Reshape || x.op() == Op::Permute) x = x.operand(0);
+  const std::optional<Rounding> rounding = x.op() == Op::Dequantize ? rounding_of(x) : std::nullopt;
+  if (!rounding) return std::nullopt;
+  return static_cast<float>(-rounding->unsigned_zero_point()) * rounding->scale;
+}
+
 std::optional<Value> lower_pool(const Rewriting& at) {
   const Op op = at.node.op;
   if (is_legal(at.node)) {
     if (!is_padded(at.node.attributes)) return std::nullopt;
     if (!at.node.attributes.flag("count_padding") && is_padded_same(at.copy())) return std::nullopt;
-    return after_padding(at.copy(), op == Op::MaxPool ? -HUGE_VAL : 0);
+    return after_padding(at.copy(), op == Op::MaxPool ? least_value(at.operands[0]).value_or(-HUGE_VAL) : 0);
   }
   const std::optional<Attributes> regular = regular_pool(at);
   if (!regular || at.node.type.rank() != 4 || !is_floating(at.node.type.dtype) ||
@@ -136,6 +146,7 @@ std::optional<Value> lower_pool(const Rewriting& at) {
     return decompose_pooling(at);
   }
   const Value pool = at.graph.add(op, at.operands, *regular);
+  if (op == Op::MaxPool && least_value(at.operands[0])) return mark_legal(op, at.operands, *regular);
   if (op == Op::MaxPool) return keeping_nan({at.graph, at.id, pool.node(), at.operands});
   const bool fits = !is_padded(*regular) || regular->flag("count_padding") || is_padded_same(pool);
   return fits ? mark_legal(op, at.operands, *regular) : decompose_pooling(at);
@@ -211,6 +222,10 @@ std::optional<Value> lower_node(const Rewriting& at) {
       return where(equal(at.operands[0], 0), 1 / at.operands[0], mark_legal(at));
     case Op::Maximum:
     case Op::Minimum: return is_real ? lower_extreme(at) : std::nullopt;
+    case Op::Quantize: return decompose_if(!is_legal(at.node), at);
+    case Op::Dequantize:
+      if (format_in(at.node.attributes) == Format::BFloat16) return decompose(at);
+      return is_legal(at.node) ? std::nullopt : std::optional(lower_dequantize(at));
     case Op::ArgSort: return lower_sort(at);
     case Op::Put: return lower_put(at);
     case Op::MatMul:

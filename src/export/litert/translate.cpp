@@ -7,6 +7,8 @@
 #include "export/common/loops.h"
 #include "export/litert/document.h"
 #include "export/litert/litert.h"
+#include "export/litert/quantization.h"
+#include "ir/quantized.h"
 #include "ir/windows.h"
 
 namespace kiln::litert {
@@ -100,7 +102,7 @@ class Translator : Emitter {
   struct Place {
     Body* body = nullptr;
     std::vector<Type> types;
-    std::map<uint32_t, Slot> constants;
+    std::map<std::string, Slot> constants;
     std::map<std::string, Slot> variables;
     /// Zero, once every check so far has passed.
     std::optional<Slot> checked;
@@ -132,7 +134,8 @@ class Translator : Emitter {
   Slot output(Slot slot) {
     Body& body = *place_.body;
     const bool is_taken = std::ranges::count(body.inputs, slot) + std::ranges::count(body.outputs, slot) > 0;
-    return body.outputs.emplace_back(is_taken || tensor(slot).buffer != 0 ? reshaped(slot, place_.types[slot]) : slot);
+    return body.outputs.emplace_back(is_taken || tensor(slot).value.defined() ? reshaped(slot, place_.types[slot])
+                                                                              : slot);
   }
 
   void add(Kernel kernel, const std::vector<Slot>& inputs, const std::vector<Slot>& outputs, const Options& options) {
@@ -151,14 +154,61 @@ class Translator : Emitter {
 
   Slot as_int32(Slot x) { return converted(x, {DType::Int32, place_.types[x].shape}); }
 
+  Slot stored(const Tensor& value, const Shape& shape) {
+    const Slot slot = new_tensor({value.dtype(), shape});
+    tensor(slot).value = value;
+    return slot;
+  }
+
   Slot emit_constant(const Tensor& value) override {
-    const uint32_t buffer = document_.buffer_for(value);
-    if (!place_.constants.contains(buffer)) {
-      const Slot stored = new_tensor(type_of(value));
-      tensor(stored).buffer = buffer;
-      place_.constants[buffer] = converted(stored, held_type(type_of(value)));
+    const auto [entry, is_new] = place_.constants.try_emplace(constant_key(value));
+    if (is_new) entry->second = converted(stored(value, type_of(value).shape), held_type(type_of(value)));
+    return entry->second;
+  }
+
+  // Narrow weights as the file holds them, with their axes in `order`.
+  Slot narrow(Value weights, const Sizes& order) {
+    const Format format = format_in(weights.attributes());
+    const Tensor numbers = constant_contents(permute(weights.operand(0), order)).value();
+    Quantization quantization{info(format).is_integer() ? std::vector<float>{1} : std::vector<float>()};
+    if (!is_widening(weights) && format == Format::Int4) {
+      const Value scales = weights.operand(1);
+      quantization = {.block_scales = stored(constant_contents(scales.operand(0)).value(), scales.shape())};
+    } else if (!is_widening(weights)) {
+      quantization.scales = elements_of<float>(constant_contents(weights.operand(1)).value());
+      quantization.axis = static_cast<int>(inverse_order(order)[0]);
     }
-    return place_.constants[buffer];
+    const Slot slot = stored(numbers, permute(weights, order).shape());
+    if (format == Format::Int4) tensor(slot).element = wire::Element::Int4;
+    tensor(slot).quantization = std::move(quantization);
+    return slot;
+  }
+
+  Slot layer_weights(Value weights, const Sizes& order) {
+    const Value ordered = permute(weights, order);
+    const bool is_packed = is_narrow(weights) && weights.operand(0).shape() != weights.shape();
+    if (!is_narrow(weights) || (is_packed && !std::ranges::is_sorted(order))) return slot(ordered);
+    const Slot numbers = narrow(weights, order);
+    return weights.attributes().flag("hybrid") ? numbers : step(Kernel::Dequantize, {numbers}, ordered.type());
+  }
+
+  Slot dequantized(Value x) {
+    return step(Kernel::Dequantize, {is_narrow(x) ? narrow(x, axis_range(0, x.rank())) : slot(x.operand(0))}, x.type());
+  }
+
+  Slot quantized(Value x) {
+    const Rounding rounding = rounding_of(x).value();
+    const Slot result = step(Kernel::Quantize, {slot(x.operand(0))}, x.type());
+    tensor(result).quantization = {{rounding.scale}, rounding.zero_point};
+    return result;
+  }
+
+  // Widens only the rows that it takes.
+  Slot looked_up(Value x) {
+    const Value table = x.operand(0);
+    const std::vector inputs{as_int32(slot(x.operand(1))), narrow(table, axis_range(0, table.rank()))};
+    if (table.operand(0).dtype() != DType::Float16) return step(Kernel::Lookup, inputs, x.type());
+    return step(Kernel::Dequantize, {step(Kernel::Lookup, inputs, {DType::Float16, x.shape()})}, x.type());
   }
 
   Slot integers(const Sizes& values, Sizes shape) {
@@ -257,17 +307,17 @@ class Translator : Emitter {
     const auto [down, across] = std::pair<int, int>(window.stride[0], window.stride[1]);
     const auto [tall, wide] = std::pair<int, int>(window.dilation[0], window.dilation[1]);
     if (layer.op() == Op::ConvTranspose) {
-      return step(Kernel::TransposeConv, {sizes(type.shape), slot(permute(weights, {1, 2, 3, 0})), data, shift}, type,
+      return step(Kernel::TransposeConv, {sizes(type.shape), layer_weights(weights, {1, 2, 3, 0}), data, shift}, type,
                   wire::CreateTransposeConvOptions(builder_, wire::Padding::Valid, across, down, activation));
     }
     const int64_t groups = layer.attributes().integer("groups");
     if (groups == 1 || weights.size(1) != 1) {
-      return step(Kernel::Conv, {data, slot(permute(weights, {0, 2, 3, 1})), shift}, type,
+      return step(Kernel::Conv, {data, layer_weights(weights, {0, 2, 3, 1}), shift}, type,
                   wire::CreateConvOptions(builder_, padding_of(layer), across, down, activation, wide, tall));
     }
     const auto multiplier = static_cast<int>(layer.size(1).constant() / groups);
     return step(
-        Kernel::DepthwiseConv, {data, slot(permute(weights, {1, 2, 3, 0})), shift}, type,
+        Kernel::DepthwiseConv, {data, layer_weights(weights, {1, 2, 3, 0}), shift}, type,
         wire::CreateDepthwiseOptions(builder_, padding_of(layer), across, down, multiplier, activation, wide, tall));
   }
 
@@ -292,7 +342,8 @@ class Translator : Emitter {
   }
 
   static bool is_linear(Value x) {
-    return x.op() == Op::MatMul && x.operand(1).rank() == 2 && is_constant_view(x.operand(1));
+    if (x.op() != Op::MatMul || x.operand(1).rank() != 2) return false;
+    return is_constant_view(x.operand(1)) || (swaps_last_axes(x.operand(1)) && is_narrow(x.operand(1).operand(0)));
   }
 
   static bool is_convolution(Value x) {
@@ -303,8 +354,9 @@ class Translator : Emitter {
   Slot layer(Value x, std::optional<Value> bias, Activation activation) {
     if (!is_linear(x)) return convolution(x.operand(0), x.type(), bias, activation);
     const Value weights = swaps_last_axes(x.operand(1)) ? x.operand(1).operand(0) : transpose(x.operand(1));
-    return step(Kernel::FullyConnected, {slot(x.operand(0)), slot(weights), bias ? slot(*bias) : kAbsent}, x.type(),
-                wire::CreateFullyConnectedOptions(builder_, activation, 0, true));
+    return step(Kernel::FullyConnected,
+                {slot(x.operand(0)), layer_weights(weights, {0, 1}), bias ? slot(*bias) : kAbsent}, x.type(),
+                wire::CreateFullyConnectedOptions(builder_, activation, 0, true, weights.attributes().flag("hybrid")));
   }
 
   // A layer, perhaps with its bias, or a sum: each can apply an activation too.
@@ -457,7 +509,11 @@ class Translator : Emitter {
       case Op::Flip: return step(Kernel::Reverse, {slot(x.operand(0)), integers({settings.integer("axis")})}, type);
       case Op::Pad: return padded(x);
       case Op::CheckIndex: return assertion(x);
+      case Op::Quantize: return quantized(x);
+      case Op::Dequantize: return dequantized(x);
       case Op::Take: {
+        if (is_widening(x.operand(0)) && is_narrow(x.operand(0)) && x.rank() > 1 && settings.integer("axis") == 0)
+          return looked_up(x);
         const std::vector<Slot> operands = operand_slots(x);
         return gathered(operands[0], operands[1], settings.integer("axis"), type);
       }
@@ -486,6 +542,7 @@ class Translator : Emitter {
 void write(const Module& module, const std::string& path) {
   Refusals refusals("LiteRT");
   std::vector<Method> methods = module.methods;
+  arrange_quantization(methods, refusals);
   for (Method& method : methods) method.graph = lower(without_stacking(method.graph), lower_node, refusals);
   refusals.throw_if_any();
   Document document;

@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "export/common/decompositions.h"
+#include "export/common/dequantization.h"
 #include "export/common/patterns.h"
 #include "export/stablehlo/stablehlo.h"
 #include "ir/windows.h"
@@ -36,7 +37,8 @@ bool has_lone_window(const Rewriting& at, const Attributes& settings, const Shap
 std::optional<Value> lower_convolution(const Rewriting& at) {
   const Value weights = at.operands[1];
   const int64_t groups = at.node.attributes.integer("groups");
-  const bool is_depthwise = weights.size(1) == 1 && weights.size(0) == groups;
+  // Its depthwise code needs a fixed batch too.
+  const bool is_depthwise = weights.size(1) == 1 && weights.size(0) == groups && has_fixed_sizes(at);
   const Shape kernel = weights.shape().without_first(2);
   if (weights.rank() > 4 || product(kernel) == 1 || !(groups == 1 || is_depthwise) || !has_fixed_images(at) ||
       has_lone_window(at, at.node.attributes, kernel)) {
@@ -104,6 +106,15 @@ std::optional<Value> lower_cast(const Rewriting& at) {
   return where(x, scalar(x.graph(), dtype, 1.0), scalar(x.graph(), dtype, 0.0));
 }
 
+// IREE unpacks only a whole constant well, so rows of one are unpacked as arithmetic.
+std::optional<Value> lower_take(const Rewriting& at) {
+  const Value table = at.operands[0];
+  const bool is_packed = is_widening(table) && table.operand(0).shape() != table.shape();
+  if (!is_packed || at.node.attributes.integer("axis") == table.rank() - 1) return std::nullopt;
+  const Value rows = at.graph.add(Op::Take, {table.operand(0), at.operands[1]}, at.node.attributes);
+  return info(Op::Dequantize).expand(std::vector{rows}, table.attributes());
+}
+
 }  // namespace
 
 std::optional<Value> lower_node(const Rewriting& at) {
@@ -134,6 +145,8 @@ std::optional<Value> lower_node(const Rewriting& at) {
     case Op::Where: return lower_choice(at);
     case Op::ArgSort:
       return is_floating(dtype) && !is_legal(at.node) ? std::optional(sort_in_two_passes(at)) : std::nullopt;
+    case Op::Dequantize: return is_widening(at.copy()) ? std::nullopt : std::optional(lower_dequantize(at));
+    case Op::Take: return lower_take(at);
     case Op::Put: return lower_put(at);
     case Op::ScatterReduce: return at.node.type.rank() > 1 ? flat_indexing(at) : lower_put(at);
     case Op::MatMul: return lower_product(at);

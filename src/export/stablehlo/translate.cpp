@@ -7,8 +7,10 @@
 #include "export/common/loops.h"
 #include "export/stablehlo/dynamic.h"
 #include "export/stablehlo/fusion.h"
+#include "export/stablehlo/quantization.h"
 #include "export/stablehlo/stablehlo.h"
 #include "formats/json.h"
+#include "ir/quantized.h"
 #include "ir/windows.h"
 
 namespace kiln::stablehlo {
@@ -92,6 +94,18 @@ std::string pairs_text(const Sizes& before, const Sizes& after) {
   std::vector<Sizes> pairs;
   for (size_t i = 0; i < before.size(); ++i) pairs.push_back({before[i], after[i]});
   return to_text(pairs);
+}
+
+// A layer's operands, as bytes if both have been widened from them. Their sums are then int32.
+std::array<Value, 2> factors_of(Value a, Value b, const Dim& depth) {
+  const std::optional<Value> left = before_widening(a);
+  const std::optional<Value> right = before_widening(b);
+  const bool are_bytes = left && right && left->dtype() == DType::Int8 && right->dtype() == DType::Int8;
+  return are_bytes && depth.bounds().max <= kMaxIntegerDepth ? std::array{*left, *right} : std::array{a, b};
+}
+
+Type sums_of(Value factor, const Type& result) {
+  return {factor.dtype() == DType::Int8 ? DType::Int32 : result.dtype, result.shape};
 }
 
 struct Port {
@@ -380,35 +394,48 @@ class Translator : Emitter {
     return results[1];
   }
 
+  // IREE's constant evaluation leaves a lone conversion from fewer bits alone, but would widen the file's weights for
+  // any arithmetic after it. So only a layer may see that they are constant.
+  Slot layer_operand(Value x) {
+    const std::optional<Value> narrow = before_widening(x);
+    return narrow && is_constant_view(*narrow) ? converted(slot(*narrow), x.type()) : unsliced(x);
+  }
+
   Slot product_of(Value x) {
     const int rank = x.rank();
     const Value b = x.operand(1);
     const bool is_swapped = swaps_last_axes(b);
     const Sizes batch = axis_range(0, rank - 2);
     std::vector<Slot> factors;
-    for (const Value factor : {x.operand(0), is_swapped ? b.operand(0) : b}) {
+    const std::array given = factors_of(x.operand(0), is_swapped ? b.operand(0) : b, b.size(-2));
+    for (const Value factor : given) {
       // IREE fails to compile the packing of a dynamic factor together with what computes it.
       // It also takes a widened byte or truth value for a signed one.
       const bool stays_apart = !is_static(factor.shape()) || !is_floating(x.dtype()) || follows_reduction(factor) ||
                                is_spread(factor) || follows_stored_mask(factor);
-      factors.push_back(stays_apart ? apart(factor) : unsliced(factor));
+      factors.push_back(stays_apart ? apart(factor) : layer_operand(factor));
     }
-    return function_.apply("stablehlo.dot_general", factors,
-                           message(", batching_dims = {} x {}, contracting_dims = [{}] x [{}]", batch, batch, rank - 1,
-                                   is_swapped ? rank - 1 : rank - 2),
-                           x.type());
+    const Slot sums = function_.apply("stablehlo.dot_general", factors,
+                                      message(", batching_dims = {} x {}, contracting_dims = [{}] x [{}]", batch, batch,
+                                              rank - 1, is_swapped ? rank - 1 : rank - 2),
+                                      sums_of(given[0], x.type()));
+    return converted(sums, x.type());
   }
 
   Slot convolution(Value layer, const Type& type) {
     const Window window = window_of(layer.attributes(), 2);
-    const std::vector<Slot> operands{slot(channels_last_data(layer)), slot(permute(layer.operand(1), {2, 3, 1, 0}))};
-    return function_.add(
-        tensor_text(type),
+    const auto [data, weights] = factors_of(channels_last_data(layer), permute(layer.operand(1), {2, 3, 1, 0}),
+                                            product(layer.operand(1).shape().without_first(1)));
+    const std::vector<Slot> operands{slot(data), layer_operand(weights)};
+    const std::string sums = tensor_text(sums_of(data, type));
+    const Slot result = function_.add(
+        sums,
         message("stablehlo.convolution({}) dim_numbers = [b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f], window = {{stride = "
                 "{}, pad = {}, rhs_dilate = {}}} {{batch_group_count = 1 : i64, feature_group_count = {} : i64}} : "
                 "({}) -> {}",
                 Function::names(operands), window.stride, pairs_text(window.pad_before, window.pad_after),
-                window.dilation, layer.attributes().integer("groups"), function_.types(operands), tensor_text(type)));
+                window.dilation, layer.attributes().integer("groups"), function_.types(operands), sums));
+    return converted(result, type);
   }
 
   Slot pool(Value layer, const Type& type) {
@@ -478,6 +505,25 @@ class Translator : Emitter {
         held(x.type()));
   }
 
+  Slot unpacked(Value x) {
+    const Slot bytes = barrier(document_.load_constant(function_, constant_contents(x.operand(0)).value()));
+    std::string type = tensor_text({DType::Int8, x.shape()});
+    type.replace(type.rfind('8'), 1, "4");
+    const Slot nibbles = function_.add(
+        type, message("flow.tensor.bitcast {} : {} -> {}", Function::name(bytes), function_.type(bytes), type));
+    return converted(nibbles, x.type());
+  }
+
+  Slot rows_of(Value x) {
+    const Value table = x.operand(0);
+    if (table.dtype() != DType::UInt8 || table.op() != Op::Constant)
+      return unfused(moved(x, {whole(table), slot(x.operand(1))}), x.shape());
+    // Such a table would be widened whole, to the form in which it is held.
+    const Value rows = x.graph().add(Op::Take, {cast(table, DType::Int8), x.operand(1)}, x.attributes());
+    const Slot bytes = document_.load_constant(function_, table.attributes().tensor("value"));
+    return cast_to(unfused(moved(rows, {bytes, slot(x.operand(1))}), x.shape()), x.type());
+  }
+
   // The operators that do no arithmetic.
   Slot moved(Value x, const std::vector<Slot>& operands) {
     const Attributes& settings = x.attributes();
@@ -517,6 +563,8 @@ class Translator : Emitter {
     const Attributes& settings = x.attributes();
 
     if (x.op() == Op::Reshape && is_legal(x.node())) return isolated(x.operand(0));
+    if (const std::optional<Value> narrow = before_widening(x))
+      return converted(is_constant_view(*narrow) ? apart(*narrow) : slot(*narrow), x.type());
     if (is_softmax(x)) return barrier(pointwise(x), x.shape());
     if (info(x.op()).kind == OpKind::Pointwise) return pointwise(x);
     if (is_reduction(x)) return reduction(x);
@@ -533,7 +581,8 @@ class Translator : Emitter {
         write_check(function_, tensor_as_size(slot(x.operand(0))), settings.text("what"));
         return slot(x.operand(0));
       case Op::Flip: return moved(x, {unsliced(x.operand(0))});
-      case Op::Take: return unfused(moved(x, {whole(x.operand(0)), slot(x.operand(1))}), x.shape());
+      case Op::Dequantize: return unpacked(x);
+      case Op::Take: return rows_of(x);
       case Op::Put:
       case Op::ScatterReduce: return put_rows(x);
       case Op::MatMul:
@@ -559,7 +608,8 @@ void translate(const Module& module, Document& document) {
   for (Method& method : methods) {
     require<InputError>(method.name != kGetState && method.name != kSetState && !method.name.empty(),
                         "A method for IREE cannot be called '{}'.", method.name);
-    method.graph = lower(without_stacking(method.graph), lower_node, refusals);
+    method.graph =
+        lower(without_stacking(arrange_quantization(method.graph, arrange_layer, refusals)), lower_node, refusals);
   }
   refusals.throw_if_any();
   Translator translator(document, module.state, refusals);
