@@ -9,7 +9,8 @@
 
 namespace kiln {
 
-enum class OptimizerKind : uint8_t { Sgd, Adam };
+/// An external one is the caller's own: see `Trainer::attach_external_optimizer`.
+enum class OptimizerKind : uint8_t { Sgd, Adam, External };
 
 /// Parameters that share settings. The settings mean what they do in `torch.optim`.
 struct ParameterGroup {

@@ -12,6 +12,15 @@ namespace kiln {
 /// must replace each, in place, by its mean over the processes.
 using GradientExchange = std::function<void(const std::vector<Tensor>& gradients)>;
 
+/// What several processes may do together during a step. Each is called on the step's thread, unless it is empty.
+struct Collectives {
+  /// Gets each of the sums that the exchange is about to get, in that order, as soon as the backward pass has made it.
+  /// The exchange can then start early, on a copy.
+  std::function<void(size_t index, const Tensor& gradient)> gradient_ready;
+  /// Replaces a tensor, in place, by its sum over the processes. SyncBatchNorm's statistics need it.
+  std::function<void(const Tensor& values)> sum;
+};
+
 namespace detail {
 struct TrainerParts;
 }
@@ -48,7 +57,15 @@ class Trainer {
   /// Whether each parameter is trainable, by its name.
   std::map<std::string, bool> requires_grad() const;
   /// Call it once. `rank` is added to the seed, so that each process draws its own dropout masks.
-  void set_exchange(GradientExchange exchange, int rank) const;
+  void set_exchange(GradientExchange exchange, int rank, Collectives collectives = {}) const;
+
+  /// With `OptimizerKind::External`, steps only sum gradients. They are refused until the caller says by this that it
+  /// will call `take_gradients` after each, and `set_weights` with its update.
+  void attach_external_optimizer() const;
+  /// Copies of each trained parameter and its unclipped mean gradient, by name. Empty unless an update is due.
+  std::map<std::string, std::pair<Tensor, Tensor>> take_gradients() const;
+  /// Replaces trained parameters. Unlike `load_state_dict`, it does not derive the step again.
+  void set_weights(const std::map<std::string, Tensor>& weights) const;
 
   /// Copies of the parameters and buffers, with PyTorch's names and layouts. Frozen weights that are held narrow are
   /// never among them, and without `with_frozen` only what the trainer changes is.

@@ -21,7 +21,10 @@ OptimizerState borrow_state(const StateArrays& arrays) {
 }
 
 void bind_optimizer(nb::module_& module) {
-  nb::enum_<OptimizerKind>(module, "OptimizerKind").value("SGD", OptimizerKind::Sgd).value("ADAM", OptimizerKind::Adam);
+  nb::enum_<OptimizerKind>(module, "OptimizerKind")
+      .value("SGD", OptimizerKind::Sgd)
+      .value("ADAM", OptimizerKind::Adam)
+      .value("EXTERNAL", OptimizerKind::External);
   nb::class_<ParameterGroup>(module, "ParameterGroup")
       .def(nb::init<>())
       .def_rw("parameters", &ParameterGroup::parameters)
@@ -77,21 +80,44 @@ auto with_arrays(const Trainer& trainer, const std::vector<DenseArray>& inputs) 
 }
 
 // Every call that takes the trainer's lock gives up the interpreter first, since an exchange may need both.
-void set_exchange(const Trainer& trainer, const std::function<void(nb::handle)>& exchange, int rank) {
+void set_exchange(const Trainer& trainer, const std::function<void(nb::handle)>& exchange, int rank,
+                  const std::function<void(size_t, nb::handle)>& gradient_ready,
+                  const std::function<void(nb::handle)>& sum) {
+  Collectives collectives;
+  if (gradient_ready) {
+    collectives.gradient_ready = [gradient_ready](size_t index, const Tensor& gradient) {
+      const nb::gil_scoped_acquire acquired;
+      gradient_ready(index, to_numpy(gradient));
+    };
+  }
+  if (sum) {
+    collectives.sum = [sum](const Tensor& values) {
+      const nb::gil_scoped_acquire acquired;
+      sum(to_numpy(values));
+    };
+  }
   const nb::gil_scoped_release released;
   trainer.set_exchange(
       [exchange](const std::vector<Tensor>& gradients) {
         const nb::gil_scoped_acquire acquired;
         exchange(to_numpy(gradients));
       },
-      rank);
+      rank, std::move(collectives));
 }
 
-void load_state_dict(const Trainer& trainer, const std::map<std::string, DenseArray>& arrays) {
+nb::dict take_gradients(const Trainer& trainer) {
+  nb::dict pairs;
+  for (const auto& [name, pair] : without_gil([&] { return trainer.take_gradients(); }))
+    pairs[nb::cast(name)] = nb::make_tuple(to_numpy(pair.first), to_numpy(pair.second));
+  return pairs;
+}
+
+template <auto kMethod>
+void with_named_arrays(const Trainer& trainer, const std::map<std::string, DenseArray>& arrays) {
   std::map<std::string, Tensor> values;
   for (const auto& [name, array] : arrays) values[name] = borrow(array);
   const nb::gil_scoped_release released;
-  trainer.load_state_dict(values);
+  (trainer.*kMethod)(values);
 }
 
 }  // namespace
@@ -114,7 +140,11 @@ void bind_trainer(nb::module_& module) {
       .def("optimizer_state", optimizer_state)
       .def("requires_grad", &Trainer::requires_grad, ReleasesGil())
       .def("to_bytes", bytes_of<Trainer>)
-      .def("set_exchange", set_exchange)
+      .def("set_exchange", set_exchange, nb::arg("exchange"), nb::arg("rank"), nb::arg("gradient_ready") = nb::none(),
+           nb::arg("sum") = nb::none())
+      .def("attach_external_optimizer", &Trainer::attach_external_optimizer, ReleasesGil())
+      .def("take_gradients", take_gradients)
+      .def("set_weights", with_named_arrays<&Trainer::set_weights>)
       .def("options", &Trainer::options)
       .def(
           "state_dict",
@@ -122,7 +152,7 @@ void bind_trainer(nb::module_& module) {
             return to_numpy(without_gil([&] { return trainer.state_dict(with_frozen); }));
           },
           nb::arg("with_frozen") = true)
-      .def("load_state_dict", load_state_dict)
+      .def("load_state_dict", with_named_arrays<&Trainer::load_state_dict>)
       .def("to_program", &Trainer::to_program, ReleasesGil())
       .def("methods", &Trainer::methods, ReleasesGil())
       .def("metadata", &Trainer::metadata, ReleasesGil())

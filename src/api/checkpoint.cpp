@@ -18,6 +18,8 @@ namespace detail {
 namespace {
 
 const std::string kTrainingKey = "kiln:training";
+// In the order of `OptimizerKind`.
+constexpr std::string_view kKindNames[] = {"sgd", "adam", "external"};
 
 }  // namespace
 
@@ -63,12 +65,11 @@ bool is_checkpoint(const Module& module) { return module.metadata.contains(kTrai
 
 Module to_module(Checkpoint checkpoint) {
   const Optimizer& optimizer = checkpoint.optimizer;
-  checkpoint.module.metadata[kTrainingKey] =
-      write_json({{"kind", optimizer.kind == OptimizerKind::Sgd ? "sgd" : "adam"},
-                  {"groups", optimizer.groups},
-                  {"max_gradient_norm", optimizer.max_gradient_norm},
-                  {"accumulation_steps", optimizer.accumulation_steps},
-                  {"accumulated", checkpoint.accumulated}});
+  checkpoint.module.metadata[kTrainingKey] = write_json({{"kind", kKindNames[static_cast<int>(optimizer.kind)]},
+                                                         {"groups", optimizer.groups},
+                                                         {"max_gradient_norm", optimizer.max_gradient_norm},
+                                                         {"accumulation_steps", optimizer.accumulation_steps},
+                                                         {"accumulated", checkpoint.accumulated}});
   return std::move(checkpoint.module);
 }
 
@@ -78,8 +79,9 @@ Checkpoint to_checkpoint(Module module, const std::string& path) {
   try {
     const Json json = parse_json(module.metadata.extract(kTrainingKey).mapped());
     const auto kind = json.at("kind").get<std::string>();
-    require(kind == "sgd" || kind == "adam", "this release of Kiln has no optimiser '{}'", kind);
-    const Optimizer optimizer{kind == "sgd" ? OptimizerKind::Sgd : OptimizerKind::Adam,
+    const auto* known = std::ranges::find(kKindNames, kind);
+    require(known != std::end(kKindNames), "this release of Kiln has no optimiser '{}'", kind);
+    const Optimizer optimizer{static_cast<OptimizerKind>(known - kKindNames),
                               json.at("groups").get<std::vector<ParameterGroup>>(), json.at("max_gradient_norm"),
                               json.at("accumulation_steps")};
     validate(optimizer);

@@ -6,6 +6,7 @@
 #include "api/program_parts.h"
 #include "api/trainer_parts.h"
 #include "autodiff/update.h"
+#include "core/collectives.h"
 #include "core/elements.h"
 #include "core/interrupt.h"
 #include "formats/kiln_file.h"
@@ -41,20 +42,61 @@ std::vector<Tensor> run_in_evaluation_mode(const Training& training, std::string
   return run(training, method, inputs);
 }
 
-void apply_accumulated(TrainerParts& parts, Times* times) {
-  const Uninterruptible whole;  // the last batch is already in the sums
-  Training& training = parts.training;
-  const Optimizer& optimizer = training.checkpoint.optimizer;
-  if (parts.exchange) {
-    std::vector<Tensor> sums;
-    for (const auto& [name, entry] : training.engine->outline().state) {
-      if (name.starts_with(optimizer_state_name("gradient", "")))
-        sums.push_back(training.state[training.engine->slot(name).index]);
+std::vector<Tensor> run_with_others(const TrainerParts& parts, std::string_view method, std::span<const Tensor> inputs,
+                                    Times* times = nullptr, CollectiveScope::StateWritten written = {}) {
+  const CollectiveScope scope(parts.collectives.sum, std::move(written));
+  return run(parts.training, method, inputs, times);
+}
+
+const std::map<std::string, NodeId>& writes_of_step(const engine::Engine& engine) {
+  return engine.outline().methods[engine.method_index("step")].graph.state_writes;
+}
+
+bool is_gradient_sum(const std::string& name) { return name.starts_with(optimizer_state_name("gradient", "")); }
+
+void clear(const Tensor& value) { std::fill_n(value.bytes(), value.byte_size(), std::byte{0}); }
+
+// Hands the gradient sums to the exchange. They go in the graph's order, since a plan's may differ between machines.
+class GradientQueue {
+ public:
+  explicit GradientQueue(const TrainerParts& parts) : parts_(parts), is_written_(parts.training.state.size()) {
+    std::multimap<NodeId, int> by_node;
+    for (const auto& [name, id] : writes_of_step(*parts.training.engine)) {
+      if (is_gradient_sum(name)) by_node.emplace(id, parts.training.engine->slot(name).index);
     }
-    parts.exchange(sums);
+    for (const auto& [id, slot] : by_node) slots_.push_back(slot);
   }
+
+  void note_written(int slot) {
+    is_written_[slot] = true;
+    for (; parts_.collectives.gradient_ready && sent_ < slots_.size() && is_written_[slots_[sent_]]; ++sent_)
+      parts_.collectives.gradient_ready(sent_, parts_.training.state[slots_[sent_]]);
+  }
+
+  void exchange() {
+    std::vector<Tensor> sums;
+    for (const int slot : slots_) {
+      note_written(slot);
+      sums.push_back(parts_.training.state[slot]);
+    }
+    if (parts_.exchange) parts_.exchange(sums);
+  }
+
+ private:
+  const TrainerParts& parts_;
+  std::vector<int> slots_;
+  std::vector<bool> is_written_;
+  size_t sent_ = 0;
+};
+
+void apply_accumulated(TrainerParts& parts, GradientQueue& gradients, Times* times) {
+  const Uninterruptible whole;  // the last batch is already in the sums
+  const Optimizer& optimizer = parts.training.checkpoint.optimizer;
+  gradients.exchange();
+  parts.has_gradients = optimizer.kind == OptimizerKind::External;
+  if (parts.has_gradients) return;
   const Tensor scale = tensor_of<double>(DType::Float64, {}, {1.0 / static_cast<double>(optimizer.accumulation_steps)});
-  run(training, "update", std::vector{scale, optimizer_settings(optimizer)}, times);
+  run(parts.training, "update", std::vector{scale, optimizer_settings(optimizer)}, times);
 }
 
 // The update can still fail once the batch is in the sums, so what the batch changes is kept until then.
@@ -62,19 +104,21 @@ std::vector<Tensor> step_and_update(TrainerParts& parts, std::span<const Tensor>
   Training& training = parts.training;
   const engine::Engine& engine = *training.engine;
   std::map<int, Tensor> before;
-  for (const auto& [name, id] : engine.outline().methods[engine.method_index("step")].graph.state_writes) {
+  for (const auto& [name, id] : writes_of_step(engine)) {
     const int slot = engine.slot(name).index;
     const bool is_zero = training.checkpoint.accumulated == 0 && is_optimizer_state(name);
     before[slot] = is_zero ? Tensor() : training.state[slot].clone();
   }
   try {
-    std::vector<Tensor> results = run(training, "step", inputs, times);
-    apply_accumulated(parts, times);
+    GradientQueue gradients(parts);
+    std::vector<Tensor> results =
+        run_with_others(parts, "step", inputs, times, [&](int slot) { gradients.note_written(slot); });
+    apply_accumulated(parts, gradients, times);
     return results;
   } catch (...) {
     for (auto& [slot, old] : before) {
       Tensor& value = training.state[slot];
-      old.defined() ? std::swap(value, old) : void(std::fill_n(value.bytes(), value.byte_size(), std::byte{0}));
+      old.defined() ? std::swap(value, old) : clear(value);
     }
     throw;
   }
@@ -83,6 +127,10 @@ std::vector<Tensor> step_and_update(TrainerParts& parts, std::span<const Tensor>
 std::vector<Tensor> take_step(TrainerParts& parts, std::span<const Tensor> inputs, Times* times) {
   Training& training = parts.training;
   detail::Checkpoint& checkpoint = training.checkpoint;
+  require<InputError>(checkpoint.optimizer.kind != OptimizerKind::External || parts.has_external_optimizer,
+                      "This checkpoint's optimiser took its own steps in PyTorch, and is not in the file. To train on, "
+                      "load its state_dict() into the model, and pass that and the optimiser to compile_training.");
+  require<InputError>(!parts.has_gradients, "The last step's gradients still wait for take_gradients().");
   if (!training.accumulates) {
     // So that a refusal lists the caller's inputs alone.
     bind_symbols(*std::ranges::find(checkpoint.module.methods, "step", &Method::name), inputs);
@@ -91,7 +139,8 @@ std::vector<Tensor> take_step(TrainerParts& parts, std::span<const Tensor> input
     return run(training, "step", all, times);
   }
   const bool updates = checkpoint.accumulated + 1 == checkpoint.optimizer.accumulation_steps;
-  std::vector<Tensor> results = updates ? step_and_update(parts, inputs, times) : run(training, "step", inputs, times);
+  std::vector<Tensor> results =
+      updates ? step_and_update(parts, inputs, times) : run_with_others(parts, "step", inputs, times);
   checkpoint.accumulated = (checkpoint.accumulated + 1) % checkpoint.optimizer.accumulation_steps;
   return results;
 }
@@ -213,14 +262,54 @@ std::map<std::string, bool> Trainer::requires_grad() const {
   return flags;
 }
 
-void Trainer::set_exchange(GradientExchange exchange, int rank) const {
+void Trainer::set_exchange(GradientExchange exchange, int rank, Collectives collectives) const {
   const auto lock = lock_with_seed(*parts_);
   const Training& training = parts_->training;
   if (!training.accumulates) restart(*parts_, training.snapshot(true), true);
   parts_->exchange = std::move(exchange);
+  parts_->collectives = std::move(collectives);
   if (training.engine->outline().state.contains(kRandomState)) {
     *training.state[training.engine->slot(kRandomState).index].data<uint64_t>() += rank;
   }
+}
+
+void Trainer::attach_external_optimizer() const {
+  const std::scoped_lock lock(parts_->mutex);
+  parts_->has_external_optimizer = true;
+}
+
+std::map<std::string, std::pair<Tensor, Tensor>> Trainer::take_gradients() const {
+  const std::scoped_lock lock(parts_->mutex);
+  const Training& training = parts_->training;
+  const engine::Engine& engine = *training.engine;
+  const int64_t steps = training.checkpoint.optimizer.accumulation_steps;
+  std::map<std::string, std::pair<Tensor, Tensor>> pending;
+  if (!std::exchange(parts_->has_gradients, false)) return pending;
+  for (const auto& [name, id] : writes_of_step(engine)) {
+    if (!is_gradient_sum(name)) continue;
+    const std::string parameter = role_and_parameter(name).second;
+    Tensor gradient = engine.release(name, training.state);
+    clear(training.state[engine.slot(name).index]);
+    if (steps > 1) {
+      std::vector<double> means = elements_of<double>(gradient);
+      for (double& each : means) each /= static_cast<double>(steps);
+      gradient = tensor_of(gradient.dtype(), gradient.shape(), means);
+    }
+    pending[parameter] = {engine.release(parameter, training.state), gradient};
+    for (const std::string& key : engine.outline().state.at(parameter).keys) pending[key] = pending[parameter];
+  }
+  return pending;
+}
+
+void Trainer::set_weights(const std::map<std::string, Tensor>& weights) const {
+  const std::scoped_lock lock(parts_->mutex);
+  const engine::Engine& engine = *parts_->training.engine;
+  engine::StateValues state = parts_->training.state;
+  for (const auto& [key, value] : weights) {
+    const std::string name = detail::name_in(engine.outline().state, key);
+    state[engine.slot(name).index] = engine.adopt(name, value);
+  }
+  parts_->training.state = std::move(state);
 }
 
 std::map<std::string, Tensor> Trainer::state_dict(bool with_frozen) const {

@@ -35,6 +35,10 @@ struct TrainerParts {
   std::mutex mutex;
   Training training;
   GradientExchange exchange;
+  Collectives collectives;
+  bool has_external_optimizer = false;
+  /// Whether the sums wait for that optimiser.
+  bool has_gradients = false;
   SeedDrawer seed;
 };
 

@@ -35,7 +35,8 @@ Module with_backward_pass(const Checkpoint& checkpoint, bool accumulates) {
 Training start_training(Checkpoint checkpoint, bool exchanges_gradients, const RunOptions& options,
                         const StageObserver& observer) {
   validate(checkpoint.optimizer);
-  const bool accumulates = exchanges_gradients || checkpoint.optimizer.accumulation_steps > 1;
+  const bool accumulates = exchanges_gradients || checkpoint.optimizer.accumulation_steps > 1 ||
+                           checkpoint.optimizer.kind == OptimizerKind::External;
   Module module = with_backward_pass(checkpoint, accumulates);
   if (observer) observer("differentiate", module);
   module = freeze(std::move(module));

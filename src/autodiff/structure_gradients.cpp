@@ -123,6 +123,7 @@ GradientRule structure_gradient(Op op) {
   using B = const Backward&;
   switch (op) {
     case Op::Sum: return [](B back) { back.contribute(0, broadcast(back.incoming(), back.input(0).shape())); };
+    case Op::AllReduce: return [](B back) { back.contribute(0, unary(Op::AllReduce, back.incoming())); };
     case Op::Prod: return product_rule;
     case Op::Max:
     case Op::Min: return extreme_rule;

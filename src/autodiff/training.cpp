@@ -93,6 +93,8 @@ Method renamed(Method method, std::string name) {
 }  // namespace
 
 Method training_step(const Method& forward, const Optimizer& optimizer, State& state) {
+  require<UnsupportedError>(optimizer.kind != OptimizerKind::External,
+                            "An external optimiser cannot be part of a step.");
   Method method = renamed(forward, "step");
   StateAccess access(method.graph, state);
   const Membership trained = membership_of(optimizer, state);

@@ -190,8 +190,8 @@ void Updater::update(const std::string& parameter, size_t group_index, Value gra
   } else if (group.weight_decay != 0) {
     gradient = gradient + weight * factors.decay;
   }
-  weight = optimizer_.kind == OptimizerKind::Sgd ? descend(parameter, weight, gradient, group, factors)
-                                                 : adapt(parameter, weight, gradient, group, factors);
+  weight = optimizer_.kind != OptimizerKind::Adam ? descend(parameter, weight, gradient, group, factors)
+                                                  : adapt(parameter, weight, gradient, group, factors);
   state_.write(parameter, cast(weight, stored.dtype()));
 }
 

@@ -191,4 +191,7 @@ KILN_OP(RecurrenceGrad, "recurrence_grad", Other, None, 5, 5, recurrence_grad, e
 KILN_OP(AttentionLogSum, "attention_log_sum", Other, None, 3, 4, attention_log_sum, expansions::attention_log_sum)
 // (x, weight; epsilon): over the last axis
 KILN_OP(RmsNorm, "rms_norm", Other, None, 2, 2, rms_norm, expansions::rms_norm)
+
+// The sum over the processes that train one model. See core/collectives.h.
+KILN_OP(AllReduce, "all_reduce", Other, None, 1, 1, floating)
 // clang-format on

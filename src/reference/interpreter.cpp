@@ -2,6 +2,7 @@
 
 #include <cstring>
 
+#include "core/collectives.h"
 #include "core/interrupt.h"
 #include "ir/builder.h"
 #include "ir/control.h"
@@ -12,6 +13,11 @@ namespace kiln::reference {
 namespace {
 
 using Implementation = void (*)(const Call&);
+
+void all_reduce(const Call& call) {
+  std::memcpy(call.result.bytes(), call[0].bytes(), call.result.byte_size());
+  CollectiveScope::sum(call.result);
+}
 
 Implementation implementation_of(Op op) {
   if (info(op).kind == OpKind::Pointwise) return pointwise;
@@ -24,6 +30,7 @@ Implementation implementation_of(Op op) {
   if (has_trait(op, Trait::Pooling)) return pooling;
   if (op == Op::NonMaxSuppression) return suppression;
   if (op == Op::MatMul) return matmul;
+  if (op == Op::AllReduce) return all_reduce;
   fail<UnsupportedError>("The reference interpreter has no operator {}.", op);
 }
 

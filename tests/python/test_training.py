@@ -294,10 +294,8 @@ def test_state_that_a_checkpoint_would_change_twice_is_refused():
     assert_same(trainer.state_dict()["layer.running_mean"], model.layer.running_mean)
 
 
-def test_other_optimisers_and_module_hooks_are_refused():
+def test_foreign_parameters_and_module_hooks_are_refused():
     model = small_cnn()
-    with pytest.raises(torchkiln.UnsupportedError, match="RMSprop"):
-        trainer_for(model, optim.RMSprop(model.parameters()))
     with pytest.raises(torchkiln.InputError, match="not the model's"):
         trainer_for(model, optim.SGD(small_cnn().parameters()))
     model[6].register_full_backward_hook(lambda *_: None)

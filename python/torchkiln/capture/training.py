@@ -15,6 +15,7 @@ from torchkiln.capture.audit import Audit, Capture
 from torchkiln.capture.custom_backward import refusing_custom_backward
 from torchkiln.capture.fake_quantizers import ranges_fixed, size_observers
 from torchkiln.capture.recorder import Recorder, preserving
+from torchkiln.capture.sync_batch_norm import sync_batch_norm_stand_in
 from torchkiln.capture.tracing import copied_call, example_call, positional_parameters, trace
 from torchkiln.capture.wrappers import MethodOf, WithLoss
 from torchkiln.errors import CaptureError, InputError
@@ -71,6 +72,7 @@ def _without_target(model: Any, wrapper: Any, example: Method) -> Method:
     return Method(args[:-1], kwargs, dict(inspect.signature(model.forward).bind(*by_position, **rest).arguments))
 
 
+@sync_batch_norm_stand_in()
 def capture_training(
     model: Any, example: Method, loss: Any, summarize: Any = None, prediction: Method | None = None
 ) -> Capture:

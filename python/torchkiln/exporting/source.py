@@ -144,7 +144,7 @@ class Source:
     def trainer(self) -> Trainer:
         """For a .kiln file, which holds training as a checkpoint."""
         assert self.training
-        return compile_training(
+        trainer = compile_training(
             self.original,
             self.example.args,
             self.example.kwargs,
@@ -154,6 +154,9 @@ class Source:
             verify=self._verify,
             **vars(self.training),
         )
+        if trainer._core.optimizer().kind is _core.OptimizerKind.EXTERNAL:
+            raise UnsupportedError(f"No file can hold this {type(self.training.optimizer).__name__}'s step.")
+        return trainer
 
     def _imported(self) -> _core.Model:
         model = self.original

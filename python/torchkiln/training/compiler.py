@@ -24,13 +24,21 @@ CLASSIFY = "classify"
 
 
 def _training_options(
-    optimizer: Any, names: Mapping[int, str] | None, max_grad_norm: float | None, accumulation_steps: int
+    optimizer: Any,
+    names: Mapping[int, str] | None,
+    max_grad_norm: float | None,
+    accumulation_steps: int,
+    may_step_itself: bool = False,
 ) -> tuple[_core.TrainingOptions, TorchOptimizer | None]:
     if max_grad_norm is not None and not max_grad_norm > 0:
         raise InputError(f"max_grad_norm is {max_grad_norm!r}, but must be above zero.")
     if not isinstance(accumulation_steps, int) or not 1 <= accumulation_steps < 2**31:
         raise InputError(f"accumulation_steps is {accumulation_steps!r}, but must be a whole number from 1 up.")
-    followed = None if optimizer is None or isinstance(optimizer, Optimizer) else TorchOptimizer(optimizer, names)
+    followed = (
+        None
+        if optimizer is None or isinstance(optimizer, Optimizer)
+        else TorchOptimizer(optimizer, names, may_step_itself)
+    )
     described = followed.describe(_core.Optimizer()) if followed else describe_plain(optimizer or Optimizer())
     described.max_gradient_norm = max_grad_norm or 0.0
     described.accumulation_steps = accumulation_steps
@@ -168,8 +176,8 @@ def compile_training(
         kwargs: Example keyword arguments.
         loss: A function of the model's result and the target. Without it, the model's first result is the loss.
             "classify" is cross-entropy that needs no PyTorch, with the best class as the second result.
-        optimizer: A `torch.optim` SGD, Adam or AdamW over the model's parameters, or a `torchkiln.Optimizer`.
-            By default, plain SGD at a rate of 0.001.
+        optimizer: A `torch.optim` optimiser over the model's parameters, or a `torchkiln.Optimizer`. SGD, Adam and
+            AdamW are compiled into the step. By default, plain SGD at a rate of 0.001.
         dynamic_shapes: As for `torchkiln.compile`. Without it, the batch size may vary and nothing else.
         max_grad_norm: Clips as `torch.nn.utils.clip_grad_norm_` does, before each update.
         accumulation_steps: Updates once in this many steps, with the mean of their gradients.
@@ -214,7 +222,11 @@ def compile_training(
                 f"but is a {type(model).__name__}."
             )
         training, followed = _training_options(
-            optimizer, None if by_name else parameter_names(model, loss), max_grad_norm, accumulation_steps
+            optimizer,
+            None if by_name else parameter_names(model, loss),
+            max_grad_norm,
+            accumulation_steps,
+            may_step_itself=True,
         )
         if isinstance(model, torch.nn.Module):
             if loss == CLASSIFY:

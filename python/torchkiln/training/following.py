@@ -5,9 +5,11 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from torchkiln import _core
+from torchkiln._arrays import Array
 from torchkiln.errors import InputError
 from torchkiln.training.optimizer_state import SharedState, before_own_step, holds_weights_of, version_of
 from torchkiln.training.optimizers import TorchOptimizer
+from torchkiln.training.own_step import OwnStep
 
 
 class Follower:
@@ -29,9 +31,11 @@ class Follower:
         self._requires_grad = {name: flags[name] for name in self._parameters}
         self._versions = self._model_versions()
         self._has_new_weights = False
+        self._own_step = OwnStep(trainer, optimizer.optimizer) if optimizer and optimizer.steps_itself else None
         if optimizer:
             optimizer.require_whole(sum(flags.values()))
             self._settings, self._trained = optimizer.settings(), optimizer.parameters()
+        if optimizer and not self._own_step:
             self._state = self._shared_state(optimizer.optimizer)
 
     def _model_versions(self) -> dict[str, int]:
@@ -73,6 +77,12 @@ class Follower:
         self._check_hooks()
         self.pass_changes()
 
+    def step(self, inputs: list[Array]) -> list[Array]:
+        return self._own_step.step(self._trained or {}, inputs) if self._own_step else self._trainer.step(inputs)
+
+    def profile(self, inputs: list[Array]) -> list[_core.ProfileStep]:
+        return self._own_step.profile(self._trained or {}, inputs) if self._own_step else self._trainer.profile(inputs)
+
     def pass_changes(self) -> None:
         flags = self._changed_flags()
         if self._optimizer:
@@ -82,11 +92,11 @@ class Follower:
         self._requires_grad |= flags
 
     def _pass_optimizer(self, optimizer: TorchOptimizer, flags: dict[str, bool]) -> None:
-        settings, state = optimizer.settings(), optimizer.optimizer.state
-        is_new = self._has_new_state(state)
+        settings, state = optimizer.settings(), None if self._own_step else optimizer.optimizer.state
+        is_new = state is not None and self._has_new_state(state)
         if not (flags or is_new or settings != self._settings):
             return
-        if state is not self._state and any(state.values()):
+        if is_new and state is not self._state and any(state.values()):
             self._refuse_half_a_resume()
         described = optimizer.describe(self._trainer.optimizer())
         self._trainer.set_optimizer(described, flags, optimizer.arrays_of(state) if is_new else None)
@@ -99,9 +109,10 @@ class Follower:
 
     def note_step(self) -> None:
         self._has_new_weights = False
-        if self._optimizer:
+        if self._optimizer and not self._own_step:
             self._versions = self._model_versions()
             self._state.follow(self._trainer, self._trained, has_stepped=True)
+        if self._optimizer:
             self._optimizer.optimizer._opt_called = True  # or a scheduler would warn that it ran first
 
     def note_new_weights(self) -> None:

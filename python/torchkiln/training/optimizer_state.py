@@ -13,7 +13,7 @@ from torchkiln.structure import as_complex
 
 def holds_weights_of(trainer: _core.Trainer, parameters: Mapping[str, Any]) -> bool:
     weights = _arrays.named_results(trainer.state_dict())
-    return all(_in_form_of(p, weights[name]).equal(p) for name, p in parameters.items() if name in weights)
+    return all(in_form_of(p, weights[name]).equal(p) for name, p in parameters.items() if name in weights)
 
 
 def version_of(parameter: Any) -> int:
@@ -24,7 +24,7 @@ def version_of(parameter: Any) -> int:
         return 0
 
 
-def _in_form_of(parameter: Any, tensor: Any) -> Any:
+def in_form_of(parameter: Any, tensor: Any) -> Any:
     return as_complex(tensor) if parameter.is_complex() else tensor
 
 
@@ -102,7 +102,7 @@ class SharedState(UserDict[Any, Any]):
             if (parameter := self._parameters.get(name)) is None:
                 continue
             if role != "step":
-                fetched[parameter][role] = _in_form_of(parameter, _arrays.to_torch(array))
+                fetched[parameter][role] = in_form_of(parameter, _arrays.to_torch(array))
             elif counts:
                 fetched[parameter][role] = torch.tensor(float(array), device="cpu")
         return dict(fetched)

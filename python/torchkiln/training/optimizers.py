@@ -43,6 +43,8 @@ def _group_of(settings: Mapping[str, Any], parameters: list[str]) -> _core.Param
 
 
 def describe_plain(optimizer: Optimizer) -> _core.Optimizer:
+    if str(optimizer.kind) == "external":
+        raise InputError("This checkpoint's optimiser is not in the file. Choose one with --optimizer.")
     if optimizer.kind not in ("sgd", "adam", "adamw"):
         raise UnsupportedError(f"Kiln has no optimiser '{optimizer.kind}'. It has sgd, adam and adamw.")
     if optimizer.momentum and optimizer.kind != "sgd":
@@ -57,8 +59,8 @@ def describe_plain(optimizer: Optimizer) -> _core.Optimizer:
 
 def kind_of(optimizer: _core.Optimizer) -> str:
     """As `Optimizer` names it."""
-    if optimizer.kind is _core.OptimizerKind.SGD:
-        return "sgd"
+    if optimizer.kind is not _core.OptimizerKind.ADAM:
+        return optimizer.kind.name.lower()
     return "adamw" if optimizer.groups[0].decoupled_weight_decay else "adam"
 
 
@@ -73,16 +75,33 @@ def _has_own_step(optimizer: Any) -> bool:
 class TorchOptimizer:
     """Reads a `torch.optim` object."""
 
-    def __init__(self, optimizer: Any, names: Mapping[int, str] | None) -> None:
+    def __init__(self, optimizer: Any, names: Mapping[int, str] | None, may_step_itself: bool = False) -> None:
         """`names` is None when the model has no parameter objects; the optimiser then only lends its settings."""
-        kind = type(optimizer)
-        if not kind.__module__.startswith("torch.optim") or kind.__name__ not in ("SGD", "Adam", "AdamW"):
-            raise UnsupportedError(f"Kiln has no optimiser {kind.__name__}. It has torch.optim's SGD, Adam and AdamW.")
+        if not (hasattr(optimizer, "param_groups") and hasattr(optimizer, "step")):
+            raise InputError(
+                f"optimizer= takes a torch.optim optimiser or a torchkiln.Optimizer, not a {type(optimizer).__name__}."
+            )
         self.optimizer = optimizer
         self._names = names
+        self.steps_itself = may_step_itself and names is not None and self._why_not_fused() is not None
+
+    def _why_not_fused(self) -> str | None:
+        optimizer, kind = self.optimizer, type(self.optimizer)
+        if not kind.__module__.startswith("torch.optim") or kind.__name__ not in ("SGD", "Adam", "AdamW"):
+            return f"{kind.__name__} is not torch.optim's SGD, Adam or AdamW"
+        if {*optimizer._optimizer_step_pre_hooks.values()} - {before_own_step} or optimizer._optimizer_step_post_hooks:
+            return "The optimiser has step hooks"
+        if not _has_own_step(optimizer):
+            return "The optimiser's step has been replaced"
+        if len(set(map(id, held := self._held()))) < len(held):
+            twice = next(p for index, p in enumerate(held) if any(p is other for other in held[:index]))
+            return f"The optimiser holds {repr(self._name_of(twice)) if self._names else 'a parameter'} twice"
+        return None
 
     def settings(self) -> list[Any]:
         """All that `describe` depends on, in a form that is quick to compare."""
+        if self.steps_itself:
+            return [(list(map(id, g["params"])), float(g.get("lr") or 0)) for g in self.optimizer.param_groups]
         hooks = len(self.optimizer._optimizer_step_pre_hooks), len(self.optimizer._optimizer_step_post_hooks)
         groups = (
             (
@@ -120,28 +139,25 @@ class TorchOptimizer:
     def describe(self, described: _core.Optimizer) -> _core.Optimizer:
         """Fills in the kind and the groups."""
         optimizer = self.optimizer
-        if {*optimizer._optimizer_step_pre_hooks.values()} - {before_own_step} or optimizer._optimizer_step_post_hooks:
+        if not self.steps_itself and (reason := self._why_not_fused()):
             raise UnsupportedError(
-                "The optimiser has step hooks, which Kiln's compiled step would not call. Remove them."
+                f"{reason}, so it cannot be compiled into the step. It takes its own steps in a trainer that "
+                "compile_training makes from it, as it is now, and the nn.Module."
             )
-        if not _has_own_step(optimizer):
-            raise UnsupportedError(
-                "The optimiser's step has been replaced, and Kiln's compiled step would not call the new one. "
-                "Put it back; for clipping, use max_grad_norm=."
-            )
-        if len(set(map(id, held := self._held()))) < len(held):
-            twice = next(p for index, p in enumerate(held) if any(p is other for other in held[:index]))
-            name = f"'{self._name_of(twice)}'" if self._names else "a parameter"
-            raise InputError(f"The optimiser holds {name} twice, so PyTorch would update it twice. List it once.")
         if self._names is None and len(optimizer.param_groups) > 1:
             raise InputError(
                 "Parameter groups need the nn.Module whose parameters they hold, but the model is a file or a name."
             )
         if not self._held():
             raise InputError("The optimiser holds no parameters, so there is nothing to train.")
-        described.kind = _core.OptimizerKind.SGD if type(optimizer).__name__ == "SGD" else _core.OptimizerKind.ADAM
+        kinds = _core.OptimizerKind
+        fused = kinds.SGD if type(optimizer).__name__ == "SGD" else kinds.ADAM
+        described.kind = kinds.EXTERNAL if self.steps_itself else fused
         described.groups = [
-            _group_of(group, [] if self._names is None else list(map(self._name_of, group["params"])))
+            _group_of(
+                {"lr": group.get("lr") or 0} if self.steps_itself else group,
+                [] if self._names is None else list(map(self._name_of, group["params"])),
+            )
             for group in optimizer.param_groups
         ]
         return described
@@ -158,5 +174,7 @@ class TorchOptimizer:
 
     def hand_over_state(self, options: _core.TrainingOptions) -> None:
         """An optimiser that has already run goes on from where it is."""
+        if self.steps_itself:
+            return
         state = self.optimizer.state
         options.set_optimizer_state(self.arrays_of(state.for_model() if isinstance(state, SharedState) else state))

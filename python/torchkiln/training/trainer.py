@@ -34,7 +34,7 @@ class Trainer:
     def step(self, /, *args: Any, **kwargs: Any) -> Any:
         """Forward, backward and update. Gives the loss and the model's results, or without `loss=` just the latter."""
         self._follower.prepare_step()
-        results = self.signatures["step"].call(self._core.step, args, kwargs)
+        results = self.signatures["step"].call(self._follower.step, args, kwargs)
         self._follower.note_step()
         return results
 
@@ -42,7 +42,7 @@ class Trainer:
         """Makes a step and times each part of it."""
         self._follower.prepare_step()
         signature = self.signatures["step"]
-        steps = signature.run(self._core.profile, signature.flatten(args, kwargs))
+        steps = signature.run(self._follower.profile, signature.flatten(args, kwargs))
         self._follower.note_step()
         return profile_of(steps)
 

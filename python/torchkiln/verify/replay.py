@@ -15,6 +15,7 @@ from torchkiln.capture.dynamic import tensors_of
 from torchkiln.capture.eager import EagerCall, one_at_a_time
 from torchkiln.capture.recorder import Recorder, preserving
 from torchkiln.capture.snapshot import Snapshot
+from torchkiln.capture.sync_batch_norm import sync_batch_norm_stand_in
 from torchkiln.errors import CaptureError, Error
 from torchkiln.signature import Signature
 from torchkiln.verify.comparison import TOLERANCE, leaves_of, relative_error, tolerance_of
@@ -191,6 +192,7 @@ def replay_model(model: _core.Model, calls: Sequence[EagerCall]) -> None:
     replay(model.for_inference(_core.CompileOptions(options)).to_program(options), calls)
 
 
+@sync_batch_norm_stand_in()
 def replay_training(captured: Capture) -> None:
     """`evaluate` is `predict` with the loss of `step`, so it adds nothing."""
     calls = [call for call in captured.calls if call.name != "evaluate"]

@@ -1,7 +1,9 @@
 #include "engine/cpu/binding.h"
 
 #include <chrono>
+#include <set>
 
+#include "core/collectives.h"
 #include "core/interrupt.h"
 #include "engine/plan/arena.h"
 
@@ -74,8 +76,14 @@ Binding::Binding(const Plan& plan, SymbolValues symbols, const Settings& setting
         !has_changed_state && steps_.back().kernel.flops + element_count(own.back().shape) > kSlowStep;
   }
   const kernels::Prefetch* upcoming = nullptr;
+  std::set<int> written_later;
   for (size_t i = steps_.size(); i-- > 0;) {
     BoundStep& bound = steps_[i];
+    for (const View& view : bound.step->writes) {
+      const Buffer& buffer = plan.buffers[view.buffer];
+      if (buffer.storage == Storage::State && written_later.insert(buffer.index).second)
+        bound.finished_state.push_back(buffer.index);
+    }
     bound.upcoming = upcoming;
     const auto has_bytes = [](const kernels::Prefetch& read) { return read.bytes > 0; };
     if (std::ranges::any_of(bound.kernel.first_reads, has_bytes)) upcoming = bound.kernel.first_reads.data();
@@ -112,6 +120,7 @@ std::vector<Tensor> Binding::run(std::span<const Tensor> inputs, std::span<const
     } catch (const InputError& error) {
       fail<InputError>("{}, {}", error.what(), *bound.step->origin);
     }
+    for (const int slot : bound.finished_state) CollectiveScope::note_written(slot);
     if (bound.may_be_last) stop_if_asked();
     if (times == nullptr) continue;
     const std::chrono::duration<double> elapsed = Clock::now() - start;

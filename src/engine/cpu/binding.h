@@ -30,6 +30,8 @@ class Binding : public BoundPlan {
     const kernels::Prefetch* upcoming = nullptr;
     /// Whether an interrupt is looked for after it.
     bool may_be_last = false;
+    /// The state slots that no later step writes.
+    std::vector<int> finished_state;
   };
 
   ArenaPool& arenas_;

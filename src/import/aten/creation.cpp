@@ -169,6 +169,7 @@ constexpr ImportRule kRules[] = {
     {"arange arange.start arange.start_step", arange},
     {"kiln::widen",
      [](const AtenCall& call) -> Results { return dequantize(call.self(), format_of(call.self().dtype())); }},
+    {"kiln::all_reduce", [](const AtenCall& call) -> Results { return unary(Op::AllReduce, call.self()); }},
     {"linspace", evenly_spaced},
     {"eye eye.m", identity_matrix},
     {"tril", triangle<false>},

@@ -103,13 +103,13 @@ def _has_content(path: Path) -> bool:
     return path.exists() and path.stat().st_size > 0
 
 
-def _open(options: argparse.Namespace, data: Data) -> tuple[Trainer, dict[str, Any]]:
+def _open(options: argparse.Namespace, data: Data, checkpoint: Path | None) -> tuple[Trainer, dict[str, Any]]:
     """The trainer, and how far it has come."""
-    if not _has_content(options.output):
+    if checkpoint is None:
         if options.resume:
             log.warning("There is no '%s' to resume from, so training starts afresh.", options.output)
         return training_options.compile_trainer(options, data), resuming.fresh_progress(options)
-    trainer = compiler.load(options.output, options.threads, winograd=options.winograd)
+    trainer = compiler.load(checkpoint, options.threads, winograd=options.winograd)
     if not isinstance(trainer, Trainer):
         raise FileError(f"'{options.output}' is a program for inference, so there is nothing to resume.")
     progress = resuming.saved_progress(trainer, options)
@@ -199,7 +199,8 @@ def _train(options: argparse.Namespace, processes: data_parallel.ProcessGroup) -
         counts = np.bincount(data.labels, minlength=len(data.classes))
         rarest = [f"{data.classes[index]} ({counts[index]})" for index in np.argsort(counts, kind="stable")[:10]]
         say(f"{len(counts)} classes, the rarest first: {', '.join(rarest)}{', ...' * (len(counts) > len(rarest))}")
-    trainer, progress = _open(options, data)
+    with processes.first_file(options.output) as checkpoint:
+        trainer, progress = _open(options, data, checkpoint)
     if held and "evaluate" not in trainer.signatures:
         log.warning("The model has no graph for evaluation mode, so there is no validation.")
         held = None
