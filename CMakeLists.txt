@@ -62,7 +62,8 @@ target_link_libraries(kiln_formats PUBLIC kiln_json)
 kiln_compile_schemas(formats)
 kiln_compile_schemas(export)
 set_source_files_properties(src/core/elements.cpp src/passes/calibration.cpp src/passes/rounding.cpp
-                            src/engine/plan/weight_facts.cpp
+                            src/engine/plan/weight_facts.cpp src/kernels/elementwise/integer_loop.cpp
+                            src/kernels/reduce/scan.cpp src/kernels/reduce/search.cpp src/kernels/reduce/sort.cpp
                             PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math" SKIP_PRECOMPILE_HEADERS ON)
 foreach(library ir reference autodiff passes kernels engine engine_cpu generate)
   kiln_precompile(kiln_${library})

@@ -63,8 +63,20 @@ void softmax_rule(const Backward& back) {
   back.contribute(0, y * (g - sum(g * y, {back.axis()})));
 }
 
+// Whether a gradient is zero but for one element of each lane, as a cross-entropy's is.
+bool has_one_element_along(Value g, int64_t axis) {
+  Shape one_each = g.shape();
+  one_each[axis] = 1;
+  return g.op() == Op::Scatter && g.attributes().integer("axis") == axis && uniform_value(g.operand(0)) == 0 &&
+         g.operand(2).shape() == one_each;
+}
+
 void log_softmax_rule(const Backward& back) {
   const Value g = widened(back.incoming());
+  if (has_one_element_along(g, back.axis())) {
+    return back.contribute(0,
+                           scatter(exp(back.result()) * -g.operand(2), g.operand(1), g.operand(2), back.axis(), true));
+  }
   back.contribute(0, g - exp(widened(back.result())) * sum(g, {back.axis()}));
 }
 

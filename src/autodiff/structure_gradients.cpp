@@ -1,5 +1,6 @@
 // Reductions, and the operators that move elements.
 #include <algorithm>
+#include <limits>
 
 #include "autodiff/backward.h"
 #include "autodiff/subgraph_gradients.h"
@@ -37,13 +38,27 @@ void running_product_rule(const Backward& back) {
   const Value x = widened(back.input(0));
   const Value g = widened(back.incoming());
   const Value is_zero = equal(x, 0);
-  const Value zeros_so_far = along(Op::CumSum, cast(is_zero, DType::Int64), back.axis());
+  const Value zeros_so_far = along(Op::CumSum, cast(is_zero, x.dtype()), back.axis());
   const Value is_first_zero = is_zero & equal(zeros_so_far, 1);
   const Value factors = where(is_first_zero, 1, x);
   const Value products = along(Op::CumProd, factors, back.axis());
   const Value before = sums_from_the_end(g * widened(back.result()), back.axis()) / factors;
   const Value at_zero = sums_from_the_end(g * products, back.axis());
   back.contribute(0, where(equal(zeros_so_far, 0), before, where(is_first_zero, at_zero, 0)));
+}
+
+// Each element gets the sum of g exp(x - y) over the results from its own on. That is taken in logarithms, where
+// neither factor overflows, and so for the two signs of g apart.
+void running_log_sum_rule(const Backward& back) {
+  const Value y = cast(back.result(), DType::Float64);
+  const auto from_positive = [&](Value g) {
+    const Value is_absent = g <= 0;
+    const Value terms = where(is_absent, std::numeric_limits<float>::lowest(), log(where(is_absent, 1, g)) - y);
+    return exp(flipped(along(Op::LogCumSumExp, flipped(terms, back.axis()), back.axis()), back.axis()) +
+               cast(back.input(0), DType::Float64));
+  };
+  const Value g = cast(back.incoming(), DType::Float64);
+  back.contribute(0, from_positive(g) - from_positive(-g));
 }
 
 // Equal extremes share the gradient.
@@ -129,6 +144,12 @@ GradientRule structure_gradient(Op op) {
     case Op::Min: return extreme_rule;
     case Op::CumSum: return [](B back) { back.contribute(0, sums_from_the_end(back.incoming(), back.axis())); };
     case Op::CumProd: return running_product_rule;
+    case Op::LogCumSumExp: return running_log_sum_rule;
+    // Positions pass no gradient. Having a rule keeps these composites whole.
+    case Op::CumArgMax:
+    case Op::CumArgMin:
+    case Op::SearchSorted:
+    case Op::TruePositions: return [](B) {};
     case Op::Reshape: return [](B back) { back.contribute(0, reshape(back.incoming(), back.input(0).shape())); };
     case Op::Permute:
       return [](B back) {

@@ -48,7 +48,7 @@ struct BFloat16 {
 // A byte from outside may hold any value, which a C++ bool may not.
 struct Bool {
   uint8_t byte;
-  uint8_t value() const { return byte != 0 ? 1 : 0; }
+  uint8_t value() const { return std::min<uint8_t>(byte, 1); }
 };
 
 template <class To, class From>
@@ -65,6 +65,15 @@ To convert(From from) {
     return static_cast<To>(fits ? static_cast<int64_t>(from) : std::numeric_limits<int64_t>::min());
   } else {
     return static_cast<To>(from);
+  }
+}
+
+template <class To, class From>
+void convert_run(const From* __restrict from, int64_t from_step, int64_t count, To* __restrict to, int64_t to_step) {
+  if (from_step == 1 && to_step == 1) {  // apart, so that it is vectorised
+    for (int64_t i = 0; i < count; ++i) to[i] = convert<To>(from[i]);
+  } else {
+    for (int64_t i = 0; i < count; ++i) to[i * to_step] = convert<To>(from[i * from_step]);
   }
 }
 
@@ -88,18 +97,14 @@ void with_storage_type(DType dtype, Visitor visit) {
 
 template <class Number>
 void read_elements(DType dtype, const std::byte* from, int64_t step, int64_t count, Number* to) {
-  with_storage_type(dtype, [&]<class Stored>(Stored) {
-    const auto* stored = reinterpret_cast<const Stored*>(from);
-    for (int64_t i = 0; i < count; ++i) to[i] = convert<Number>(stored[i * step]);
-  });
+  with_storage_type(
+      dtype, [&]<class Stored>(Stored) { convert_run(reinterpret_cast<const Stored*>(from), step, count, to, 1); });
 }
 
 template <class Number>
 void write_elements(const Number* from, int64_t count, DType dtype, std::byte* to, int64_t step) {
-  with_storage_type(dtype, [&]<class Stored>(Stored) {
-    auto* stored = reinterpret_cast<Stored*>(to);
-    for (int64_t i = 0; i < count; ++i) stored[i * step] = convert<Stored>(from[i]);
-  });
+  with_storage_type(dtype,
+                    [&]<class Stored>(Stored) { convert_run(from, 1, count, reinterpret_cast<Stored*>(to), step); });
 }
 
 template void read_elements(DType, const std::byte*, int64_t, int64_t, float*);

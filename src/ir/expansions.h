@@ -24,6 +24,7 @@ namespace expansions {
 
 using Expansion = Value(std::span<const Value> operands, const Attributes& attributes);
 
+Expansion cum_arg_max, cum_arg_min, log_cum_sum_exp, search_sorted, true_positions;  // selection.cpp
 Expansion log2, log10, sign_bit;
 Expansion clamp, silu, gelu, gelu_tanh, hardswish, softmax, log_softmax, layer_norm, normalize, attention;
 Expansion rms_norm, silu_grad, gelu_grad, layer_norm_grad, attention_grad, attention_log_sum, scatter_reduce;

@@ -194,4 +194,13 @@ KILN_OP(RmsNorm, "rms_norm", Other, None, 2, 2, rms_norm, expansions::rms_norm)
 
 // The sum over the processes that train one model. See core/collectives.h.
 KILN_OP(AllReduce, "all_reduce", Other, None, 1, 1, floating)
+
+// (x; axis): the position of the last extreme or NaN so far
+KILN_OP(CumArgMax, "cum_argmax", Other, None, 1, 1, arg_sort, expansions::cum_arg_max)
+KILN_OP(CumArgMin, "cum_argmin", Other, None, 1, 1, arg_sort, expansions::cum_arg_min)
+KILN_OP(LogCumSumExp, "logcumsumexp", Other, None, 1, 1, softmax, expansions::log_cum_sum_exp)  // (x; axis)
+// (sorted rows, values for each; right): where each value would go, before its equals or to their right
+KILN_OP(SearchSorted, "search_sorted", Other, None, 2, 2, search_sorted, expansions::search_sorted)
+// (1-D mask; count): its first true positions, and then zeros
+KILN_OP(TruePositions, "true_positions", Other, MixedTypes, 1, 1, true_positions, expansions::true_positions)
 // clang-format on

@@ -18,6 +18,9 @@ Rule reduction, selecting_reduction, arg_reduction, scan, arg_sort;
 Rule reshape, permute, broadcast, slice, update_slice, concat, pad;
 Rule check_index, take, put, gather, scatter, scatter_reduce, non_max_suppression;
 
+// selection.cpp
+Rule search_sorted, true_positions;
+
 // control.cpp
 Rule measure, cond, loop;
 

@@ -20,7 +20,8 @@ bool takes_whole_part(const Node& node) {
 
 // Whether the least change in an operand can change the result a lot.
 bool is_discontinuous(Op op) {
-  return has_trait(op, Trait::Comparison | Trait::ArgReduction) || op == Op::ArgSort || op == Op::MaxPoolIndex;
+  return has_trait(op, Trait::Comparison | Trait::ArgReduction) || op == Op::ArgSort || op == Op::MaxPoolIndex ||
+         op == Op::CumArgMax || op == Op::CumArgMin || op == Op::SearchSorted;
 }
 
 bool only_moves(const Node& node) {

@@ -19,11 +19,14 @@ bool has_operator(Op op, DType dtype) {
     case Op::RecurrenceGrad:
     case Op::Attention:
     case Op::AttentionLogSum:
-    case Op::AttentionGrad:
+    case Op::AttentionGrad: return dtype == DType::Float32;
     case Op::MaxPool:
+    case Op::MaxPoolIndex:
     case Op::MaxPoolGrad:
     case Op::AvgPool:
-    case Op::AvgPoolGrad: return dtype == DType::Float32;
+    case Op::AvgPoolGrad:
+    case Op::SearchSorted:
+    case Op::TruePositions: return true;
     case Op::MatMul:
     case Op::Conv:
     case Op::ConvWeightGrad: return dtype == DType::Float64 || dtype == DType::Int64;
@@ -37,7 +40,7 @@ bool takes(const LayerStep& step, DType dtype) {
 bool takes(const OperatorStep& step, DType dtype) { return has_operator(step.op, dtype); }
 bool takes(const CachedAttentionStep& /*step*/, DType dtype) { return dtype == DType::Float32; }
 bool takes(const IntegerStep& step, DType dtype) { return has_integer_loop(step.op, dtype); }
-bool takes(const ReductionStep& step, DType dtype) { return has_reduction(step, dtype); }
+bool takes(const ReductionStep& step, DType /*dtype*/) { return has_reduction(step.op); }
 bool takes(const UpdateStep& step, DType dtype) { return has_update(step, dtype); }
 bool takes(const auto& /*step*/, DType /*dtype*/) { return true; }
 
@@ -46,9 +49,10 @@ class CpuBackend : public Backend {
   explicit CpuBackend(const Settings& settings) : settings_(settings), weights_(constants()) {}
 
   bool keeps_whole(const Node& node) const override {
-    return (node.type.dtype == DType::Float32 && has_instruction(node.op)) || has_operator(node.op, node.type.dtype);
+    return has_instruction(node.op, node.type.dtype) || has_reduction(node.op) ||
+           has_operator(node.op, node.type.dtype);
   }
-  bool has_instruction(Op op) const override { return arithmetic_of(op).has_value(); }
+  bool has_instruction(Op op, DType dtype) const override { return has_arithmetic(op, dtype); }
   bool has_kernel(const Work& work, DType dtype) const override {
     return std::visit([&](const auto& step) { return takes(step, dtype); }, work);
   }

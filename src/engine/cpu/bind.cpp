@@ -25,7 +25,10 @@ BoundKernel bind(const OperatorStep& step, const BindContext& context) {
     case Op::LayerNorm:
     case Op::RmsNorm:
     case Op::LayerNormGrad: return bind_rows(step, context);
+    case Op::SearchSorted:
+    case Op::TruePositions: return bind_search(step, context);
     case Op::MaxPool:
+    case Op::MaxPoolIndex:
     case Op::MaxPoolGrad:
     case Op::AvgPool:
     case Op::AvgPoolGrad: return bind_pool(step, context);

@@ -83,6 +83,7 @@ using Binder = BoundKernel (*)(const OperatorStep& step, const BindContext& cont
 /// For the operators that make, look up, resample, transform or factorise. Null if there is none for that dtype.
 Binder data_binder(Op op, DType dtype);
 BoundKernel bind_rows(const OperatorStep& step, const BindContext& context);
+BoundKernel bind_search(const OperatorStep& step, const BindContext& context);
 BoundKernel bind_pool(const OperatorStep& step, const BindContext& context);
 BoundKernel bind_wide_product(const OperatorStep& step, const BindContext& context);
 BoundKernel bind_recurrence(const OperatorStep& step, const BindContext& context);
@@ -91,9 +92,9 @@ BoundKernel bind_attention_gradient(const OperatorStep& step, const BindContext&
 
 // What the kernels take.
 
-std::optional<kernels::Arithmetic> arithmetic_of(Op op);
+bool has_arithmetic(Op op, DType dtype);
 bool has_integer_loop(Op op, DType dtype);
-bool has_reduction(const OperatorStep& step, DType dtype);
+bool has_reduction(Op op);
 bool has_update(const OperatorStep& step, DType dtype);
 
 }  // namespace kiln::engine::cpu

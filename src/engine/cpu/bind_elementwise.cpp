@@ -49,7 +49,20 @@ const std::map<Op, Arithmetic>& float_operations() {
                                                       {Op::Pow, A::Pow},
                                                       {Op::Floor, A::Floor},
                                                       {Op::Round, A::Round},
-                                                      {Op::Trunc, A::Trunc}};
+                                                      {Op::Trunc, A::Trunc},
+                                                      {Op::SignBit, A::SignBit},
+                                                      {Op::Expm1, A::Expm1},
+                                                      {Op::Tan, A::Tan},
+                                                      {Op::Asin, A::Asin},
+                                                      {Op::Acos, A::Acos},
+                                                      {Op::Atan, A::Atan},
+                                                      {Op::Sinh, A::Sinh},
+                                                      {Op::Cosh, A::Cosh},
+                                                      {Op::Asinh, A::Asinh},
+                                                      {Op::Acosh, A::Acosh},
+                                                      {Op::Atanh, A::Atanh},
+                                                      {Op::Rem, A::Rem},
+                                                      {Op::Atan2, A::Atan2}};
   return operations;
 }
 
@@ -68,7 +81,8 @@ const std::map<Op, IntegerOp>& integer_operations() {
       {Op::Add, I::Add},   {Op::Sub, I::Sub},         {Op::Mul, I::Mul},          {Op::Div, I::Div},
       {Op::Rem, I::Rem},   {Op::Maximum, I::Maximum}, {Op::Minimum, I::Minimum},  {Op::And, I::And},
       {Op::Or, I::Or},     {Op::Xor, I::Xor},         {Op::Equal, I::Equal},      {Op::NotEqual, I::NotEqual},
-      {Op::Less, I::Less}, {Op::Where, I::Where},     {Op::CheckIndex, I::Index}, {Op::LessEqual, I::LessEqual}};
+      {Op::Less, I::Less}, {Op::Where, I::Where},     {Op::CheckIndex, I::Index}, {Op::LessEqual, I::LessEqual},
+      {Op::Pow, I::Pow}};
   return operations;
 }
 
@@ -87,9 +101,10 @@ const std::map<Op, IntegerOp>& integer_operations() {
 
 }  // namespace
 
-std::optional<Arithmetic> arithmetic_of(Op op) {
+bool has_arithmetic(Op op, DType dtype) {
   const auto found = float_operations().find(op);
-  return found == float_operations().end() ? std::nullopt : std::optional(found->second);
+  return found != float_operations().end() &&
+         (dtype == DType::Float32 || (dtype == DType::Float64 && kernels::has_float64_form(found->second)));
 }
 
 bool has_integer_loop(Op op, DType dtype) {
@@ -97,7 +112,7 @@ bool has_integer_loop(Op op, DType dtype) {
 }
 
 BoundKernel bind(const LoopStep& step, const BindContext& context) {
-  kernels::Formula formula{step.formula.inputs, step.formula.constants};
+  kernels::Formula formula{step.formula.dtype, step.formula.inputs, step.formula.constants};
   for (const Formula::Instruction& instruction : step.formula.instructions)
     formula.instructions.push_back({operation_of(instruction), instruction.operands});
   for (const auto& [value, sums] : step.formula.outputs) formula.outputs.push_back({value, sums});

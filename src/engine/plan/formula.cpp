@@ -52,7 +52,7 @@ class Translator {
   }
 
   Reference literal(double value) {
-    result_.formula.constants.push_back(static_cast<float>(value));
+    result_.formula.constants.push_back(value);
     return {Kind::Constant, static_cast<int>(result_.formula.constants.size()) - 1};
   }
 
@@ -69,7 +69,7 @@ class Translator {
       return found->second.kind == Kind::Product ? step(Op::Mul, operands_of(node)) : found->second;
     }
     if (node.op == Op::Constant && node.attributes.tensor("value").size() == 1) {
-      return values_[id] = literal(elements_of<float>(node.attributes.tensor("value"))[0]);
+      return values_[id] = literal(elements_of<double>(node.attributes.tensor("value"))[0]);
     }
     result_.inputs.push_back(id);
     return values_[id] = {Kind::Input, result_.formula.inputs++};
@@ -122,14 +122,20 @@ class Translator {
 bool fits_formula(const Graph& graph, const Node& node, const Support& support) {
   if (node.operands.empty()) return false;
   const DType from = graph[node.operands.back()].type.dtype;
-  if (node.op == Op::Cast) return from == DType::Float32 || from == DType::Bool || node.type.dtype == DType::Float32;
+  if (node.op == Op::Cast) return from >= DType::Float32 || from == DType::Bool || node.type.dtype >= DType::Float32;
   if (from == DType::Bool) return truth_operations().contains(node.op);
-  return from == DType::Float32 && (node.op == Op::Sum || support.has_instruction(node.op));
+  return from >= DType::Float32 && (node.op == Op::Sum || support.has_instruction(node.op, from));
 }
 
-bool ends_formula(const Node& node) {
+std::optional<DType> formula_dtype(const Graph& graph, const Node& node) {
+  const DType widest = std::max(graph[node.operands.back()].type.dtype, node.type.dtype);
+  return widest == DType::Bool ? std::nullopt : std::optional(std::max(widest, DType::Float32));
+}
+
+bool ends_formula(const Graph& graph, const Node& node) {
+  const DType dtype = node.type.dtype;
   return node.op == Op::Sum ||
-         (node.type.dtype != DType::Float32 && node.type.dtype != DType::Bool && !is_half(node.type.dtype));
+         (dtype != DType::Bool && formula_dtype(graph, node) != (is_half(dtype) ? DType::Float32 : dtype));
 }
 
 Translation translate(const Graph& graph, const std::vector<NodeId>& members, const std::vector<NodeId>& results) {

@@ -15,23 +15,31 @@ const Shape& domain_of(const Graph& graph, NodeId id) {
   return graph[graph[id].op == Op::Sum ? graph[id].operands[0] : id].type.shape;
 }
 
+// Integers are converted one by one anyway, so a picture's interleaved channels can be parted on the way.
+bool is_cheap_in_row_major_order(const View& view) {
+  constexpr int64_t kMaxStride = 4;
+  return view.strides.empty() || view.strides.back().bounds().max <= (is_floating(view.dtype) ? 0 : kMaxStride);
+}
+
 class LoopGroup : public FusionGroup {
  public:
-  explicit LoopGroup(Shape domain) : domain_(std::move(domain)) {}
+  LoopGroup(Shape domain, DType dtype) : domain_(std::move(domain)), dtype_(dtype) {}
 
   const Shape& domain() const { return domain_; }
+  DType dtype() const { return dtype_; }
 
   void close(Lowering& lowering) override {
     const Graph& graph = lowering.graph();
     std::ranges::sort(members);
     const std::vector<NodeId> results = needed_members(lowering);
     Translation translation = translate(graph, members, results);
+    translation.formula.dtype = dtype_;
     Step step{.operators = operators(graph), .origin = graph[members.back()].origin};
     for (NodeId id : translation.inputs) step.reads.push_back(broadcasted(lowering.view(id), domain_));
     const Sizes order = choose_order(lowering, step.reads, results);
     for (NodeId id : results) {
       const auto place =
-          ends_formula(graph[id]) ? std::nullopt : lowering.concatenations().claim_place(lowering, id, order);
+          ends_formula(graph, graph[id]) ? std::nullopt : lowering.concatenations().claim_place(lowering, id, order);
       const View result = place ? *place : lowering.allocate(graph[id].type, order);
       lowering.define(id, result);
       step.writes.push_back(broadcasted(result, domain_));
@@ -72,6 +80,9 @@ class LoopGroup : public FusionGroup {
       const StateSlot* slot = lowering.stored_to(id);
       if (slot != nullptr && slot->type.shape == domain_) return slot->order;
     }
+    const auto is_output = [&](NodeId id) { return std::ranges::count(lowering.graph().outputs, id) > 0; };
+    if (std::ranges::any_of(results, is_output) && std::ranges::all_of(reads, is_cheap_in_row_major_order))
+      return axis_range(0, std::ssize(domain_));
     std::vector<Sizes> orders;
     for (const View& view : reads) {
       bool stretched = false;
@@ -83,11 +94,16 @@ class LoopGroup : public FusionGroup {
   }
 
   Shape domain_;
+  DType dtype_;
 };
 
-std::shared_ptr<LoopGroup> as_loop_over(const std::shared_ptr<FusionGroup>& step, const Shape& domain) {
+std::shared_ptr<LoopGroup> as_loop_over(const std::shared_ptr<FusionGroup>& step, const Shape& domain,
+                                        std::optional<DType> dtype) {
   auto loop = std::dynamic_pointer_cast<LoopGroup>(step);
-  return loop && loop->domain() == domain && loop->members.size() < kMaxMembers ? loop : nullptr;
+  return loop && loop->domain() == domain && loop->dtype() == dtype.value_or(loop->dtype()) &&
+                 loop->members.size() < kMaxMembers
+             ? loop
+             : nullptr;
 }
 
 }  // namespace
@@ -96,9 +112,16 @@ bool lower_pointwise(Lowering& lowering, NodeId id) {
   const Graph& graph = lowering.graph();
   if (!fits_formula(graph, graph[id], lowering.support())) return false;
   const Shape& domain = domain_of(graph, id);
+  std::optional<DType> dtype = formula_dtype(graph, graph[id]);
   for (NodeId operand : graph[id].operands) {
     const auto step = lowering.group_of(operand);
-    if (step && (!as_loop_over(step, domain) || ends_formula(graph[operand]))) lowering.close(step);
+    if (!step) continue;
+    const auto loop = as_loop_over(step, domain, dtype);
+    if (loop && !ends_formula(graph, graph[operand])) {
+      dtype = loop->dtype();
+    } else {
+      lowering.close(step);
+    }
   }
   // Open loops depend only on finished values, so any two over one shape can become one.
   std::shared_ptr<FusionGroup> loop;
@@ -111,9 +134,9 @@ bool lower_pointwise(Lowering& lowering, NodeId id) {
   // Failing that, a loop that reads the same large operand saves reading it twice.
   for (NodeId operand : graph[id].operands) {
     if (!loop && graph[operand].type.shape == domain && !domain.empty())
-      loop = as_loop_over(lowering.open_reader_of(operand), domain);
+      loop = as_loop_over(lowering.open_reader_of(operand), domain, dtype);
   }
-  lowering.hold(id, loop ? loop : std::make_shared<LoopGroup>(domain));
+  lowering.hold(id, loop ? loop : std::make_shared<LoopGroup>(domain, dtype.value_or(DType::Float32)));
   return true;
 }
 

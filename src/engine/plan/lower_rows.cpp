@@ -1,4 +1,6 @@
 // Operators that work on whole rows or windows: softmax, layer normalisation, attention and pooling.
+#include <algorithm>
+
 #include "engine/plan/lowering.h"
 #include "ir/builder.h"
 
@@ -14,6 +16,17 @@ void lower_along_rows(Lowering& lowering, NodeId id, const Node& node, int64_t a
     reads.push_back(lowering.dense(node.operands[i], std::ranges::count(rows, i) > 0 ? order : Sizes{0}));
   lowering.emit(id, reads, {lowering.allocate(node.type, order)}, OperatorStep{node.op, node.attributes},
                 std::move(rows));
+}
+
+// Along an outer axis, vectors run across the inner ones, if those are long enough to fill them.
+void lower_softmax(Lowering& lowering, NodeId id, const Node& node) {
+  constexpr double kMinColumns = 8;
+  const int64_t axis = node.attributes.integer("axis");
+  const View x = lowering.view(node.operands[0]);
+  const Sizes order = lowering.order_of(x);
+  if (!is_dense(x, order) || x.strides[axis].bounds().max < kMinColumns)
+    return lower_along_rows(lowering, id, node, axis, {0});
+  lowering.emit(id, {x}, {lowering.allocate(node.type, order)}, OperatorStep{node.op, node.attributes}, {0});
 }
 
 View mask_of(Lowering& lowering, const Node& node, NodeId mask) {
@@ -68,12 +81,25 @@ void lower_attention_gradient(Lowering& lowering, NodeId id, const Node& node) {
     lowering.define(next, writes[graph[next].attributes.integer("of")]);
 }
 
+// Vectors run along the rows of each channel, where those lie ready and fill them better than the channels would.
+bool pools_planes(Lowering& lowering, const Node& node) {
+  constexpr double kMinChannels = 8;
+  constexpr double kMinWidth = 24;
+  const View x = lowering.view(node.operands[0]);
+  if (x.dtype != DType::Float32 || node.op == Op::MaxPoolIndex || x.shape[1] == 1) return true;
+  const double width = std::min(node.type.shape.back().bounds().max,
+                                lowering.graph()[node.operands.back()].type.shape.back().bounds().max);
+  return is_dense(x, axis_range(0, node.type.rank())) && (x.shape[1].bounds().max < kMinChannels || width >= kMinWidth);
+}
+
 void lower_pool(Lowering& lowering, NodeId id, const Node& node) {
-  const Sizes order = channels_last(node.type.rank());
+  const bool is_planar = pools_planes(lowering, node);
+  const Sizes order = is_planar ? axis_range(0, node.type.rank()) : channels_last(node.type.rank());
   std::vector<View> reads;
   reads.reserve(node.operands.size());
   for (NodeId operand : node.operands) reads.push_back(lowering.dense(operand, order));
-  lowering.emit(id, reads, {lowering.allocate(node.type, order)}, OperatorStep{node.op, node.attributes});
+  lowering.emit(id, reads, {lowering.allocate(node.type, order)},
+                OperatorStep{node.op, node.attributes.with("planar", flag(is_planar))});
 }
 
 }  // namespace
@@ -83,7 +109,7 @@ bool lower_rows(Lowering& lowering, NodeId id) {
   if (!lowering.support().has_kernel(OperatorStep{node.op, node.attributes}, node.type.dtype)) return false;
   switch (node.op) {
     case Op::Softmax:
-    case Op::LogSoftmax: lower_along_rows(lowering, id, node, node.attributes.integer("axis"), {0}); return true;
+    case Op::LogSoftmax: lower_softmax(lowering, id, node); return true;
     case Op::RmsNorm:
     case Op::LayerNorm: lower_along_rows(lowering, id, node, node.type.rank() - 1, {0}); return true;
     case Op::LayerNormGrad: lower_along_rows(lowering, id, node, node.type.rank() - 1, {0, 2}); return true;
@@ -93,6 +119,7 @@ bool lower_rows(Lowering& lowering, NodeId id) {
     case Op::MaxPoolGrad:
     case Op::AvgPoolGrad:
     case Op::MaxPool:
+    case Op::MaxPoolIndex:
     case Op::AvgPool: lower_pool(lowering, id, node); return true;
     default: return false;
   }

@@ -226,7 +226,7 @@ void Lowering::lower(NodeId id) {
   if (node.op == Op::Constant) return define(id, constant(node.attributes.tensor("value")));
   if (is_part_of_a_layer(graph_, node)) return;
   if (info(node.op).kind == OpKind::View) return lower_view(id);
-  if (fuse_into_layer(*this, id) || lower_pointwise(*this, id)) return;
+  if (fuse_into_layer(*this, id) || fuse_into_reduction(*this, id) || lower_pointwise(*this, id)) return;
   close_stores();
   for (const auto lower_kind :
        {lower_linalg, lower_resampling, lower_cached_attention, lower_layer, lower_wide_product, lower_recurrence,

@@ -107,6 +107,8 @@ class Lowering {
 
 // Each of these lowers the node if its kernels can, and says whether it did.
 bool fuse_into_layer(Lowering& lowering, NodeId id);
+/// A scan between two flips, and a sum of widened integers, need neither the flips nor the cast.
+bool fuse_into_reduction(Lowering& lowering, NodeId id);
 bool lower_pointwise(Lowering& lowering, NodeId id);
 bool lower_linalg(Lowering& lowering, NodeId id);
 bool lower_resampling(Lowering& lowering, NodeId id);

@@ -31,8 +31,8 @@ struct View {
   Shape strides;
 };
 
-/// Arithmetic in float32 on numbered values: the inputs, then the constants, then each instruction's result. Truth
-/// values are 0 and 1.
+/// Arithmetic in float32 or float64 on numbered values: the inputs, then the constants, then each instruction's result.
+/// Truth values are 0 and 1.
 struct Formula {
   struct Instruction {
     Op op;
@@ -49,8 +49,9 @@ struct Formula {
     bool sums;
   };
 
+  DType dtype = DType::Float32;
   int inputs = 0;
-  std::vector<float> constants;
+  std::vector<double> constants;
   std::vector<Instruction> instructions;
   std::vector<Output> outputs;
 };
@@ -100,7 +101,8 @@ struct LoopStep {
   Formula formula;
 };
 
-/// One operator on a kernel of its own. A softmax or norm has dense rows, and pooling is dense and channels last.
+/// One operator on a kernel of its own. A softmax or search is dense, and a norm has dense rows. Pooling is dense, and
+/// channels last unless it is marked `planar`.
 struct OperatorStep {
   Op op;
   Attributes attributes;
@@ -119,8 +121,10 @@ struct CachedAttentionStep : OperatorStep {};
 struct ReductionStep : OperatorStep {
   int64_t first = 0;
   int64_t end = 0;
-  /// How many of the sorted positions anybody reads.
-  std::optional<Dim> wanted;
+  /// Whether a scan starts from the end.
+  bool reversed = false;
+  /// A sort gives as many ranks as its result holds, from this one on or, with a second read, from each lane's own.
+  Dim first_rank;
 };
 
 /// Reads the original, perhaps indices, and new elements for `window`, a view on the result.

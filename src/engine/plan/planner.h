@@ -15,8 +15,8 @@ class Support {
 
   /// Whether a composite is planned whole, and not expanded first.
   virtual bool keeps_whole(const Node& node) const = 0;
-  /// Whether a loop's formula may have this operator.
-  virtual bool has_instruction(Op op) const = 0;
+  /// Whether a loop's formula in `dtype` may have this operator.
+  virtual bool has_instruction(Op op, DType dtype) const = 0;
   /// Whether it can bind this work, for operands of this dtype.
   virtual bool has_kernel(const Work& work, DType dtype) const = 0;
 };

@@ -24,19 +24,30 @@ std::optional<Value> normalize_by_channel(const Rewriting& at) {
   }
   const Shape& rows = at.node.type.shape;
   const Value x = at.operands[0].operand(0);
-  if (x.rank() < 3 || x.size(0) != rows[0] || rows[1] == 0 || !follows_a_convolution(x)) return std::nullopt;
+  // Rows that overflow L1 gain nothing from the row kernel, which also leaves the affine part to another pass.
+  constexpr double kLongRow = 8192;
+  if (x.rank() < 3 || x.size(0) != rows[0] || rows[1] == 0 ||
+      (!follows_a_convolution(x) && rows[2].bounds().min < kLongRow))
+    return std::nullopt;
   const std::optional<Dim> width = divide_exactly(x.size(1), rows[1]);
   if (!width) return std::nullopt;
-  const auto group_means = [&](Value values) {
-    const Value sums = sum(values, axis_range(2, x.rank()));
+  const Sizes pixels = axis_range(2, x.rank());
+  const auto group_means = [&](Value sums, const Dim& count) {
     const Shape grouped{rows[0], rows[1], *width};
-    return reshape(broadcast(binary(Op::Div, sum(reshape(sums, grouped), {2}), rows[2]), grouped), sums.shape());
+    return reshape(broadcast(binary(Op::Div, sum(reshape(sums, grouped), {2}), count), grouped), sums.shape());
   };
-  const Value means = group_means(x);
+  // Both sums come from one pass, about the mean of a sixteenth of the pixels, so that a large mean cancels first.
+  const Value some = slice(x, 2, 0, ceil_divide(x.size(2), 16));
+  const Value origin = group_means(sum(some, pixels), *width * product(some.shape().without_first(2)));
   // The two differences stay apart, so that each is made inside its own pass and neither is stored.
-  const Value deviation = means - x;
-  const Value factors = rsqrt(group_means(deviation * deviation) + at.node.attributes.real("epsilon"));
-  return reshape((x - means) * factors, rows);
+  const Value deviation = origin - x;
+  const Value totals = sum(deviation, pixels);
+  const Value squares = sum(deviation * deviation, pixels);
+  const Value offsets = group_means(totals, rows[2]);
+  const Value variances = maximum(group_means(squares, rows[2]) - offsets * offsets, 0);
+  const Value factors = rsqrt(variances + at.node.attributes.real("epsilon"));
+  const Value shifts = offsets * factors;
+  return reshape((x - origin) * factors + shifts, rows);
 }
 
 bool is_pointwise(const Node& node, const Shape& weights) {

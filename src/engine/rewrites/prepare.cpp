@@ -15,7 +15,7 @@ Graph prepare(const Graph& graph, const std::function<bool(const Node&)>& keeps_
   for (const auto pass :
        {simplify, find_attention, find_rms_norms, fuse_rotary_embeddings, normalize_groups_by_channel,
         move_gates_into_weights, split_depth_multipliers, legalize_wide_products, simplify, +hoist, simplify,
-        fold_constants, share_grouped_heads, match_quantized_layers, find_sparse_products}) {
+        fold_constants, widen_narrow_integers, share_grouped_heads, match_quantized_layers, find_sparse_products}) {
     result = remove_dead_nodes(pass(result));
   }
   return result;

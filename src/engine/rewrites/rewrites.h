@@ -23,8 +23,12 @@ Graph find_rms_norms(const Graph& graph);
 /// A rotary embedding, `x * cos + concat(-second half, first half) * sin`, becomes one loop that writes both halves.
 Graph fuse_rotary_embeddings(const Graph& graph);
 
-/// Group normalisation of a convolution's result becomes sums over each channel, which need no change of layout.
+/// Group normalisation of a convolution's result, or of large groups, becomes sums over each channel. They need no
+/// change of layout, and fuse with what follows.
 Graph normalize_groups_by_channel(const Graph& graph);
+
+/// Scans, sorts, searches and pooling of truth values and narrow integers work in float32 or int64.
+Graph widen_narrow_integers(const Graph& graph);
 
 /// A squeeze-and-excite gate scales the weights of the 1x1 convolution after it, where they are far fewer than the
 /// image's values.

@@ -33,6 +33,13 @@ Value soft_plus(Value x, double beta, double threshold) {
   return where(linear, x, unary(Op::Log1p, exp(where(linear, 0, x) * beta)) / beta);
 }
 
+// tanh(softplus(x)) is a quotient in e^x, which is one to rounding from 20 up.
+Value mish(Value x) {
+  const Value power = exp(clamp(x, -kInfinity, 20));
+  const Value excess = power * (power + 2);
+  return x * (excess / (excess + 2));
+}
+
 Results gelu(const AtenCall& call) {
   return unary(call.text_or("approximate", "none") == "tanh" ? Op::GeluTanh : Op::Gelu, call.self());
 }
@@ -69,8 +76,7 @@ constexpr ImportRule kRules[] = {
     in_float32("hardsigmoid", [](const AtenCall& call) -> Results { return clamp(call.self() + 3, 0, 6) / 6; }),
     {"hardswish", [](const AtenCall& call) -> Results { return unary(Op::HardSwish, call.self()); }},
     {"silu", [](const AtenCall& call) -> Results { return unary(Op::Silu, call.self()); }},
-    in_float32("mish",
-               [](const AtenCall& call) -> Results { return call.self() * tanh(soft_plus(call.self(), 1, 20)); }),
+    in_float32("mish", [](const AtenCall& call) -> Results { return mish(call.self()); }),
     {"gelu", gelu},
     in_float32("leaky_relu", leaky_relu),
     {"prelu", parametric_relu},

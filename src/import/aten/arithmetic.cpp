@@ -59,6 +59,8 @@ Results power(const AtenCall& call) {
   if (exponent == 3) return base * base * base;
   if (exponent == 0.5) return sqrt(base);
   if (exponent == -0.5) return rsqrt(base);
+  if (exponent == -1 && base.dtype() >= DType::Float32) return 1 / base;
+  if (exponent == -2 && base.dtype() >= DType::Float32) return 1 / (base * base);
   return pow(base, call.operand("exponent", call.dtype()));
 }
 

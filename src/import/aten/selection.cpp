@@ -6,13 +6,9 @@ namespace kiln::aten {
 
 Value count_true(Value mask) { return reshape(sum(cast(flatten(mask), DType::Int64), {0}), {}); }
 
-// What is false, or comes too late, lands in one spare place at the end.
 Value positions_of_true(Value mask, const Dim& count, int64_t filler) {
-  mask = flatten(mask);
-  const Value ranks = along(Op::CumSum, cast(mask, DType::Int64), 0) - 1;
-  const Value places = full(mask.graph(), {DType::Int64, {count + 1}}, static_cast<double>(filler));
-  const Value slots = where(mask & (ranks < count), ranks, count);
-  return slice(put(places, slots, iota(mask.graph(), mask.size(0)), 0, false), 0, 0, count);
+  const Value positions = mask.graph().add(Op::TruePositions, {flatten(mask)}, {{"count", count}});
+  return filler == 0 ? positions : where(iota(mask.graph(), count) < count_true(mask), positions, Dim(filler));
 }
 
 Value run_numbers(Value starts, const Dim& length) {

@@ -25,12 +25,12 @@ Value polynomial(Value x, std::initializer_list<double> coefficients) {
   return total;
 }
 
-// In the tail, where 1 - erf has no digits left, Laplace's continued fraction.
-Value erfc_of(Value x) {
+// In the tail, where 1 - erf has no digits left, Laplace's continued fraction, to the precision of `dtype`.
+Value erfc_of(Value x, DType dtype) {
   const Value in_tail = x > 2.5;
   const Value far = where(in_tail, minimum(x, 30), 3);
   Value fraction = far;
-  for (int term = 36; term > 0; --term) fraction = far + (0.5 * term) / fraction;
+  for (int term = dtype == DType::Float64 ? 36 : 14; term > 0; --term) fraction = far + (0.5 * term) / fraction;
   return where(in_tail, exp(-(far * far)) * inv_sqrtpi / fraction, 1 - unary(Op::Erf, x));
 }
 
@@ -42,11 +42,11 @@ Results inverse_erf(const AtenCall& call) {
   const Value logarithm = unary(Op::Log1p, -x) + unary(Op::Log1p, x);
   const Value middle = 2 / (pi * kShape) + logarithm * 0.5;
   Value y = sign(x) * sqrt(abs(sqrt(middle * middle - logarithm / kShape) - middle));
-  for (int step = 0; step < 5; ++step) {
+  for (int step = 0; step < (call.dtype() == DType::Float64 ? 5 : 3); ++step) {
     y = detach(y);
     Value residual = unary(Op::Erf, y) - x;
     if (call.dtype() == DType::Float64)
-      residual = where(abs(y) > 2, sign(x) * ((1 - abs(x)) - erfc_of(abs(y))), residual);
+      residual = where(abs(y) > 2, sign(x) * ((1 - abs(x)) - erfc_of(abs(y), call.dtype())), residual);
     y = y - residual * exp(y * y) * (0.5 / inv_sqrtpi);
   }
   return cast(where(equal(abs(x), 1), sign(x) * HUGE_VAL, y), call.dtype());
@@ -59,9 +59,13 @@ Value angle_in_period(Value x) { return (x - unary(Op::Round, x)) * pi; }
 // Stirling's series, reached by the recurrence and, below zero, by reflection.
 Value log_gamma(Value x) {
   const Value reflects = x < 0;
-  Value z = where(reflects, 1 - x, x);
-  Value skipped = full_like(x, 0);
-  for (int step = 0; step < kShift; ++step, z = z + 1) skipped = skipped + log(z);
+  const Value start = where(reflects, 1 - x, x);
+  const Value is_small = start < kShift;
+  const Value least = where(is_small, start, 1);
+  Value factors = least;
+  for (int step = 1; step < kShift; ++step) factors = factors * (least + step);
+  const Value skipped = where(is_small, log(factors), 0);
+  const Value z = where(is_small, start + kShift, start);
   const Value series =
       polynomial(1 / (z * z), {-691.0 / 360360, 1.0 / 1188, -1.0 / 1680, 1.0 / 1260, -1.0 / 360, 1.0 / 12});
   const Value direct = (z - 0.5) * log(z) - z + 0.5 * std::log(2 * pi) + series / z - skipped;
@@ -156,7 +160,10 @@ Value range_scale(Value a, Value b) {
 }
 
 constexpr ImportRule kRules[] = {
-    {"erfc special_erfc", in_double<erfc_of>},
+    {"erfc special_erfc",
+     [](const AtenCall& call) -> Results {
+       return cast(erfc_of(cast(call.self(), DType::Float64), call.dtype()), call.dtype());
+     }},
     {"erfinv special_erfinv", inverse_erf},
     {"lgamma special_gammaln", in_double<log_gamma>},
     {"digamma special_digamma special_psi", in_double<digamma>},

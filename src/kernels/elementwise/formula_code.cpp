@@ -39,6 +39,7 @@ class StepWriter {
   }
 
  private:
+  bool is_wide() const { return formula_.dtype == DType::Float64; }
   int spare_of(int output) const { return formula_.value_count() + static_cast<int>(deliveries_.size()) + output; }
 
   void transfer(Transfer kind, int place) {
@@ -55,7 +56,8 @@ class StepWriter {
       if (formula_.outputs[output].value != value) continue;
       const bool waits = deliveries_[output] == Delivery::Shared && input_reads_ > 0;
       if (waits) waiting_.push_back(output);
-      transfer(deliveries_[output] == Delivery::Summed ? Transfer::Sum : Transfer::Store,
+      transfer(deliveries_[output] == Delivery::Summed ? (is_wide() ? Transfer::SumFloat64 : Transfer::Sum)
+                                                       : Transfer::Store,
                waits ? spare_of(output) : formula_.value_count() + output);
     }
   }
@@ -68,7 +70,8 @@ class StepWriter {
     const auto position = std::ranges::find(others, held_) - others.begin();
     others.erase(others.begin() + position);
     others.resize(2, 0);
-    steps_.push_back({micro_.arithmetic[static_cast<int>(instruction.operation)][position], {others[0], others[1]}});
+    const auto& codes = is_wide() ? micro_.float64_arithmetic : micro_.arithmetic;
+    steps_.push_back({codes[static_cast<int>(instruction.operation)][position], {others[0], others[1]}});
 
     held_ = formula_.first_result() + static_cast<int>(index);
     const bool feeds_next = index + 1 < formula_.instructions.size() &&

@@ -4,10 +4,11 @@
 #include <vector>
 
 #include "kernels/runtime/microkernels.h"
+#include "kiln/dtype.h"
 
 namespace kiln::kernels {
 
-/// Arithmetic in float32 on numbered values: the inputs, then the constants, then each instruction's result.
+/// Arithmetic in float32 or float64 on numbered values: the inputs, then the constants, then each instruction's result.
 struct Formula {
   struct Instruction {
     Arithmetic operation;
@@ -20,8 +21,9 @@ struct Formula {
     bool sums = false;
   };
 
+  DType dtype = DType::Float32;
   int inputs = 0;
-  std::vector<float> constants;
+  std::vector<double> constants;
   std::vector<Instruction> instructions;
   std::vector<Output> outputs;
 

@@ -3,6 +3,25 @@
 #include <numeric>
 
 namespace kiln::kernels {
+namespace {
+
+std::vector<PoolRun> runs_of(const std::vector<PoolSpan>& spans) {
+  std::vector<PoolRun> runs;
+  for (const PoolSpan& span : spans) {
+    if (!runs.empty() && span.count == runs.back().span.count && span.divisor == runs.back().span.divisor) {
+      PoolRun& run = runs.back();
+      if (run.windows == 1) run.stride = span.first - run.span.first;
+      if (span.first == run.span.first + run.windows * run.stride) {
+        ++run.windows;
+        continue;
+      }
+    }
+    runs.push_back({span, 1, 1});
+  }
+  return runs;
+}
+
+}  // namespace
 
 Pooling::Pooling(const Sizes& shape, const std::vector<std::vector<PoolSpan>>& spans, const CpuContext& cpu)
     : cpu_(cpu),
@@ -11,12 +30,13 @@ Pooling::Pooling(const Sizes& shape, const std::vector<std::vector<PoolSpan>>& s
       line_pixels_(shape.back()),
       image_floats_(shape[1] * shape.back()),
       columns_(spans.back()),
+      runs_(runs_of(columns_)),
       rows_{{{0}, 1}} {
   for (size_t axis = spans.size() - 1; axis-- > 0; image_floats_ *= shape[axis + 2]) {
     std::vector<Lines> widened;
     for (const PoolSpan& span : spans[axis]) {
       for (const Lines& inner : rows_) {
-        Lines& lines = widened.emplace_back(Lines{{}, inner.divisor * static_cast<float>(span.divisor)});
+        Lines& lines = widened.emplace_back(Lines{{}, inner.divisor * span.divisor});
         for (int64_t i = 0; i < span.count; ++i) {
           for (int64_t offset : inner.offsets)
             lines.offsets.push_back((span.first + i * span.step) * image_floats_ + offset);
@@ -35,13 +55,37 @@ PoolRow Pooling::row_at(int64_t index, const float* x, float* y) const {
           columns_.data(),
           std::ssize(columns_),
           channels_,
-          lines.divisor,
+          static_cast<float>(lines.divisor),
           y + index * std::ssize(columns_) * channels_};
 }
 
 void Pooling::forward(void (*pool_row)(const PoolRow&), const float* x, float* y) const {
   cpu_.split(batch_ * std::ssize(rows_), static_cast<double>(batch_ * image_floats_) / 4, [&](Range range, int) {
     for (int64_t index = range.begin; index < range.end; ++index) pool_row(row_at(index, x, y));
+  });
+}
+
+void Pooling::planar(PoolOp op, DType dtype, const void* x, void* y, void* dx) const {
+  const auto pool_row = kernels_for(dtype, *cpu_.micro).pool_planar_row[static_cast<int>(op)];
+  const int64_t image_bytes = image_floats_ * size_of(dtype);
+  const int64_t row_bytes = std::ssize(columns_) * size_of(op == PoolOp::MaxIndex ? DType::Int64 : dtype);
+  if (rows_.empty())
+    return static_cast<void>(std::fill_n(static_cast<std::byte*>(dx), batch_ * image_bytes, std::byte{}));
+  // Windows overlap, so the way back takes whole images.
+  const bool is_gradient = op >= PoolOp::MaxGradient;
+  const int64_t together = is_gradient ? std::ssize(rows_) : 1;
+  cpu_.split(batch_ * std::ssize(rows_) / together, static_cast<double>(batch_ * image_floats_), [&](Range range, int) {
+    int64_t image = range.begin * together / std::ssize(rows_);
+    int64_t row = range.begin * together % std::ssize(rows_);
+    for (int64_t index = range.begin * together; index < range.end * together; ++index) {
+      std::byte* sums = is_gradient ? static_cast<std::byte*>(dx) + image * image_bytes : nullptr;
+      if (is_gradient && row == 0) std::fill_n(sums, image_bytes, std::byte{});
+      const Lines& lines = rows_[row];
+      pool_row({static_cast<const std::byte*>(x) + image * image_bytes, lines.offsets.data(), std::ssize(lines.offsets),
+                runs_.data(), std::ssize(runs_), lines.divisor, static_cast<std::byte*>(y) + index * row_bytes, sums});
+      row = row + 1 == std::ssize(rows_) ? 0 : row + 1;
+      image += row == 0 ? 1 : 0;
+    }
   });
 }
 

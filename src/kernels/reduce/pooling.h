@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernels/runtime/cpu_context.h"
+#include "kernels/reduce/lanes.h"
 
 namespace kiln::kernels {
 
@@ -20,11 +20,14 @@ class Pooling {
     backward(cpu_.micro->average_pool_gradient_row, dx, dy, dx);
   }
 
+  /// For one channel of float32, float64 or int64. A gradient reads `y`, and only that of a maximum reads `x`.
+  void planar(PoolOp op, DType dtype, const void* x, void* y, void* dx) const;
+
  private:
   /// The image rows that one row of the result reads.
   struct Lines {
     Sizes offsets;
-    float divisor;
+    int64_t divisor;
   };
 
   void forward(void (*pool_row)(const PoolRow&), const float* x, float* y) const;
@@ -37,6 +40,7 @@ class Pooling {
   int64_t line_pixels_;
   int64_t image_floats_;
   std::vector<PoolSpan> columns_;
+  std::vector<PoolRun> runs_;
   std::vector<Lines> rows_;
 };
 

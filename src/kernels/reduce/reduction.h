@@ -1,40 +1,43 @@
 #pragma once
 
-#include "kernels/runtime/cpu_context.h"
-#include "kiln/tensor.h"
+#include "kernels/reduce/lanes.h"
 
 namespace kiln::kernels {
 
-enum class ReductionOp : uint8_t { Sum, Max, Min, ArgMax, ArgMin, CumSum, Ascending, Descending };
-
-/// A dense array as [outer, length, inner], reduced along the middle axis. A lane is one run along it.
-struct ReductionShape {
-  DType dtype;
-  int64_t outer;
-  int64_t length;
-  int64_t inner;
-  /// How many of each lane's sorted positions anybody reads.
-  int64_t wanted;
-};
-
-/// Reduces, scans or sorts each lane. NaN wins a maximum and a minimum and sorts last; the first of equals leads.
+/// Reduces each lane of any dtype to one number of `result_dtype`, a tile at a time.
 class Reduction {
  public:
-  Reduction(ReductionOp op, const ReductionShape& shape, const CpuContext& cpu);
+  Reduction(ReductionOp op, const Lanes& lanes, DType result_dtype, const CpuContext& cpu);
 
-  static bool takes(DType dtype);
   int64_t scratch_bytes() const { return scratch_.bytes(); }
   void run(const void* x, void* y, std::byte* scratch) const;
 
  private:
-  template <class T>
-  void run_as(const T* x, void* y, std::byte* scratch) const;
+  template <class Number>
+  class Worker;
+
+  /// With no inner axis, neighbouring lanes are the rows of a tile. Otherwise they are its columns.
+  bool has_rows() const { return lanes_.inner == 1; }
+  int64_t neighbours() const { return has_rows() ? lanes_.outer : lanes_.inner; }
 
   ReductionOp op_;
-  ReductionShape shape_;
+  Lanes lanes_;
+  DType result_dtype_;
+  /// What the vector code works in.
+  DType dtype_;
   CpuContext cpu_;
+  /// A tile is `tile_length_` of each lane of a strip.
+  int64_t strip_lanes_;
+  int64_t tile_length_;
+  int64_t strips_;
+  /// Lanes that are too few for the threads are cut into parts.
+  int64_t parts_;
   ScratchPlan scratch_;
-  Area<std::byte> entries_;
+  Area<int64_t> converted_;
+  Area<int64_t> totals_;
+  Area<int64_t> positions_;
+  Area<int64_t> part_totals_;
+  Area<int64_t> part_positions_;
 };
 
 }  // namespace kiln::kernels

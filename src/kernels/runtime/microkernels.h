@@ -292,19 +292,26 @@ struct PoolGradientRow {
 // clang-format off
 enum class Arithmetic : uint8_t {
   Add, Sub, Mul, Div, MulAdd, Maximum, Minimum, Clamp, Equal, NotEqual, Less, LessEqual, Where,
-  Neg, Abs, Sqrt, Rsqrt, Exp, Erf, Tanh, Sigmoid, Silu, Gelu, GeluTanh, HardSwish, SiluGrad, GeluGrad,
-  Log, Log1p, Log2, Log10, Sin, Cos, Pow, Floor, Round, Trunc, ToBFloat16, ToFloat16,
+  Neg, Abs, Sqrt, Rsqrt, Exp, Erf, Tanh, Sigmoid,
+  Silu, Gelu, GeluTanh, HardSwish, SiluGrad, GeluGrad, ToBFloat16, ToFloat16,
+  SignBit, Floor, Round, Trunc, Expm1, Log, Log1p, Log2, Log10, Sin, Cos, Tan, Asin, Acos, Atan,
+  Sinh, Cosh, Asinh, Acosh, Atanh, Pow, Rem, Atan2,
 };
 // clang-format on
-constexpr int kArithmeticCount = static_cast<int>(Arithmetic::ToFloat16) + 1;
+constexpr int kArithmeticCount = static_cast<int>(Arithmetic::Atan2) + 1;
 
 [[gnu::always_inline]] constexpr int operand_count(Arithmetic operation) {
   using enum Arithmetic;
   if (operation == MulAdd || operation == Clamp || operation == Where) return 3;
-  return operation < Where || operation == Pow ? 2 : 1;
+  return operation < Where || operation >= Pow ? 2 : 1;
+}
+
+[[gnu::always_inline]] constexpr bool has_float64_form(Arithmetic operation) {
+  return operation < Arithmetic::Silu || operation > Arithmetic::ToFloat16;
 }
 
 /// A formula runs on this many vectors at a time, which stay in registers from step to step as "the held value".
+/// One in float64 has half as many numbers in them, and its counts and offsets are still of 32-bit words.
 constexpr int kHeldVectors = 8;
 
 /// Where a step finds an operand: at the same place throughout, moving with the elements, or at their place in a
@@ -317,11 +324,16 @@ struct FormulaOperand {
 };
 
 /// Store writes the held value to its operand and Sum adds it there; Load replaces it.
-enum class Transfer : uint8_t { Load, Store, Sum, End };
+enum class Transfer : uint8_t { Load, Store, Sum, SumFloat64, End };
+
+/// An operation over whole vectors in memory. The result may be one of the operands.
+using Map = void (*)(const void* a, const void* b, const void* c, void* y, int64_t vectors);
 
 /// A step's code, for whole groups of vectors and for a single one. It ends by jumping to the next step's.
 struct StepCode {
   void (*entries[2])();
+  /// What they call, unless they compute the operation themselves.
+  Map map;
 };
 
 /// Its operands are those of its operation that are not the held value, in order.
@@ -340,6 +352,55 @@ struct FormulaRun {
   int64_t stream_count;
 };
 
+/// NaN wins a maximum and a minimum, and the first of equals leads. Integers wrap.
+enum class ReductionOp : uint8_t { Sum, Prod, Max, Min, ArgMax, ArgMin };
+constexpr int kReductionOpCount = 6;
+
+/// A matrix whose rows, or columns, are each folded into the total that is there already.
+struct ReductionTile {
+  const void* x;
+  int64_t rows;
+  int64_t columns;
+  int64_t stride;
+  void* totals;
+  /// Integers of the numbers' width, which say where each extreme is. The tile starts at `first_position`.
+  void* positions = nullptr;
+  int64_t first_position = 0;
+};
+
+enum class PoolOp : uint8_t { Max, MaxIndex, Average, MaxGradient, AverageGradient };
+constexpr int kPoolOpCount = 5;
+
+/// Neighbouring windows of one size, each `stride` after the last.
+struct PoolRun {
+  PoolSpan span;
+  int64_t windows;
+  int64_t stride;
+};
+
+/// One result row of pooling over one channel, which has under 2^31 elements. `lines` are the offsets of the image
+/// rows it reads. A gradient reads `y` and adds to `dx`, which is laid out like `x`.
+struct PlanarPoolRow {
+  const void* x;
+  const int64_t* lines;
+  int64_t line_count;
+  const PoolRun* runs;
+  int64_t run_count;
+  /// The lines' factor of an average's divisor.
+  int64_t divisor;
+  void* y;
+  void* dx;
+};
+
+/// What exists for each of float32, float64 and int64. Its strides count those numbers.
+struct NumberKernels {
+  /// Float32 has no sums or products, which are taken in float64.
+  void (*reduce_rows[kReductionOpCount])(const ReductionTile&);
+  void (*reduce_columns[kReductionOpCount])(const ReductionTile&);
+  /// Integers have only the first two.
+  void (*pool_planar_row[kPoolOpCount])(const PlanarPoolRow&);
+};
+
 enum class SoftmaxKind : uint8_t { Plain, Safe, Log };
 
 /// The softmax of `x * scale + mask`. Safe gives zeros where the whole row is -inf.
@@ -350,6 +411,18 @@ struct SoftmaxRow {
   SoftmaxKind kind;
   float scale = 1;
   const float* mask = nullptr;
+};
+
+/// The softmax of each of `columns` columns, whose numbers are `stride` apart. The result may be the same memory.
+struct SoftmaxColumns {
+  const float* x;
+  float* y;
+  int64_t length;
+  int64_t columns;
+  int64_t stride;
+  SoftmaxKind kind;
+  /// Room for `length + 3` rows, each padded to whole vectors.
+  float* scratch;
 };
 
 /// Of the scores that a query has seen so far: the greatest, and the sum of their exponentials over its exponential.
@@ -511,13 +584,19 @@ struct Microkernels {
 
   /// By operation, and by which of its operands is the held value.
   StepCode arithmetic[kArithmeticCount][3];
-  StepCode transfers[4];
+  StepCode float64_arithmetic[kArithmeticCount][3];
+  StepCode transfers[5];
   void (*run_formula)(const FormulaRun&);
   /// These add the sums of a dense block's rows, or of its columns, to `totals`.
   void (*add_row_sums)(const float* block, int64_t rows, int64_t columns, double* totals, int64_t totals_step);
   void (*add_column_sums)(const float* block, int64_t rows, int64_t columns, double* totals);
 
+  NumberKernels float32;
+  NumberKernels float64;
+  NumberKernels int64;
+
   void (*softmax_row)(const SoftmaxRow&);
+  void (*softmax_columns)(const SoftmaxColumns&);
   void (*exponentiate_scores)(const ScoreRows&);
   /// From the first to the last of the entries that are not at or below `floor`.
   Range (*range_above)(const float* row, int64_t count, float floor);

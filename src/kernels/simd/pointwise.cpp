@@ -1,61 +1,7 @@
-#include "kernels/simd/formats.h"
-#include "kernels/simd/functions.h"
+#include "kernels/simd/arithmetic.h"
 
 namespace kiln::kernels::KILN_ISA {
 namespace {
-
-KILN_INLINE Vec truth(Ints mask) { return from_bits(mask & bits_of(splat(1))); }
-
-KILN_INLINE Vec power(Vec base, Vec exponent) {
-  for (int i = 0; i < kLanes; ++i) base[i] = __builtin_powf(base[i], exponent[i]);
-  return base;
-}
-
-template <Arithmetic kOperation>
-KILN_INLINE Vec apply(Vec a, Vec b, Vec c) {
-  switch (kOperation) {
-    case Arithmetic::Add: return a + b;
-    case Arithmetic::Sub: return a - b;
-    case Arithmetic::Mul: return a * b;
-    case Arithmetic::Div: return a / b;
-    case Arithmetic::MulAdd: return a * b + c;
-    case Arithmetic::Maximum: return maximum(a, b);
-    case Arithmetic::Minimum: return minimum(a, b);
-    case Arithmetic::Clamp: return clamp(a, b, c);
-    case Arithmetic::Equal: return truth(a == b);
-    case Arithmetic::NotEqual: return truth(a != b);
-    case Arithmetic::Less: return truth(a < b);
-    case Arithmetic::LessEqual: return truth(a <= b);
-    case Arithmetic::Where: return a != 0.0F ? b : c;
-    case Arithmetic::Neg: return -a;
-    case Arithmetic::Abs: return magnitude(a);
-    case Arithmetic::Sqrt: return square_root(a);
-    case Arithmetic::Rsqrt: return 1.0F / square_root(a);
-    case Arithmetic::Exp: return exponential(a);
-    case Arithmetic::Erf: return error_function(a);
-    case Arithmetic::Tanh: return hyperbolic_tangent(a);
-    case Arithmetic::Sigmoid: return sigmoid(a);
-    case Arithmetic::Silu: return silu(a);
-    case Arithmetic::Gelu: return gelu(a);
-    case Arithmetic::GeluTanh: return gelu_tanh(a);
-    case Arithmetic::HardSwish: return hardswish(a);
-    case Arithmetic::SiluGrad: return silu_slope(a);
-    case Arithmetic::GeluGrad: return gelu_slope(a);
-    case Arithmetic::Log: return each_lane(a, [](float x) { return __builtin_logf(x); });
-    case Arithmetic::Log1p: return each_lane(a, [](float x) { return __builtin_log1pf(x); });
-    case Arithmetic::Log2: return each_lane(a, [](float x) { return __builtin_log2f(x); });
-    case Arithmetic::Log10: return each_lane(a, [](float x) { return __builtin_log10f(x); });
-    case Arithmetic::Sin: return each_lane(a, [](float x) { return __builtin_sinf(x); });
-    case Arithmetic::Cos: return each_lane(a, [](float x) { return __builtin_cosf(x); });
-    case Arithmetic::Pow: return power(a, b);
-    case Arithmetic::Floor: return each_lane(a, [](float x) { return __builtin_floorf(x); });
-    case Arithmetic::Round: return each_lane(a, [](float x) { return __builtin_nearbyintf(x); });
-    case Arithmetic::Trunc: return each_lane(a, [](float x) { return __builtin_truncf(x); });
-    case Arithmetic::ToBFloat16: return __builtin_bit_cast(Vec, round_to_bfloat16(a) << 16);
-    case Arithmetic::ToFloat16: return from_float16(to_float16(a));
-  }
-  return a;
-}
 
 // Each step is a function that takes the held vectors as arguments and ends in a call of the next, which the compiler
 // makes a jump. So they stay in registers, and a step costs little more than loading its other operands.
@@ -88,6 +34,25 @@ struct Interpreter {
     run(step + 1, offsets, left, result(held, int64_t{kIndex} * kLanes)...);
   }
 
+  template <int kOperands, int kHeld>
+  static void call_map(const FormulaStep* step, const int64_t* offsets, int64_t left, Held<kIndex>... held) {
+    {  // the arrays end before the jump to the next step
+      Vec own[] = {held...};
+      Vec parts[2];
+      const void* others[2] = {};
+      for (int i = 0; i < kOperands - 1; ++i) {
+        others[i] = address(step->operands[i], offsets);
+        if (!kSingle) continue;
+        parts[i] = Part(left).load(static_cast<const float*>(others[i]));
+        others[i] = parts + i;
+      }
+      step->code.map(kHeld == 0 ? own : others[0], kHeld == 1 ? own : others[kHeld / 2], kHeld == 2 ? own : others[1],
+                     own, sizeof...(kIndex));
+      ((held = own[kIndex]), ...);
+    }
+    run(step + 1, offsets, left, held...);
+  }
+
   template <Transfer kTransfer>
   static void transfer(const FormulaStep* step, const int64_t* offsets, int64_t left, Held<kIndex>... held) {
     if (kTransfer == Transfer::End) return;
@@ -95,7 +60,8 @@ struct Interpreter {
     float* place = address(step->operands[0], offsets);
     const auto moved = [&](Vec own, float* at) __attribute__((always_inline)) {
       if (kTransfer == Transfer::Load) return part.load(at);
-      part.store(at, kTransfer == Transfer::Sum ? part.load(at) + own : own);
+      using V = std::conditional_t<kTransfer == Transfer::SumFloat64, Doubles, Vec>;
+      part.store(at, kTransfer == Transfer::Store ? own : bit_cast<Vec>(bit_cast<V>(part.load(at)) + bit_cast<V>(own)));
       return own;
     };
     ((held = moved(held, place + int64_t{kIndex} * kLanes)), ...);
@@ -131,24 +97,32 @@ void run_formula(const FormulaRun& run) {
   for (; done < run.count; advance(kLanes)) Single::start(run.steps, offsets, run.count - done);
 }
 
-KILN_INLINE StepCode code_of(Group::Code group, Single::Code single) {
-  return {{reinterpret_cast<void (*)()>(group), reinterpret_cast<void (*)()>(single)}};
+KILN_INLINE void set_entries(StepCode& code, Group::Code group, Single::Code single) {
+  code.entries[0] = reinterpret_cast<void (*)()>(group);
+  code.entries[1] = reinterpret_cast<void (*)()>(single);
 }
 
 template <int kNumber = 0>
 void add_arithmetic(Microkernels& table) {
   constexpr auto kOperation = static_cast<Arithmetic>(kNumber / 3);
+  constexpr int kOperands = operand_count(kOperation);
   constexpr int kHeld = kNumber % 3;
-  if constexpr (kHeld < operand_count(kOperation)) {
-    table.arithmetic[kNumber / 3][kHeld] =
-        code_of(Group::compute<kOperation, kHeld>, Single::compute<kOperation, kHeld>);
+  if constexpr (kHeld < kOperands) {
+    StepCode& code = table.arithmetic[kNumber / 3][kHeld];
+    StepCode& wide_code = table.float64_arithmetic[kNumber / 3][kHeld];
+    set_entries(wide_code, Group::call_map<kOperands, kHeld>, Single::call_map<kOperands, kHeld>);
+    if constexpr (is_inlined(kOperation)) {
+      set_entries(code, Group::compute<kOperation, kHeld>, Single::compute<kOperation, kHeld>);
+    } else {
+      set_entries(code, Group::call_map<kOperands, kHeld>, Single::call_map<kOperands, kHeld>);
+    }
   }
   if constexpr (kNumber + 1 < 3 * kArithmeticCount) add_arithmetic<kNumber + 1>(table);
 }
 
 template <Transfer... kTransfer>
 void add_transfers(Microkernels& table) {
-  ((table.transfers[static_cast<int>(kTransfer)] = code_of(Group::transfer<kTransfer>, Single::transfer<kTransfer>)),
+  (set_entries(table.transfers[static_cast<int>(kTransfer)], Group::transfer<kTransfer>, Single::transfer<kTransfer>),
    ...);
 }
 
@@ -199,13 +173,13 @@ void add_up_rows(Rows<const float> block, int64_t rows, int64_t columns, float* 
 }
 
 void add_column_sums(const float* block, int64_t rows, int64_t columns, double* totals) {
-  using Doubles = double __attribute__((vector_size(kLanes * 8)));
+  using Totals = double __attribute__((vector_size(kLanes * 8)));
   int64_t column = 0;
   for (; column + kLanes <= columns; column += kLanes) {
     const Vec sums = sum_vectors(block + column, rows, columns, Part(kLanes));
-    Doubles total;
+    Totals total;
     __builtin_memcpy(&total, totals + column, sizeof total);
-    total += __builtin_convertvector(sums, Doubles);
+    total += __builtin_convertvector(sums, Totals);
     __builtin_memcpy(totals + column, &total, sizeof total);
   }
   if (column == columns) return;
@@ -233,7 +207,7 @@ void activate(Activation activation, Rows<float> values, int64_t rows, int64_t c
 
 void add_pointwise_kernels(Microkernels& table) {
   add_arithmetic(table);
-  add_transfers<Transfer::Load, Transfer::Store, Transfer::Sum, Transfer::End>(table);
+  add_transfers<Transfer::Load, Transfer::Store, Transfer::Sum, Transfer::SumFloat64, Transfer::End>(table);
   table.run_formula = run_formula;
   table.add_row_sums = add_row_sums;
   table.add_up_rows = add_up_rows;

@@ -1,4 +1,5 @@
-// Kernels that normalise one contiguous row.
+// Kernels that normalise contiguous rows, or their columns.
+#include "kernels/simd/elementary.h"
 #include "kernels/simd/functions.h"
 
 namespace kiln::kernels::KILN_ISA {
@@ -31,6 +32,53 @@ namespace {
   } else {
     const float factor = all_masked ? sum : 1 / sum;
     for_each_vector(row.length, [&](int64_t i, Part part) { part.store(row.y + i, part.load(row.y + i) * factor); });
+  }
+}
+
+// The passes work on a dense copy, since rows whose stride is a power of two would evict one another.
+[[gnu::flatten]] void softmax_columns(const SoftmaxColumns& request) {
+  const SoftmaxColumns block = request;
+  const int64_t width = (block.columns + kLanes - 1) / kLanes * kLanes;
+  float* tops = block.scratch + block.length * width;
+  float* totals = tops + width;
+  float* sums = totals + width;
+  for (int64_t i = 0; i < width; i += kLanes) {
+    store(tops + i, splat(block.kind == SoftmaxKind::Safe ? -__FLT_MAX__ : -kInfinity));
+    store(totals + i, Vec{});
+    store(sums + i, Vec{});
+  }
+  for (int64_t row = 0; row < block.length; ++row) {
+    for_each_vector(block.columns, [&](int64_t i, Part part) {
+      const Vec x = part.load(block.x + row * block.stride + i);
+      __builtin_prefetch(block.x + (row + 2) * block.stride + i);
+      store(block.scratch + row * width + i, x);
+      store(tops + i, at_least(load(tops + i), x));  // it may drop a NaN, which the sum then picks up
+    });
+  }
+  for (int64_t row = 0; row < block.length; ++row) {
+    for (int64_t i = 0; i < width; i += kLanes) {
+      float* at = block.scratch + row * width + i;
+      const Vec shifted = load(at) - load(tops + i);
+      const Vec weight = exponential_term(shifted);
+      store(at, block.kind == SoftmaxKind::Log ? shifted : weight);
+      store(sums + i, load(sums + i) + weight);
+    }
+    for (int64_t i = 0; (row + 1) % kMaxFloatTerms == 0 && i < width; i += kLanes) {
+      store(totals + i, load(totals + i) + load(sums + i));
+      store(sums + i, Vec{});
+    }
+  }
+  for (int64_t i = 0; i < width; i += kLanes) {
+    const Vec total = load(totals + i) + load(sums + i);
+    store(totals + i, block.kind == SoftmaxKind::Log ? logarithm(total) : (total == 0 ? total : 1 / total));
+  }
+  for (int64_t row = 0; row < block.length; ++row) {
+    for_each_vector(block.columns, [&](int64_t i, Part part) {
+      const Vec x = load(block.scratch + row * width + i);
+      __builtin_prefetch(block.y + (row + 2) * block.stride + i);
+      part.store(block.y + row * block.stride + i,
+                 block.kind == SoftmaxKind::Log ? x - load(totals + i) : x * load(totals + i));
+    });
   }
 }
 
@@ -193,6 +241,7 @@ KILN_INLINE void normalize_some(const LayerNormRows& block, int64_t first) {
 
 void add_row_kernels(Microkernels& table) {
   table.softmax_row = softmax_row;
+  table.softmax_columns = softmax_columns;
   table.exponentiate_scores = exponentiate_scores;
   table.layer_norm_rows = layer_norm_rows;
   table.rms_norm_rows = rms_norm_rows;

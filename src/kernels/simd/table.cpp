@@ -32,6 +32,9 @@ Microkernels make_table(Extensions extensions) {
   add_pooling_kernels(table);
   add_depthwise_gradient_kernels(table);
   add_pointwise_kernels(table);
+  add_map_kernels(table);
+  add_reduction_kernels(table);
+  add_planar_pooling_kernels(table);
   add_row_kernels(table);
   return table;
 }

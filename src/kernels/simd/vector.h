@@ -287,6 +287,9 @@ void add_depthwise_kernels(Microkernels& table);
 void add_pooling_kernels(Microkernels& table);
 void add_depthwise_gradient_kernels(Microkernels& table);
 void add_pointwise_kernels(Microkernels& table);
+void add_map_kernels(Microkernels& table);
+void add_reduction_kernels(Microkernels& table);
+void add_planar_pooling_kernels(Microkernels& table);
 void add_row_kernels(Microkernels& table);
 
 }  // namespace kiln::kernels::KILN_ISA
