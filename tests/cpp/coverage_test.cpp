@@ -58,14 +58,12 @@ class Sampler {
     if (has_trait(op, Trait::Indexed))
       return {{x, indices({3})}, {x, indices(shape)}, {x, indices({3}), y}, {x, indices(shape), y}};
     const Value mask = test_.input(test_.whole_numbers(shape, DType::Bool));
-    const Value square = data({3, 3});
     return {{x},
             {x, y},
             {mask, x, y},
             {data({9})},
             {data({2})},
-            {square},
-            {square, square},
+            {x, data({20, 3})},
             {x, data({})},
             {x, data({2, 3, 3, 19})},
             {x, data({3, 3, 2, 2})},
@@ -112,8 +110,10 @@ class Sampler {
 };
 
 // These never become steps: they name tensors, divide a graph into plans, or are expanded or matched into layers.
+// A sum over processes needs other processes.
 bool is_not_planned(Op op) {
-  return has_trait(op, Trait::Leaf | Trait::Control) || op == Op::Quantize || op == Op::Dequantize;
+  return has_trait(op, Trait::Leaf | Trait::Control) || op == Op::Quantize || op == Op::Dequantize ||
+         op == Op::AllReduce;
 }
 
 // Products and convolutions are tuned for floats alone.
@@ -136,7 +136,9 @@ TEST(Coverage, NoOperatorRunsOnTheReferenceInterpreter) {
           test.expect_match(results, dtype == DType::Float64 ? 1e-13 : 1e-5).contains("reference");
       EXPECT_FALSE(is_on_reference && needs_kernel(op, dtype));
     }
-    EXPECT_GT(samples, 0) << to_text(op) << " needs operands and attributes in Sampler";
+    // Any other composite without a kernel is expanded, into operators that are tested here.
+    const bool can_reach_reference = info(op).expand == nullptr || has_trait(op, Trait::Direct);
+    EXPECT_TRUE(samples > 0 || !can_reach_reference) << to_text(op) << " needs operands and attributes in Sampler";
   }
 }
 
