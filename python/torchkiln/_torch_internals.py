@@ -81,4 +81,4 @@ __all__ = [
 
 
 def is_dual_level_open() -> bool:
-    return forward_ad._current_level >= 0
+    return bool(forward_ad._current_level >= 0)

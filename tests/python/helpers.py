@@ -27,6 +27,11 @@ def each_model(slow):
     return [pytest.param(name, marks=pytest.mark.slow) if name in slow else name for name in MODELS]
 
 
+def each_of(cases, quick):
+    """All but those at these positions are slow."""
+    return [case if i in quick else pytest.param(case, marks=pytest.mark.slow) for i, case in enumerate(cases)]
+
+
 def zoo_model(name):
     in_torchvision = name in torchvision.models.list_models()
     model = torchvision.models.get_model(name) if in_torchvision else timm.create_model(name)

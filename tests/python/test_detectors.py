@@ -5,7 +5,7 @@ import collections
 import pytest
 import torch
 import torchkiln
-from helpers import assert_same, check
+from helpers import assert_same, check, each_of
 from torch import nn
 from torchvision.models import detection
 from torchvision.models.detection.anchor_utils import AnchorGenerator, DefaultBoxGenerator
@@ -72,7 +72,7 @@ def mask_rcnn():
     )
 
 
-@pytest.mark.parametrize("build", [ssd, retinanet, fcos, mask_rcnn])
+@pytest.mark.parametrize("build", each_of([ssd, retinanet, fcos, mask_rcnn], quick=[3]))
 def test_a_detector_finds_what_pytorch_finds_and_nothing_in_a_blank_image(build):
     model = build().eval()
     for name, parameter in model.named_parameters():

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributions as D
 import torchkiln
-from helpers import Function, Net, check, check_training, random_calls
+from helpers import Function, Net, check, check_training, each_of, random_calls
 from timm.layers import BatchNormAct2d, Conv2dSame
 from torch import nn
 from torch.export import Dim
@@ -55,7 +55,7 @@ def scored(self, x):
     return sum(each.mean() for each in scores) / 20
 
 
-@pytest.mark.parametrize("step", [max_norm, clipped, decayed_after_use, by_lists, scored])
+@pytest.mark.parametrize("step", each_of([max_norm, clipped, decayed_after_use, by_lists, scored], quick=range(4)))
 def test_an_idiom_trains(step):
     teacher = nn.Linear(3, 3).requires_grad_(False)
     model = Net(lambda self, x: step(self, x).sin().mean(), layer=nn.Linear(3, 3), teacher=teacher)
@@ -101,7 +101,7 @@ SAMPLED = {
 }
 
 
-@pytest.mark.parametrize("name", SAMPLED)
+@pytest.mark.parametrize("name", each_of(SAMPLED, quick=[0]))
 def test_draws_have_pytorchs_distribution(name):
     make, x = SAMPLED[name][0], torch.tensor(SAMPLED[name][1])
     ours = torchkiln.compile(Function(lambda x: make(x).sample((DRAWS,))), (x,), seed=0)(x)

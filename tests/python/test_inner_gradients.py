@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torchkiln
-from helpers import Net, assert_same, check, check_training, random_calls
+from helpers import Net, assert_same, check, check_training, each_of, random_calls
 from torch import nn
 from torch.autograd import Function
 from torch.export import Dim
@@ -40,7 +40,9 @@ STEPS = {
     "second derivative": curvature,
     "constant parts": with_constant_parts,
     "func.grad": lambda self, x: torch.func.grad(lambda x: self.body(x).sin().sum())(x),
-    "jvp": lambda self, x: torch.mul(*torch.func.jvp(self.body, (x,), (x.cos(),))),
+    "jvp": lambda self, x: torch.mul(
+        *torch.func.jvp(lambda x: F.layer_norm(self.body(x), [3], self.body[2].bias), (x,), (x.cos(),))
+    ),
     "vmap": lambda self, x: torch.vmap(lambda row: self.body(row) @ torch.outer(row, row))(x),
     "vmap of hessian": lambda self, x: torch.vmap(torch.func.hessian(lambda row: self.body[:3](row).sum()))(x),
 }
@@ -50,7 +52,7 @@ def as_loss(step):
     return lambda self, x: (step(self, x) - 0.1).square().mean()
 
 
-@pytest.mark.parametrize("name", STEPS)
+@pytest.mark.parametrize("name", each_of(STEPS, quick=[2, 4, 5]))
 def test_a_gradient_inside_forward(name):
     check(Net(STEPS[name], body=field()), *random_calls(4, 3), tolerance=1e-4, verify=False)
     check_training(Net(as_loss(STEPS[name]), body=field()).eval(), *random_calls(4, 3), verify=False)
@@ -68,7 +70,7 @@ CRITICS = {
 }
 
 
-@pytest.mark.parametrize("name", CRITICS)
+@pytest.mark.parametrize("name", each_of(CRITICS, quick=[0]))
 def test_a_gradient_penalty(name):
     def penalty(self, x):
         return (slope(Net(None, body=lambda x: self.body(x).sin()), x).flatten(1).norm(dim=1) - 1).square().mean() / 20
@@ -88,6 +90,7 @@ def test_a_gradient_penalty(name):
     )
 
 
+@pytest.mark.slow
 def test_saliency_by_backward_for_any_batch(tmp_path):
     def saliency(self, x):
         with torch.enable_grad():
@@ -205,7 +208,7 @@ CUSTOM = {
 }
 
 
-@pytest.mark.parametrize("name", CUSTOM)
+@pytest.mark.parametrize("name", each_of(CUSTOM, quick=range(5)))
 def test_a_custom_backward(name):
     calls = [(torch.randn(n, 3),) for n in (4, 6, 4)]
     check_training(Net(as_loss(CUSTOM[name]), body=field()), *calls)

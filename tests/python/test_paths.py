@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torchkiln
-from helpers import Net, assert_same, check, check_training, random_calls
+from helpers import Net, assert_same, check, check_training, each_of, random_calls
 from torch import nn
 from torch.export import Dim
 from torchkiln import CaptureError, InputError
@@ -42,7 +42,7 @@ SHAPES = (2, 5), (3, 8), (4, 1), (2, 3), (5, 4), (1, 7)
 FREE = (({0: Dim.AUTO, 1: Dim.AUTO},),)
 
 
-@pytest.mark.parametrize("step", [padded_to_fit, three_ways, squeezed, selected])
+@pytest.mark.parametrize("step", each_of([padded_to_fit, three_ways, squeezed, selected], quick=[0, 2]))
 def test_each_side_of_a_branch_on_a_size(step, tmp_path):
     calls = [(torch.randn(*shape, 3),) for shape in SHAPES]
     model = Net(step, layer=nn.Linear(3, 3), count=nn.Buffer(torch.zeros(())))
@@ -110,7 +110,9 @@ def lazy(step):
     return model
 
 
-@pytest.mark.parametrize("step", [streaming, smoothed, fitted_to_the_first_batch, made_when_missing])
+@pytest.mark.parametrize(
+    "step", each_of([streaming, smoothed, fitted_to_the_first_batch, made_when_missing], quick=[1])
+)
 def test_state_that_the_first_call_makes(step, tmp_path):
     model, calls = lazy(step), random_calls(4, 3, count=4)
     before = repr(vars(model))

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torchkiln
-from helpers import Net, assert_same, check, check_training
+from helpers import Net, assert_same, check, check_training, each_of
 from torch import nn
 from torch.export import Dim
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
@@ -28,7 +28,7 @@ def encode(self, x, lengths):
     return pad_packed_sequence(steps, padding_value=-1.0), last
 
 
-@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("name", each_of(LAYERS, quick=[0]))
 def test_any_lengths_in_any_shape(name):
     rows, steps = Dim("rows", max=8), Dim("steps", max=9)
     calls = batch(2, 5, 3), batch(1, 2, 2, 1), batch(7, steps=9), batch(1, 1, steps=1)
@@ -51,7 +51,7 @@ def test_the_packed_form_is_read_and_trained_through():
             trainer.step(*batch(*lengths))
 
 
-@pytest.mark.parametrize("suffix", [".onnx", ".pte"])
+@pytest.mark.parametrize("suffix", each_of([".onnx", ".pte"], quick=[0]))
 def test_a_padded_result_needs_no_size_from_the_data(suffix, tmp_path):
     def step(self, x, lengths):
         steps, last = self.layer(pack_padded_sequence(x, lengths, batch_first=True, enforce_sorted=False))
@@ -67,7 +67,7 @@ def spelled(steps, inputs, targets, joined):
     return torch.randn(steps, len(inputs), 3), labels, torch.tensor(inputs), torch.tensor(targets)
 
 
-@pytest.mark.parametrize(("joined", "reduction"), [(False, "mean"), (True, "sum")])
+@pytest.mark.parametrize(("joined", "reduction"), [(True, "mean"), pytest.param(False, "sum", marks=pytest.mark.slow)])
 def test_ctc_loss_trains(joined, reduction):
     def step(self, x, *rest):
         scores = self.head(x).log_softmax(2) + self.head.bias / 10  # PyTorch's gradient counts on a softmax

@@ -111,7 +111,7 @@ class CustomFunctions:
                 next(pieces) if _is_among(y, flowing) else torch.zeros_like(y) if _is_among(y, tensors) else None
                 for y in results
             ]
-            gradients = list(flat([BackwardCFunction.apply(shown, *given)]))  # type: ignore[arg-type]
+            gradients = list(flat([BackwardCFunction.apply(shown, *given)]))
         pairs = [(x, gradients[position]) for position, x in inputs.items() if gradients[position] is not None]
         if not pairs:
             return list(results)

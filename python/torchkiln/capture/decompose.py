@@ -36,8 +36,6 @@ _ENUMS = {
     "as_memory_format": serde._SERIALIZE_TO_TORCH_MEMORY_FORMAT,
     "as_layout": serde._SERIALIZE_TO_TORCH_LAYOUT,
 }
-# For operators that have none in PyTorch.
-_OWN = {torch.ops.aten._efficientzerotensor.default: torch.zeros, **distributions.DECOMPOSITIONS}
 
 
 class _FakeArguments:
@@ -178,8 +176,8 @@ def _operator(target: str) -> Any:
 def _decompositions(operator: Any) -> Iterator[tuple[Callable[..., Any], bool]]:
     """Each, with whether its views and writes are the operator's own. Those of a composite always are."""
     declares_aliases = any(argument.alias_info for argument in operator._schema.arguments)
-    if operator in _OWN:
-        yield _OWN[operator], False
+    if operator in distributions.DECOMPOSITIONS:
+        yield distributions.DECOMPOSITIONS[operator], False
     if operator.name().startswith(foreach.PREFIX):
         yield foreach.one_by_one(operator), declares_aliases
     if operator._can_decompose():

@@ -116,6 +116,8 @@ class _BelowAutograd(TorchDispatchMode):
         if op is aten._has_same_storage_numel.default:  # forward mode asks this, only to choose a layout
             with disable_proxy_modes_tracing():
                 return op(*args)
+        if op is aten._efficientzerotensor.default:  # arithmetic on one goes through the meta device
+            op = aten.zeros.default
         if op is not torch.ops.prim.device.default:
             self.mark_grad_mode()
         if self._has_gradients and self._is_enabled:

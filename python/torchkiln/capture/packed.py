@@ -114,7 +114,7 @@ class _Packings:
         for truth in (longest >= 1, longest <= x.shape[0], total >= 1):
             assume(truth)
         with _only_if_read():
-            sizes = layout.mask.sum(1).narrow(0, 0, longest)  # type: ignore[arg-type]
+            sizes = layout.mask.sum(1).narrow(0, 0, longest)
         self._lengths[id(sizes)] = sizes, layout
         return rnn.PackedSequence(self._packed(layout.masked(x), layout, total), sizes, order)
 

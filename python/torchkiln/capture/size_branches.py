@@ -62,7 +62,7 @@ def noting_comparisons(decisions: list[Any] | None) -> Iterator[list[Comparison]
 
     def decide(truth: Any, caller: FrameType) -> bool:
         if decisions is None or not _is_a_branch(caller, truth):
-            return guard(truth)
+            return bool(guard(truth))
         decisions.append(truth if truth.node.hint else torch.sym_not(truth))
         for index in [index for index, outcome in enumerate(outcomes) if outcome is truth]:
             del noted[index], outcomes[index]

@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import sympy
 import torch
 
 from torchkiln.capture import size_conditions
@@ -26,8 +25,8 @@ def _shapes(program: Any) -> list[Any]:
 
 def _holds(conditions: Sequence[Any], sizes: Sizes) -> bool:
     try:
-        return all(condition.xreplace(sizes) == sympy.true for condition in conditions)
-    except (TypeError, ArithmeticError, AssertionError):  # a division by zero
+        return all(condition.xreplace(sizes) for condition in conditions)
+    except (TypeError, ArithmeticError, AssertionError):  # a symbol with no value, or a division by zero
         return False
 
 
@@ -43,14 +42,15 @@ class _Search:
         """In the first program's symbols."""
         pairs = zip(_shapes(program), self._shapes, strict=True)
         names = {size_conditions.value_of(theirs, {}): size_conditions.value_of(ours, {}) for theirs, ours in pairs}
-        names = {symbol: size for symbol, size in names.items() if isinstance(symbol, sympy.Symbol)}
+        names = {symbol: size for symbol, size in names.items() if not isinstance(symbol, int)}
         conditions = (truth.node.expr.xreplace(names) for truth in program.kiln_decisions)
         return list(dict.fromkeys(condition for condition in conditions if condition.free_symbols))
 
     def _values(self, symbol: Any, conditions: Sequence[Any]) -> list[int]:
         """The nearest to the example first, and a size of 1 last."""
         size, bounds = self._example[symbol], self._shape_env.var_to_range[symbol]
-        marks = {size, *self._example.values(), *(abs(int(n)) for each in conditions for n in each.atoms(sympy.Number))}
+        numbers = (atom for each in conditions for atom in each.atoms() if atom.is_Rational or atom.is_Float)
+        marks = {*self._example.values(), *(abs(int(number)) for number in numbers)}
         values = {*range(1, 17), *(mark + step for mark in marks for step in (-1, 0, 1))}
         values |= {mark * (size // mark + step) for mark in marks if mark for step in (0, 1)}
         least = 1 if size_conditions.admits_one(self._shape_env, symbol) else bounds.lower
@@ -89,7 +89,7 @@ def other_paths(program: Any, call: Call, export: Export) -> list[tuple[Any, Cal
 
     def turns_from(taken: list[Any], start: list[Any]) -> list[list[Any]]:
         fresh = [condition for condition in taken if condition not in start]
-        return [[*start, *fresh[:index], sympy.Not(condition)] for index, condition in enumerate(fresh)]
+        return [[*start, *fresh[:index], ~condition] for index, condition in enumerate(fresh)]
 
     waiting, traces = turns_from(search.conditions_of(program), []), 1
     while waiting and traces < _MOST_PATHS:
