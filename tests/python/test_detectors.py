@@ -72,7 +72,7 @@ def mask_rcnn():
     )
 
 
-@pytest.mark.parametrize("build", each_of([ssd, retinanet, fcos, mask_rcnn], quick=[3]))
+@pytest.mark.parametrize("build", each_of([ssd, retinanet, fcos, mask_rcnn], quick=[0]))
 def test_a_detector_finds_what_pytorch_finds_and_nothing_in_a_blank_image(build):
     model = build().eval()
     for name, parameter in model.named_parameters():

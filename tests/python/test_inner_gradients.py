@@ -52,7 +52,7 @@ def as_loss(step):
     return lambda self, x: (step(self, x) - 0.1).square().mean()
 
 
-@pytest.mark.parametrize("name", each_of(STEPS, quick=[2, 4, 5]))
+@pytest.mark.parametrize("name", each_of(STEPS, quick=[2, 4]))
 def test_a_gradient_inside_forward(name):
     check(Net(STEPS[name], body=field()), *random_calls(4, 3), tolerance=1e-4, verify=False)
     check_training(Net(as_loss(STEPS[name]), body=field()).eval(), *random_calls(4, 3), verify=False)
@@ -258,6 +258,7 @@ def test_a_backward_that_a_trainer_would_not_follow_is_refused(step, complaint):
         torchkiln.compile_training(model, (torch.ones(2, 3),))
 
 
+@pytest.mark.slow
 def test_a_branch_trains():
     def step(self, x):
         y, z = torch.cond(

@@ -28,7 +28,7 @@ def encode(self, x, lengths):
     return pad_packed_sequence(steps, padding_value=-1.0), last
 
 
-@pytest.mark.parametrize("name", each_of(LAYERS, quick=[0]))
+@pytest.mark.parametrize("name", each_of(LAYERS, quick=[1]))
 def test_any_lengths_in_any_shape(name):
     rows, steps = Dim("rows", max=8), Dim("steps", max=9)
     calls = batch(2, 5, 3), batch(1, 2, 2, 1), batch(7, steps=9), batch(1, 1, steps=1)
