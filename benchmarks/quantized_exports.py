@@ -84,6 +84,7 @@ def load(path: Path, threads: int) -> Run:
         session = onnx_runner.onnxruntime_session(path, threads)
         return lambda x: session([x])[0]
     from executorch.extension.pybindings import portable_lib
+    from executorch.kernels import quantized  # noqa: F401 (it registers the embedding kernels)
 
     if portable_lib._threadpool_get_thread_count() != threads:
         portable_lib._unsafe_reset_threadpool(threads)
