@@ -234,6 +234,11 @@ class Noting(Function):
         return gradient, None
 
 
+class NotingInSaved(Function):
+    forward = staticmethod(lambda ctx, x, seen: ctx.save_for_backward(seen) or x * 1)
+    backward = staticmethod(lambda ctx, gradient: (gradient * ctx.saved_tensors[0].add_(1), None))
+
+
 def changed_after_use(self, x):
     y = self.body(x)
     self.body[2].weight.data.clamp_(-0.1, 0.1)
@@ -244,6 +249,7 @@ def changed_after_use(self, x):
     ("step", "complaint"),
     [
         (lambda self, x: Noting.apply(self.body(x), self), "Noting: it changes 'seen'"),
+        (lambda self, x: NotingInSaved.apply(self.body(x), self.seen), "changes a saved tensor"),
         (lambda self, x: ForwardOnly.apply(self.body(x), torch.sin), "ForwardOnly: .*implement"),
         (
             lambda self, x: slope(Net(None, body=lambda x: checkpoint(self.body, x, use_reentrant=False)), x),

@@ -18,6 +18,7 @@ from torchkiln._torch_internals import DisableTorchFunction, WithoutAutograd, ar
 from torchkiln.capture.recorder import flat
 from torchkiln.capture.snapshot import Snapshot
 
+_PLAIN = (torch.Tensor, torch.dtype, torch.SymInt, int, float, str, type(None))
 _CONTROL = [f"torch._higher_order_ops.{name}" for name in ("cond", "while_loop", "map", "scan", "associative_scan")]
 
 _library = torch.library.Library("kiln", "FRAGMENT")
@@ -80,9 +81,10 @@ class CustomFunctions:
         self._checked: set[type] = set()
 
     @contextlib.contextmanager
-    def _refusing_changes(self, kind: type) -> Iterator[None]:
-        """A snapshot takes a while, so it covers only each function's first use."""
-        if kind in self._checked:
+    def _refusing_changes(self, context: Any) -> Iterator[None]:
+        """A snapshot takes a while, so a function's later uses are spared it unless they keep an object."""
+        kind = context._forward_cls
+        if kind in self._checked and all(isinstance(value, _PLAIN) for value in flat(vars(context).values())):
             yield
             return
         before = Snapshot(self._model)
@@ -105,13 +107,17 @@ class CustomFunctions:
             return list(results)
         value = _joined(flowing)
         incoming, shown = value.detach(), _Context(context)
-        with torch.no_grad(), self._refusing_changes(context._forward_cls):
+        copies = list(zip(context.to_save or (), shown.saved_tensors, strict=True))
+        with torch.no_grad(), self._refusing_changes(context):
             pieces = iter(_parted(incoming, flowing))
             given = [
                 next(pieces) if _is_among(y, flowing) else torch.zeros_like(y) if _is_among(y, tensors) else None
                 for y in results
             ]
             gradients = list(flat([BackwardCFunction.apply(shown, *given)]))
+        for saved, copy in copies:
+            if copy is not None and copy._version > 0 and not _is_among(saved, results):
+                raise NotImplementedError("it changes a saved tensor in place")
         pairs = [(x, gradients[position]) for position, x in inputs.items() if gradients[position] is not None]
         if not pairs:
             return list(results)
