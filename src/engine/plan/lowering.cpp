@@ -100,7 +100,17 @@ void Lowering::settle(NodeId id) {
 // Copies a regrouped value into `order`, in one pass where its factors allow.
 View Lowering::gather(NodeId id, const Sizes& order) {
   const std::optional<Regrouped> arranged = permuted(values_[id].regrouped.value(), order);
-  const View source = arranged ? arranged->source : values_[id].regrouped.value().source;
+  View source = arranged ? arranged->source : values_[id].regrouped.value().source;
+  // A copy can transpose quickly or repeat each element quickly, but not both at once.
+  const size_t rank = source.shape.size();
+  if (rank > 1 && source.strides[rank - 1] == 0 && source.shape[rank - 1] != 1 && source.strides[rank - 2] != 0 &&
+      !is_contiguous_along(source, static_cast<int64_t>(rank) - 2)) {
+    View once = source;
+    once.shape.back() = 1;
+    const View turned = allocate({once.dtype, once.shape}, row_major(rank));
+    emit_copy(once, turned, id);
+    source = broadcasted(turned, source.shape);
+  }
   View result = allocate(graph_[id].type, arranged ? order : row_major(order.size()));
   emit_copy(source,
             {result.buffer, result.dtype, 0, source.shape, dense_strides(source.shape, row_major(source.shape.size()))},

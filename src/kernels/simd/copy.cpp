@@ -72,9 +72,18 @@ void copy_every_other(const float* from, int64_t count, float* to) {
   copy_vector(count - kLanes);
 }
 
+// Each element a few times over. A whole vector is stored for each, and the next overwrites what was too much.
+void copy_repeated(const BlockCopy copy) {
+  const int64_t total = copy.rows * copy.columns;
+  for (int64_t row = 0, at = 0; row < copy.rows; ++row, at += copy.columns)
+    Part(total - at).store(copy.to + at, splat(copy.from[row * copy.row_stride]));
+}
+
 void copy_block(const BlockCopy& request) {
   const BlockCopy copy = request;
   if (copy.row_stride == 1 && copy.columns == 2 && copy.to_stride == 2 && !copy.pad) return copy_pairs(copy);
+  if (copy.column_stride == 0 && copy.columns < kLanes && copy.to_stride == copy.columns && !copy.pad)
+    return copy_repeated(copy);
   if (copy.row_stride == 1 && copy.column_stride > 1 && copy.rows > 2) return copy_transposed(copy);
   if (copy.column_stride == 1 && copy.columns == 2 * kLanes) return copy_panel<2>(copy);
   if (copy.column_stride == 1 && copy.columns == 4 * kLanes) return copy_panel<4>(copy);
