@@ -8,6 +8,8 @@ namespace {
 // Costs are in cycles. Operands come from L3 or another core at about four floats a cycle, but mostly in the shadow
 // of the arithmetic.
 constexpr double kCyclesPerOperandFloat = 0.1;
+// A copy is in no shadow.
+constexpr double kCyclesPerGatheredFloat = 1;
 constexpr double kCyclesPerPartialSum = 0.5;
 constexpr double kTaskCycles = 300;
 constexpr double kWakeCycles = 2000;
@@ -29,7 +31,10 @@ double finish_time(const ProductSizes& sizes, const Blocking& blocking, const Ma
   const double arithmetic = std::max<double>(rows, kernel.tile_rows / 2.0) * columns * depth /
                             (2.0 * kernel.column_alignment * std::min(kernel.step_words, 2));
   const double partial = blocking.depth_parts > 1 ? rows * columns * kCyclesPerPartialSum + kWakeCycles : 0;
-  const double task = arithmetic + (rows + columns) * depth * kCyclesPerOperandFloat + partial + kTaskCycles;
+  const auto cycles_per_float = [](bool gathers) { return gathers ? kCyclesPerGatheredFloat : kCyclesPerOperandFloat; };
+  const double operands =
+      (rows * cycles_per_float(sizes.gathers_a) + columns * cycles_per_float(sizes.gathers_b)) * depth;
+  const double task = arithmetic + operands + partial + kTaskCycles;
   const int64_t tasks = sizes.batch * blocking.row_blocks * blocking.column_groups * blocking.depth_parts;
   const auto rounds = static_cast<double>(divide_up(tasks, cpu.threads()));
   return cpu.threads() == 1 || tasks == 1 ? rounds * task : (rounds + kStraggle) * task + kWakeCycles;

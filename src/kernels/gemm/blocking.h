@@ -12,6 +12,9 @@ struct ProductSizes {
   /// How much of the depth one pass over a block covers, and in how many passes.
   int64_t block_depth;
   int64_t depth_blocks;
+  /// Whether each task copies its own blocks of A, and of B, from lines that are far apart.
+  bool gathers_a = false;
+  bool gathers_b = false;
 };
 
 /// How a matrix product divides into tasks.

@@ -11,12 +11,13 @@ namespace {
 
 // Deep enough that loading and storing C is a small part of a tile, shallow enough to leave L2 room for A's rows.
 constexpr int64_t kBlockDepth = 768;
-// A weight gradient steps through the rows of both operands. So few of them keep a panel in L1, and cannot overfill
-// the sets of L2 that they all fall in.
-constexpr int64_t kTransposedBlockDepth = 128;
+// A weight gradient steps through the rows of both operands. More of them would overfill the sets of L2 that they all
+// fall in.
+constexpr int64_t kTransposedBlockDepth = 256;
 // A panel that is widened for only a few rows stays in L1 too.
 constexpr int64_t kFewRows = 64;
 constexpr int64_t kWidenedWords = 6144;
+constexpr int64_t kLeastWidenedDepth = 128;
 // Tiles take so little time over a block that it must be deep to pay for storing its sums. Split operands are larger.
 constexpr int64_t kTileBlockDepth = 384;
 // Runs this short cost more to start than to look each element up.
@@ -90,13 +91,15 @@ class Gemm : public Layer {
         rounds_a() || (takes_words && a_depth_.step() != 1) || (!a_depth_.is_linear() && a_depth_.run() <= kShortRun);
     const int64_t run = gathers ? 1 : a_depth_.run();
     int64_t most = is_transposed ? kTransposedBlockDepth : kBlockDepth;
-    if (widens() && rows() <= kFewRows) most = std::clamp(kWidenedWords / panels_.width(), kTransposedBlockDepth, most);
+    if (widens() && rows() <= kFewRows) most = std::clamp(kWidenedWords / panels_.width(), kLeastWidenedDepth, most);
     if (kernel.step_words >= kMaxLanes) most = splits() ? kTileBlockDepth : std::max(most, kTileBlockDepth);
     blocks_ = depth_blocks(depth(), run, most, int64_t{kernel.step_words} * (takes_words ? 1 : kernel.depth_alignment));
     for (int64_t k = 0; k < depth() && !rounds_a(); k += run) segments_.push_back(a_depth_.offset(k));
     int64_t block_depth = 0;
     for (const DepthBlock& block : blocks_) block_depth = std::max(block_depth, block.depth());
-    blocking_ = choose_blocking({batch(), rows(), columns(), depth(), block_depth, std::ssize(blocks_)}, kernel, cpu);
+    blocking_ = choose_blocking({batch(), rows(), columns(), depth(), block_depth, std::ssize(blocks_), is_transposed,
+                                 is_transposed && !options.prepacked},
+                                kernel, cpu);
     access_ = options.prepacked ? WeightAccess::Prepacked : choose_access();
     // A transposed A uses a few floats of each line it touches; that is worth a copy once several panels read it.
     packs_a_ = rounds_a() || (splits() && a_depth_.step() != 1) ||
