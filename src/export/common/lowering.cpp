@@ -23,6 +23,8 @@ std::optional<Value> without_empty_tensors(const Rewriting& at) {
   switch (node.op) {
     case Op::Concat: return concat(parts, node.attributes.integer("axis"));
     case Op::Pad: return broadcast(at.operands[1], node.type.shape);
+    case Op::Solve:
+    case Op::Determinant: return std::nullopt;  // their expansions know better
     case Op::UpdateSlice:
     case Op::Put:
     case Op::Scatter:

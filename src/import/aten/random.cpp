@@ -100,20 +100,26 @@ Value exponential_draw(const AtenCall& call, const Shape& shape) {
   return -unary(Op::Log1p, -(fine_draw(call, shape) + 0x1p-49));
 }
 
-// Each class's waiting time is exponential at the rate of its weight, and the first to come are drawn.
+// Each draw is a place along the running total of the weights. It falls in no empty class.
+Value drawn_with_replacement(const AtenCall& call, Value weights, const Dim& count) {
+  const Value totals = along(Op::CumSum, weights, -1);
+  const Dim classes = weights.size(-1);
+  Shape shape = weights.shape();
+  shape.back() = count;
+  const Value places = fine_draw(call, shape) * slice(totals, -1, classes - 1, 1);
+  return minimum(call.graph().add(Op::SearchSorted, {totals, places}, {{"right", flag(true)}}), classes - 1);
+}
+
+// Without replacement, each class's waiting time is exponential at the rate of its weight, and the first to come are
+// drawn.
 Results multinomial(const AtenCall& call) {
   const Dim count = call.dim("num_samples");
-  const bool replaces = call.flag_or("replacement", false);
-  Value weights = cast(call.self(), DType::Float64);
-  require_true(weights >= 0, "multinomial is given a weight that is negative or NaN");
-  require_true(sum(weights, {-1}) > 0, "multinomial is given weights that are all zero");
-  Shape shape = weights.shape();
-  if (replaces) {
-    shape = shape.with_before_last(1, count);
-    weights = unsqueeze(weights, -2);
-  }
-  const Value speeds = weights / exponential_draw(call, shape);
-  if (replaces || count == 1) return as_recorded(call, along(Op::ArgMax, speeds, -1));
+  const Value weights = cast(detach(call.self()), DType::Float64);
+  require_true((call.self() >= 0) & (call.self() < HUGE_VAL),
+               "multinomial is given a weight that is negative, infinite or NaN");
+  require_true(reduce(Op::Max, call.self(), {-1}) > 0, "multinomial is given weights that are all zero");
+  if (call.flag_or("replacement", false) || count == 1) return drawn_with_replacement(call, weights, count);
+  const Value speeds = weights / exponential_draw(call, weights.shape());
   return slice(along(Op::ArgSort, speeds, -1, {{"descending", flag(true)}}), -1, 0, count);
 }
 

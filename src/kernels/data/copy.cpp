@@ -25,6 +25,7 @@ std::vector<size_t> axes_of(const LoopNest& nest) {
 }
 
 // Follows the destination's order, but brings the source's contiguous axis next to it so that blocks can transpose.
+// Every other element is quicker to pick out than that.
 LoopNest arrange(LoopNest nest) {
   std::vector<size_t> order = axes_of(nest);
   std::ranges::stable_sort(order, [&](size_t a, size_t b) { return nest.strides[1][a] > nest.strides[1][b]; });
@@ -32,7 +33,8 @@ LoopNest arrange(LoopNest nest) {
   order = axes_of(nest);
   const auto contiguous =
       std::find_if(order.begin(), order.end() - 1, [&](size_t axis) { return nest.strides[0][axis] == 1; });
-  if (contiguous != order.end() - 1) std::rotate(contiguous, contiguous + 1, order.end() - 1);
+  if (contiguous != order.end() - 1 && nest.strides[0].back() != 2)
+    std::rotate(contiguous, contiguous + 1, order.end() - 1);
   return reordered(nest, order);
 }
 

@@ -1,6 +1,7 @@
 // Each block of rows or columns first takes one deep product with all that is finished, and is then done row by row.
 #include "kernels/linalg/factorization.h"
 
+#include <array>
 #include <cmath>
 
 #include "kernels/runtime/linalg_microkernels.h"
@@ -19,6 +20,49 @@ const FactorKernels<Real>& kernels_for(const Microkernels& micro) {
     return micro.linalg->floats;
   } else {
     return micro.linalg->doubles;
+  }
+}
+
+constexpr int kTiny = 4;
+
+// Too small for vectors. The matrix is padded with the identity, so that every loop is unrolled.
+template <class Real>
+void solve_tiny(const SystemShape& shape, const Real* a, const Real* b, Real* result) {
+  const int64_t size = shape.size;
+  const int64_t width = shape.columns + 1;
+  std::array<std::array<Real, kTiny>, kTiny> lu{{{1}, {0, 1}, {0, 0, 1}, {0, 0, 0, 1}}};
+  std::array<int, kTiny> order{0, 1, 2, 3};
+  for (int64_t i = 0; i < size; ++i) {
+    for (int64_t j = 0; j < size; ++j) lu[i][j] = a[i * *(shape.a_strides.end() - 2) + j * shape.a_strides.back()];
+  }
+#pragma GCC unroll 4
+  for (int k = 0; k < kTiny; ++k) {
+    if (k >= size) break;
+    int best = k;
+    for (int i = k + 1; i < kTiny; ++i) best = std::abs(lu[i][k]) > std::abs(lu[best][k]) ? i : best;
+    std::swap(lu[k], lu[best]);
+    std::swap(order[k], order[best]);
+    result[k * width + shape.columns] = best == k ? lu[k][k] : -lu[k][k];
+    if (lu[k][k] == 0) lu[k][k] = static_cast<Real>(shape.least_pivot);
+    for (int i = k + 1; i < size; ++i) {
+      lu[i][k] /= lu[k][k];
+      for (int j = k + 1; j < kTiny; ++j) lu[i][j] -= lu[i][k] * lu[k][j];
+    }
+  }
+  for (int64_t column = 0; column < shape.columns; ++column) {
+    std::array<Real, kTiny> x{};
+#pragma GCC unroll 4
+    for (int i = 0; i < kTiny; ++i) {
+      if (i >= size) break;
+      x[i] = b[order[i] * *(shape.b_strides.end() - 2) + column * shape.b_strides.back()];
+      for (int j = 0; j < i; ++j) x[i] -= lu[i][j] * x[j];
+    }
+#pragma GCC unroll 4
+    for (int i = kTiny - 1; i >= 0; --i) {
+      if (i >= size) continue;
+      for (int j = i + 1; j < kTiny; ++j) x[i] -= lu[i][j] * x[j];
+      result[i * width + column] = x[i] /= lu[i][i];
+    }
   }
 }
 
@@ -201,10 +245,12 @@ void Factorization<Real>::run(const Real* a, const Real* b, Real* result, std::b
       const Real* own = a + offset_at(i, shape_.batch, shape_.a_strides);
       if (shape_.system == System::Cholesky) {
         matrix.cholesky(own, result + i * shape_.size * shape_.size);
-      } else {
-        matrix.solve(own, b + offset_at(i, shape_.batch, shape_.b_strides),
-                     result + i * shape_.size * (shape_.columns + 1));
+        continue;
       }
+      const Real* right = b + offset_at(i, shape_.batch, shape_.b_strides);
+      Real* solution = result + i * shape_.size * (shape_.columns + 1);
+      const bool is_tiny = shape_.system == System::General && shape_.size <= kTiny && shape_.columns <= kTiny;
+      is_tiny ? solve_tiny(shape_, own, right, solution) : matrix.solve(own, right, solution);
     }
   };
   if (is_shared_) return some({0, count}, 0);

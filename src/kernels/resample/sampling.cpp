@@ -1,5 +1,7 @@
 #include "kernels/resample/sampling.h"
 
+#include <array>
+
 namespace kiln::kernels {
 namespace {
 
@@ -11,6 +13,8 @@ Pixels<float> pixels_of(float* image, int64_t pixels, int64_t channels, bool has
 
 Sampling::Sampling(const SamplingShape& shape, const CpuContext& cpu) : shape_(shape), cpu_(cpu) {
   for (int axis = 0; axis < shape.filter.rank; ++axis) corners_ *= shape.filter.taps;
+  has_quads_ = shape.channels > 1 && shape.channels <= kQuad && shape.points * corners_ >= 2 * shape.pixels;
+  if (has_quads_) quads_ = scratch_.add((shape.pixels + 1) * kQuad, shape.images);
   coordinates_ = scratch_.add(shape.filter.rank * kSampleBlock, cpu.threads());
   weights_ = scratch_.add(corners_ * kSampleBlock, cpu.threads());
   pixels_ = scratch_.add<int32_t>(corners_ * kSampleBlock, cpu.threads());
@@ -39,12 +43,36 @@ SampleBlock Sampling::block_at(const Arrays& arrays, int thread, int64_t image, 
   return block;
 }
 
+void Sampling::make_quads(float* images, std::byte* scratch) const {
+  constexpr int64_t kPart = 1024;
+  const int64_t parts = divide_up(shape_.pixels, kPart);
+  cpu_.split(shape_.images * parts, 2.0 * static_cast<double>(shape_.images * shape_.pixels), [&](Range range, int) {
+    for (int64_t i = range.begin; i < range.end; ++i) {
+      const int64_t first = i % parts * kPart;
+      const Pixels<float> from = pixels_of(images + i / parts * shape_.pixels * shape_.channels, shape_.pixels,
+                                           shape_.channels, shape_.has_channels_last);
+      float* to = quads_.in(scratch, i / parts);
+      if (first == 0) std::fill_n(to, kQuad, 0.0F);
+      const int64_t count = std::min(kPart, shape_.pixels - first);
+      const float* x = from.first + first * from.row_stride;
+      const int64_t third = std::min<int64_t>(2, shape_.channels - 1) * from.column_stride;
+      const int64_t fourth = (shape_.channels - 1) * from.column_stride;
+      to += (first + 1) * kQuad;
+      for (int64_t k = 0; k < count; ++k, x += from.row_stride, to += kQuad)
+        std::ranges::copy(std::array{x[0], x[from.column_stride], x[third], x[fourth]}, to);
+    }
+  });
+}
+
 void Sampling::read(float* images, const float* points, float* samples, std::byte* scratch) const {
+  if (has_quads_) make_quads(images, scratch);
   const int64_t blocks = divide_up(shape_.points, kSampleBlock);
   cpu_.split(shape_.images * blocks, cycles(), [&](Range range, int thread) {
     for (int64_t i = range.begin; i < range.end; ++i) {
-      cpu_.micro->sampling->read_samples(block_at({images, points, samples, scratch}, thread, i / blocks,
-                                                  i % blocks * kSampleBlock, {0, shape_.channels}, true));
+      SampleBlock block = block_at({images, points, samples, scratch}, thread, i / blocks, i % blocks * kSampleBlock,
+                                   {0, shape_.channels}, true);
+      if (has_quads_) block.image = {quads_.in(scratch, i / blocks) + kQuad, kQuad, 1};
+      (has_quads_ ? cpu_.micro->sampling->read_quads : cpu_.micro->sampling->read_samples)(block);
     }
   });
 }

@@ -35,12 +35,16 @@ class Sampling {
 
   SampleBlock block_at(const Arrays& arrays, int thread, int64_t image, int64_t first, Range channels,
                        bool reads) const;
+  void make_quads(float* images, std::byte* scratch) const;
   double cycles() const;
 
   SamplingShape shape_;
   CpuContext cpu_;
   int64_t corners_ = 1;
+  /// Whether a few channels are first interleaved, so that a tap is one load.
+  bool has_quads_;
   ScratchPlan scratch_;
+  Area<> quads_;
   Area<> coordinates_;
   Area<> weights_;
   Area<int32_t> pixels_;

@@ -92,11 +92,16 @@ struct SampleBlock {
   int64_t channels;
 };
 
+/// Up to this many channels fill one short vector.
+constexpr int64_t kQuad = 4;
+
 struct SamplingKernels {
   /// `points` has a row of `kSampleBlock` for each coordinate. With `keeps_nan`, a tap whose weight is NaN reads a
   /// pixel wherever it lies.
   void (*find_taps)(const SampleFilter&, const float* points, bool keeps_nan, const SampleTaps&);
   void (*read_samples)(const SampleBlock&);
+  /// The same from an image of dense pixels that are padded to `kQuad` channels, with one of zeros before the first.
+  void (*read_quads)(const SampleBlock&);
   /// The transpose, which adds to the image.
   void (*spread_samples)(const SampleBlock&);
 };

@@ -12,7 +12,9 @@ KILN_INLINE void transpose_square(const BlockCopy& copy, int64_t row, int64_t co
   KILN_UNROLL
   for (int i = 0; i < kLanes; ++i) square[i] = i < columns ? Part(rows).load(from + i * copy.column_stride) : Vec{};
   transpose(square);
-  const Part stored(copy.pad ? kLanes : columns);
+  // Narrow dense rows are stored whole, each over the start of the next, until that would pass the block's end.
+  const bool overlaps = copy.to_stride == copy.columns && copy.columns < kLanes && rows >= 2 * int64_t{kLanes};
+  const Part stored(copy.pad || overlaps ? kLanes : columns);
   KILN_UNROLL
   for (int i = 0; i < kLanes; ++i) {
     if (i < rows) stored.store(to + i * copy.to_stride, square[i]);

@@ -26,9 +26,46 @@ KILN_INLINE Vec padded(const SampleFilter& filter, Vec at, float size) {
   return filter.padding == TapPadding::Zeros ? at : clamp(at, Vec{}, splat(size - 1));
 }
 
+KILN_INLINE void store_tap(const SampleTaps& taps, int64_t at, Ints pixel, Vec weight, bool keeps_nan) {
+  if (keeps_nan) pixel &= weight == weight;  // NOLINT(misc-redundant-expression): only a NaN differs from itself
+  __builtin_memcpy(taps.pixels + at, &pixel, sizeof pixel);
+  store(taps.weights + at, weight);
+}
+
+// The usual case, in one pass.
+void find_bilinear_taps(const SampleFilter filter, const float* points, bool keeps_nan, const SampleTaps taps) {
+  for (int64_t first = 0; first < taps.count; first += kLanes) {
+    Ints offsets[2][2];
+    Ints outside[2][2];
+    Vec weights[2][2];
+    KILN_UNROLL
+    for (int axis = 0; axis < 2; ++axis) {
+      const Vec at = load(points + axis * kSampleBlock + first);
+      const Vec base = whole_below(at);
+      const int32_t stride = axis == 0 ? 1 : filter.sizes[0];
+      const Ints place = __builtin_convertvector(base >= -1 ? at_most(base, splat(0x1p24F)) : splat(-2), Ints);
+      KILN_UNROLL
+      for (int tap = 0; tap < 2; ++tap) {
+        outside[axis][tap] = (place + tap < 0) | (place + tap >= filter.sizes[axis]);
+        offsets[axis][tap] = ((place + tap) & ~outside[axis][tap]) * stride;
+        weights[axis][tap] = filter.polynomials[axis][tap][1] * (at - base) + filter.polynomials[axis][tap][0];
+      }
+    }
+    KILN_UNROLL
+    for (int corner = 0; corner < 4; ++corner) {
+      const Vec weight = weights[0][corner % 2] * weights[1][corner / 2];
+      store_tap(taps, corner * kSampleBlock + first,
+                (offsets[0][corner % 2] + offsets[1][corner / 2]) | outside[0][corner % 2] | outside[1][corner / 2],
+                weight, keeps_nan);
+    }
+  }
+}
+
 // Each coordinate multiplies the corners so far by its taps. The first tap comes last, since it overwrites them.
 void find_taps(const SampleFilter& filter, const float* points, bool keeps_nan, const SampleTaps& request) {
   const SampleTaps taps = request;
+  if (filter.rank == 2 && filter.taps == 2 && filter.padding == TapPadding::Zeros)
+    return find_bilinear_taps(filter, points, keeps_nan, taps);
   int64_t corners = 1;
   int32_t stride = 1;
   for (int axis = 0; axis < filter.rank; ++axis) {
@@ -51,10 +88,7 @@ void find_taps(const SampleFilter& filter, const float* points, bool keeps_nan, 
           const int64_t to = from + tap * corners * kSampleBlock;
           const Ints before = axis == 0 ? Ints{} : load_ints(taps.pixels + from);
           const Vec product = axis == 0 ? weight : weight * load(taps.weights + from);
-          Ints pixel = (before + offset) | ~inside | (before < 0);
-          if (mends) pixel &= product == product;  // NOLINT(misc-redundant-expression): only a NaN differs from itself
-          __builtin_memcpy(taps.pixels + to, &pixel, sizeof pixel);
-          store(taps.weights + to, product);
+          store_tap(taps, to, (before + offset) | ~inside | (before < 0), product, mends);
         }
       }
     }
@@ -122,6 +156,41 @@ void spread_channels(const SampleBlock job, int64_t first) {
   }
 }
 
+template <int kCorners>
+void read_quads_of(const SampleBlock job) {
+  using Quad = float __attribute__((vector_size(kQuad * sizeof(float))));
+  const int64_t corners = kCorners > 0 ? kCorners : job.taps.corners;
+  Quad sums[kSampleBlock];
+  for (int64_t sample = 0; sample < job.taps.count; ++sample) {
+    Quad sum{};
+    for (int64_t corner = 0; corner < corners; ++corner) {
+      Quad pixel;
+      __builtin_memcpy(&pixel, job.image.first + kQuad * job.taps.pixels[corner * kSampleBlock + sample], sizeof pixel);
+      sum += job.taps.weights[corner * kSampleBlock + sample] * pixel;
+    }
+    sums[sample] = sum;
+  }
+  const auto* values = reinterpret_cast<const float*>(sums);
+  if (job.samples.row_stride != 1) {
+    for (int64_t i = 0; i < job.taps.count; ++i) {
+      for (int64_t channel = 0; channel < job.channels; ++channel)
+        job.samples.first[i * job.samples.row_stride + channel] = values[i * kQuad + channel];
+    }
+    return;
+  }
+  float planes[kQuad][kSampleBlock];
+  for (int64_t i = 0; i < job.taps.count; ++i) {
+    KILN_UNROLL
+    for (int64_t channel = 0; channel < kQuad; ++channel) planes[channel][i] = values[i * kQuad + channel];
+  }
+  for (int64_t channel = 0; channel < job.channels; ++channel) {
+    float* to = job.samples.first + channel * job.samples.column_stride;
+    for_each_part(job.taps.count, [&](int64_t i, Part part) { part.store(to + i, part.load(planes[channel] + i)); });
+  }
+}
+
+void read_quads(const SampleBlock& job) { job.taps.corners == 4 ? read_quads_of<4>(job) : read_quads_of<0>(job); }
+
 using FewChannels = void (*)(SampleBlock, int64_t first);
 constexpr int kFewChannels = 4;
 
@@ -148,7 +217,7 @@ void spread_samples(const SampleBlock& request) {
   }
 }
 
-constexpr SamplingKernels kKernels{find_taps, read_samples, spread_samples};
+constexpr SamplingKernels kKernels{find_taps, read_samples, read_quads, spread_samples};
 
 }  // namespace
 
