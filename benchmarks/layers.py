@@ -52,6 +52,9 @@ def layers() -> dict[str, tuple[Any, ...]]:
         ),
         "roi_align": (lambda x, rois: torchvision.ops.roi_align(x, rois, 7, 1.0, 2), normal(1, 128, 50, 50), boxes),
         "stft": (spectrogram, normal(1, 160_000)),
+        "embedding bag": (nn.EmbeddingBag(50_000, 64), torch.randint(50_000, (512, 50))),
+        "inverse": (torch.linalg.inv, normal(4, 128, 128) + 20 * torch.eye(128)),
+        "cdist": (functools.partial(torch.cdist, p=1), normal(500, 128), normal(500, 128)),
         "topk": (lambda x: x.topk(50), normal(4, 50_000)),
     }
 
