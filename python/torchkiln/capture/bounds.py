@@ -8,6 +8,7 @@ import torch
 from torchkiln._torch_internals import pytree
 from torchkiln.capture.dynamic import dynamic_axes, suggested_dim, suggested_hint
 from torchkiln.capture.tracing import example_call
+from torchkiln.capture.wrappers import OtherModule
 from torchkiln.example import Method
 
 _TOKENS = 512
@@ -28,7 +29,8 @@ def bounded(module: Any, example: Method, rows: int) -> Method:
     """The sizes that the user chose stay as they are."""
     if example.dynamic_shapes is None or isinstance(example.dynamic_shapes, str):
         return example
-    narrower = {}
+    module = example.module if isinstance(example, OtherModule) else module
+    narrower: dict[int, Any] = {}
     for tensor, axis, dim in dynamic_axes(example.dynamic_shapes, module, example_call(example)):
         if name := getattr(dim, "kiln_suggestion", None):
             most = _bound(tensor, axis, rows)

@@ -197,7 +197,7 @@ class Source:
         example, added = self.example, named.methods_to_generate(self._cache_length, self._suffixes != {".kiln"})
         if ".pte" in self._suffixes:
             example = bounded(named.module, example, _GENERATOR_ROWS if named.generation_methods else _ROWS)
-            added = {name: bounded(given.module, given, 1) for name, given in added.items()}
+            added = {name: bounded(named.module, given, 1) for name, given in added.items()}
         captured = capture_methods(named.module, example, self.methods)
         if self._cache_length and not added:
             raise UnsupportedError(f"'{named.name}' cannot be given a KV cache. Leave the cache's length out.")
