@@ -63,6 +63,10 @@ struct TrainingOptions {
   OptimizerState optimizer_state;
   /// With bf16, products round their operands where the CPU multiplies bfloat16. The parameters stay float32.
   Precision precision = Precision::Float32;
+  /// The most that `Trainer::memory_needed` may be for inputs of `example_shapes`, which only dynamic sizes need. The
+  /// backward pass recomputes what it must for that.
+  std::optional<int64_t> memory_limit;
+  std::vector<Sizes> example_shapes;
 };
 
 /// The methods are forward passes: "step", whose first result is the loss, and optionally "evaluate" and "predict".

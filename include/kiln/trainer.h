@@ -41,6 +41,8 @@ class Trainer {
   std::vector<Tensor> step(std::span<const Tensor> inputs) const;
   /// Makes a step and times each part of it.
   std::vector<ProfileStep> profile(std::span<const Tensor> inputs) const;
+  /// The bytes that a step on inputs of these sizes plans for: the weights, the optimiser's state and its own values.
+  int64_t memory_needed(std::span<const Tensor> inputs) const;
   /// Changes nothing, so the next step draws the same dropout masks.
   std::map<std::string, Tensor> gradients(std::span<const Tensor> inputs) const;
   /// In evaluation mode with the present weights: the step's results, or the model's own.

@@ -54,6 +54,8 @@ void bind_optimizer(nb::module_& module) {
       .def_rw("same_in_both_modes", &TrainingOptions::same_in_both_modes)
       .def_rw("loss", &TrainingOptions::loss)
       .def_rw("precision", &TrainingOptions::precision)
+      .def_rw("memory_limit", &TrainingOptions::memory_limit)
+      .def_rw("example_shapes", &TrainingOptions::example_shapes)
       .def(
           "set_optimizer_state",
           [](TrainingOptions& options, const StateArrays& arrays) { options.optimizer_state = borrow_state(arrays); },
@@ -128,6 +130,11 @@ void bind_trainer(nb::module_& module) {
       .def("save", with_path(&Trainer::save), ReleasesGil())
       .def("step", with_arrays<&Trainer::step>)
       .def("gradients", with_arrays<&Trainer::gradients>)
+      .def("memory_needed",
+           [](const Trainer& trainer, const std::vector<DenseArray>& arrays) {
+             const std::vector<Tensor> inputs = borrow(arrays);
+             return without_gil([&] { return trainer.memory_needed(inputs); });
+           })
       .def("evaluate", with_arrays<&Trainer::evaluate>)
       .def("predict", with_arrays<&Trainer::predict>)
       .def("profile",

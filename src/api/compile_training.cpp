@@ -2,6 +2,7 @@
 
 #include "api/classifier.h"
 #include "api/importing.h"
+#include "api/memory_limit.h"
 #include "api/program_parts.h"
 #include "api/trainer_parts.h"
 #include "autodiff/update.h"
@@ -70,8 +71,9 @@ Trainer trainer_of(Module module, const TrainingOptions& training, const Compile
     std::erase_if(entry.keys, [](const std::string& key) { return key.starts_with(kLossPrefix); });
   }
   detail::set_optimizer_state(module.state, training.optimizer_state);
-  return detail::make_trainer({std::move(module), training.optimizer}, options.run, detail::observer_for(options),
-                              true);
+  detail::Checkpoint checkpoint{std::move(module), training.optimizer};
+  if (training.memory_limit) detail::limit_memory(checkpoint, training, options.run);
+  return detail::make_trainer(std::move(checkpoint), options.run, detail::observer_for(options), true);
 }
 
 }  // namespace

@@ -184,6 +184,13 @@ std::vector<ProfileStep> Trainer::profile(std::span<const Tensor> inputs) const 
   return detail::describe(times);
 }
 
+int64_t Trainer::memory_needed(std::span<const Tensor> inputs) const {
+  const std::scoped_lock lock(parts_->mutex);
+  const Training& training = parts_->training;
+  const Method& step = *std::ranges::find(training.checkpoint.module.methods, "step", &Method::name);
+  return training.engine->bytes_needed(training.engine->method_index("step"), bind_symbols(step, inputs));
+}
+
 std::map<std::string, Tensor> Trainer::gradients(std::span<const Tensor> inputs) const {
   const auto lock = lock_with_seed(*parts_);
   const engine::Engine& engine = *parts_->training.engine;

@@ -26,6 +26,11 @@ struct Training {
   Checkpoint snapshot(bool with_optimizer_state, bool with_lent = true) const;
 };
 
+/// The methods that a trainer's engine runs, before they are optimised.
+Module with_backward_pass(const Checkpoint& checkpoint, bool accumulates);
+/// Whether steps only add up gradients even if they exchange none.
+bool accumulates_alone(const Optimizer& optimizer);
+
 /// Derives the backward pass and the update, and makes the engine.
 Training start_training(Checkpoint checkpoint, bool exchanges_gradients, const RunOptions& options,
                         const StageObserver& observer = {});

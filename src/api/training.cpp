@@ -5,10 +5,10 @@
 #include "api/program_parts.h"
 #include "api/trainer_parts.h"
 #include "autodiff/backward.h"
+#include "autodiff/recompute.h"
 #include "passes/adapters.h"
 
 namespace kiln::detail {
-namespace {
 
 Module with_backward_pass(const Checkpoint& checkpoint, bool accumulates) {
   Module module = checkpoint.module;
@@ -20,6 +20,7 @@ Module with_backward_pass(const Checkpoint& checkpoint, bool accumulates) {
   // Narrow weights stay whole, since no gradient goes back to them.
   const auto stays = [](const Node& node) { return has_gradient_rule(node) || node.op == Op::Dequantize; };
   forward.graph = narrow_to_slices(scale_inside_adapters(expand_composites(forward.graph, stays)));
+  forward.graph = chunk_losses(forward.graph);
   if (accumulates) {
     module.methods.push_back(accumulation_step(forward, checkpoint.optimizer, module.state));
     module.methods.push_back(accumulated_update(checkpoint.optimizer, module.state));
@@ -27,16 +28,22 @@ Module with_backward_pass(const Checkpoint& checkpoint, bool accumulates) {
     module.methods.push_back(training_step(forward, checkpoint.optimizer, module.state));
   }
   module.methods.push_back(gradient_method(forward, module.state));
+  for (Method& method : module.methods) {
+    if (method.name == "evaluate") method.graph = chunk_losses(method.graph);
+    if (method.name == "step" || method.name == "gradients")
+      method.graph = recompute(method.graph, forward.graph.size());
+  }
   return module;
 }
 
-}  // namespace
+bool accumulates_alone(const Optimizer& optimizer) {
+  return optimizer.accumulation_steps > 1 || optimizer.kind == OptimizerKind::External;
+}
 
 Training start_training(Checkpoint checkpoint, bool exchanges_gradients, const RunOptions& options,
                         const StageObserver& observer) {
   validate(checkpoint.optimizer);
-  const bool accumulates = exchanges_gradients || checkpoint.optimizer.accumulation_steps > 1 ||
-                           checkpoint.optimizer.kind == OptimizerKind::External;
+  const bool accumulates = exchanges_gradients || accumulates_alone(checkpoint.optimizer);
   Module module = with_backward_pass(checkpoint, accumulates);
   if (observer) observer("differentiate", module);
   module = freeze(std::move(module));

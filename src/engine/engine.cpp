@@ -202,6 +202,19 @@ std::vector<Tensor> Engine::run(size_t method, std::span<const Tensor> inputs, c
   return results;
 }
 
+int64_t Engine::bytes_needed(size_t method, Sizes symbols) const {
+  for (size_t i = 0; i < symbols.size(); ++i) {
+    const Symbol& symbol = outline_.methods[method].graph.symbols.at(i);
+    require<UnsupportedError>(
+        !symbol.from_data || symbol.max != kUnbounded,
+        "The memory cannot be known beforehand: the size {} comes from the data, and has no bound.", symbol.name);
+    if (symbol.from_data) symbols[i] = symbol.max;
+  }
+  int64_t bytes = constant_bytes_ + executable_of(method).working_bytes(symbols);
+  for (const auto& [name, slot] : slots_) bytes += product(slot.type.shape).constant() * size_of(slot.type.dtype);
+  return bytes;
+}
+
 std::string Engine::describe_plan(size_t method) const {
   return message("plan of {:?}\n{}", outline_.methods[method].name, executable_of(method).describe("  "));
 }

@@ -40,6 +40,9 @@ class Engine {
   std::vector<Tensor> run(size_t method, std::span<const Tensor> inputs, const StateValues& state,
                           std::vector<StepTime>* times = nullptr) const;
 
+  /// For the constants, the state and one call, the kernels' scratch apart. A size from the data counts at its most.
+  int64_t bytes_needed(size_t method, Sizes symbols) const;
+
   /// The method's steps, one a line.
   std::string describe_plan(size_t method) const;
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/interrupt.h"
+#include "engine/plan/arena.h"
 #include "engine/rewrites/kv_cache.h"
 #include "engine/rewrites/rewrites.h"
 #include "ir/control.h"
@@ -130,6 +131,18 @@ std::vector<Tensor> Executable::run(Sizes symbols, std::span<const Tensor> input
     run_control(number, symbols, slots, call);
     for (int slot : stage.spent) slots[slot] = {};
   }
+}
+
+int64_t Executable::working_bytes(const Sizes& symbols) const {
+  int64_t arena = 0;
+  int64_t results = 0;
+  for (const Planned& planned : planned_) {
+    arena = std::max(arena, place_buffers(planned.plan, symbols).bytes);
+    for (const Type& type : planned.plan.outputs)
+      results += element_count(evaluate(type.shape, symbols)) * size_of(type.dtype);
+    for (const auto& [subgraph, body] : planned.executables) arena = std::max(arena, body->working_bytes(symbols));
+  }
+  return arena + results;
 }
 
 std::string Executable::describe(const std::string& indent) const {

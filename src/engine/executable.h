@@ -23,6 +23,8 @@ class Executable {
 
   /// The sizes that come from the data have no values yet.
   std::vector<Tensor> run(Sizes symbols, std::span<const Tensor> inputs, const CallContext& call) const;
+  /// Its largest arena, and all that its stages hand on.
+  int64_t working_bytes(const Sizes& symbols) const;
   /// Its steps, one a line.
   std::string describe(const std::string& indent) const;
 

@@ -6,6 +6,7 @@
 #include "import/nodes.h"
 #include "import/schema.h"
 #include "ir/control.h"
+#include "ir/recomputation.h"
 
 namespace kiln {
 namespace {
@@ -102,6 +103,10 @@ bool is_only_a_hint(std::string_view name) {
 }  // namespace
 
 bool import_number(Scope& scope, const Json& node, std::string_view name) {
+  // Capture marks an activation checkpoint with these.
+  const std::string printed = name == "aten._print.default" ? AtenCall(scope, node).text_or("s", "") : "";
+  if (printed == "kiln:recompute" || printed == "kiln:keep")
+    start_segment(scope.graph(), printed == "kiln:keep" ? Recomputation::Nothing : Recomputation::All);
   if (is_only_a_hint(name)) return true;
   if (name == "aten._assert_scalar.default") {
     assert_scalar(scope, node);

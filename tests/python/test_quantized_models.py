@@ -9,6 +9,7 @@ import torch.ao.quantization.fx._decomposed
 import torchkiln
 from helpers import Function, assert_same, check
 from quantized_models import convnet, has_integer_kernels, integer_layers, mlp, pt2e_prepared
+from test_export_quantized import SUFFIXES
 from torch import nn
 
 ao = pytest.importorskip("torchao.quantization")
@@ -185,3 +186,16 @@ def test_a_nan_reaches_its_own_row():
     program = torchkiln.compile(Function(model), (x,))
     x[3, 5] = torch.nan
     assert program(x).isnan().all(1).tolist() == model(x).isnan().all(1).tolist()
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+@pytest.mark.parametrize("name", ["static", "int8", "int8 dynamic", "int4 dynamic"])
+def test_they_export_narrow(name, suffix, tmp_path):
+    model, x = mlp(), torch.randn(8, 128)
+    if name == "static":
+        model = converted(model, x, is_per_channel=True)
+    else:
+        ao.quantize_(model, TORCHAO[name][0]())
+    written = torchkiln.export(model, (x,), tmp_path / f"m{suffix}", check=True)
+    assert_same(written.load()(x), model(x), 3e-2)
+    assert (tmp_path / f"m{suffix}").stat().st_size < (2 if suffix == ".vmfb" else 1.25) * 128 * 256 * 2

@@ -21,6 +21,7 @@ from torchkiln._torch_internals import (
     disable_current_modes,
     pytree,
 )
+from torchkiln.capture.checkpoints import marking_checkpoints
 from torchkiln.capture.generator_watch import refusing_entropy, watching_torchs_generator
 from torchkiln.capture.grad_modes import inference_mode_as_no_grad, noting_recomputed
 from torchkiln.capture.iterators import withheld
@@ -144,6 +145,7 @@ def _call(
         with (
             inference_mode_as_no_grad() if torch.is_grad_enabled() else contextlib.nullcontext(),
             noting_recomputed(present_marks) as recomputed,
+            marking_checkpoints(),
             watching_torchs_generator() as suspicion,
             refusing_entropy(),
             watch,

@@ -224,7 +224,7 @@ class Audit:
             raise CaptureError(
                 f"{traced.call.name}() changes '{min(paths)}' within an activation checkpoint. PyTorch changes it "
                 "again in the backward pass, and a trainer would not.\n"
-                "  Fix: Call that layer outside the checkpoint, or turn it off: a trainer recomputes nothing."
+                "  Fix: Call that layer outside the checkpoint, or use memory_limit= in its place."
             )
 
     def _outcome(self, call: EagerCall, recorder: Recorder, kept: list[str], label: str) -> list[int]:

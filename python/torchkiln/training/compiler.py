@@ -14,6 +14,7 @@ from torchkiln.example import Method
 from torchkiln.models.named import NamedModel
 from torchkiln.training import data_parallel as parallel
 from torchkiln.training.following import Follower
+from torchkiln.training.memory import limit_memory
 from torchkiln.training.optimizers import Optimizer, TorchOptimizer, describe_plain
 from torchkiln.training.trainer import Trainer
 
@@ -155,6 +156,7 @@ def compile_training(
     dynamic_shapes: Any = None,
     max_grad_norm: float | None = None,
     accumulation_steps: int = 1,
+    memory_limit: int | None = None,
     summarize: Callable[[Any], Any] | None = None,
     data_parallel: bool | None = None,
     threads: int | None = None,
@@ -181,6 +183,8 @@ def compile_training(
         dynamic_shapes: As for `torchkiln.compile`. Without it, the batch size may vary and nothing else.
         max_grad_norm: Clips as `torch.nn.utils.clip_grad_norm_` does, before each update.
         accumulation_steps: Updates once in this many steps, with the mean of their gradients.
+        memory_limit: The most bytes that `Trainer.memory_needed` may be for the example. The backward pass
+            recomputes what it must for that.
         summarize: A function of the model's result that `step` and `evaluate` return in its place. Without `loss`,
             it must keep the loss first. A language model that is given no example returns only its loss.
         data_parallel: Whether to average gradients over `torch.distributed`'s processes. By default, if there are any.
@@ -203,6 +207,7 @@ def compile_training(
         training, followed = _training_options(optimizer, None, max_grad_norm, accumulation_steps)
         training.loss = _loss_after_capture(f"'{model}'", example, loss, summarize)
         training.precision = _core.precision_named(precision)
+        limit_memory(training, memory_limit, example)
         core = _core.compile_training_file(os.fspath(model), training, options)
         follower = Follower(core, followed)
     else:
@@ -238,6 +243,7 @@ def compile_training(
             methods, training.same_in_both_modes = Capture([serialize("step", model)]), True
         stages.finished("capture")
         training.precision = _core.precision_named(precision)
+        limit_memory(training, memory_limit, example)
         core = _compile_captured(model, methods, brought.generation_methods, training, options)
         if verify and isinstance(model, torch.nn.Module):
             replay_training(methods)

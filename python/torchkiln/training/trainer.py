@@ -46,6 +46,11 @@ class Trainer:
         self._follower.note_step()
         return profile_of(steps)
 
+    def memory_needed(self, /, *args: Any, **kwargs: Any) -> int:
+        """The bytes that a step on such a batch plans for: the weights, the optimiser's state and its own values."""
+        signature = self.signatures["step"]
+        return int(signature.run(self._core.memory_needed, signature.flatten(args, kwargs)))
+
     def gradients(self, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
         """The unclipped gradient of each parameter that has one, by name. Nothing changes."""
         self._follower.prepare_step()

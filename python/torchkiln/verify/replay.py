@@ -26,6 +26,7 @@ _ROUNDS = ("first", "second")
 # In roundings, with each size in both directions, so that one of the two flips a decision that is nearly a tie.
 _PERTURBATIONS = (8, -8, 32, -32, 64, -64)
 _MARGIN = 4
+_BFLOAT16_PRODUCTS = 1e-2
 
 
 @dataclass
@@ -163,11 +164,14 @@ def _replay(program: _core.Program, calls: Sequence[EagerCall]) -> None:
         expected, schedule = _eager_outcomes(calls, state, Remembering()), _schedule(calls)
         if len(expected) < min(len(got), len(calls)):
             log.warning("%s() could not be verified, as PyTorch fails on its example.", calls[len(expected)].name)
+        # Where bfloat16 products are the fastest, groups of integer weights are widened to that.
+        least = _BFLOAT16_PRODUCTS if _core.precision_of(program).startswith("int") and _core.has_bf16_products() else 0
         errors = {
             (index, name): error
             for index, (ours, theirs) in enumerate(zip(got, expected, strict=False))
             for name, value in theirs.values.items()
-            if name not in theirs.arbitrary and (error := _error(ours, theirs.values, name)) > tolerance_of(value)
+            if name not in theirs.arbitrary
+            and (error := _error(ours, theirs.values, name)) > max(tolerance_of(value), least)
         }
         for (index, name), error in (_beyond_rounding(errors, calls, state, expected) if errors else {}).items():
             how = f"by {error:.2g} of its largest value" if math.isfinite(error) else "in values, shape or dtype"

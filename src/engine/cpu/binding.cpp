@@ -50,8 +50,9 @@ Binding::Binding(const Plan& plan, SymbolValues symbols, const Settings& setting
       }
     }
     // Judged by the buffer, since a sum over nothing is seen through an empty view and must still write its zeros.
+    // But a layer with no result may be an empty part of a concatenation.
     const auto is_empty = [&](const View& view) {
-      return std::ranges::any_of(plan.buffers[view.buffer].type.shape,
+      return std::ranges::any_of(step.layer() != nullptr ? view.shape : plan.buffers[view.buffer].type.shape,
                                  [&](const Dim& size) { return size.evaluate(symbols) == 0; });
     };
     if (std::ranges::all_of(step.writes, is_empty)) {
