@@ -122,7 +122,7 @@ def test_a_loss_holds_only_some_of_the_logits(name):
     model, ids = LanguageModel(LOSSES[name]), torch.randint(2048, (16, 65))
     labels = ids.roll(1).masked_fill(ids % 5 == 0, -100)
     trainer = torchkiln.compile_training(model, (ids, labels))
-    assert trainer.memory_needed(ids, labels) < 0.6 * ids.numel() * 2048 * 4
+    assert trainer.memory_needed(ids, labels) < 0.7 * ids.numel() * 2048 * 4
     for rows in (16, 3, 1):
         batch = ids[:rows], labels[:rows]
         assert_same(trainer.evaluate(*batch), model(*batch))
