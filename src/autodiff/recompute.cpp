@@ -9,16 +9,19 @@
 namespace kiln {
 namespace {
 
-bool is_marker(const Node& node) { return node.op == Op::Detach || node.op == Op::Overwrite; }
+bool is_marker(const Node& node) {
+  return node.op == Op::Detach || node.op == Op::Overwrite || node.op == Op::CustomGradient;
+}
 bool is_alias(const Node& node) { return is_marker(node) || info(node.op).kind == OpKind::View; }
 
 bool is_cheap(Op op) {
-  return info(op).kind == OpKind::Pointwise || op == Op::LayerNorm || op == Op::Normalize || op == Op::Random;
+  return info(op).kind == OpKind::Pointwise || op == Op::LayerNorm || op == Op::RmsNorm || op == Op::Normalize ||
+         op == Op::Random;
 }
 
-// What an `overwrite` replaces has served its purpose once the gradients exist.
+// A marker's other operands have served their purpose once the gradients exist.
 std::span<const NodeId> operands_read(const Node& node) {
-  return std::span(node.operands).subspan(node.op == Op::Overwrite ? 1 : 0);
+  return std::span(node.operands).last(is_marker(node) ? 1 : node.operands.size());
 }
 
 class Recomputer {
