@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from torchkiln import _arrays, _core
-from torchkiln._arrays import Array
 from torchkiln._cleanup import temporary_folder
 from torchkiln._extras import need
 from torchkiln.errors import BackendError, InputError
@@ -35,7 +34,7 @@ def _exchanging() -> Iterator[Any]:
         raise BackendError(f"The exchange between processes failed; another may have stopped: {error}") from error
 
 
-def _sum(array: Array) -> None:
+def _sum(array: Any) -> None:
     with _exchanging() as distributed:
         distributed.all_reduce(_arrays.to_torch(array))
 
@@ -48,7 +47,7 @@ class _GradientExchange:
         self._filling: list[Any] = []
         self._sent: list[tuple[Any, Any, list[Any]]] = []
 
-    def add(self, index: int, array: Array) -> None:
+    def add(self, index: int, array: Any) -> None:
         if index == 0:
             self._filling, self._sent = [], []
         gradient = _arrays.to_torch(array).view(-1)

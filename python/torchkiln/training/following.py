@@ -92,8 +92,8 @@ class Follower:
         self._requires_grad |= flags
 
     def _pass_optimizer(self, optimizer: TorchOptimizer, flags: dict[str, bool]) -> None:
-        settings, state = optimizer.settings(), None if self._own_step else optimizer.optimizer.state
-        is_new = state is not None and self._has_new_state(state)
+        settings, state = optimizer.settings(), {} if self._own_step else optimizer.optimizer.state
+        is_new = not self._own_step and self._has_new_state(state)
         if not (flags or is_new or settings != self._settings):
             return
         if is_new and state is not self._state and any(state.values()):
