@@ -23,7 +23,7 @@ def last_layer(model: Any) -> str:
         if isinstance(layer, torch.nn.Linear) and layer.out_features == model.config.num_labels
     )
     if found := list(layers):
-        return found[-1]
+        return str(found[-1])
     raise UnsupportedError(f"The {type(model).__name__} has no layer that gives its {model.config.num_labels} scores.")
 
 

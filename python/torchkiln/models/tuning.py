@@ -58,7 +58,7 @@ def by_keywords(model: Any, example: Method, left_out: Collection[str] = ()) -> 
 
 
 def _loss_alone(results: Any) -> Any:
-    return type(results)(loss=results.loss) if isinstance(results, Mapping) else results[:1]
+    return type(results)(loss=results.loss) if hasattr(results, "loss") else results[:1]
 
 
 def tuning_of(
