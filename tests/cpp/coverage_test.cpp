@@ -1,4 +1,5 @@
-// Every operator in the table has a kernel for float32, for each integer dtype and for truth values.
+// Every operator in the table has a kernel for float32, each integer dtype and truth values, and all but one for
+// float64.
 #include "core/elements.h"
 #include "harness.h"
 #include "ir/windows.h"
@@ -116,12 +117,6 @@ bool is_not_planned(Op op) {
          op == Op::AllReduce;
 }
 
-// Products and convolutions are tuned for floats alone.
-bool needs_kernel(Op op, DType dtype) {
-  if (has_trait(op, Trait::Contraction | Trait::Indexed) || op == Op::NonMaxSuppression) return dtype == DType::Float32;
-  return dtype != DType::Float64 || (op != Op::Attention && op != Op::AttentionGrad);
-}
-
 TEST(Coverage, NoOperatorRunsOnTheReferenceInterpreter) {
   for (Op op : kOperators) {
     if (is_not_planned(op)) continue;
@@ -134,7 +129,7 @@ TEST(Coverage, NoOperatorRunsOnTheReferenceInterpreter) {
       SCOPED_TRACE(message("{} of {}", op, dtype));
       const bool is_on_reference =
           test.expect_match(results, dtype == DType::Float64 ? 1e-13 : 1e-5).contains("reference");
-      EXPECT_FALSE(is_on_reference && needs_kernel(op, dtype));
+      EXPECT_TRUE(!is_on_reference || (op == Op::NonMaxSuppression && dtype == DType::Float64));
     }
     // Any other composite without a kernel is expanded, into operators that are tested here.
     const bool can_reach_reference = info(op).expand == nullptr || has_trait(op, Trait::Direct);
