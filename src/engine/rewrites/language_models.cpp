@@ -77,8 +77,8 @@ std::optional<Value> as_halves(const Matcher& old, const Rewriting& at, NodeId s
     return is_same ? known : part;
   };
   const Value second = negated.operand(0);
-  const Value low = same_as(parts[0], first) * parts[2] - second * parts[4];
-  const Value high = same_as(parts[1], second) * parts[3] + first * parts[5];
+  const Value low = same_as(parts[0], first) * same_as(parts[2], first) - second * parts[4];
+  const Value high = same_as(parts[1], second) * same_as(parts[3], second) + first * parts[5];
   return concat({low, high}, -1);
 }
 
