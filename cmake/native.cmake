@@ -20,7 +20,7 @@ add_library(kiln_c SHARED $<TARGET_OBJECTS:kiln_c_api>)
 target_link_libraries(kiln_c PRIVATE kiln)
 set_target_properties(kiln_c PROPERTIES EXPORT_NAME c SOVERSION 0 LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 if(NOT APPLE)
-  target_link_options(kiln_c PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/src/native/exports.map)
+  target_link_options(kiln_c PRIVATE LINKER:--gc-sections LINKER:--version-script=${PROJECT_SOURCE_DIR}/src/native/exports.map)
 endif()
 
 foreach(library kiln kiln_c)

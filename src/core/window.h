@@ -4,6 +4,9 @@
 
 namespace kiln {
 
+/// An input with no more channels than this is an image, and is read as it lies.
+constexpr int64_t kImageChannels = 4;
+
 /// How a convolution or pooling window moves. Each member has one entry for each spatial axis.
 struct Window {
   Sizes stride;

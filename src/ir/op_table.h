@@ -69,6 +69,14 @@ KILN_OP(ArgMin, "argmin", Other, ArgReduction, 1, 1, arg_reduction)
 KILN_OP(CumSum, "cumsum", Other, Scan, 1, 1, scan)  // (x; axis)
 KILN_OP(CumProd, "cumprod", Other, Scan, 1, 1, scan)
 KILN_OP(ArgSort, "argsort", Other, None, 1, 1, arg_sort)  // (x; axis, descending): stable, NaN largest
+// (x; axis): the position of the last extreme or NaN so far
+KILN_OP(CumArgMax, "cum_argmax", Other, None, 1, 1, arg_sort, expansions::cum_arg_max)
+KILN_OP(CumArgMin, "cum_argmin", Other, None, 1, 1, arg_sort, expansions::cum_arg_min)
+KILN_OP(LogCumSumExp, "logcumsumexp", Other, None, 1, 1, softmax, expansions::log_cum_sum_exp)  // (x; axis)
+// (sorted rows, values for each; right): where each value would go, before its equals or to their right
+KILN_OP(SearchSorted, "search_sorted", Other, None, 2, 2, search_sorted, expansions::search_sorted)
+// (1-D mask; count): its first true positions, and then zeros
+KILN_OP(TruePositions, "true_positions", Other, MixedTypes, 1, 1, true_positions, expansions::true_positions)
 
 KILN_OP(Reshape, "reshape", View, Movement, 1, 1, reshape)  // (x; shape)
 KILN_OP(Permute, "permute", View, Movement, 1, 1, permute)  // (x; order)
@@ -116,10 +124,14 @@ KILN_OP(Softmax, "softmax", Other, None, 1, 1, softmax, expansions::softmax)
 KILN_OP(LogSoftmax, "log_softmax", Other, None, 1, 1, softmax, expansions::log_softmax)
 // (x, weight, bias; epsilon): over the last axis
 KILN_OP(LayerNorm, "layer_norm", Other, None, 3, 3, layer_norm, expansions::layer_norm)
+// (x, weight; epsilon): over the last axis
+KILN_OP(RmsNorm, "rms_norm", Other, None, 2, 2, rms_norm, expansions::rms_norm)
 // (x, mean, 1 / deviation, weight, bias): the statistics are x's own, and its gradient accounts for them
 KILN_OP(Normalize, "normalize", Other, None, 5, 5, normalize, expansions::normalize)
 // (query, key, value, optional additive mask; scale, causal, unsafe): `unsafe` is softmax's `safe`, negated
 KILN_OP(Attention, "attention", Other, None, 3, 4, attention, expansions::attention)
+// (attention's operands; its attributes): the logarithm of each row's softmax divisor, or zero if all of it is masked
+KILN_OP(AttentionLogSum, "attention_log_sum", Other, None, 3, 4, attention_log_sum, expansions::attention_log_sum)
 // (x; mode, size, scales, align_corners): a scale of 0 stands for the ratio of the sizes. The modes are
 // "nearest", "nearest-exact", "linear", "cubic", "linear-antialias" and "cubic-antialias".
 KILN_OP(Resize, "resize", Other, None, 1, 1, resize, expansions::resize)
@@ -169,6 +181,7 @@ KILN_OP(Fold, "fold", Other, None, 1, 1, fold, expansions::fold)  // (windows; s
 // unless either index is negative. Sources that are [rows, entries] have no targets. With `largest`, a row is the
 // largest of its terms, or else -inf.
 KILN_OP(SparseMatMul, "sparse_matmul", Other, None, 2, 4, sparse_matmul, expansions::sparse_matmul)
+
 // See fourier.h. (real parts, optional imaginary parts; axis, size, bins, sign, real): stacks the result's parts
 KILN_OP(Fourier, "fourier", Other, None, 1, 2, fourier, expansions::fourier)
 // See linalg.h. (a, b; triangle): the solution, and in one more column the pivots, which have no gradient
@@ -181,26 +194,14 @@ KILN_OP(Determinant, "determinant", Other, None, 1, 1, determinant, expansions::
 KILN_OP(Distances, "distances", Other, None, 1, 2, distances, expansions::distances)
 // (rows, other rows, factors, distances; p): the rows' gradient. For p = 2 the factors are over the distances already.
 KILN_OP(DistancesGrad, "distances_grad", Other, None, 4, 4, distances_grad, expansions::distances_grad)
+
 // See recurrence.h. (inputs' products, first state [parts, batch, width], weights, bias; cell): the state before each
 // step and after the last, as [parts, steps + 1, batch, width]
 KILN_OP(Recurrence, "recurrence", Other, None, 4, 4, recurrence, expansions::recurrence)
 // (inputs' products, hidden states' products, states, weights, dy; cell): each step's gradients of its gates, and in
 // one more row the first state's
 KILN_OP(RecurrenceGrad, "recurrence_grad", Other, None, 5, 5, recurrence_grad, expansions::recurrence_grad)
-// (attention's operands; its attributes): the logarithm of each row's softmax divisor, or zero if all of it is masked
-KILN_OP(AttentionLogSum, "attention_log_sum", Other, None, 3, 4, attention_log_sum, expansions::attention_log_sum)
-// (x, weight; epsilon): over the last axis
-KILN_OP(RmsNorm, "rms_norm", Other, None, 2, 2, rms_norm, expansions::rms_norm)
 
 // The sum over the processes that train one model. See core/collectives.h.
 KILN_OP(AllReduce, "all_reduce", Other, None, 1, 1, floating)
-
-// (x; axis): the position of the last extreme or NaN so far
-KILN_OP(CumArgMax, "cum_argmax", Other, None, 1, 1, arg_sort, expansions::cum_arg_max)
-KILN_OP(CumArgMin, "cum_argmin", Other, None, 1, 1, arg_sort, expansions::cum_arg_min)
-KILN_OP(LogCumSumExp, "logcumsumexp", Other, None, 1, 1, softmax, expansions::log_cum_sum_exp)  // (x; axis)
-// (sorted rows, values for each; right): where each value would go, before its equals or to their right
-KILN_OP(SearchSorted, "search_sorted", Other, None, 2, 2, search_sorted, expansions::search_sorted)
-// (1-D mask; count): its first true positions, and then zeros
-KILN_OP(TruePositions, "true_positions", Other, MixedTypes, 1, 1, true_positions, expansions::true_positions)
 // clang-format on

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "core/elements.h"
+#include "core/window.h"
 #include "ir/builder.h"
 #include "ir/control.h"
 #include "ir/quantized.h"
@@ -111,7 +112,6 @@ Signal signal_of(const ChannelRanges& ranges, const Steps& steps, int64_t channe
 
 std::optional<Steps> choose_steps(const LayerWeights& weights, const ChannelRanges& ranges) {
   // A few colours fill too little of a word to gain.
-  constexpr int64_t kImageChannels = 4;
   constexpr int64_t kLeastImageDepth = 64;
   if (ranges.samples < kLeastSamples || weights.depth() > kMaxIntegerDepth ||
       (weights.inputs() <= kImageChannels && weights.depth() < kLeastImageDepth)) {

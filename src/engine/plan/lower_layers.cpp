@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "core/elements.h"
+#include "core/window.h"
 #include "engine/plan/lowering.h"
 #include "ir/builder.h"
 #include "ir/quantized.h"
@@ -9,9 +10,6 @@
 
 namespace kiln::engine {
 namespace {
-
-// An input with no more channels than this is an image, and is read as it lies.
-constexpr int64_t kImageChannels = 4;
 
 bool is_activation(Op op) { return has_trait(op, Trait::Activation) || op == Op::Sigmoid; }
 

@@ -6,9 +6,6 @@
 
 namespace kiln::kernels {
 
-/// An input with no more channels than this is an image, and is read as it lies.
-constexpr int64_t kFewChannels = 4;
-
 /// One spatial axis of a convolution: result `i` reads input `i * stride + tap * dilation - pad`, or zero outside.
 /// `x`, `w` and `y` are its strides in the input, the weights and the result.
 struct ConvAxis {

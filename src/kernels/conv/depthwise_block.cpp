@@ -50,7 +50,7 @@ std::unique_ptr<DepthwiseBlock> DepthwiseBlock::plan(const BlockShape& shape, co
   if (!depthwise.is_depthwise() || !depthwise.is_planar() || depthwise.axes[0].input != 1 || !reads_plain_lines(height))
     return nullptr;
   // Any other window is Winograd's.
-  if (shape.expansion && shape.expansion->taps() > 1 && shape.expansion->inputs > kFewChannels) return nullptr;
+  if (shape.expansion && shape.expansion->taps() > 1 && shape.expansion->inputs > kImageChannels) return nullptr;
   if (shape.expansion && shape.expansion->options.input_zero_point &&
       (!is_pointwise(*shape.expansion) || shape.expansion->x_channel != 1))
     return nullptr;

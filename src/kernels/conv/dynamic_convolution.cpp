@@ -39,7 +39,7 @@ class DynamicConvolution : public LayerOverCopy {
 
 std::unique_ptr<Layer> plan_dynamic_convolution(const ConvShape& shape, double rival_cycles,
                                                 const LayerOptions& options, const CpuContext& cpu) {
-  if (shape.groups != 1 || shape.x_channel != 1 || shape.inputs <= kFewChannels || options.has_long_rows() ||
+  if (shape.groups != 1 || shape.x_channel != 1 || shape.inputs <= kImageChannels || options.has_long_rows() ||
       shape.inputs % info(options.weights.format).per_word() != 0) {
     return nullptr;
   }
