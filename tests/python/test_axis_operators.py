@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torchkiln
-from helpers import assert_same, check
+from helpers import Function, assert_same, check
 
 
 def awkward(*shape):
@@ -72,3 +72,36 @@ def test_gradients(dtype):
     model(scale).backward()
     for name, parameter in model.named_parameters():
         assert_same(gradients[name], parameter.grad, 2e-5 if dtype == torch.float32 else 1e-11)
+
+
+@pytest.mark.parametrize("shape", [(2, 6, 5, 7), (3, 9, 33), (1, 3, 40, 41), (2, 6, 2)])
+def test_group_norm_of_planar_channels(shape):
+    torch.manual_seed(0)
+    x, (weight, bias) = torch.randn(shape) + 100, torch.randn(2, shape[1])
+
+    def norms(x):
+        return [F.group_norm(x * (i + 1), 3, *affine) for i, affine in enumerate([(weight, bias), (weight,), ()])]
+
+    got = torchkiln.compile(Function(norms), (x,), threads=3, verify=False)(x)
+    weight, bias = weight.double(), bias.double()
+    for ours, exact in zip(got, norms(x.double()), strict=True):
+        assert_same(ours, exact.float(), 1e-4)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_sums_over_a_few_long_rows(dtype):
+    torch.manual_seed(0)
+    x, w = torch.randn(3, 3, 5001, dtype=dtype), torch.randn(3, 1, 5001, dtype=dtype)
+    # The stretched factor has the layout of the sum, and dies there.
+    check(lambda x, w: (x.sum(1), (x * w.cumsum(2)).sum(1).cumsum(1), x[:, :1].sin().sum(1)), (x, w))
+
+
+def test_logic_on_large_masks_takes_any_byte_as_true():
+    torch.manual_seed(0)
+    a, b = torch.randint(3, (2, 40, 41), dtype=torch.uint8)
+
+    def logic(a, b):
+        return a & b, a | b[0], a ^ b.flip(0), ~a, a == b, torch.where(a, b, ~b[:, :1]), a < b
+
+    got = torchkiln.compile(Function(logic), (a != 0, b != 0))(a.view(torch.bool), b.view(torch.bool))
+    assert_same(got, logic(a != 0, b != 0))

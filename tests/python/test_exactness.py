@@ -162,3 +162,14 @@ def test_resizing_bytes_gives_pytorchs_levels(channels):
 def test_nearest_resizing_that_depends_on_the_layout_is_refused():
     with pytest.raises(torchkiln.Error, match="memory layout"):
         torchkiln.compile(Function(lambda x: F.interpolate(x, scale_factor=1.01)), (torch.randn(1, 4, 70, 70),))
+
+
+def test_special_functions_in_float32_are_within_a_few_ulps():
+    x = torch.cat([torch.logspace(-30, 30, 2001), torch.linspace(0, 9, 4001)])
+    functions = {
+        "erfc": lambda x: torch.cat([x.clamp(max=9), -x]).erfc(),
+        "erfinv": lambda x: torch.cat([-x, 1 - (x * 64).round().clamp(max=999) / 2**24]).erfinv(),
+        "lgamma": torch.lgamma,
+    }
+    expected = {name: function(x.double()).float() for name, function in functions.items()}
+    assert_each(functions, x, rtol=1e-6, expected=expected)

@@ -86,6 +86,19 @@ const std::map<Op, IntegerOp>& integer_operations() {
   return operations;
 }
 
+IntegerOp operation_of(const IntegerStep& step, DType result) {
+  if (result == DType::Bool) {
+    switch (step.op) {
+      case Op::Not: return IntegerOp::LogicalNot;
+      case Op::And: return IntegerOp::LogicalAnd;
+      case Op::Or: return IntegerOp::LogicalOr;
+      case Op::Xor: return IntegerOp::LogicalXor;
+      default: break;
+    }
+  }
+  return step.attributes.flag("wraps") ? IntegerOp::WrappedIndex : integer_operations().at(step.op);
+}
+
 // The reference interpreter has the words.
 [[noreturn]] void refuse(Op op, const Attributes& attributes, int64_t culprit) {
   const Tensor operand = tensor_of<int64_t>(DType::Int64, {1}, {culprit});
@@ -107,9 +120,7 @@ bool has_arithmetic(Op op, DType dtype) {
          (dtype == DType::Float32 || (dtype == DType::Float64 && kernels::has_float64_form(found->second)));
 }
 
-bool has_integer_loop(Op op, DType dtype) {
-  return integer_operations().contains(op) && !is_floating(dtype) && (op != Op::Not || dtype != DType::Bool);
-}
+bool has_integer_loop(Op op, DType dtype) { return integer_operations().contains(op) && !is_floating(dtype); }
 
 BoundKernel bind(const LoopStep& step, const BindContext& context) {
   kernels::Formula formula{step.formula.dtype, step.formula.inputs, step.formula.constants};
@@ -126,7 +137,7 @@ BoundKernel bind(const LoopStep& step, const BindContext& context) {
 }
 
 BoundKernel bind(const IntegerStep& step, const BindContext& context) {
-  const IntegerOp op = step.attributes.flag("wraps") ? IntegerOp::WrappedIndex : integer_operations().at(step.op);
+  const IntegerOp op = operation_of(step, context.arrays.back().dtype);
   LoopNest nest{context.arrays.back().shape, {}};
   std::vector<DType> dtypes;
   for (const Array& array : context.arrays) {

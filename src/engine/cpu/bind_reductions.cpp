@@ -9,6 +9,7 @@
 #include "kernels/reduce/scan.h"
 #include "kernels/reduce/search.h"
 #include "kernels/reduce/sort.h"
+#include "kernels/runtime/linalg_microkernels.h"
 
 namespace kiln::engine::cpu {
 namespace {
@@ -72,6 +73,20 @@ BoundKernel bind_softmax(const OperatorStep& step, const BindContext& context) {
       micro.softmax_row({arguments.at(0) + offset, arguments.at(1) + offset, length, kind});
   };
   return over_rows("softmax_rows", context, axis, kSoftmaxFlops, some);
+}
+
+// The arrays are [image, group, element], each channel's weight and bias, and the result.
+BoundKernel bind_group_norm(float epsilon, const BindContext& context) {
+  const auto some = [epsilon, groups = context[0].shape[1], width = context[1].size() / context[0].shape[1]](
+                        const Microkernels& micro, const KernelArguments& arguments, int64_t offset, int64_t rows,
+                        int64_t length) {
+    for (; rows > 0; --rows, offset += length) {
+      const int64_t channel = offset / length % groups * width;
+      micro.linalg->normalize_group({arguments.at(0) + offset, arguments.at(1) + channel, arguments.at(2) + channel,
+                                     arguments.at(3) + offset, width, length / width, epsilon});
+    }
+  };
+  return over_rows("group_norm", context, 2, 8, some);
 }
 
 std::optional<ReductionOp> reduction_of(Op op) {
@@ -138,6 +153,7 @@ BoundKernel bind_rows(const OperatorStep& step, const BindContext& context) {
   if (step.op == Op::Softmax || step.op == Op::LogSoftmax) return bind_softmax(step, context);
   const size_t axis = context[0].shape.size() - 1;
   const auto epsilon = static_cast<float>(step.attributes.real("epsilon"));
+  if (step.attributes.flag("by_channel")) return bind_group_norm(epsilon, context);
   const auto forward = [epsilon](const Microkernels& micro, const KernelArguments& arguments, int64_t offset,
                                  int64_t rows, int64_t length) {
     micro.layer_norm_rows(

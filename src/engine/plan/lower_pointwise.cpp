@@ -21,6 +21,13 @@ bool is_cheap_in_row_major_order(const View& view) {
   return view.strides.empty() || view.strides.back().bounds().max <= (is_floating(view.dtype) ? 0 : kMaxStride);
 }
 
+bool is_stretched(const View& view) {
+  for (size_t axis = 0; axis < view.shape.size(); ++axis) {
+    if (view.strides[axis] == 0 && view.shape[axis] != 1) return true;
+  }
+  return false;
+}
+
 class LoopGroup : public FusionGroup {
  public:
   LoopGroup(Shape domain, DType dtype) : domain_(std::move(domain)), dtype_(dtype) {}
@@ -36,6 +43,10 @@ class LoopGroup : public FusionGroup {
     translation.formula.dtype = dtype_;
     Step step{.operators = operators(graph), .origin = graph[members.back()].origin};
     for (NodeId id : translation.inputs) step.reads.push_back(broadcasted(lowering.view(id), domain_));
+    // A stretched operand has the layout of a sum, which may be written before the operand's last use.
+    for (int index = 0; index < std::ssize(step.reads); ++index) {
+      if (!is_stretched(step.reads[index])) step.overwritable.push_back(index);
+    }
     const Sizes order = choose_order(lowering, step.reads, results);
     for (NodeId id : results) {
       const auto place =
@@ -48,7 +59,6 @@ class LoopGroup : public FusionGroup {
       for (View& view : *views) view = permuted(view, order);
     }
 
-    for (int index = 0; index < std::ssize(step.reads); ++index) step.overwritable.push_back(index);
     step.work = LoopStep{std::move(translation.formula)};
     lowering.emit(std::move(step));
   }
@@ -85,9 +95,7 @@ class LoopGroup : public FusionGroup {
       return axis_range(0, std::ssize(domain_));
     std::vector<Sizes> orders;
     for (const View& view : reads) {
-      bool stretched = false;
-      for (size_t axis = 0; axis < domain_.size(); ++axis) stretched |= view.strides[axis] == 0 && domain_[axis] != 1;
-      if (!stretched) orders.push_back(lowering.order_of(view));
+      if (!is_stretched(view)) orders.push_back(lowering.order_of(view));
     }
     if (orders.empty()) return axis_range(0, std::ssize(domain_));
     return *std::ranges::max_element(orders, {}, [&](const Sizes& order) { return std::ranges::count(orders, order); });
@@ -106,11 +114,19 @@ std::shared_ptr<LoopGroup> as_loop_over(const std::shared_ptr<FusionGroup>& step
              : nullptr;
 }
 
+// Logic with no loop to join is quicker on bytes than as floats, unless it is too small to be worth a step.
+bool suits_bytes(const Lowering& lowering, const Node& node) {
+  constexpr double kMinBytes = 1024;
+  const bool is_logic = node.op == Op::Not || node.op == Op::And || node.op == Op::Or || node.op == Op::Xor;
+  return is_logic && product(node.type.shape).bounds().max >= kMinBytes &&
+         std::ranges::none_of(node.operands, [&](NodeId operand) { return lowering.group_of(operand) != nullptr; });
+}
+
 }  // namespace
 
 bool lower_pointwise(Lowering& lowering, NodeId id) {
   const Graph& graph = lowering.graph();
-  if (!fits_formula(graph, graph[id], lowering.support())) return false;
+  if (!fits_formula(graph, graph[id], lowering.support()) || suits_bytes(lowering, graph[id])) return false;
   const Shape& domain = domain_of(graph, id);
   std::optional<DType> dtype = formula_dtype(graph, graph[id]);
   for (NodeId operand : graph[id].operands) {

@@ -17,17 +17,18 @@ bool follows_a_convolution(Value x, int steps = 4) {
                              [&](NodeId operand) { return follows_a_convolution({x.graph(), operand}, steps - 1); });
 }
 
-std::optional<Value> normalize_by_channel(const Rewriting& at) {
+std::optional<Value> normalize_by_channel(const Rewriting& at, const std::vector<int>& uses) {
   if (at.node.op != Op::LayerNorm || at.node.type.dtype != DType::Float32 || at.node.type.rank() != 3 ||
       at.operands[0].op() != Op::Reshape || uniform_value(at.operands[1]) != 1 || uniform_value(at.operands[2]) != 0) {
     return std::nullopt;
   }
   const Shape& rows = at.node.type.shape;
   const Value x = at.operands[0].operand(0);
-  // Rows that overflow L1 gain nothing from the row kernel, which also leaves the affine part to another pass.
-  constexpr double kLongRow = 8192;
+  // The group kernel gains while a group fits in L2. With a gradient to share its rows, the row kernel runs instead,
+  // which gains only in L1.
+  const double long_row = uses[at.node.operands[0]] == 1 ? 131072 : 8192;
   if (x.rank() < 3 || x.size(0) != rows[0] || rows[1] == 0 ||
-      (!follows_a_convolution(x) && rows[2].bounds().min < kLongRow))
+      (!follows_a_convolution(x) && rows[2].bounds().min < long_row))
     return std::nullopt;
   const std::optional<Dim> width = divide_exactly(x.size(1), rows[1]);
   if (!width) return std::nullopt;
@@ -104,7 +105,10 @@ std::optional<Value> gate_weights(const Rewriting& at) {
 
 }  // namespace
 
-Graph normalize_groups_by_channel(const Graph& graph) { return rewrite(graph, normalize_by_channel); }
+Graph normalize_groups_by_channel(const Graph& graph) {
+  const std::vector<int> uses = graph.use_counts();
+  return rewrite(graph, [&](const Rewriting& at) { return normalize_by_channel(at, uses); });
+}
 
 Graph move_gates_into_weights(const Graph& graph) {
   const std::vector<int> uses = graph.use_counts();

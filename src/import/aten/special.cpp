@@ -1,4 +1,5 @@
-// Functions that no target has, as series in float64; and those that look at signs and bits.
+// Functions that no target has, as series in float64 or minimax polynomials in float32; and those that look at signs
+// and bits.
 #include <cmath>
 #include <numbers>
 
@@ -18,39 +19,73 @@ Results in_double(const AtenCall& call) {
   return cast(kFormula(cast(call.self(), DType::Float64)), call.dtype());
 }
 
+// The float32 formula gives only the value, since the slope of a fitted polynomial is less accurate. `kCarrier` is any
+// function with the true derivative at `x`, and may use the value.
+template <Value (*kWide)(Value), Value (*kNarrow)(Value), Value (*kCarrier)(Value x, Value y)>
+Results by_precision(const AtenCall& call) {
+  if (call.dtype() == DType::Float64) return in_double<kWide>(call);
+  const Value x = cast(call.self(), DType::Float32);
+  const Value y = kNarrow(detach(x));
+  return cast(binary(Op::Overwrite, kCarrier(x, y), y), call.dtype());
+}
+
 // The coefficients go from the highest power down.
 Value polynomial(Value x, std::initializer_list<double> coefficients) {
-  Value total = full_like(x, 0);
-  for (double coefficient : coefficients) total = total * x + coefficient;
+  Value total = scalar(x.graph(), x.dtype(), *coefficients.begin());
+  for (double coefficient : std::span(coefficients).subspan(1)) total = total * x + coefficient;
   return total;
 }
 
-// In the tail, where 1 - erf has no digits left, Laplace's continued fraction, to the precision of `dtype`.
-Value erfc_of(Value x, DType dtype) {
+// In the tail, where 1 - erf has no digits left, Laplace's continued fraction.
+Value complementary_erf(Value x) {
   const Value in_tail = x > 2.5;
   const Value far = where(in_tail, minimum(x, 30), 3);
   Value fraction = far;
-  for (int term = dtype == DType::Float64 ? 36 : 14; term > 0; --term) fraction = far + (0.5 * term) / fraction;
+  for (int term = 36; term > 0; --term) fraction = far + (0.5 * term) / fraction;
   return where(in_tail, exp(-(far * far)) * inv_sqrtpi / fraction, 1 - unary(Op::Erf, x));
 }
 
+// The square in the exponent is split, so that its large part is exact.
+Value complementary_erf32(Value x) {
+  const Value size = minimum(abs(x), 10.5);
+  const Value divisor = size * 0.5 + 1;
+  const Value u = size / divisor;
+  const Value fitted = u * polynomial(u, {-0.00013997788, 0.000885161039, -0.0017091736, 0.000898216225, -0.00168001331,
+                                          0.00185690837, 0.012121949, 0.0201587774, -0.0758066862, -0.628379239});
+  const Value high = unary(Op::Round, size * 256) * 0x1p-8;
+  const Value tail = exp((high - size) * (high + size) + fitted) / divisor * exp(-high * high);
+  return where(x < 0, 2 - tail, tail);
+}
+
+Value erfc_carrier(Value x, Value /*y*/) { return -unary(Op::Erf, x); }
+
 // Newton's method from Winitzki's approximation. The last step alone carries the gradient, and that exactly.
-// Only float64 comes so near to one that the residual needs erfc.
-Results inverse_erf(const AtenCall& call) {
-  const Value x = cast(call.self(), DType::Float64);
+Value inverse_erf(Value x) {
   constexpr double kShape = 0.147;
   const Value logarithm = unary(Op::Log1p, -x) + unary(Op::Log1p, x);
   const Value middle = 2 / (pi * kShape) + logarithm * 0.5;
   Value y = sign(x) * sqrt(abs(sqrt(middle * middle - logarithm / kShape) - middle));
-  for (int step = 0; step < (call.dtype() == DType::Float64 ? 5 : 3); ++step) {
+  for (int step = 0; step < 5; ++step) {
     y = detach(y);
-    Value residual = unary(Op::Erf, y) - x;
-    if (call.dtype() == DType::Float64)
-      residual = where(abs(y) > 2, sign(x) * ((1 - abs(x)) - erfc_of(abs(y), call.dtype())), residual);
+    const Value residual =
+        where(abs(y) > 2, sign(x) * ((1 - abs(x)) - complementary_erf(abs(y))), unary(Op::Erf, y) - x);
     y = y - residual * exp(y * y) * (0.5 / inv_sqrtpi);
   }
-  return cast(where(equal(abs(x), 1), sign(x) * HUGE_VAL, y), call.dtype());
+  return where(equal(abs(x), 1), sign(x) * HUGE_VAL, y);
 }
+
+// Polynomials in the variables that Giles proposed.
+Value inverse_erf32(Value x) {
+  const Value w = -log((1 - x) * (1 + x));
+  const Value middle = polynomial(w - 2, {6.84955183e-08, 2.16211775e-07, -4.88537148e-06, 7.86784029e-06,
+                                          0.000215979319, -0.00169245624, -0.00196818275, 0.249768159, 1.37721522});
+  const Value tail =
+      polynomial(sqrt(w) - 3, {0.000118999653, -0.000324362509, -5.0455192e-05, 0.00150223938, -0.00360658326,
+                               0.00568070499, -0.00763439697, 0.00944603645, 1.00167476, 2.83297679});
+  return x * where(w < 4, middle, abs(tail));  // the tail's polynomial is infinite at the ends, with either sign
+}
+
+Value inverse_erf_carrier(Value x, Value y) { return x * (exp(y * y) * (0.5 / inv_sqrtpi)); }
 
 Value is_pole(Value x) { return (x <= 0) & equal(x, unary(Op::Floor, x)); }
 // From the nearest whole number, which is exact on both sides of it.
@@ -85,6 +120,29 @@ Value digamma(Value x) {
   const Value reflected = direct - pi / unary(Op::Tan, angle_in_period(where(reflects, x, 0.5)));
   return where(reflects, where(is_pole(x), NAN, reflected), direct);
 }
+
+// Up to 4 the zeros at 1 and 2 are factored out, and from there on it is Stirling's series. Below a half, and for
+// a negative number, it comes from the value at 1 + |x|.
+Value log_gamma32(Value x) {
+  const Value z = abs(x);
+  const Value is_tiny = z < 0.5;
+  const Value less_one = where(is_tiny, z, z - 1);
+  const Value fitted = polynomial((less_one - 0.5) / (less_one + 2.5),
+                                  {0.101335189, -0.0936003944, 0.029319048, -0.057222638, 0.0670382705, -0.094342855,
+                                   0.0851033788, -0.150754274, 0.128327373, -0.437880289, 0.483128935});
+  const Value near = fitted * less_one * (less_one - 1) + 0.0;  // never -0
+  const Value inverse = 1 / z;
+  const Value series =
+      polynomial(inverse * inverse, {1.0 / 1260, -1.0 / 360, 1.0 / 12}) * inverse + 0.5 * (std::log(2 * pi) - 1);
+  const Value logarithm = log(z);
+  const Value shifted = where(z < 4, near, (logarithm - 1) * (z - 0.5) + series);
+  const Value positive = where(is_tiny, shifted - logarithm, shifted);
+  const Value fraction = abs(unary(Op::Sin, angle_in_period(x))) * (1 / pi);
+  const Value reflected = -log(fraction) - where(is_tiny, shifted, shifted + logarithm);
+  return where(x < 0, where(z >= 0x1p23, HUGE_VAL, reflected), positive);
+}
+
+Value log_gamma_carrier(Value x, Value /*y*/) { return x * cast(digamma(cast(detach(x), DType::Float64)), x.dtype()); }
 
 // The mean of exp(x cos t) over a half turn. The midpoint rule is exact to rounding wherever the result is finite.
 Value scaled_bessel_i0(Value x) {
@@ -160,12 +218,9 @@ Value range_scale(Value a, Value b) {
 }
 
 constexpr ImportRule kRules[] = {
-    {"erfc special_erfc",
-     [](const AtenCall& call) -> Results {
-       return cast(erfc_of(cast(call.self(), DType::Float64), call.dtype()), call.dtype());
-     }},
-    {"erfinv special_erfinv", inverse_erf},
-    {"lgamma special_gammaln", in_double<log_gamma>},
+    {"erfc special_erfc", by_precision<complementary_erf, complementary_erf32, erfc_carrier>},
+    {"erfinv special_erfinv", by_precision<inverse_erf, inverse_erf32, inverse_erf_carrier>},
+    {"lgamma special_gammaln", by_precision<log_gamma, log_gamma32, log_gamma_carrier>},
     {"digamma special_digamma special_psi", in_double<digamma>},
     {"i0 special_i0", in_double<bessel_i0>},
     {"kaiser_window kaiser_window.periodic kaiser_window.beta", kaiser_window},

@@ -11,6 +11,7 @@ namespace {
 constexpr int64_t kBufferFloats = 1024;
 // Sums are float32 for this many terms, and float64 from there on.
 constexpr int64_t kMaxFloatTerms = 64;
+constexpr int64_t kMaxRowsSummedInPlace = 32;
 constexpr int64_t kMaxPeriod = 4096;
 // What a logarithm or a sine costs, in additions.
 constexpr double kLongFunctionSteps = 16;
@@ -199,6 +200,7 @@ class FusedLoop::Worker {
       if (array.access == Access::InPlace) {
         first = reinterpret_cast<float*>(address(i, block));
         if (std::find(streams_, streams_ + streams, first) == streams_ + streams) streams_[streams++] = first;
+        if (array.sums && block.row == 0) std::fill_n(reinterpret_cast<Real*>(first), block.columns, Real{0});
       } else if (i < formula_.inputs) {
         load(i, block);
       } else if (array.sums && array.access != Access::Buffered) {
@@ -310,13 +312,16 @@ bool FusedLoop::cut_into_blocks(int64_t most_numbers) {
   block_columns_ = std::min(columns(), most_numbers);
   block_rows_ = std::min(rows(), most_numbers / block_columns_);
   blocks_ = element_count(nest_.sizes) / (rows() * columns()) * blocks_down() * blocks_across();
+  // A few long rows are added up in the result itself. A lone row's sum may be the same memory as the row.
+  const bool sums_in_place =
+      owned_ == OwnedSums::AlongRows && block_rows_ == 1 && rows() > 1 && rows() <= kMaxRowsSummedInPlace;
   for (int i = 0; i < std::ssize(arrays_); ++i) {
     Array& array = arrays_[i];
     const bool may_repeat = i < formula_.inputs || array.sums;
     const bool is_dense =
         (array.column_stride == 1 || columns() == 1) && (array.row_stride == columns() || block_rows_ == 1);
     array.access = Access::Buffered;
-    if (is_dense && array.dtype == formula_.dtype && !array.sums) {
+    if (is_dense && array.dtype == formula_.dtype && (!array.sums || sums_in_place)) {
       array.access = Access::InPlace;
     } else if (may_repeat && array.column_stride == 0 && (array.row_stride == 0 || block_rows_ == 1)) {
       array.access = Access::Scalar;

@@ -9,7 +9,7 @@
 namespace kiln::kernels {
 namespace {
 
-constexpr int64_t kBlock = 512;
+constexpr int64_t kBlockBytes = 4096;
 
 template <class T>
 using Operands = std::array<const T*, 3>;
@@ -29,6 +29,7 @@ uint64_t power(int64_t base, int64_t exponent) {
 }
 
 bool compares(IntegerOp op) { return op >= IntegerOp::Equal && op <= IntegerOp::LessEqual; }
+bool is_logical(IntegerOp op) { return op >= IntegerOp::LogicalNot && op <= IntegerOp::LogicalXor; }
 bool divides(IntegerOp op) { return op == IntegerOp::Div || op == IntegerOp::Rem; }
 
 // Comparisons give bytes, and a choice's first operand is bytes.
@@ -62,6 +63,17 @@ void apply(IntegerOp op, const Operands<T>& operands, void* __restrict result, i
     case NotEqual: return map([](T a, T b) { return a != b; });
     case Less: return map([](T a, T b) { return a < b; });
     case LessEqual: return map([](T a, T b) { return a <= b; });
+    case LogicalNot:
+    case LogicalAnd:
+    case LogicalOr:
+    case LogicalXor:
+      if constexpr (std::is_same_v<T, uint8_t>) {
+        if (op == LogicalNot) return map([](T a, T) { return a == 0; });
+        if (op == LogicalAnd) return map([](T a, T b) { return std::min(a, b) != 0; });
+        if (op == LogicalOr) return map([](T a, T b) { return std::max(a, b) != 0; });
+        map([](T a, T b) { return (a == 0) != (b == 0); });
+      }
+      return;
     case Where: {
       const auto* mask = reinterpret_cast<const uint8_t*>(operands[0]);
       const T* a = operands[1];
@@ -94,9 +106,11 @@ IntegerLoop::IntegerLoop(IntegerOp op, LoopNest nest, std::vector<DType> dtypes,
   nest_ = nest.merged(1);
 }
 
-// It works in the operands' own type `T`, on them where they lie. Casts and truth values go through int64.
+// It works in the operands' own type `T`, on them where they lie. Casts, and arithmetic on truth values, go through
+// int64.
 template <class T>
 std::optional<int64_t> IntegerLoop::run_range(void* const* arrays, Range range) const {
+  static constexpr int64_t kBlock = kBlockBytes / sizeof(T);
   const size_t last = dtypes_.size() - 1;
   std::array<std::array<T, kBlock>, 4> blocks;
   std::array<const std::byte*, 3> repeated{};
@@ -140,6 +154,7 @@ std::optional<int64_t> IntegerLoop::run_range(void* const* arrays, Range range) 
 
 std::optional<int64_t> IntegerLoop::run(void* const* arrays) const {
   const auto run_some = [&](Range range) {
+    if (is_logical(op_)) return run_range<uint8_t>(arrays, range);
     switch (op_ == IntegerOp::Copy ? DType::Int64 : *(dtypes_.end() - 2)) {
       case DType::UInt8: return run_range<uint8_t>(arrays, range);
       case DType::Int8: return run_range<int8_t>(arrays, range);

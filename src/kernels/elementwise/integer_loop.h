@@ -8,10 +8,11 @@
 namespace kiln::kernels {
 
 /// `Index` passes on those from 0 up to a size; `WrappedIndex` also counts negative ones from that size.
+/// The logical ones take truth values, and any byte but zero is true.
 // clang-format off
 enum class IntegerOp : uint8_t {
   Copy, Neg, Abs, Not, Add, Sub, Mul, Div, Rem, Pow, Maximum, Minimum, And, Or, Xor, Equal, NotEqual, Less,
-  LessEqual, Where, Index, WrappedIndex,
+  LessEqual, LogicalNot, LogicalAnd, LogicalOr, LogicalXor, Where, Index, WrappedIndex,
 };
 // clang-format on
 

@@ -180,12 +180,47 @@ bool overlaps_any(const float* box, Rows<const float> others, int64_t count, flo
   return false;
 }
 
+// Both sums come from one pass, about the mean of a sixteenth of the group, so that a large mean cancels first.
+[[gnu::flatten]] void normalize_group(const ChannelGroup& request) {
+  const ChannelGroup group = request;
+  const int64_t length = group.channels * group.pixels;
+  const int64_t some = (length + 15) / 16;
+  float rough[1];
+  sum_along(some, rough, [&](int64_t i, Part part, Vec* sums) { sums[0] += part.load(group.x + i); });
+  const float origin = rough[0] / static_cast<float>(some);
+  // Two halves at once, since each sum is a chain of additions that wait for one another.
+  const int64_t half = length / 2;
+  float totals[4];
+  sum_along(half, totals, [&](int64_t i, Part part, Vec* sums) {
+    KILN_UNROLL
+    for (int side = 0; side < 2; ++side) {
+      const Vec centred = part.keep(part.load(group.x + side * half + i) - origin, 0);
+      sums[side] += centred;
+      sums[2 + side] += centred * centred;
+    }
+  });
+  const float odd = length % 2 != 0 ? group.x[length - 1] - origin : 0;
+  const float offset = (totals[0] + totals[1] + odd) / static_cast<float>(length);
+  const float variance = (totals[2] + totals[3] + odd * odd) / static_cast<float>(length) - offset * offset;
+  const float inverse_deviation = 1 / __builtin_sqrtf((variance < 0 ? 0 : variance) + group.epsilon);
+  for (int64_t channel = 0; channel < group.channels; ++channel) {
+    const float factor = inverse_deviation * group.weights[channel];
+    const float* x = group.x + channel * group.pixels;
+    float* y = group.y + channel * group.pixels;
+    const float bias = group.biases[channel];
+    for_each_vector(group.pixels, [&](int64_t i, Part part) {
+      part.store(y + i, (part.load(x + i) - origin - offset) * factor + bias);
+    });
+  }
+}
+
 constexpr LinalgKernels kKernels{kFactorKernels<Vec, float>,
                                  kFactorKernels<Doubles, double>,
                                  multiply_lanes,
                                  distance_row,
                                  distance_gradient_row,
-                                 overlaps_any};
+                                 overlaps_any,
+                                 normalize_group};
 
 }  // namespace
 
