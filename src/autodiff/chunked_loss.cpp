@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cmath>
+#include <map>
 #include <utility>
 
 #include "autodiff/recompute.h"
@@ -18,7 +19,18 @@ constexpr int64_t kLeastClasses = 1024;
 struct Head {
   NodeId product;
   std::vector<NodeId> steps;
+  /// Over the classes of the log probabilities, as label smoothing takes it.
+  std::optional<NodeId> sum;
 };
+
+std::optional<NodeId> sum_over_classes(const Graph& graph, NodeId scores) {
+  const Sizes axes{graph[scores].attributes.integer("axis")};
+  for (NodeId id = scores + 1; id < graph.size(); ++id) {
+    const Node& node = graph[id];
+    if (node.op == Op::Sum && node.operands[0] == scores && node.attributes.integers("axes") == axes) return id;
+  }
+  return std::nullopt;
+}
 
 bool is_one_for_each_class(const Shape& shape, int rank, int64_t axis) {
   const int64_t own = axis - rank + std::ssize(shape);
@@ -45,17 +57,19 @@ std::optional<int64_t> class_axis_before(const Graph& graph, const Node& node, i
   }
 }
 
-std::optional<Head> head_of(const Graph& graph, const std::vector<int>& uses, const Node& pick) {
+std::optional<Head> head_of(const Graph& graph, const std::vector<int>& uses, NodeId id) {
+  const Node& pick = graph[id];
   if (pick.op != Op::Gather || graph[pick.operands[0]].op != Op::LogSoftmax) return std::nullopt;
   const Node& scores = graph[pick.operands[0]];
   std::optional<int64_t> axis = scores.attributes.integer("axis");
   Shape one_each = scores.type.shape;
   const Dim classes = std::exchange(one_each[*axis], 1);
-  if (pick.attributes.integer("axis") != axis || pick.type.shape != one_each || uses[pick.operands[0]] != 1 ||
-      classes.bounds().min < kLeastClasses || product(one_each).bounds().max <= kLeastRows) {
+  if (pick.attributes.integer("axis") != axis || pick.type.shape != one_each || classes.bounds().min < kLeastClasses ||
+      product(one_each).bounds().max <= kLeastRows) {
     return std::nullopt;
   }
-  Head head{scores.operands[0]};
+  Head head{scores.operands[0], {}, sum_over_classes(graph, pick.operands[0])};
+  if (uses[pick.operands[0]] != (head.sum ? 2 : 1) || head.sum.value_or(id) < id) return std::nullopt;
   for (; uses[head.product] == 1 && !graph[head.product].operands.empty();
        head.product = graph[head.product].operands[0]) {
     const Node& node = graph[head.product];
@@ -79,7 +93,8 @@ class Chunker {
   Value operator()(const Rewriting& at) {
     for (size_t i = 0; i < at.operands.size(); ++i) made_[at.node.operands[i]] = at.operands[i];
     around_ = segment_started_by(at.node).value_or(around_);
-    const std::optional<Head> head = head_of(graph_, uses_, at.node);
+    if (sums_.contains(at.id)) return sums_.at(at.id);
+    const std::optional<Head> head = head_of(graph_, uses_, at.id);
     return head ? in_chunks(at, *head) : at.copy();
   }
 
@@ -123,7 +138,7 @@ class Chunker {
     return x;
   }
 
-  Value in_chunks(const Rewriting& at, const Head& head) const {
+  Value in_chunks(const Rewriting& at, const Head& head) {
     // Each chunk is split off the rest, so that its gradient is put in place as soon as it exists.
     Value rest = rows_of(head, at.node.attributes.integer("axis"));
     const Dim count = rest.size(0);
@@ -131,6 +146,7 @@ class Chunker {
     const auto chunks = static_cast<int64_t>(std::min<double>(kMostChunks, std::ceil(count.bounds().max / kLeastRows)));
     const Dim most = max(ceil_divide(count, chunks), count.is_constant() ? 1 : kLeastRows);
     std::vector<Value> picked;
+    std::vector<Value> sums;
     Dim start = 0;
     for (int64_t i = 1; i <= chunks; ++i) {
       const Dim end = i == chunks ? count : min(most * i, count);
@@ -138,11 +154,14 @@ class Chunker {
       start_segment(at.graph, Recomputation::Deferred);
       const Value scores = scores_of(head, slice(rest, 0, 0, end - start));
       at.graph.origin = at.node.origin;
-      picked.push_back(gather(along(Op::LogSoftmax, scores, 1, graph_[at.node.operands[0]].attributes), own_labels, 1));
+      const Value log_probabilities = along(Op::LogSoftmax, scores, 1, graph_[at.node.operands[0]].attributes);
+      picked.push_back(gather(log_probabilities, own_labels, 1));
+      if (head.sum) sums.push_back(sum(log_probabilities, {1}));
       start_segment(at.graph, around_);
       rest = slice(rest, 0, end - start, count - end);
       start = end;
     }
+    if (head.sum) sums_[*head.sum] = reshape(concat(sums, 0), at.node.type.shape);
     return reshape(concat(picked, 0), at.node.type.shape);
   }
 
@@ -150,6 +169,8 @@ class Chunker {
   std::vector<int> uses_;
   /// What each node that has been an operand so far became.
   std::vector<Value> made_;
+  /// What takes the place of each `Head::sum`.
+  std::map<NodeId, Value> sums_;
   Recomputation around_ = Recomputation::Nothing;
 };
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torchkiln
-from helpers import assert_same
+from helpers import Net, assert_same, check_training
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -71,6 +71,30 @@ def test_a_reentrant_checkpoint_passes_no_gradient_where_pytorch_does_not():
     assert_same_gradients(torchkiln.compile_training(model, (x,)).gradients(x), expected)
 
 
+class Steeper(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        context.save_for_backward(x)
+        return x.sin()
+
+    @staticmethod
+    def backward(context, incoming):
+        return 2 * incoming * context.saved_tensors[0].cos()
+
+
+@pytest.mark.parametrize(
+    "inner", [Steeper.apply, lambda x: checkpoint(torch.sin, x, use_reentrant=False)], ids=["function", "checkpoint"]
+)
+def test_gradients_go_on_after_a_tensor_is_saved_within_a_checkpoint(inner):
+    def step(self, x):
+        y = checkpoint(lambda z: self.second(inner(z)), self.first(x), use_reentrant=False)
+        with torch.no_grad():
+            target = x.cos()
+        return F.mse_loss(self.third(y), target)
+
+    check_training(Net(step, **{name: nn.Linear(4, 4) for name in ("first", "second", "third")}), (torch.randn(3, 4),))
+
+
 def test_memory_limit_recomputes_no_more_than_it_must(tmp_path):
     model, x = Residual(), torch.randn(512, 16)
     expected, plain = eager_gradients(model, x), torchkiln.compile_training(model, (x,))
@@ -113,6 +137,7 @@ class LanguageModel(nn.Module):
 LOSSES = {
     "shifted": lambda y, labels: F.cross_entropy(y[:, :-1].float().flatten(0, 1), labels[:, 1:].flatten()),
     "capped": lambda y, labels: F.cross_entropy((y / 3).tanh().mul(3).transpose(1, 2), labels, reduction="sum"),
+    "smoothed": lambda y, labels: F.cross_entropy(y.transpose(1, 2), labels, label_smoothing=0.2),
     "squared": lambda y, labels: F.cross_entropy(y.flatten(0, 1), labels.flatten(), reduction="none").square().mean(),
 }
 

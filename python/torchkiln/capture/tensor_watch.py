@@ -10,6 +10,7 @@ from torchkiln._torch_internals import (
     TensorBase,
     disable_current_modes,
     is_fake,
+    set_grad_enabled,
     unset_fake_temporarily,
 )
 from torchkiln.capture.diagnosis import advice, present_line
@@ -71,8 +72,16 @@ class TensorWatch(torch.overrides.TorchFunctionMode):
         self._rebound[id(tensor)] = tensor, value
 
     def __enter__(self) -> "TensorWatch":
-        self._is_training = torch.is_grad_enabled()
+        self._is_training = self._has_marked_gradients = torch.is_grad_enabled()
         return super().__enter__()  # type: ignore[no-any-return]
+
+    def _follow_grad_mode(self, function: Any, args: Any) -> None:
+        """Autograd turns gradients off and on around its hooks with no mark, so a `no_grad` in one would never end."""
+        if function is set_grad_enabled:
+            self._has_marked_gradients = args[0]
+        elif self._is_training and not self._has_marked_gradients and torch.is_grad_enabled():
+            self._has_marked_gradients = True
+            set_grad_enabled(True)
 
     def _note_real(self, tensor: torch.Tensor, name: str, is_first: bool) -> None:
         if name not in _DESCRIBING:
@@ -93,6 +102,7 @@ class TensorWatch(torch.overrides.TorchFunctionMode):
         kwargs = kwargs or {}
         if torch.compiler.is_dynamo_compiling():  # the branches of torch.cond, which may change nothing
             return function(*args, **kwargs)
+        self._follow_grad_mode(function, args)
         field = getattr(function, "__self__", None)
         if any(field is each for each in _ABOUT_GRADIENTS):
             self.is_asked_about_gradients |= not sys._getframe(1).f_globals.get("__name__", "").startswith("torch.")
