@@ -56,6 +56,11 @@ def test_a_table_as_a_spreadsheet_saves_it(content, tmp_path):
     assert [(sample, data.classes[label]) for sample, label in zip(data.samples, data.labels, strict=True)] == ROWS
 
 
+def test_one_column_has_no_delimiter(tmp_path):
+    data = read(tmp_path / "a.csv", 'Text\nOne, two\n"Three; four"\nFive; six\n')
+    assert list(data.samples) == ["One, two", "Three; four", "Five; six"]
+
+
 def test_labels_are_names_or_whole_numbers(tmp_path):
     data = read(tmp_path / "a.csv", "review;Stars\na;10\nb;2,0\nc;2\n", {"label": "stars"})
     assert (data.classes, data.labels.tolist()) == (["2", "10"], [1, 0, 0])

@@ -20,6 +20,7 @@ TABLE_SUFFIXES = (".csv", ".tsv", ".txt", *_JSON_SUFFIXES)
 # Unicode, and one Windows code page for each script. Those of one script are too alike to tell apart in a short file.
 _ENCODINGS = ["utf_16", "utf_32", "cp1252", "cp1251", "cp932", "cp949", "gb18030", "cp950"]
 _DELIMITERS = ",;\t|"
+_UNIT_SEPARATOR = "\x1f"
 # A title or a note may stand above the header.
 _MOST_ROWS_TO_HEADER = 20
 
@@ -85,6 +86,8 @@ def _delimited(text: str, known: Collection[str]) -> Table:
     if not candidates:
         return Table([], [])
     _, start, _, delimiter, header = max(candidates, key=lambda candidate: candidate[:3])
+    if len(header) == 1:  # a spreadsheet quotes only its own delimiter, which such a file does not show
+        delimiter = _UNIT_SEPARATOR
     columns, rows = list(map(column_name, header)), []
     if twice := [name for name in columns if name in known and columns.count(name) > 1]:
         raise ValueError(f"it has two columns named '{twice[0]}'")
