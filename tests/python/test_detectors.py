@@ -5,13 +5,13 @@ import collections
 import pytest
 import torch
 import torchkiln
-from helpers import assert_same, check, each_of
+from helpers import Net, assert_same, check, check_training, each_of
 from torch import nn
 from torchvision.models import detection
 from torchvision.models.detection.anchor_utils import AnchorGenerator, DefaultBoxGenerator
 from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHead
 from torchvision.models.detection.mask_rcnn import MaskRCNNPredictor
-from torchvision.ops import MultiScaleRoIAlign, batched_nms
+from torchvision.ops import DeformConv2d, MultiScaleRoIAlign, batched_nms, roi_align
 
 WIDTH, CLASSES = 4, 3
 PLAIN = {"image_mean": [0] * 3, "image_std": [1] * 3}
@@ -98,3 +98,13 @@ def test_suppression_by_class_of_few_boxes_and_of_many():
 
     count = {0: torch.export.Dim("count")}
     check(lambda *given: batched_nms(*given, 0.31), *map(boxes, (9, 0, 1, 900, 1200)), dynamic_shapes=((count,) * 3,))
+
+
+def test_regions_and_deformable_convolutions_train():
+    def step(self, x, boxes):
+        y = self.deformable(x, self.offsets(x))
+        return roi_align(y, boxes, 2, 0.9, 2).square().mean() + roi_align(y, boxes, (2, 3), aligned=True).sin().mean()
+
+    model = Net(step, offsets=nn.Conv2d(2, 18, 3), deformable=DeformConv2d(2, 3, 3))
+    boxes = torch.tensor([[0, 0.3, 1.2, 4.1, 5.5], [1, 1.4, 0.2, 3.3, 2.9], [1, 2.1, 2.2, 5.9, 4.4]])
+    check_training(model, *((torch.randn(rows, 2, 8, 8), boxes) for rows in (2, 4)))

@@ -58,6 +58,20 @@ def test_a_gradient_inside_forward(name):
     check_training(Net(as_loss(STEPS[name]), body=field()).eval(), *random_calls(4, 3), verify=False)
 
 
+@pytest.mark.slow
+def test_a_gradient_through_a_branch():
+    def step(self, x):
+        with torch.enable_grad():
+            x = x.detach().requires_grad_()
+            y = torch.cond(x.sum() > 0, lambda z: self.body(z).sin(), lambda z: self.body(z).cos(), (x,))
+            return torch.autograd.grad(y.sum(), x, create_graph=self.training)[0].square().mean()
+
+    model, x = Net(step, body=field()), torch.rand(4, 3)
+    check(model.eval(), (x,), (-x,), tolerance=1e-4, verify=False)
+    with pytest.raises(UnsupportedError, match=r"second derivative through torch\.cond"):
+        torchkiln.compile_training(model.train(), (x,))
+
+
 class Attending(nn.Module):
     def forward(self, x):
         return F.scaled_dot_product_attention(x, x, x)

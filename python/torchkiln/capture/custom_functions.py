@@ -64,13 +64,17 @@ def _versions(context: Any) -> list[tuple[torch.Tensor, int]]:
     return [(value, value._version) for value in flat(vars(context).values()) if isinstance(value, torch.Tensor)]
 
 
+def _has_kilns_rule(context: Any) -> bool:
+    """Kiln itself differentiates branches, loops, and those of torchvision's operators that it imports."""
+    kind = context._forward_cls
+    return kind.__module__ in _CONTROL or kind.__name__.startswith("GeneratedBackwardFor_torchvision_")
+
+
 def fault_of(context: Any) -> str | None:
     """Why a node of the autograd graph cannot be trained through. It matters only if the loss reaches the node."""
     if any(tensor._version != version for tensor, version in getattr(context, "kiln_held", ())):
         return "a tensor that it keeps on its context is changed in place afterwards"
-    # Kiln differentiates branches and loops itself.
-    is_control = context._forward_cls.__module__ in _CONTROL
-    return getattr(context, "kiln_fault", None if is_control else "it runs inside an operator")
+    return getattr(context, "kiln_fault", None if _has_kilns_rule(context) else "it runs inside an operator")
 
 
 class CustomFunctions:
@@ -161,7 +165,7 @@ class CustomFunctions:
 
         def begin(context: Any) -> None:
             is_traced = threading.current_thread() is thread and get_proxy_mode() is not None
-            if not (is_traced and torch.is_grad_enabled()) or are_transforms_active():
+            if not (is_traced and torch.is_grad_enabled()) or are_transforms_active() or _has_kilns_rule(context):
                 return
             forward = context._forward_cls.forward
 

@@ -5,8 +5,10 @@ Such a model is traced again from below both, into the same kind of graph.
 """
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.fx.experimental.proxy_tensor import ProxyTorchDispatchMode, disable_proxy_modes_tracing, get_proxy_mode
@@ -125,8 +127,29 @@ class _BelowAutograd(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
+def _branches_below_autograd(for_training: bool) -> contextlib.AbstractContextManager[Any]:
+    """`torch.cond` traces its own backward, which from above would miss what an operator such as `linear` saves."""
+    library = sys.modules["torch._higher_order_ops.cond"]
+    original = library.materialize_as_graph
+
+    def materialize(*args: Any, **kwargs: Any) -> Any:
+        if for_training and torch.is_grad_enabled():
+            raise UnsupportedError(
+                "The model takes a second derivative through torch.cond, which PyTorch does not follow."
+                + advice("Compute both sides, and choose with torch.where.", present_line())
+            )
+        with mock.patch("torch.fx.experimental.proxy_tensor._CURRENT_MAKE_FX_TRACER.pre_dispatch", False):
+            module = original(*args, **kwargs)
+        output = module.graph.output_node()
+        output.args = (tuple(output.args[0]),)  # the serialiser takes no list
+        module.recompile()
+        return module
+
+    return mock.patch.object(library, "materialize_as_graph", materialize)
+
+
 @contextlib.contextmanager
-def _below_autograd() -> Iterator[None]:
+def _below_autograd(for_training: bool) -> Iterator[None]:
     above: Any = get_proxy_mode()
     below = ProxyTorchDispatchMode(
         above.tracer,
@@ -139,6 +162,7 @@ def _below_autograd() -> Iterator[None]:
         without_pre_dispatch_functions(),
         pop_mode_temporarily(DispatchKey.PreDispatch),
         sdpa_kernel(SDPBackend.MATH),  # the fused kernel's backward operator has no plain form
+        _branches_below_autograd(for_training),
         below,
         marks,
     ):
@@ -149,5 +173,5 @@ def _below_autograd() -> Iterator[None]:
 @contextlib.contextmanager
 def inner_gradients(is_below: bool, for_training: bool) -> Iterator[None]:
     """For use within a trace. Unless `is_below`, it raises `DifferentiatesError` where that is needed."""
-    with _below_autograd() if is_below else contextlib.nullcontext(), _Watch(is_below, for_training):
+    with _below_autograd(for_training) if is_below else contextlib.nullcontext(), _Watch(is_below, for_training):
         yield
