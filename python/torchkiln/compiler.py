@@ -93,7 +93,7 @@ def compile(
         methods = {**(methods or {}), **named.methods_to_generate(cache_length)}
         options.metadata = {**named.metadata, **options.metadata}
     options.metadata = models.metadata_of(model) | options.metadata
-    every_path = precision == "fp32"  # the quantiser does not reach the layers within a branch
+    every_path = max_error is None  # a budget does not reach the layers within a branch
     return at_precision(_compile_module(model, example, methods or {}, options, stages, verify, every_path))
 
 

@@ -9,8 +9,9 @@
 #include "api/program_parts.h"
 #include "engine/cpu/backend.h"
 #include "formats/json.h"
-#include "kiln/export.h"
 #include "ir/rewrite.h"
+#include "kiln/export.h"
+#include "passes/branches.h"
 #include "passes/imported_quantization.h"
 #include "passes/passes.h"
 #include "passes/quantize.h"
@@ -137,6 +138,9 @@ Program reduce_precision(const Program& program, const PrecisionOptions& options
     if (!std::ranges::all_of(method.graph.nodes(), stays_whole))
       method.graph = remove_dead_nodes(merge_duplicates(simplify(expand_composites(method.graph, stays_whole))));
     method.graph = widen_halves(method.graph);
+    // A budget could not widen a layer within a branch, and other runtimes compute both sides.
+    if (format != Format::Float32 && !options.max_error && formats.empty())
+      method.graph = sink_constants_into_branches(method.graph);
   }
   Calibration calibration;
   if (!options.calibration.empty()) {

@@ -9,6 +9,7 @@
 #include "ir/builder.h"
 #include "ir/quantized.h"
 #include "ir/rewrite.h"
+#include "passes/branches.h"
 #include "passes/calibration.h"
 #include "passes/integer_regions.h"
 
@@ -197,26 +198,34 @@ class Quantizer {
   Quantizer(const Module& module, Format format, const Calibration& calibration, const ThreadPool& pool,
             const WiderWeights& wider)
       : format_(format), pool_(pool), wider_(wider) {
-    for (size_t method = 0; method < module.methods.size(); ++method) {
-      const Graph& graph = module.methods[method].graph;
-      const std::vector<bool> follows_state = readers_of_state(graph);
-      for (NodeId id = 0; id < graph.size(); ++id) {
-        const Node& node = graph[id];
-        const std::optional<LayerWeights> weights = layer_weights_of(graph, node);
-        if (!weights) continue;
-        Uses& uses = uses_[weights->key()];
-        ++uses.count;
-        uses.is_multiplied |= node.op != Op::Take;
-        uses.is_embedding |= node.attributes.flag("embedding");
-        if (!uses.gain.defined()) uses.gain = gain_before(graph, node, weights->inputs());
-        uses.follows_state |= follows_state[id];
-        const auto found = calibration.layers.find(id);
-        if (method == calibration.method && found != calibration.layers.end()) uses.ranges = &found->second;
-      }
-    }
+    for (size_t method = 0; method < module.methods.size(); ++method)
+      note_uses(module.methods[method].graph, method == calibration.method ? &calibration : nullptr);
   }
 
   int64_t changed() const { return changed_; }
+
+  Graph narrowed(const Graph& graph) {
+    const Graph outer = remove_dead_nodes(rewrite(graph, [&](const Rewriting& at) { return replace(graph, at); }));
+    return rewrite_branches(outer, [&](const Graph& side) { return narrowed(side); });
+  }
+
+ private:
+  void note_uses(const Graph& graph, const Calibration* calibration) {
+    const std::vector<bool> follows_state = readers_of_state(graph);
+    for (NodeId id = 0; id < graph.size(); ++id) {
+      const Node& node = graph[id];
+      const std::optional<LayerWeights> weights = layer_weights_of(graph, node);
+      if (!weights) continue;
+      Uses& uses = uses_[weights->key()];
+      ++uses.count;
+      uses.is_multiplied |= node.op != Op::Take;
+      uses.is_embedding |= node.attributes.flag("embedding");
+      if (!uses.gain.defined()) uses.gain = gain_before(graph, node, weights->inputs());
+      uses.follows_state |= follows_state[id];
+      if (calibration != nullptr && calibration->layers.contains(id)) uses.ranges = &calibration->layers.at(id);
+    }
+    for (const Subgraph& side : sides_of_branches(graph)) note_uses(*side, nullptr);
+  }
 
   std::optional<Value> replace(const Graph& graph, const Rewriting& at) {
     const std::optional<LayerWeights> weights = layer_weights_of(graph, at.node);
@@ -244,7 +253,6 @@ class Quantizer {
     return at.graph.add(at.node.op, {x, at.node.op == Op::MatMul ? transpose(values) : values}, attributes);
   }
 
- private:
   // Weights that the format cannot hold stay as they are.
   const Quantized& quantized(const LayerWeights& weights, Format format) {
     const auto [entry, is_new] = done_.try_emplace(weights.key());
@@ -273,10 +281,7 @@ int64_t quantize(Module& module, Format format, const Calibration& calibration, 
     Graph& graph = module.methods[calibration.method].graph;
     graph = with_ranges(graph, calibration, wider);
   }
-  for (Method& method : module.methods) {
-    method.graph = remove_dead_nodes(
-        rewrite(method.graph, [&](const Rewriting& at) { return quantizer.replace(method.graph, at); }));
-  }
+  for (Method& method : module.methods) method.graph = quantizer.narrowed(method.graph);
   return quantizer.changed();
 }
 

@@ -62,6 +62,19 @@ def test_the_layers_around_a_branch_stay_outside_it():
         program(torch.ones(4, 10, 16))
 
 
+@pytest.mark.parametrize("calibrated", [False, True])
+def test_the_layers_within_a_branch_take_the_precision(calibrated, tmp_path):
+    parts = {name: nn.Linear(128, 128) for name in ("shared", "long", "short")}
+    model = Net(lambda self, x: self.shared(self.long(x) if x.shape[1] > 6 else self.shared(self.short(x))), **parts)
+    calls = [(torch.randn(64, n, 128),) for n in (8, 5)]
+    options = {"precision": "int8", "calibration": calls if calibrated else None}
+    program = check(model, *calls, dynamic_shapes=(({1: Dim.AUTO},),), tolerance=0.05, **options)
+    program.save(tmp_path / "m.kiln")
+    assert (tmp_path / "m.kiln").stat().st_size < 3 * 128 * 128 * 1.9
+    for call in calls:
+        assert_same(torchkiln.load(tmp_path / "m.kiln")(*call), program(*call), 0)
+
+
 @pytest.mark.parametrize(
     "other", [lambda self, x: x[7], lambda self, x: x.sum(), lambda self, x: x @ torch.linalg.eigvalsh(x.T @ x).diag()]
 )
