@@ -129,6 +129,8 @@ std::optional<Slot> Translator::delegated_bias(Value x) {
   Step* step = open_layer(result);
   // The runtime packs constant weights with their bias when it loads, and then frees every constant bias.
   if (step == nullptr || edge_.is_constant(step->arguments[1]) != edge_.is_constant(row)) return std::nullopt;
+  // XNNPACK's layer of floats and integer weights would multiply the bias by their scales.
+  if (step->rounded_axes == 0 && edge_.quantizations.contains(step->arguments[1])) return std::nullopt;
   step->arguments.push_back(row);
   return result;
 }
