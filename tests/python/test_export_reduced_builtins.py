@@ -204,3 +204,14 @@ def test_litert_refuses_bf16(tmp_path):
         torchkiln.export(
             nn.Sequential(nn.Linear(32, 32)), (torch.randn(2, 32),), tmp_path / "m.tflite", precision="bf16"
         )
+
+
+def test_litert_takes_a_depthwise_layer_with_zero_points(tmp_path):
+    class Model(nn.Conv2d):
+        def forward(self, x):
+            scales, zeros = torch.full((32,), 0.01), torch.arange(32, dtype=torch.int32) - 16
+            weight = torch.fake_quantize_per_channel_affine(self.weight, scales, zeros, 0, -127, 127)
+            return self._conv_forward(torch.fake_quantize_per_tensor_affine(x, 0.03, 0, -128, 127), weight, self.bias)
+
+    model, x = Model(32, 32, 3, groups=32).eval(), torch.randn(2, 32, 6, 6)
+    assert_same(torchkiln.export(model, (x,), tmp_path / "m.tflite", check=True).load()(x), model(x))

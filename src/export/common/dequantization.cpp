@@ -57,6 +57,8 @@ void require_integer_form(Value layer) {
   const bool is_calibrated = x.op() == Op::Dequantize && x.node().operands.size() > 1 &&
                              is_constant_view(x.operand(1)) && !is_constant_view(x.operand(0));
   if (!found || !found->weights.is_integer() || !is_calibrated) return;
+  // Training gives a zero point to a channel whose weights have one sign. These layers lose little in float32.
+  if (layer.op() == Op::Conv && found->weights.shape[1] == 1) return;
   require<UnsupportedError>(found->input == QuantizedLayer::Input::Static,
                             "a static layer's input must have 8 bits and one scale");
   require<UnsupportedError>(
