@@ -17,6 +17,8 @@ Model as_exported(const Model& model, ExportFormat format, double nudge = 0);
 /// formats compute. Without a budget it is measured on the last two batches.
 Program reduce_precision(const Program& program, const PrecisionOptions& options,
                          std::span<const ExportFormat> formats);
+/// Gives each dynamic size of the inputs that has no upper bound this one, as ExecuTorch needs.
+Model with_max_size(const Model& model, int64_t max_size);
 /// Whether it has narrow weights or rounded activations, be they Kiln's or an imported model's.
 bool is_reduced(const Model& model);
 /// What an `ExternalProgram` needs to know of the model in a file. The random seed is not counted as state.

@@ -14,6 +14,7 @@ void bind_exporters(nb::module_& module) {
       .value("LITERT", ExportFormat::LiteRT)
       .value("STABLEHLO", ExportFormat::StableHlo);
   module.def("as_exported", as_exported, ReleasesGil());
+  module.def("with_max_size", with_max_size, ReleasesGil());
   module.def("is_reduced", is_reduced);
   module.def("metadata_of", metadata_of);
   module.def("has_state", has_state);

@@ -14,14 +14,22 @@ using Arrays = std::vector<DenseArray>;
 
 void bind_descriptions(nb::module_& module) {
   nb::class_<DynamicSize>(module, "DynamicSize")
+      .def(nb::init<std::string, int64_t, std::optional<int64_t>>(), nb::arg("name"), nb::arg("min"),
+           nb::arg("max").none())
       .def_ro("name", &DynamicSize::name)
       .def_ro("min", &DynamicSize::min)
       .def_ro("max", &DynamicSize::max);
   nb::class_<TensorSpec>(module, "TensorSpec")
+      .def("__init__",
+           [](TensorSpec* spec, std::string name, std::string_view dtype, std::vector<DynamicSize> shape) {
+             new (spec) TensorSpec{std::move(name), dtype_named(dtype), std::move(shape)};
+           })
       .def_ro("name", &TensorSpec::name)
       .def_prop_ro("dtype", [](const TensorSpec& spec) { return name_of(spec.dtype); })
       .def_ro("shape", &TensorSpec::shape);
   nb::class_<MethodSpec>(module, "MethodSpec")
+      .def(nb::init<std::string, std::vector<TensorSpec>, std::vector<TensorSpec>, std::vector<DynamicSize>,
+                    std::vector<int>, std::map<std::string, int>, std::string, int>())
       .def_ro("name", &MethodSpec::name)
       .def_ro("inputs", &MethodSpec::inputs)
       .def_ro("outputs", &MethodSpec::outputs)

@@ -4,11 +4,12 @@ from torchkiln import _pickling  # noqa: F401 (it registers how programs are pic
 from torchkiln._core import instruction_sets
 from torchkiln.backends import Job, register_backend
 from torchkiln.benchmark import Report, compare
-from torchkiln.compiler import compile, load
+from torchkiln.compiler import compile
 from torchkiln.errors import BackendError, CaptureError, Error, FileError, InputError, UnsupportedError
 from torchkiln.example import Method
 from torchkiln.exporting import ExportedFile, export
 from torchkiln.generation import generate
+from torchkiln.loading import load
 from torchkiln.precision import PrecisionReport
 from torchkiln.program import Program
 from torchkiln.specs import Dim, ProfileStep, TensorSpec

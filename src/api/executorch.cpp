@@ -5,6 +5,7 @@
 #include "engine/rewrites/kv_cache.h"
 #include "export/executorch/executorch.h"
 #include "formats/executorch/listing.h"
+#include "formats/executorch/metadata.h"
 
 namespace kiln {
 
@@ -14,7 +15,7 @@ void write_executorch(const Model& model, const std::string& path, const ExecuTo
                             "XNNPACK has no layers of float32 with bf16 weights. For 16 bits, use the precision fp16.");
   require<UnsupportedError>(options.xnnpack || precision != Precision::Float16,
                             "Only XNNPACK has layers of float32 with fp16 weights, so leave out delegate=None.");
-  Module module = detail::exportable(model, ExportFormat::ExecuTorch);
+  Module module = detail::with_interface(detail::exportable(model, ExportFormat::ExecuTorch), model);
   for (Method& method : module.methods) {
     if (options.xnnpack && engine::updates_a_cache(method.graph))
       method.graph = engine::share_grouped_heads(method.graph);
@@ -30,7 +31,9 @@ std::string summarize_executorch(const std::string& path) { return summary_of(pt
 
 std::string list_executorch(const std::string& path) {
   std::string text;
-  for (const pte::Method& method : pte::read_program(path).methods) text += to_text(method);
+  for (const pte::Method& method : pte::read_program(path).methods) {
+    if (method.name != pte::kMetadataMethod) text += to_text(method);
+  }
   return text;
 }
 

@@ -53,7 +53,7 @@ def test_whisper_has_its_cached_decoder(tmp_path):
         **sizes, **tokens, max_target_positions=32, init_std=0.5, tie_word_embeddings=False, begin_suppress_tokens=None
     )
     model, features = transformers.WhisperForConditionalGeneration(config).eval(), torch.randn(1, 8, 100)
-    loaded = torchkiln.export(model, tmp_path / "m.pte", cache_length=16).load()
+    loaded = torchkiln.load(torchkiln.export(model, tmp_path / "m.pte", cache_length=16, check=True))
     expected = model.generate(features, max_new_tokens=6, return_dict_in_generate=True).sequences
     assert torchkiln.generate(loaded, features, 6).tolist() == expected.tolist()
     assert loaded.call("cached_tokens")[0] == 31

@@ -18,7 +18,13 @@ from test_executorch_reading import write_stock
 from test_export_quantized import case, distance
 from torch import nn
 from torch.export import Dim
-from torchao.quantization import Int8DynamicActivationIntxWeightConfig, PerGroup, quantize_
+from torchao.quantization import (
+    Int8DynamicActivationIntxWeightConfig,
+    IntxWeightOnlyConfig,
+    PerAxis,
+    PerGroup,
+    quantize_,
+)
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 from torchkiln import _core
 
@@ -250,3 +256,24 @@ def test_a_damaged_file_is_refused_or_harmless(tmp_path, precision):
             except torchkiln.FileError as error:
                 reasons.add(str(error))
     assert any("scale" in reason for reason in reasons)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "granularity", "limit"),
+    [(torch.int8, PerAxis(0), 1e-5), (torch.int4, PerAxis(0), 1e-5), (torch.int4, PerGroup(32), 0.02)],
+)
+def test_a_layer_with_integer_weights_alone_keeps_its_bias(tmp_path, dtype, granularity, limit):
+    model, x = nn.Sequential(nn.Linear(64, 24), nn.ReLU()), torch.randn(5, 64)
+    quantize_(model, IntxWeightOnlyConfig(dtype, granularity))
+    assert distance(torchkiln.export(model, (x,), tmp_path / "m.pte", check=True).load()(x), model(x)) < limit
+
+
+def test_max_size_bounds_a_trainers_batch(tmp_path):
+    x, path = torch.randn(4, 2, 8), tmp_path / "m.pte"
+    trainer = torchkiln.compile_training(nn.Linear(8, 8), (x, x), loss=F.mse_loss)
+    with pytest.raises(torchkiln.UnsupportedError, match="max_size="):
+        torchkiln.export(trainer, path)
+    loaded, x = torchkiln.export(trainer, path, max_size=6, check=True).load(), torch.randn(7, 2, 8)
+    torch.testing.assert_close(loaded(x[:6]), trainer.to_program()(x[:6]))
+    with pytest.raises(torchkiln.BackendError):
+        loaded(x)

@@ -7,11 +7,12 @@ import tokenizers
 import torch
 import torchkiln
 import transformers
+from helpers import run_without_pytorch
 from language_models import tiny
-from torchkiln import InputError
+from torchkiln import FileError, InputError
 from torchkiln.cli import main
 
-SUFFIXES = [".onnx"]
+SUFFIXES = [".onnx", ".pte", pytest.param(".tflite", marks=pytest.mark.slow)]
 PROMPT = torch.tensor([[7, 31, 13, 50, 9]])
 
 
@@ -36,13 +37,17 @@ def saved(tmp_path_factory):
 @pytest.mark.parametrize("suffix", SUFFIXES)
 def test_generate_runs_the_file_with_its_cache(saved, tmp_path, suffix):
     model, name = saved
-    loaded = torchkiln.export(name, tmp_path / f"m{suffix}", cache_length=160, check=True).load()
+    loaded = torchkiln.load(torchkiln.export(name, tmp_path / f"m{suffix}", cache_length=160, check=True))
     long = torch.arange(3, 143)[None]  # more than one call reads
     for prompt in (PROMPT, long, PROMPT):
         assert torchkiln.generate(loaded, prompt, 6).tolist() == eager(model, prompt, 6).tolist()
     assert loaded.call("cached_tokens")[:5].tolist() == PROMPT[0].tolist()
     assert torchkiln.generate(loaded, PROMPT, 4, num_beams=2).tolist() == eager(model, PROMPT, 4, num_beams=2).tolist()
-    assert torchkiln.generate(loaded, "A kiln", 3).startswith("A kiln")
+    text = torchkiln.generate(loaded, "A kiln", 3)
+    assert text.startswith("A kiln")
+    if suffix == ".onnx":
+        code = "print(ascii(torchkiln.generate(torchkiln.load(sys.argv[1]), 'A kiln', 3)))"
+        assert run_without_pytorch(code, tmp_path / "m.onnx").strip() == ascii(text)
     assert len(json.loads((tmp_path / "m.tokenizer.json").read_text())["model"]["vocab"]) == 256
     with pytest.raises(InputError, match="160"):
         torchkiln.generate(loaded, long, 30, eos_token_id=[])
@@ -70,6 +75,20 @@ def test_encoder_decoder_generates_from_its_file(tmp_path):
     model = transformers.T5ForConditionalGeneration(config).eval()
     loaded = torchkiln.export(model, tmp_path / "m.onnx", cache_length=16).load()
     assert torchkiln.generate(loaded, PROMPT, 6).tolist() == eager(model, PROMPT, 6).tolist()
+
+
+@pytest.mark.parametrize("suffix", [".onnx", ".tflite", ".pte"])
+def test_load_opens_a_file_or_says_why_not(tmp_path, suffix):
+    model, x, path = torch.nn.Linear(2, 3), torch.randn(4, 2), tmp_path / f"m{suffix}"
+    torchkiln.export(model, (x,), path, dynamic_shapes=({0: torch.export.Dim("batch", max=8)},))
+    if suffix == ".pte":
+        with pytest.raises(FileError, match="no language model"):
+            torchkiln.load(path)
+    else:
+        torch.testing.assert_close(torchkiln.load(path)(input=x[:3]), model(x[:3]))
+    path.write_bytes(path.read_bytes()[:100])
+    with pytest.raises(FileError, match="damaged"):
+        torchkiln.load(path)
 
 
 def test_cache_length_is_for_language_models(tmp_path):

@@ -16,7 +16,7 @@ from torchkiln.exporting.checking import check_file
 from torchkiln.exporting.source import Source
 from torchkiln.program import Program
 
-SUFFIXES = [".onnx"]
+SUFFIXES = [".onnx", ".pte"]
 
 
 class Block(nn.Module):

@@ -26,9 +26,15 @@ def eager_method(compiled: CompiledModel, name: str) -> Callable[..., Any]:
     """On a copy of the model, which may change its own buffers."""
     import torch
 
+    from torchkiln.capture.eager import returning_no_cache
+
     assert compiled.named is not None
     (module,) = copy_of(compiled.named.module)
-    function: Callable[..., Any] = torch.no_grad()(module if name == "forward" else getattr(module, name))
+
+    def function(*args: Any, **kwargs: Any) -> Any:
+        with torch.no_grad(), returning_no_cache(module, (args, kwargs)):
+            return (module if name == "forward" else getattr(module, name))(*args, **kwargs)
+
     return function
 
 

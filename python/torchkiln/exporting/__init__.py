@@ -24,6 +24,7 @@ def export(
     *,
     dynamic_shapes: Any = None,
     methods: Mapping[str, Any] | None = None,
+    max_size: int | None = None,
     cache_length: int | None = None,
     precision: str = "fp32",
     calibration: Any = None,
@@ -46,6 +47,7 @@ def export(
         args: Example positional arguments. Where the model needs none, the path may take their place.
         path: The file to write. An existing one is replaced atomically.
         kwargs, dynamic_shapes, methods, cache_length, metadata, seed, verify: As for `torchkiln.compile`.
+        max_size: The upper bound of each dynamic size that has none, such as a trainer's batch. A .pte file needs one.
         precision, calibration, max_error: As for `torchkiln.compile`. A `Program` keeps the precision that it has.
         train: Writes a training step, which returns the results and then the gradients. Each module trains in the
             mode that it is in now. A .kiln file is then a checkpoint.
@@ -74,7 +76,17 @@ def export(
 
     reduction = None if precision == "fp32" else Reduction(precision, max_error, batches)
     source = Source(
-        model, example, methods, training, metadata, seed, verify, reduction, cache_length, [Path(path).suffix]
+        model,
+        example,
+        methods,
+        training,
+        metadata,
+        seed,
+        verify,
+        reduction,
+        cache_length,
+        [Path(path).suffix],
+        max_size,
     )
     written = write_file(source, Path(path), None if dump is None else Path(dump), options)
     if check:

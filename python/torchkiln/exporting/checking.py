@@ -102,7 +102,7 @@ class _InPyTorch:
         if nudge:
             for parameter in model.parameters():
                 parameter.data.copy_(torch.from_numpy(nudge(as_numpy(parameter))))
-        self._training = training
+        self._module, self._training = model, training
         self._model = source.step_of(model, training.loss) if training and training.loss else model
         self._parameters = dict(model.named_parameters(remove_duplicate=False)) if training else {}
         loss: Any = training and training.loss
@@ -121,8 +121,12 @@ class _InPyTorch:
         import torch
 
         from torchkiln._torch_internals import pytree
+        from torchkiln.capture.eager import returning_no_cache
 
-        function = self._model if method.name == "forward" else getattr(self._model, method.name)
+        def function(*args: Any, **kwargs: Any) -> Any:
+            with returning_no_cache(self._module, (args, kwargs)):
+                return (self._model if method.name == "forward" else getattr(self._model, method.name))(*args, **kwargs)
+
         with torch.set_grad_enabled(self._training is not None):
             results = call_with(function, method, arrays, True)()
         tensors = [leaf.copy() for leaf in leaves_of(results)]

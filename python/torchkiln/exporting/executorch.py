@@ -1,6 +1,7 @@
 """ExecuTorch. A file runs in its stock runtime."""
 
 import argparse
+import contextlib
 import functools
 import gc
 import json
@@ -18,7 +19,7 @@ from torchkiln._arrays import Array
 from torchkiln._extras import need
 from torchkiln._files import replacing
 from torchkiln._stages import Stages
-from torchkiln.errors import InputError
+from torchkiln.errors import FileError, InputError
 from torchkiln.exporting.runners import check_inputs, failures_of
 
 TAKES_OPTIMIZER = True
@@ -28,6 +29,7 @@ _RUNTIME = "ExecuTorch"
 # In a file for the stock LLM runner, Kiln's methods have these names.
 _LLM_METHODS = {"decode": "forward", "decode_step": "forward", "forward": "forward_without_cache"}
 _CACHED_TOKENS = "cache.tokens"
+_METADATA_METHOD = "kiln_metadata"
 _runners: "weakref.WeakSet[Runner]" = weakref.WeakSet()
 
 
@@ -95,6 +97,22 @@ class _Method:
         return [_to_array(results[place]).copy() for place in self._outputs]
 
 
+@contextlib.contextmanager
+def _runtime() -> Iterator[Any]:
+    purpose = "Running a .pte file in ExecuTorch"
+    need("torch", purpose)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that its interface may change
+        with failures_of(_RUNTIME):
+            runtime = need("executorch.extension.pybindings.portable_lib", purpose)
+            need("executorch.kernels.quantized", purpose)  # which registers them
+        yield runtime
+
+
+def _method_names(program: Any) -> set[str]:
+    return set(map(program.get_method_name, range(program.num_methods())))
+
+
 def _choose_threads(runtime: Any, threads: int | None) -> None:
     """The runtime has one pool for the process, and the files that are already loaded would go on using an old one."""
     if threads is None or threads == runtime._threadpool_get_thread_count():
@@ -108,16 +126,11 @@ def _choose_threads(runtime: Any, threads: int | None) -> None:
 class Runner:
     def __init__(self, path: Path, methods: Sequence[_core.MethodSpec], threads: int | None) -> None:
         self._path = path
-        need("torch", "Running a .pte file in ExecuTorch")
-        with warnings.catch_warnings(), failures_of(_RUNTIME):
-            warnings.simplefilter("ignore")  # that its interface may change
-            runtime = need("executorch.extension.pybindings.portable_lib", "Running a .pte file in ExecuTorch")
-            need("executorch.kernels.quantized", "Running a .pte file in ExecuTorch")  # which registers them
+        with _runtime() as runtime, failures_of(_RUNTIME):
             _choose_threads(runtime, threads)
             self._program = runtime._load_program(os.fspath(path))
             self._specs = {spec.name: spec for spec in methods}
-            stored = set(map(self._program.get_method_name, range(self._program.num_methods())))
-            is_for_llm_runner = "decode" in self._specs.keys() - stored
+            is_for_llm_runner = "decode" in self._specs.keys() - _method_names(self._program)
             self._names = _LLM_METHODS if is_for_llm_runner else {}
             self._methods: dict[str, _Method] = {}
             # Each method packs its own copy of the weights, and generating needs only one.
@@ -150,6 +163,14 @@ class Runner:
     @functools.cached_property
     def _summaries(self) -> Any:
         return json.loads(_core.summarize_executorch(os.fspath(self._path)))
+
+
+def read_metadata(path: Path) -> dict[str, str]:
+    with _runtime() as runtime:
+        program = runtime._load_program(os.fspath(path))
+        if _METADATA_METHOD not in _method_names(program):
+            raise FileError(f"'{path}' is no language model that Kiln wrote. torchkiln.compile runs any .pte file.")
+        return dict(json.loads(program.load_method(_METADATA_METHOD)([])[0]))
 
 
 def open_runner(path: Path, methods: Sequence[_core.MethodSpec], threads: int | None = None) -> Runner:

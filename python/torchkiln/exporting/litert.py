@@ -62,7 +62,8 @@ class LiteRtRunner:
 
     def _invoke(self, method: str, inputs: dict[str, Array]) -> dict[str, Array]:
         signature = self._signatures[method]
-        inputs = {name: a.view(self._bfloat16) if a.dtype == np.uint16 else a for name, a in inputs.items()}
+        # By name, since NumPy has two types of 64-bit integers and LiteRT knows one.
+        inputs = {name: a.view(self._bfloat16 if a.dtype == np.uint16 else a.dtype.name) for name, a in inputs.items()}
         try:
             results = signature(**inputs)
         except ValueError as error:
@@ -75,6 +76,17 @@ class LiteRtRunner:
                 for name, port in signature.get_output_details().items()
             }
         return {name: a.view(np.uint16) if a.dtype.name == "bfloat16" else a for name, a in results.items()}
+
+
+def read_metadata(path: Path) -> dict[str, str]:
+    schema = need("ai_edge_litert.schema_py_generated", "Running a LiteRT file")
+    contents = np.memmap(path, mode="r")
+    model, metadata = schema.Model.GetRootAs(contents.data), {}
+    for note in map(model.Metadata, range(model.MetadataLength())):
+        buffer = model.Buffers(note.Buffer())
+        text = buffer.DataAsNumpy() if buffer.DataLength() else contents[buffer.Offset() :][: buffer.Size()]
+        metadata[note.Name().decode()] = text.tobytes().decode(errors="replace")
+    return metadata
 
 
 def open_runner(

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from torchkiln import _core
+from torchkiln._extras import need
 from torchkiln._files import replacing
 from torchkiln.errors import InputError
 from torchkiln.exporting.onnx_runner import CPU_PROVIDERS, OnnxRunner, state_path
@@ -50,6 +51,11 @@ def add_arguments(group: argparse._ArgumentGroup) -> None:
         action=argparse.BooleanOptionalAction,
         help="for ONNX Runtime alone: keep the initial state in the file, not in <stem>.state.npz",
     )
+
+
+def read_metadata(path: Path) -> dict[str, str]:
+    model = need("onnx", "Running an ONNX file").load(path, format="protobuf", load_external_data=False)
+    return {entry.key: entry.value for entry in model.metadata_props}
 
 
 def open_runner(

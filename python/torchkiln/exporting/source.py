@@ -59,10 +59,14 @@ class Source:
         reduction: Reduction | None = None,
         cache_length: int | None = None,
         suffixes: Collection[str] = (),
+        max_size: int | None = None,
     ) -> None:
         """`model` may also be a `NamedModel` for inference. `suffixes` are those of the files to be written."""
         if training and (reduction or cache_length is not None):
             raise InputError("A training step takes neither a precision nor a cache_length.")
+        if max_size is not None and not (isinstance(max_size, int) and 0 < max_size < 2**31):
+            raise InputError(f"max_size is {max_size!r}, but must be a whole number from 1 to 2^31 - 1.")
+        self._max_size = max_size
         self._verify = verify
         self._reduction = reduction
         self._cache_length = cache_length
@@ -110,14 +114,16 @@ class Source:
     @functools.cached_property
     def model(self) -> _core.Model:
         """What the files hold."""
-        if not self._reduction:
-            return self.unreduced
+        model = self._reduced(self._reduction) if self._reduction else self.unreduced
+        return model if self._max_size is None else _core.with_max_size(model, self._max_size)
+
+    def _reduced(self, reduction: Reduction) -> _core.Model:
         program = Program(self.unreduced.to_program(_options.run_options(None, False, low_memory=True)))
         method = program.methods.get("forward") or next(iter(program.methods.values()))
-        precision, (calibration, example) = self._reduction.precision, self._reduction.batches(program, method)
+        precision, (calibration, example) = reduction.precision, reduction.batches(program, method)
         formats = list({FORMATS[suffix] for suffix in self._suffixes & FORMATS.keys()})
         reduced = precisions.reduce(
-            program._core, method.signature, precision, calibration, example, self._reduction.max_error, formats
+            program._core, method.signature, precision, calibration, example, reduction.max_error, formats
         )
         self._stages.finished(f"reduce to {precision}")
         return _core.Model(reduced)

@@ -56,6 +56,8 @@ class Target(Protocol):
     def open_runner(self, path: Path, methods: Sequence[_core.MethodSpec], threads: int | None = None) -> Runner:
         """It may take further keywords of its own."""
 
+    # `read_metadata(path: Path) -> dict[str, str]`, where the module has it, lets `torchkiln.load` open the file.
+
     def add_arguments(self, group: argparse._ArgumentGroup) -> None:
         """Flags for `kiln export`, each with an option's name as its `dest` and no default. This imports no runtime."""
 

@@ -1,6 +1,7 @@
 """Writing one file from a source."""
 
 import functools
+import json
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,11 +13,14 @@ from torchkiln._arrays import Array
 from torchkiln._files import refuse_overwriting, replacing
 from torchkiln._stages import Stages
 from torchkiln.data import text
-from torchkiln.errors import FileError, InputError, UnsupportedError
+from torchkiln.errors import Error, FileError, InputError, UnsupportedError
 from torchkiln.exporting import targets
 from torchkiln.exporting.source import Source
 from torchkiln.generation.external import ExternalProgram
 from torchkiln.signature import Signature
+
+# In a file's metadata: its methods, and whether it has state.
+_INTERFACE = "kiln:interface"
 
 
 class LoadedFile(ExternalProgram):
@@ -62,6 +66,39 @@ class ExportedFile(os.PathLike[str]):
         """Opens it in the runtime that it is for, with that runner's options."""
         target = targets.target_for(self.path.suffix)
         return LoadedFile(self, functools.partial(target.open_runner, self.path, self.methods, threads, **options))
+
+
+def _method_from(entry: Mapping[str, Any]) -> _core.MethodSpec:
+    def sizes(triples: Any) -> list[_core.DynamicSize]:
+        return [_core.DynamicSize(*triple) for triple in triples]
+
+    inputs, outputs = (
+        [_core.TensorSpec(name, dtype, sizes(shape)) for name, dtype, shape in entry[side]]
+        for side in ("inputs", "outputs")
+    )
+    rest = entry["changed_inputs"], {}, entry["structure"], entry["gradient_count"]
+    return _core.MethodSpec(entry["name"], inputs, outputs, sizes(entry["sizes"]), *rest)
+
+
+def read_file(path: Path) -> ExportedFile:
+    """What `write_file` gave when it wrote this one."""
+    read_metadata = getattr(targets.target_for(path.suffix), "read_metadata", None)
+    if read_metadata is None:
+        raise UnsupportedError(f"Kiln opens a {path.suffix} file only through the result of torchkiln.export.")
+    if not path.is_file():
+        raise FileError(f"Cannot read '{path}': there is no such file.")
+    try:
+        metadata = read_metadata(path)
+        if _INTERFACE not in metadata:
+            raise FileError(
+                f"'{path}' does not describe its methods. Give the file that torchkiln.export was asked to write."
+            )
+        interface = json.loads(metadata.pop(_INTERFACE))
+        return ExportedFile(path, list(map(_method_from, interface["methods"])), metadata, bool(interface["has_state"]))
+    except Error:
+        raise
+    except Exception as error:  # whatever the format's own reader raises
+        raise FileError(f"'{path}' is damaged, or no {path.suffix} file: {error}") from error
 
 
 def check_request(path: Path, has_optimizer: bool, options: dict[str, Any]) -> None:

@@ -62,7 +62,7 @@ def generate(
     with a conversation, pass all of it, and what the program's cache already holds is not computed again.
 
     Args:
-        program: A language model from `torchkiln.compile` or `torchkiln.load`, or an exported file from its `load()`.
+        program: A language model from `torchkiln.compile` or `torchkiln.load`, which also opens exported files.
         input_ids: The prompt, as [length] or [batch, length]. For an encoder-decoder model it is the encoder's input,
             which may be features, and the result is the decoder's tokens. It may also be a string, a list of chat
             messages, the path of a sound file, or a list of any of those; messages give the reply alone.

@@ -5,6 +5,8 @@
 #include "export/executorch/llm_runner.h"
 #include "export/executorch/translator.h"
 #include "formats/executorch/listing.h"
+#include "formats/executorch/metadata.h"
+#include "formats/json.h"
 #include "ir/printer.h"
 
 namespace kiln::executorch {
@@ -78,10 +80,12 @@ pte::Method translate_method(Method method, const State& state, const StateLayou
 pte::Program translate(Module module, const Options& options) {
   std::map<std::string, std::vector<pte::Value>> constants;
   if (suits_llm_runner(module)) constants = adapt_to_llm_runner(module);
+  if (module.metadata.contains("generation"))
+    constants[std::string(pte::kMetadataMethod)] = {write_json(module.metadata)};
   const StateLayout layout = lay_out_state(module);
   pte::Program program;
   for (const Method& method : module.methods) {
-    require<InputError>(!method.name.starts_with(pte::kSharedStateMethod),
+    require<InputError>(!method.name.starts_with(pte::kSharedStateMethod) && method.name != pte::kMetadataMethod,
                         "A method for ExecuTorch cannot be called '{}'.", method.name);
     program.methods.push_back(translate_method(method, module.state, layout, options));
     if (method.gradient_count > 0) describe_training(method, program);

@@ -17,7 +17,8 @@ int64_t largest(const Dim& size) {
   const double bound = size.bounds().max;
   require<UnsupportedError>(bound <= kMaxSize || size.is_constant(),
                             "the size {} has no upper bound, which the memory plan needs. Give each dynamic dimension "
-                            "one, as in Dim(\"batch\", max=32), or bound a size from the data with torch._check",
+                            "one, with max_size= (--max-size) or as in Dim(\"batch\", max=32), or bound a size from "
+                            "the data with torch._check",
                             size);
   require<UnsupportedError>(bound <= kMaxSize, "the size {} passes the format's limit of 2^31 - 1", size);
   return static_cast<int64_t>(std::max(bound, 0.0));

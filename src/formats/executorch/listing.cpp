@@ -3,6 +3,7 @@
 #include <map>
 
 #include "core/format.h"
+#include "formats/executorch/metadata.h"
 #include "formats/json.h"
 
 namespace kiln::pte {
@@ -148,6 +149,7 @@ std::string to_text(const Method& method) {
 std::string summary_of(const Program& program) {
   Json methods = Json::array();
   for (const Method& method : program.methods) {
+    if (method.name == kMetadataMethod) continue;  // a tokenizer takes megabytes
     methods.push_back(summary_of(method));
     methods.back()["name"] = method.name;
   }

@@ -4,6 +4,7 @@
 
 #include "core/elements.h"
 #include "formats/executorch/listing.h"
+#include "formats/executorch/metadata.h"
 #include "import/executorch/calls.h"
 #include "import/scope.h"
 #include "import/structure.h"
@@ -202,8 +203,9 @@ Module import_program(const Program& program, int64_t seed) {
   try {
     for (const Method& method : program.methods) {
       const auto describes = [&](std::string_view prefix) { return method.name.starts_with(prefix); };
-      if (std::ranges::any_of(std::array{kGradientsPrefix, kParametersPrefix, kNamesPrefix, kSharedStateMethod},
-                              describes))
+      if (std::ranges::any_of(
+              std::array{kGradientsPrefix, kParametersPrefix, kNamesPrefix, kSharedStateMethod, kMetadataMethod},
+              describes))
         continue;
       module.methods.push_back(MethodImporter(method, module.state).run());
       if (!module.methods.back().graph.state_writes.contains(kRandomState)) continue;

@@ -55,6 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     where.add_argument("-o", "--output", type=Path, metavar="FILE", help="write one file, in its suffix's format")
     add("--modules", type=_names, metavar="A,B", help="write DIR/<Class>.pte for these classes of FILE.py")
     add("--shape", action="append", default=[], type=parse_shape, metavar="[NAME=]SIZES[:DTYPE]", help="set an input")
+    add("--max-size", type=int, metavar="N", help="bound each dynamic size that has no bound, as .pte needs")
     add("--task", metavar="NAME", help="for hf:, the task to load the model for")
     model_options.add_seeded_argument(parser)
     model_options.add_cache_and_precision_arguments(parser)
@@ -133,7 +134,10 @@ def _source(name: str, suffixes: list[str], options: argparse.Namespace) -> Sour
         if options.shape or options.cache_length is not None:
             flag = "--shape" if options.shape else "--cache-length"
             raise InputError(f"'{name}' is already captured, so {flag} cannot change it.")
-        return Source(name, Method(None), None, training, reduction=_reduction(options, None, None), suffixes=suffixes)
+        reduction = _reduction(options, None, None)
+        return Source(
+            name, Method(None), None, training, reduction=reduction, suffixes=suffixes, max_size=options.max_size
+        )
     named = model_options.open_named(name, options.task, not options.seeded, options.train, options.precision)
     from torchkiln.models import examples  # needs PyTorch, which a file does not
 
@@ -151,6 +155,7 @@ def _source(name: str, suffixes: list[str], options: argparse.Namespace) -> Sour
         reduction=_reduction(options, named, example),
         cache_length=options.cache_length,
         suffixes=suffixes,
+        max_size=options.max_size,
     )
 
 
