@@ -24,11 +24,12 @@ class AxisResizer {
   std::vector<Filter> nearest(double offset) const { return {{within((targets() + offset) * spacing())}}; }
 
   std::vector<Filter> linear() const {
-    // PyTorch copies an axis whose size stays, whatever the scale.
-    const Value source = where(equal(number(size_), extent_), targets(), maximum(sources(), 0));
+    // PyTorch copies an axis whose size stays, whatever the scale, and so no NaN reaches its neighbour.
+    const Value stays = equal(number(size_), extent_);
+    const Value source = where(stays, targets(), maximum(sources(), 0));
     const Value below = minimum(unary(Op::Floor, source), extent_ - 1);
     const Value fraction = clamp(source - below, 0, 1);
-    return {{within(below), 1 - fraction}, {within(below + 1), fraction}};
+    return {{within(below), 1 - fraction}, {within(where(stays, below, below + 1)), fraction}};
   }
 
   std::vector<Filter> cubic() const {

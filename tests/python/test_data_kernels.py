@@ -260,3 +260,9 @@ def test_draws_with_replacement_follow_the_weights():
     for bad in (-1, math.inf, math.nan):
         with pytest.raises(torchkiln.InputError, match="negative, infinite or NaN"):
             program(weights.index_fill(1, torch.tensor([1]), bad))
+
+
+def test_sampling_large_images_of_few_channels():
+    torch.manual_seed(0)
+    x, grid = torch.randn(5, 3, 150, 150), torch.rand(5, 110, 110, 2) * 2.2 - 1.1
+    check(lambda x, grid: F.grid_sample(x, grid, align_corners=False), (x, grid), tolerance=1e-4, threads=3)

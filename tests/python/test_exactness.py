@@ -173,3 +173,9 @@ def test_special_functions_in_float32_are_within_a_few_ulps():
     }
     expected = {name: function(x.double()).float() for name, function in functions.items()}
     assert_each(functions, x, rtol=1e-6, expected=expected)
+
+
+def test_a_nan_keeps_to_its_row_where_resizing_leaves_the_height():
+    x = torch.arange(60.0).view(1, 2, 5, 6)
+    x[0, 0, 2, 3] = torch.nan
+    assert_each({"bilinear": lambda x: F.interpolate(x, (5, 9), mode="bilinear")}, x, rtol=1e-6, atol=1e-6)

@@ -11,6 +11,7 @@ template <class T, bool kMultiplies>
 struct RunningTotal {
   using Result = T;
   using Total = std::conditional_t<std::is_floating_point_v<T>, double, uint64_t>;
+  static constexpr int kRowsTogether = 4;
   Total total = kMultiplies ? 1 : 0;
 
   T take(T x, int64_t /*position*/) {
@@ -22,11 +23,15 @@ struct RunningTotal {
 template <class T, bool kLargest>
 struct RunningExtreme {
   using Result = int64_t;
-  T best{};
-  int64_t found = -1;
+  using Limits = std::numeric_limits<T>;
+  static constexpr int kRowsTogether = 1;
+  static constexpr T kHighest = Limits::has_infinity ? Limits::infinity() : Limits::max();
+  static constexpr T kLowest = Limits::has_infinity ? -Limits::infinity() : Limits::min();
+  T best = kLargest ? kLowest : kHighest;
+  int64_t found = 0;
 
   int64_t take(T x, int64_t position) {
-    if (found < 0 || x != x || (kLargest ? x >= best : x <= best)) {  // NOLINT(misc-redundant-expression)
+    if (x != x || (kLargest ? x >= best : x <= best)) {  // NOLINT(misc-redundant-expression)
       best = x;
       found = position;
     }
@@ -41,7 +46,7 @@ struct Walk {
   int64_t step;
 };
 
-// Several rows at once, since each is one chain of operations that wait for one another.
+// Several rows at once, where each is one chain of operations that wait for one another.
 template <class Rule, int kRows, class T>
 void scan_rows(const Walk walk, const T* x, typename Rule::Result* y) {
   std::array<Rule, kRows> rules;
@@ -52,7 +57,6 @@ void scan_rows(const Walk walk, const T* x, typename Rule::Result* y) {
   }
 }
 
-constexpr int kRowsTogether = 4;
 constexpr int64_t kColumnsTogether = 256;
 
 template <class Rule, class T>
@@ -66,6 +70,7 @@ void scan_columns(const Walk walk, int64_t columns, const T* x, typename Rule::R
 template <class Rule, class T>
 void scan_lanes(const Lanes& lanes, const Walk& walk, const T* x, void* result, const CpuContext& cpu) {
   auto* y = static_cast<typename Rule::Result*>(result);
+  constexpr int kRowsTogether = Rule::kRowsTogether;
   const int64_t together = lanes.inner == 1 ? kRowsTogether : kMaxLanes;
   cpu.split(divide_up(lanes.count(), together), 2 * lanes.elements(), [&](Range range, int) {
     const int64_t end = std::min(range.end * together, lanes.count());

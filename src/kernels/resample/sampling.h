@@ -35,14 +35,16 @@ class Sampling {
 
   SampleBlock block_at(const Arrays& arrays, int thread, int64_t image, int64_t first, Range channels,
                        bool reads) const;
-  void make_quads(float* images, std::byte* scratch) const;
-  double cycles() const;
+  void make_quads(float* images, int64_t count, std::byte* scratch) const;
+  double cycles(int64_t images) const;
 
   SamplingShape shape_;
   CpuContext cpu_;
   int64_t corners_ = 1;
   /// Whether a few channels are first interleaved, so that a tap is one load.
   bool has_quads_;
+  /// How many images are interleaved and then read, while they are still in cache.
+  int64_t together_;
   ScratchPlan scratch_;
   Area<> quads_;
   Area<> coordinates_;
