@@ -88,3 +88,19 @@ def test_ctc_loss_of_what_cannot_be_spelled_is_infinite():
     program = check(losses, spelled(6, (6, 2), (2, 3), False), spelled(6, (0, 6), (0, 4), False))
     with pytest.raises(InputError, match="input lengths"):
         program(*spelled(6, (7, 2), (2, 3), False))
+
+
+@pytest.mark.parametrize("batch", [Dim.AUTO, Dim("batch", max=16)])
+def test_a_batch_first_tagger_admits_a_batch_of_one(batch):
+    class Tagger(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.lstm, self.head = nn.LSTM(3, 4, batch_first=True, bidirectional=True), nn.Linear(8, 5)
+
+        def forward(self, x):
+            return self.head(self.lstm(x)[0])
+
+    model, x = Tagger().eval(), torch.randn(4, 6, 3)
+    program = torchkiln.compile(model, (x,), dynamic_shapes=({0: batch},))
+    for rows in (x[:1], x[:3]):
+        assert_same(program(rows), model(rows))

@@ -17,7 +17,8 @@ from torchkiln.capture.dynamic import Call, DynamicAxis, tensors_of, traced_inpu
 from torchkiln.capture.snapshot import SYMBOLIC
 
 _SIZE = r"L\[\S+\.size\(\)\[(\d+)\]"
-_EXCLUDES_ONE = re.compile(rf"{_SIZE} (?:!= 1|> 1|>= 2)\b|\b(?:1 !=|1 <|2 <=) {_SIZE}")
+# The first form compares two strides, as in `64*size != 64`.
+_EXCLUDES_ONE = re.compile(rf"\b(\d+)\*{_SIZE}\)? != \1\b|{_SIZE} (?:!= 1|> 1|>= 2)\b|\b(?:1 !=|1 <|2 <=) {_SIZE}")
 _NEEDS_ONE = re.compile(rf"{_SIZE} (?:== 1|<= 1|< 2)\b|\b(?:1 ==|1 >=|2 >) {_SIZE}")
 # Each set of them costs a trace.
 _MOST_AXES = 2
@@ -27,7 +28,7 @@ Export = Callable[[Call, bool], Any]
 
 
 def _axes_matching(pattern: re.Pattern[str], texts: list[str]) -> set[int]:
-    return {int(first or second) for text in texts for first, second in pattern.findall(text)}
+    return {int(match[match.lastindex or 0]) for text in texts for match in pattern.finditer(text)}
 
 
 def _singled_out(outcome: Any, call: Call, axes: list[DynamicAxis]) -> list[int]:
