@@ -76,8 +76,8 @@ def _method_from(entry: Mapping[str, Any]) -> _core.MethodSpec:
         [_core.TensorSpec(name, dtype, sizes(shape)) for name, dtype, shape in entry[side]]
         for side in ("inputs", "outputs")
     )
-    rest = entry["changed_inputs"], {}, entry["structure"], entry["gradient_count"]
-    return _core.MethodSpec(entry["name"], inputs, outputs, sizes(entry["sizes"]), *rest)
+    changed, structure, gradients = entry["changed_inputs"], entry["structure"], entry["gradient_count"]
+    return _core.MethodSpec(entry["name"], inputs, outputs, sizes(entry["sizes"]), changed, {}, structure, gradients)
 
 
 def read_file(path: Path) -> ExportedFile:
