@@ -288,3 +288,19 @@ def test_a_branch_trains():
 
     model = Net(step, body=field(), a=nn.Sequential(nn.Linear(3, 3), nn.Softplus()), b=nn.Linear(3, 3))
     check_training(model, *((torch.rand(4, 3) * sign,) for sign in (1, -1, 1)), dynamic_shapes=((None,),))
+
+
+def test_a_module_that_is_frozen_for_a_part_of_forward():
+    def step(self, x):
+        made = self.actor(x)
+        for parameter in self.critic.parameters():
+            parameter.requires_grad = False
+        score = self.critic(made) @ self.critic.weight.T
+        self.critic.requires_grad_(True)
+        return score.square().mean() + self.critic(made.detach()).sin().mean()
+
+    model = Net(step, actor=nn.Linear(3, 3), critic=nn.Linear(3, 3))
+    check_training(model, *random_calls(4, 3))
+    model.critic.requires_grad_(False)
+    with pytest.raises(UnsupportedError, match="changes requires_grad of 'critic"):
+        torchkiln.compile_training(model, (torch.randn(4, 3),))

@@ -95,6 +95,15 @@ def test_gradients_go_on_after_a_tensor_is_saved_within_a_checkpoint(inner):
     check_training(Net(step, **{name: nn.Linear(4, 4) for name in ("first", "second", "third")}), (torch.randn(3, 4),))
 
 
+def test_a_gradient_inside_forward_passes_a_checkpoint():
+    def step(self, x):
+        x = x.clone().requires_grad_()
+        loss = checkpoint(self.body, x, use_reentrant=False).square().mean()
+        return loss + self.body(x + torch.autograd.grad(loss, x, retain_graph=True)[0]).sin().mean()
+
+    check_training(Net(step, body=nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4))), (torch.randn(3, 4),))
+
+
 def test_memory_limit_recomputes_no_more_than_it_must(tmp_path):
     model, x = Residual(), torch.randn(512, 16)
     expected, plain = eager_gradients(model, x), torchkiln.compile_training(model, (x,))

@@ -56,5 +56,6 @@ def marking_checkpoints() -> Iterator[None]:
     with (
         mock.patch.object(library, "_checkpoint_hook", Marking),
         mock.patch.object(library.CheckpointFunction, "apply", apply),
+        library.set_checkpoint_early_stop(False),  # it stops by an exception, which loses tracing its place
     ):
         yield

@@ -67,6 +67,17 @@ def _check_history(loss: Any) -> None:
         _check_saved(node)
 
 
+def _check_flags(loss: Any, model: Any, flags: dict[str, bool]) -> None:
+    """PyTorch trains what requires a gradient once the forward pass is over."""
+    changed = {id(p): name for name, p in model.named_parameters() if flags.get(name) == (not p.requires_grad)}
+    for node in history_of(loss) if changed else ():
+        if name := changed.get(id(getattr(node, "variable", None))):
+            raise UnsupportedError(
+                f"The model changes requires_grad of '{name}', and leaves it so.\n"
+                "  Fix: Call the model once before compiling, or set it outside forward()."
+            )
+
+
 class _TensorHookWatch(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is torch.Tensor.register_hook:
@@ -78,11 +89,13 @@ class _TensorHookWatch(torch.overrides.TorchFunctionMode):
 def refusing_custom_backward(wrapper: Any, model: Any) -> Iterator[None]:
     """Watches the traces of `wrapper`, which is Kiln's own module around `model`."""
     RegisteredHooks(model).check()
+    flags = {name: parameter.requires_grad for name, parameter in model.named_parameters()}
 
     def check(module: Any, args: Any, results: Any) -> None:
         for loss in [leaf for leaf in pytree.tree_leaves(results) if isinstance(leaf, torch.Tensor)][:1]:
             with DisableTorchFunction(), disable_current_modes():
                 _check_history(loss)
+                _check_flags(loss, model, flags)
 
     with wrapper.register_forward_hook(check), _TensorHookWatch(), CustomFunctions(model).tracing_backwards():
         yield

@@ -33,11 +33,13 @@ class TensorWatch(torch.overrides.TorchFunctionMode):
         self._differentiated: dict[int, torch.Tensor] = {}
         self._backups: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self._trained: set[int] = set()
+        self._trained_stand_ins: set[int] = set()
         self.is_asked_about_gradients = False
 
     def begin(self, real: list[torch.Tensor], traced: list[torch.Tensor]) -> None:
         self.traced = {id(tensor): stand_in for tensor, stand_in in zip(real, traced, strict=True)}
         self._trained = {t.untyped_storage()._cdata for t in real if t.requires_grad and is_dense(t)}
+        self._trained_stand_ins = {id(self.traced[id(t)]) for t in real if t.requires_grad}
 
     def undo(self) -> None:
         with torch.inference_mode():
@@ -92,9 +94,14 @@ class TensorWatch(torch.overrides.TorchFunctionMode):
                 self._backups[id(tensor)] = tensor, tensor.detach().clone()
 
     def _detached(self, value: Any) -> Any:
-        """The importer would take a frozen tensor in a parameter's memory for the parameter."""
+        """The importer would take a frozen tensor in a parameter's memory for the parameter.
+
+        Nor would it know that the model has frozen a parameter for a while, as a GAN does with its critic.
+        """
         if type(value) in (tuple, list):
             return type(value)(map(self._detached, value))
+        if id(value) in self._trained_stand_ins and not value.requires_grad:
+            return value.detach()
         is_frozen = type(value) is torch.Tensor and not value.requires_grad and is_dense(value)
         return value.detach() if is_frozen and value.untyped_storage()._cdata in self._trained else value
 
@@ -104,7 +111,7 @@ class TensorWatch(torch.overrides.TorchFunctionMode):
             return function(*args, **kwargs)
         self._follow_grad_mode(function, args)
         field = getattr(function, "__self__", None)
-        if any(field is each for each in _ABOUT_GRADIENTS):
+        if is_about_gradients := any(field is each for each in _ABOUT_GRADIENTS):
             self.is_asked_about_gradients |= not sys._getframe(1).f_globals.get("__name__", "").startswith("torch.")
         if field is _DATA:
             if function.__name__ == "__set__":
@@ -116,7 +123,7 @@ class TensorWatch(torch.overrides.TorchFunctionMode):
             if not is_fake(tensor):
                 is_first = tensor is tensors[0] or any(tensor is each for each in flat(args[:1]))
                 self._note_real(tensor, getattr(function, "__name__", ""), is_first)
-        if not self._is_training:
+        if not self._is_training or is_about_gradients or function is torch.Tensor.requires_grad_:
             return function(*args, **kwargs)
         results = function(*self._detached(args), **{key: self._detached(value) for key, value in kwargs.items()})
         if any(isinstance(result, torch.Tensor) and result.requires_grad for result in flat([results])):
