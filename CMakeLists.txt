@@ -72,14 +72,18 @@ endforeach()
 foreach(library import export api)
   kiln_precompile(kiln_${library} <nlohmann/json.hpp>)
 endforeach()
-# These only arrange graphs, once for each model. Those that the C library holds are built for size.
+# These only arrange graphs and steps. Those that the C library holds are built for size.
 if(CMAKE_CXX_FLAGS_RELEASE MATCHES "-O2")
-  foreach(library import autodiff export)
+  foreach(library import export)
     target_compile_options(kiln_${library} PRIVATE $<$<CONFIG:Release>:-O1>)
   endforeach()
-  foreach(library formats passes engine api)
+  foreach(library ir formats autodiff passes engine engine_cpu api generate)
     target_compile_options(kiln_${library} PRIVATE $<$<CONFIG:Release>:-Os>)
   endforeach()
+  set_source_files_properties(src/core/format.cpp PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-Os>)
+  # These run on every call, or loop over a vocabulary.
+  set_source_files_properties(src/engine/cpu/binding.cpp src/engine/cpu/bind_data.cpp src/generate/sampling.cpp
+                              PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O2> SKIP_PRECOMPILE_HEADERS ON)
 endif()
 include(cmake/instruction_sets.cmake)
 

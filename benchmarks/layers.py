@@ -55,6 +55,15 @@ def layers() -> dict[str, tuple[Any, ...]]:
         "embedding bag": (nn.EmbeddingBag(50_000, 64), torch.randint(50_000, (512, 50))),
         "inverse": (torch.linalg.inv, normal(4, 128, 128) + 20 * torch.eye(128)),
         "cdist": (functools.partial(torch.cdist, p=1), normal(500, 128), normal(500, 128)),
+        "depthwise conv3d": (nn.Conv3d(32, 32, 3, padding=1, groups=32), normal(1, 32, 8, 28, 28)),
+        "blur of 3 channels": (nn.Conv2d(3, 3, 7, padding=3, groups=3), normal(1, 3, 224, 224)),
+        "float64 linear": (nn.Linear(512, 512).double(), normal(64, 512).double()),
+        "elu": (nn.ELU(), normal(1, 64, 56, 56)),
+        "sin": (torch.sin, normal(1, 64, 56, 56)),
+        "group_norm": (nn.GroupNorm(8, 64), normal(2, 64, 56, 56)),
+        "softmax over channels": (nn.Softmax(1), normal(1, 19, 128, 128)),
+        "cumsum": (lambda x: x.cumsum(-1), normal(128, 2048)),
+        "sort": (lambda x: x.sort().values, normal(4, 20_000)),
         "topk": (lambda x: x.topk(50), normal(4, 50_000)),
     }
 
