@@ -83,7 +83,8 @@ def test_sizes_are_rounded_as_python_rounds_them():
 
     check(sized, *((torch.full((n,), 0.5),) for n in (9, 4, 5, 7, 6)), dynamic_shapes=(({0: Dim.AUTO},),))
     sides = {2: Dim("height", min=3, max=64), 3: Dim("width", min=3, max=64)}
-    check(Conv2dSame(2, 2, 3, 2), *((torch.randn(1, 2, n, n + 3),) for n in (9, 4, 12)), dynamic_shapes=(sides,))
+    layers = nn.Sequential(Conv2dSame(2, 2, 3, 2), Conv2dSame(2, 2, 1, 2))
+    check(layers, *((torch.randn(1, 2, n, n + 3),) for n in (9, 4, 12)), dynamic_shapes=(sides,))
 
 
 def test_a_distribution_still_checks_its_arguments():

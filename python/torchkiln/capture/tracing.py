@@ -26,6 +26,7 @@ from torchkiln.capture.fake_quantizers import traceable_fake_quantizers
 from torchkiln.capture.inner_gradients import DifferentiatesError, inner_gradients
 from torchkiln.capture.layouts import recording_layouts
 from torchkiln.capture.recurrent import whole_layers
+from torchkiln.capture.same_padding import same_padding_stand_in
 from torchkiln.capture.serialize import serialize
 from torchkiln.capture.stand_ins import library_stand_ins
 from torchkiln.capture.wrappers import WRAPPED
@@ -84,6 +85,7 @@ def _stand_ins(model: Any, is_below_autograd: bool) -> Iterator[None]:
         cumulative_averages(model),
         distribution_stand_ins(),
         detector_stand_ins(),
+        same_padding_stand_in(),
         library_stand_ins(model),
         traceable_fake_quantizers(model),
     ):
