@@ -41,16 +41,24 @@ StateSlots choose_slots(const Module& module) {
   return slots;
 }
 
+int64_t bytes_of_constants(const Graph& graph, std::set<const void*>& counted) {
+  if (!counted.insert(&graph).second) return 0;
+  int64_t bytes = 0;
+  for (const Node& node : graph.nodes()) {
+    if (node.op == Op::Cond) {
+      for (const char* side : {"then", "else"}) bytes += bytes_of_constants(*node.attributes.subgraph(side), counted);
+    }
+    if (node.op != Op::Constant) continue;
+    const Tensor& value = node.attributes.tensor("value");
+    if (counted.insert(value.bytes()).second) bytes += value.byte_size();
+  }
+  return bytes;
+}
+
 int64_t bytes_of_constants(const Module& module) {
   int64_t bytes = 0;
-  std::set<const std::byte*> counted;
-  for (const Method& method : module.methods) {
-    for (const Node& node : method.graph.nodes()) {
-      if (node.op != Op::Constant) continue;
-      const Tensor& value = node.attributes.tensor("value");
-      if (counted.insert(value.bytes()).second) bytes += value.byte_size();
-    }
-  }
+  std::set<const void*> counted;
+  for (const Method& method : module.methods) bytes += bytes_of_constants(method.graph, counted);
   return bytes;
 }
 

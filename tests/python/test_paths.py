@@ -70,7 +70,7 @@ def test_the_layers_within_a_branch_take_the_precision(calibrated, tmp_path):
     options = {"precision": "int8", "calibration": calls if calibrated else None}
     program = check(model, *calls, dynamic_shapes=(({1: Dim.AUTO},),), tolerance=0.05, **options)
     program.save(tmp_path / "m.kiln")
-    assert (tmp_path / "m.kiln").stat().st_size < 3 * 128 * 128 * 1.9
+    assert 3 * 128 * 128 < program.weight_bytes < 4 * 128 * 128
     for call in calls:
         assert_same(torchkiln.load(tmp_path / "m.kiln")(*call), program(*call), 0)
 
