@@ -164,7 +164,7 @@ Reduced within_budget(const Program& program, const Module& module, const Calibr
   if (enough > 0) best = attempt(widest_after(steps, enough));
   require<InputError>(best.error->rms <= budget,
                       "Nothing narrower than float32 meets max_error={}: with only the least sensitive layer narrow, "
-                      "the error on held-out batches is {}. Allow more, or leave the precision at fp32.",
+                      "the error on held-out batches is {:.3g}. Allow more, or leave the precision at fp32.",
                       budget, best.error->rms);
   for (size_t too_few = 0; enough - too_few > 1;) {
     const size_t middle = (too_few + enough) / 2;
