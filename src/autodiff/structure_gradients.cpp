@@ -50,12 +50,12 @@ void running_product_rule(const Backward& back) {
 // Each element gets the sum of g exp(x - y) over the results from its own on. That is taken in logarithms, where
 // neither factor overflows, and so for the two signs of g apart.
 void running_log_sum_rule(const Backward& back) {
-  const Value y = cast(back.result(), DType::Float64);
+  const Value x = cast(back.input(0), DType::Float64);
+  const Value y = along(Op::LogCumSumExp, x, back.axis());  // a large result's rounding would be a factor's error
   const auto from_positive = [&](Value g) {
     const Value is_absent = g <= 0;
     const Value terms = where(is_absent, std::numeric_limits<float>::lowest(), log(where(is_absent, 1, g)) - y);
-    return exp(flipped(along(Op::LogCumSumExp, flipped(terms, back.axis()), back.axis()), back.axis()) +
-               cast(back.input(0), DType::Float64));
+    return exp(flipped(along(Op::LogCumSumExp, flipped(terms, back.axis()), back.axis()), back.axis()) + x);
   };
   const Value g = cast(back.incoming(), DType::Float64);
   back.contribute(0, from_positive(g) - from_positive(-g));

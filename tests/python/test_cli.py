@@ -1,4 +1,5 @@
 import json
+import re
 import textwrap
 
 import numpy as np
@@ -26,9 +27,11 @@ SOURCE = """
         def get_random_inputs(self):
             return torch.randn(4, 3), torch.randn(2)
 
-    class Bender(torch.nn.Module):
-        def forward(self, x):
-            return x.acos()
+    class Suppressor(torch.nn.Module):
+        def forward(self, boxes):
+            import torchvision
+
+            return torchvision.ops.nms(boxes, boxes[:, 0], 0.5)
 
     class Liar(torch.nn.Module):
         def forward(self, x):
@@ -108,8 +111,8 @@ def test_a_trained_file_prepares_pictures_and_names_classes(kiln):
 
 
 def test_the_profile_says_what_ran_on_the_reference_interpreter(kiln):
-    report = kiln("run net.py:Bender --shape 4:float64 --profile")
-    assert "1 of 1 steps, with 100.0% of the time, have no tuned kernel" in report
+    report = kiln("run net.py:Suppressor --shape 3,4:float64 --profile")
+    assert re.search(r"\b1 of \d+ steps, with [\d.]+% of the time, have no tuned kernel", report)
 
 
 @pytest.mark.parametrize(

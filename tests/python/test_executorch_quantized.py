@@ -246,9 +246,9 @@ def test_a_damaged_file_is_refused_or_harmless(tmp_path, precision):
     model, x = nn.Sequential(nn.Embedding(4, 64), nn.Linear(64, 2)), torch.arange(40) % 4
     path = torchkiln.export(model, (x,), tmp_path / "m.pte", precision=precision, calibration=[x]).path
     contents, chance, reasons = path.read_bytes(), random.Random(0), set()
-    for _ in range(600):
+    for place in range(len(contents)):
         damaged = bytearray(contents)
-        damaged[chance.randrange(len(contents))] = chance.choice((0, 1, 2, 5, 127, 255))
+        damaged[place] = chance.choice((0, 1, 2, 5, 127, 255))
         path.write_bytes(damaged)
         with contextlib.suppress(torchkiln.InputError, torchkiln.UnsupportedError):
             try:

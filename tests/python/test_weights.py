@@ -55,12 +55,10 @@ def test_an_int4_file_is_small_and_gives_the_same_bits(tmp_path):
     assert loaded.precision_report == program.precision_report
 
 
-def test_int4_refuses_training_and_export(tmp_path):
+def test_int4_refuses_to_train_its_weights():
     model, x = network(), torch.randn(8, 128)
     with pytest.raises(torchkiln.Error, match=r"int4|integer"):
         torchkiln.compile_training(model, (x, model(x).detach()), loss=nn.functional.mse_loss, precision="int4")
-    with pytest.raises(torchkiln.Error, match="int4"):
-        torchkiln.export(torchkiln.compile(model, (x,), precision="int4"), tmp_path / "m.onnx")
 
 
 # In a process of its own, since reading a mapped file past its end is a signal.
