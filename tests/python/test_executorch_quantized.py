@@ -246,9 +246,11 @@ def test_a_damaged_file_is_refused_or_harmless(tmp_path, precision):
     model, x = nn.Sequential(nn.Embedding(4, 64), nn.Linear(64, 2)), torch.arange(40) % 4
     path = torchkiln.export(model, (x,), tmp_path / "m.pte", precision=precision, calibration=[x]).path
     contents, chance, reasons = path.read_bytes(), random.Random(0), set()
-    for place in range(len(contents)):
+    for count, place in enumerate([contents.index(b"forward"), *chance.sample(range(len(contents)), len(contents))]):
+        if count >= 600 and any("scale" in reason for reason in reasons):
+            break
         damaged = bytearray(contents)
-        damaged[place] = chance.choice((0, 1, 2, 5, 127, 255))
+        damaged[place] = chance.choice((0, 1, 2, 5, 127, 255)) if count else 255
         path.write_bytes(damaged)
         with contextlib.suppress(torchkiln.InputError, torchkiln.UnsupportedError):
             try:

@@ -7,6 +7,7 @@
 #include "core/files.h"
 #include "core/format.h"
 #include "formats/executorch/layout.h"
+#include "formats/json.h"
 
 namespace kiln::pte {
 namespace {
@@ -59,7 +60,7 @@ class ProgramReader {
 
   std::string text_of(const flatbuffers::String* text) {
     spend(count_of(text));
-    return flatbuffers::GetString(text);
+    return parse_json(write_json(flatbuffers::GetString(text))).get<std::string>();  // which makes it valid UTF-8
   }
 
   template <class Vector>
