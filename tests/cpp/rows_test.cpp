@@ -123,7 +123,7 @@ TEST(Attention, GoesOnFromOneTileOfKeysToTheNext) {
     std::vector operands{test.input(test.reals({queries, 250})), test.input(test.reals({keys, 250})),
                          test.input(test.reals({keys, 7}))};
     // Some queries see nothing in the first tiles, or at all.
-    const Value first_seen = test.input(test.whole_numbers({queries, 1})) * static_cast<double>(keys / 2);
+    const Value first_seen = test.input(test.whole_numbers({queries, 1})) * (static_cast<double>(keys) / 2);
     const Value positions = seed % 4 < 2 ? cast(iota(test.graph, keys), DType::Float32) : full_like(first_seen, 0);
     if (seed >= 2) operands.push_back(where(positions < first_seen, -HUGE_VAL, full_like(first_seen, 0.5)));
     const Attributes settings{{"scale", 0.02}, {"causal", flag(seed % 2 == 1)}};

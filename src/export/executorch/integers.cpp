@@ -146,7 +146,10 @@ std::optional<Slot> Translator::integer_layer(Value x, const xnn::Node& bounds, 
   if (!input || !(std::ranges::max(parts->weights.scales) * input->scale / rounding.scale < kMostRatio - 1))
     return std::nullopt;
   parts->rounding = *input;
-  if (bias && !(bias = exporting::integer_bias(*bias, *parts))) return std::nullopt;
+  if (bias) {
+    bias = exporting::integer_bias(*bias, *parts);
+    if (!bias) return std::nullopt;
+  }
   xnn::Node node = is_product ? xnn::Node{Kind::FullyConnected} : window_node(layer);
   std::tie(node.min, node.max) = std::pair(bounds.min, bounds.max);
   std::vector inputs{bytes_of(data), narrow_weights(is_product ? layer.operand(1).operand(0) : layer.operand(1))};

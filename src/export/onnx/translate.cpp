@@ -491,7 +491,8 @@ class Translator : Emitter {
       case Op::Resize: return resized(x);
       case Op::NonMaxSuppression:
         return write_suppression(
-            x, [&](Value each) { return slot(each); }, [&](auto op, auto inputs) { return step(op, inputs); });
+            x, [&](Value each) { return slot(each); },
+            [&](auto op, auto inputs) { return step(op, std::move(inputs)); });
       default: fail<UnsupportedError>("it has no such operator");
     }
   }

@@ -26,7 +26,7 @@ void SmallProducts::run(const float* a, const float* b, float* c, std::byte* scr
   const int64_t columns = shape_.columns;
   const int64_t count = element_count(shape_.batch.sizes);
   const auto step = [&](size_t array) { return shape_.batch.strides[array].back(); };
-  cpu_.split(count, static_cast<double>(count * (10 + rows * depth * columns / 4)), [&](Range range, int thread) {
+  cpu_.split(count, static_cast<double>(count * (40 + rows * depth * columns)) / 4, [&](Range range, int thread) {
     float* left = elements_.in(scratch, thread);
     float* right = left + rows * depth * lanes;
     float* result = right + depth * columns * lanes;

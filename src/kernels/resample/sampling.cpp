@@ -23,7 +23,7 @@ Sampling::Sampling(const SamplingShape& shape, const CpuContext& cpu) : shape_(s
 }
 
 double Sampling::cycles(int64_t images) const {
-  return static_cast<double>(images * shape_.points) * static_cast<double>(corners_ * (2 + shape_.channels / 4));
+  return static_cast<double>(images * shape_.points) * static_cast<double>(corners_ * (8 + shape_.channels)) / 4;
 }
 
 SampleBlock Sampling::block_at(const Arrays& arrays, int thread, int64_t image, int64_t first, Range channels,
