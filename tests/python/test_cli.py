@@ -121,7 +121,7 @@ def test_the_profile_says_what_ran_on_the_reference_interpreter(kiln):
         ("run missing.kiln", "Cannot open 'missing.kiln'"),
         ("inspect net.py", "'net.py' is not a .pt2 or .kiln file"),
         ("run torchvision:resnet19", "Did you mean resnet18"),
-        ("run net.py:Nit", "Its modules are: Net, Bender, Liar"),
+        ("run net.py:Nit", "Its modules are: Net, Suppressor, Liar"),
         ("run net.py:Liar", "--shape"),
         ("run net.py:Net --shape y=3", "forward() takes: x, shift"),
         ("run net.py:Net --method other", "no method 'other'"),
