@@ -88,7 +88,8 @@ TEST(MatrixKernels, AnExactProductIsNeverSplitInTwo) {
     test.sets = {&table, 1};
     test.least_parts = 2;
     const std::vector operands{test.input(test.reals({33, 401})), constant(test.graph, test.reals({401, 50}))};
-    EXPECT_FALSE(any_has(test.expect_match({test.graph.add(Op::MatMul, operands, {{"exact", flag(true)}})}, 1e-6), "chosen_"));
+    EXPECT_FALSE(
+        any_has(test.expect_match({test.graph.add(Op::MatMul, operands, {{"exact", flag(true)}})}, 1e-6), "chosen_"));
   });
 }
 
