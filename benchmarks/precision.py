@@ -76,6 +76,19 @@ def inputs_for(named: NamedModel, calibration: int, scored: int) -> tuple[list[A
     return crops(named, _CALIBRATION_PHOTOS, calibration), crops(named, _SCORED_PHOTOS, scored)
 
 
+def quantize_onnx(plain: Path, path: Path, calibration: list[Array], **options: Any) -> None:
+    feeds = iter([{"x": batch} for batch in calibration])
+    quantization.quantize_static(
+        plain,
+        path,
+        types.SimpleNamespace(get_next=functools.partial(next, feeds, None)),
+        per_channel=True,
+        activation_type=quantization.QuantType.QUInt8,
+        weight_type=quantization.QuantType.QInt8,
+        **options,
+    )
+
+
 def onnx_runtime(model: Any, calibration: list[Array], folder: Path, threads: int) -> dict[str, Run]:
     """Quantising every operator is usually the faster, and quantising only the products the more accurate."""
     plain = folder / "plain.onnx"
@@ -84,17 +97,8 @@ def onnx_runtime(model: Any, calibration: list[Array], folder: Path, threads: in
         torch.onnx.export(model, (torch.from_numpy(calibration[0]),), plain, input_names=["x"], verbose=False)
     for label, operators in (("all operators", None), ("products only", ["Conv", "Gemm", "MatMul"])):
         path = folder / f"{label}.onnx"
-        feeds = iter([{"x": batch} for batch in calibration])
         if not path.exists():
-            quantization.quantize_static(
-                plain,
-                path,
-                types.SimpleNamespace(get_next=functools.partial(next, feeds, None)),
-                per_channel=True,
-                activation_type=quantization.QuantType.QUInt8,
-                weight_type=quantization.QuantType.QInt8,
-                op_types_to_quantize=operators,
-            )
+            quantize_onnx(plain, path, calibration, op_types_to_quantize=operators)
         settings = onnxruntime.SessionOptions()
         settings.intra_op_num_threads = threads
         session = onnxruntime.InferenceSession(path, settings)

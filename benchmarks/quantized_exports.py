@@ -9,7 +9,6 @@ import argparse
 import functools
 import logging
 import tempfile
-import types
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -34,23 +33,12 @@ def kiln(program: Any, batches: list[Array], path: Path) -> None:
 
 
 def onnx_runtime(program: Any, batches: list[Array], path: Path, **options: Any) -> None:
-    from onnxruntime import quantization
-
     with tempfile.TemporaryDirectory() as folder:
         plain = Path(folder) / "plain.onnx"
         torch.onnx.export(program, (), plain, input_names=["x"], verbose=False)
-        feeds = iter([{"x": batch} for batch in batches])
-        quantization.quantize_static(
-            plain,
-            path,
-            types.SimpleNamespace(get_next=functools.partial(next, feeds, None)),
-            per_channel=True,
-            activation_type=quantization.QuantType.QUInt8,
-            weight_type=quantization.QuantType.QInt8,
-            # Its manual asks for this where there is no VNNI, since the full range saturates.
-            reduce_range=not torch.cpu.get_capabilities().get("avx512_vnni"),
-            **options,
-        )
+        # Its manual asks for this where there is no VNNI, since the full range saturates.
+        reduce_range = not torch.cpu.get_capabilities().get("avx512_vnni")
+        precision.quantize_onnx(plain, path, batches, reduce_range=reduce_range, **options)
 
 
 def pt2e(program: Any, batches: list[Array], path: Path) -> None:
