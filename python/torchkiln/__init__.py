@@ -11,8 +11,9 @@ from torchkiln.exporting import ExportedFile, export
 from torchkiln.generation import generate
 from torchkiln.loading import load
 from torchkiln.precision import PrecisionReport
+from torchkiln.profiles import Profile, ProfileStep
 from torchkiln.program import Program
-from torchkiln.specs import Dim, ProfileStep, TensorSpec
+from torchkiln.specs import Dim, TensorSpec
 from torchkiln.structure import Output
 from torchkiln.training.compiler import compile_training
 from torchkiln.training.optimizers import Optimizer
@@ -33,6 +34,7 @@ __all__ = [
     "Optimizer",
     "Output",
     "PrecisionReport",
+    "Profile",
     "ProfileStep",
     "Program",
     "Report",

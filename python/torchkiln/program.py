@@ -10,8 +10,9 @@ from torchkiln import _arrays, _complex, _core, defaults
 from torchkiln import precision as precisions
 from torchkiln._arrays import Array
 from torchkiln.errors import InputError
+from torchkiln.profiles import Profile, profile_of
 from torchkiln.signature import Signature
-from torchkiln.specs import ProfileStep, TensorSpec, profile_of
+from torchkiln.specs import TensorSpec
 
 
 class CompiledMethod:
@@ -39,7 +40,7 @@ class CompiledMethod:
         """The same call on Kiln's slow, plain interpreter."""
         return self.signature.call(functools.partial(self._core.run_reference, self.name), args, kwargs)
 
-    def profile(self, /, *args: Any, **kwargs: Any) -> list[ProfileStep]:
+    def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
         """Makes one call and times each step of it."""
         tensors = self.signature.flatten(args, kwargs)
         return profile_of(self.signature.run(functools.partial(self._core.profile, self.name), tensors))
@@ -127,7 +128,7 @@ class Program:
     def graph_text(self) -> str:
         return self._core.graph_text()
 
-    def profile(self, /, *args: Any, **kwargs: Any) -> list[ProfileStep]:
+    def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
         """Makes one call of `forward` and times each step of it."""
         return self.method().profile(*args, **kwargs)
 

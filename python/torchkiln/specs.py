@@ -1,4 +1,4 @@
-"""Descriptions of a program's tensors and steps."""
+"""Descriptions of a program's tensors."""
 
 from dataclasses import dataclass
 
@@ -36,30 +36,9 @@ class ShapeOption:
     dtype: str | None
 
 
-@dataclass(frozen=True)
-class ProfileStep:
-    """One step of a call. The kernel "reference" marks one that ran on plain loops."""
-
-    module: str
-    operators: str
-    kernel: str
-    shape: tuple[int, ...]
-    flops: float
-    seconds: float
-
-    @property
-    def gflops(self) -> float:
-        """By the operator's definition, so Winograd can appear to beat the hardware's peak."""
-        return self.flops / self.seconds / 1e9 if self.seconds else 0.0
-
-
 def dim_of(size: _core.DynamicSize) -> Dim:
     return Dim(size.name, size.min, size.max)
 
 
 def tensor_spec_of(spec: _core.TensorSpec) -> TensorSpec:
     return TensorSpec(spec.name, spec.dtype, tuple(dim_of(size) if size.name else size.min for size in spec.shape))
-
-
-def profile_of(steps: list[_core.ProfileStep]) -> list[ProfileStep]:
-    return [ProfileStep(s.module, s.operators, s.kernel, tuple(s.shape), s.flops, s.seconds) for s in steps]

@@ -26,6 +26,18 @@ COLUMNS = (
 )
 
 
+def figure(value: float) -> str:
+    """Three digits, or more where they come before the point."""
+    return f"{value:.{max(2 - math.floor(math.log10(float(f'{value:.3g}'))), 0)}f}" if value else "0"
+
+
+def verdict(ours: float, theirs: float) -> str:
+    """How a time compares with another. It is worked out from the figures as shown, so that it agrees with them."""
+    ours, theirs = float(figure(ours)), float(figure(theirs))
+    ratio = f"{max(ours, theirs) / min(ours, theirs):.2f}"
+    return "as fast" if ratio == "1.00" else f"{ratio} times {'faster' if ours < theirs else 'slower'}"
+
+
 @dataclass
 class Row:
     backend: str

@@ -1,13 +1,14 @@
 """The process that one back end runs in."""
 
 import contextlib
+import functools
 import gc
 import os
 import pickle
 import tempfile
 import time
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ import numpy as np
 import torch
 
 from torchkiln import _heap
+from torchkiln._timing import call_times
 from torchkiln.backends.backend import Job, Runner
 from torchkiln.verify.arrays import as_numpy
 
@@ -51,7 +53,7 @@ def _answer(run: Runner, call: tuple[Any, ...]) -> tuple[list[Any], float]:
     return results, time.perf_counter() - start
 
 
-def _prepare(request: dict[str, Any]) -> tuple[Runner, tuple[Any, ...], dict[str, Any]]:
+def _prepare(request: dict[str, Any]) -> tuple[Callable[[], object], dict[str, Any]]:
     with request["case"].open("rb") as file:  # written a moment ago by the parent, in a folder of its own
         model, calls, rate = pickle.load(file)
     inputs, artifacts = tuple(tensor.clone() for tensor in calls[0]), request["artifacts"]
@@ -65,8 +67,7 @@ def _prepare(request: dict[str, Any]) -> tuple[Runner, tuple[Any, ...], dict[str
     reused = artifacts and artifacts.reused_seconds
     sizes = [path.stat().st_size for path in job.shipped if path.is_file()]
     return (
-        run,
-        calls[0],
+        functools.partial(run, *calls[0]),
         {
             "answers": answers,
             "processes": [os.getpid(), *job.processes],
@@ -78,16 +79,6 @@ def _prepare(request: dict[str, Any]) -> tuple[Runner, tuple[Any, ...], dict[str
     )
 
 
-def _times(run: Runner, inputs: tuple[Any, ...], seconds: float, most: int = 100_000) -> list[float]:
-    times: list[float] = []
-    end = time.perf_counter() + seconds
-    while not times or (time.perf_counter() < end and len(times) < most):
-        start = time.perf_counter()
-        run(*inputs)
-        times.append(time.perf_counter() - start)
-    return times
-
-
 def _serve_requests(connection: Connection) -> None:
     baseline = _memory("VmRSS", [os.getpid()])
     request = connection.recv()
@@ -97,13 +88,13 @@ def _serve_requests(connection: Connection) -> None:
     os.environ["TMPDIR"] = os.fspath(request["folder"])
     torch.set_num_threads(request["threads"])
     torch.set_grad_enabled(False)
-    run, inputs, facts = _prepare(request)
+    call, facts = _prepare(request)
     _forget_peak_memory(facts["processes"])
     if facts["call_seconds"] < _LONG_CALL_SECONDS:
-        _times(run, inputs, _WARM_UP_SECONDS, _WARM_UP_CALLS)
+        call_times(call, _WARM_UP_SECONDS, most=_WARM_UP_CALLS)
     connection.send(facts)
     while connection.recv():
-        times = _times(run, inputs, _TURN_SECONDS)
+        times = call_times(call, _TURN_SECONDS)
         peak = _memory("VmHWM", facts["processes"])
         # The first call refills the caches, and counts only if it is the only one.
         connection.send({"times": times[1:] or times, "peak_bytes": max(peak - baseline, 0) if peak else None})

@@ -32,7 +32,9 @@ def _inputs_of(options: argparse.Namespace) -> list[Path]:
 
 
 def check(options: argparse.Namespace) -> None:
-    outputs = [path for name in ("output", "json", "html") if isinstance(path := vars(options).get(name), Path)]
+    outputs = [
+        path for name in ("output", "json", "html", "trace") if isinstance(path := vars(options).get(name), Path)
+    ]
     if len({path.resolve() for path in outputs}) < len(outputs):
         raise InputError(f"'{outputs[0]}' is given for two outputs.")
     for path in outputs:

@@ -8,9 +8,10 @@ from typing import Any
 from torchkiln import _arrays, _complex, _core, defaults
 from torchkiln.data import adapter_files, image_formats
 from torchkiln.errors import InputError, UnsupportedError
+from torchkiln.profiles import Profile, profile_of
 from torchkiln.program import Program
 from torchkiln.signature import Signature
-from torchkiln.specs import ProfileStep, TensorSpec, profile_of
+from torchkiln.specs import TensorSpec
 from torchkiln.training.following import Follower
 
 
@@ -38,7 +39,7 @@ class Trainer:
         self._follower.note_step()
         return results
 
-    def profile(self, /, *args: Any, **kwargs: Any) -> list[ProfileStep]:
+    def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
         """Makes a step and times each part of it."""
         self._follower.prepare_step()
         signature = self.signatures["step"]

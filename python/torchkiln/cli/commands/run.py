@@ -1,27 +1,20 @@
 """Run a model, and optionally check it against PyTorch or profile it."""
 
 import argparse
-import functools
-import statistics
-import sys
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from torchkiln._arrays import Array
-from torchkiln.cli import check, generating, inputs, model_options, program_cache, terminal
+from torchkiln.cli import check, generating, inputs, model_options, profiling, program_cache, terminal, timing
 from torchkiln.data import images, random_inputs, sound_formats, tensor_files
 from torchkiln.errors import InputError
 from torchkiln.models.named import Scoring
 from torchkiln.program import CompiledMethod, Program
-from torchkiln.specs import ProfileStep
 from torchkiln.verify.arrays import as_numpy
-from torchkiln.verify.calls import call_with
 
-_TIMING_SECONDS = 0.5
 _TOP_CLASSES = 5
 
 
@@ -43,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--output", type=Path, metavar="FILE", help="write the results to a .npy, .npz or .safetensors file"
     )
     parser.add_argument("--check", action="store_true", help="compare with PyTorch, and show its time too")
-    parser.add_argument("--profile", action="store_true", help="show the time of each step")
+    profiling.add_arguments(parser)
     model_options.add_engine_arguments(parser)
     parser.add_argument("--low-memory", action="store_true", help="keep no Winograd transforms of weights; slower")
     group = generating.add_arguments(parser)
@@ -69,17 +62,6 @@ def _first_inputs(found: model_options.CompiledModel, method: CompiledMethod) ->
     if set(given) != set(names):
         raise InputError(f"{method.name}() takes {', '.join(names)}, but --input gave {', '.join(found.given)}.")
     return [given[name] for name in names]
-
-
-def _repeat(call: Callable[[], object]) -> list[float]:
-    """Times at least three calls, after one to warm up."""
-    call()
-    times: list[float] = []
-    while len(times) < 3 or (sum(times) < _TIMING_SECONDS and len(times) < 10_000):
-        start = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - start)
-    return times
 
 
 def _show_result(name: str, result: Array) -> None:
@@ -130,53 +112,12 @@ def _show_ctc_transcripts(program: Program, logits: Array, sounds: Sequence[Path
             terminal.say(f"{path}\n  {form.transcript(row)}")
 
 
-def _show_times(found: model_options.CompiledModel, name: str, arrays: list[Array], with_eager: bool) -> None:
-    method = found.program.clone().method(name)
-    ours = statistics.median(_repeat(call_with(method, method, arrays, in_torch=False)))
-    threads = found.program.threads
-    line = f"time:  {1e3 * ours:.3g} ms on {threads} thread{'s' * (threads > 1)} ({found.program.instruction_set})"
-    if with_eager:
-        sys.modules["torch"].set_num_threads(threads)
-        theirs = statistics.median(_repeat(call_with(check.eager_method(found, name), method, arrays, in_torch=True)))
-        line += f"; PyTorch eager {1e3 * theirs:.3g} ms, {theirs / ours:.2f} times as long"
-    terminal.say(line)
-
-
-def show_profile(profile: Callable[[], list[ProfileStep]]) -> None:
-    runs: list[list[ProfileStep]] = []
-    _repeat(lambda: runs.append(profile()))
-    steps = [
-        sorted(samples, key=lambda step: step.seconds)[len(samples) // 2] for samples in zip(*runs[1:], strict=True)
-    ]
-    total = sum(step.seconds for step in steps) or 1.0
-    rows = (
-        (
-            s.module,
-            s.operators,
-            s.kernel,
-            "x".join(map(str, s.shape)),
-            f"{1e3 * s.seconds:.3f}",
-            f"{s.seconds / total:.1%}",
-            f"{s.gflops:.1f}" if s.flops else "",
-        )
-        for s in steps
-    )
-    terminal.show_table(
-        ("module", "operators", "kernel", "shape", "ms", "share", "GFLOP/s"), rows, ("ms", "share", "GFLOP/s")
-    )
-    if plain := [step.seconds for step in steps if step.kernel == "reference"]:
-        terminal.say(
-            f"{len(plain)} of {len(steps)} steps, with {sum(plain) / total:.1%} of the time, have no tuned kernel "
-            "and ran on the reference interpreter."
-        )
-
-
 def execute(options: argparse.Namespace) -> None:
     if options.output:
         tensor_files.check_writable(options.output, 1)
     sounds = inputs.sounds_among(options.input)
     flags = _generation_flags(options, bool(sounds))
-    examines = options.check or options.profile or options.output or options.method != "forward"
+    examines = options.check or options.profile or options.trace or options.output or options.method != "forward"
     only_prompts = (options.text or sounds) and len(sounds) == len(options.input) and not examines
     found = (
         program_cache.compile_to_generate(options)
@@ -204,7 +145,5 @@ def execute(options: argparse.Namespace) -> None:
         tensor_files.write_tensors(options.output, named_results)
     if options.check:
         check.check(found, options.method, arrays)
-    _show_times(found, options.method, arrays, with_eager=options.check and found.named is not None)
-    if options.profile:
-        args, kwargs = method.signature.unflatten([array.copy() for array in arrays])
-        show_profile(functools.partial(method.profile, *args, **kwargs))
+    timing.show_times(found, options.method, arrays, with_eager=options.check and found.named is not None)
+    profiling.report(options, method, arrays)
