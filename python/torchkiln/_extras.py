@@ -8,10 +8,11 @@ from typing import Any
 from torchkiln.errors import Error
 
 _EXTRAS = {
-    **dict.fromkeys(("PIL", "huggingface_hub", "peft", "timm", "torchvision", "transformers"), "models"),
+    **dict.fromkeys(("huggingface_hub", "peft", "timm", "torchvision", "transformers"), "models"),
     **dict.fromkeys(("charset_normalizer", "jinja2", "tokenizers"), "text"),
     **dict.fromkeys(("soundfile", "soxr"), "sound"),
     **{name: name for name in ("torch", "executorch", "iree", "onnx", "openvino")},
+    "PIL": "image",
     "ai_edge_litert": "litert",
     "cloudpickle": "torch",
     "onnxruntime": "onnx",
