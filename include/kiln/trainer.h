@@ -49,6 +49,9 @@ class Trainer {
   std::vector<Tensor> evaluate(std::span<const Tensor> inputs) const;
   std::vector<Tensor> predict(std::span<const Tensor> inputs) const;
 
+  /// Since the model was compiled, across saves. Empty if it comes from a checkpoint that kept no count.
+  std::optional<int64_t> steps_taken() const;
+
   Optimizer optimizer() const;
   /// New numbers take effect at once. Turning a setting such as momentum on or off derives the step again.
   /// `requires_grad` freezes or unfreezes the parameters that it names, and `state` replaces all of the optimiser's.

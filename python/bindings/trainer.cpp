@@ -164,6 +164,7 @@ void bind_trainer(nb::module_& module) {
       .def("methods", &Trainer::methods, ReleasesGil())
       .def("metadata", &Trainer::metadata, ReleasesGil())
       .def("set_metadata", &Trainer::set_metadata, ReleasesGil())
+      .def("steps_taken", &Trainer::steps_taken, ReleasesGil())
       .def("threads", &Trainer::threads, ReleasesGil());
   module.def("load", with_path(load), ReleasesGil());
   module.def("compile_training", compile_training, ReleasesGil());

@@ -65,11 +65,13 @@ bool is_checkpoint(const Module& module) { return module.metadata.contains(kTrai
 
 Module to_module(Checkpoint checkpoint) {
   const Optimizer& optimizer = checkpoint.optimizer;
-  checkpoint.module.metadata[kTrainingKey] = write_json({{"kind", kKindNames[static_cast<int>(optimizer.kind)]},
-                                                         {"groups", optimizer.groups},
-                                                         {"max_gradient_norm", optimizer.max_gradient_norm},
-                                                         {"accumulation_steps", optimizer.accumulation_steps},
-                                                         {"accumulated", checkpoint.accumulated}});
+  Json json{{"kind", kKindNames[static_cast<int>(optimizer.kind)]},
+            {"groups", optimizer.groups},
+            {"max_gradient_norm", optimizer.max_gradient_norm},
+            {"accumulation_steps", optimizer.accumulation_steps},
+            {"accumulated", checkpoint.accumulated}};
+  if (checkpoint.steps) json["steps"] = *checkpoint.steps;
+  checkpoint.module.metadata[kTrainingKey] = write_json(json);
   return std::move(checkpoint.module);
 }
 
@@ -88,7 +90,9 @@ Checkpoint to_checkpoint(Module module, const std::string& path) {
     const auto accumulated = json.at("accumulated").get<int64_t>();
     require(accumulated >= 0 && accumulated < optimizer.accumulation_steps, "it has {} steps waiting for an update",
             accumulated);
-    return {std::move(module), optimizer, accumulated};
+    const auto steps = json.contains("steps") ? std::optional(json.at("steps").get<int64_t>()) : std::nullopt;
+    require(steps.value_or(0) >= 0 && steps.value_or(0) < int64_t{1} << 53, "its count of steps is out of range");
+    return {std::move(module), optimizer, accumulated, steps};
   } catch (const std::exception& error) {
     fail<FileError>("Cannot load '{}': {}", path, error.what());
   }

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+
 #include "ir/module.h"
 #include "kiln/optimizer.h"
 
@@ -13,6 +15,8 @@ struct Checkpoint {
   Optimizer optimizer;
   /// Steps whose gradients have been added up since the last update.
   int64_t accumulated = 0;
+  /// All the steps taken. Unknown if they began in a file that kept no count.
+  std::optional<int64_t> steps = 0;
 };
 
 inline bool is_trainers_own(const Method& method) {

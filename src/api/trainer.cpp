@@ -124,7 +124,7 @@ std::vector<Tensor> step_and_update(TrainerParts& parts, std::span<const Tensor>
   }
 }
 
-std::vector<Tensor> take_step(TrainerParts& parts, std::span<const Tensor> inputs, Times* times) {
+std::vector<Tensor> run_step(TrainerParts& parts, std::span<const Tensor> inputs, Times* times) {
   Training& training = parts.training;
   detail::Checkpoint& checkpoint = training.checkpoint;
   require<InputError>(checkpoint.optimizer.kind != OptimizerKind::External || parts.has_external_optimizer,
@@ -142,6 +142,12 @@ std::vector<Tensor> take_step(TrainerParts& parts, std::span<const Tensor> input
   std::vector<Tensor> results =
       updates ? step_and_update(parts, inputs, times) : run_with_others(parts, "step", inputs, times);
   checkpoint.accumulated = (checkpoint.accumulated + 1) % checkpoint.optimizer.accumulation_steps;
+  return results;
+}
+
+std::vector<Tensor> take_step(TrainerParts& parts, std::span<const Tensor> inputs, Times* times) {
+  std::vector<Tensor> results = run_step(parts, inputs, times);
+  if (std::optional<int64_t>& steps = parts.training.checkpoint.steps) ++*steps;
   return results;
 }
 
@@ -209,6 +215,11 @@ std::vector<Tensor> Trainer::evaluate(std::span<const Tensor> inputs) const {
 std::vector<Tensor> Trainer::predict(std::span<const Tensor> inputs) const {
   const auto lock = lock_with_seed(*parts_);
   return run_in_evaluation_mode(parts_->training, "predict", inputs);
+}
+
+std::optional<int64_t> Trainer::steps_taken() const {
+  const std::scoped_lock lock(parts_->mutex);
+  return parts_->training.checkpoint.steps;
 }
 
 Optimizer Trainer::optimizer() const {

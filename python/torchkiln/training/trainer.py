@@ -98,6 +98,11 @@ class Trainer:
         return self.signatures["step"].outputs
 
     @property
+    def steps_taken(self) -> int | None:
+        """Since the model was compiled, across saves. None if it comes from a checkpoint that kept no count."""
+        return self._core.steps_taken()
+
+    @property
     def threads(self) -> int:
         return self._core.threads()
 

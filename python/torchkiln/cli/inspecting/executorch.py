@@ -9,8 +9,10 @@ from typing import Any
 
 from torchkiln import _core
 from torchkiln.cli import terminal
+from torchkiln.cli.inspecting.summaries import counted, counts_text
 
 _NAMES_PREFIX = "__et_training_fqn_"
+_FIRST_NAMES = 4
 
 
 def _delegated(method: Mapping[str, Any]) -> collections.Counter[str]:
@@ -41,10 +43,6 @@ def _port_text(port: Mapping[str, Any]) -> str:
     return f"{port['dtype']}{shape}" + ("" if port["planned"] else ", outside the memory plan")
 
 
-def _counts_text(counts: Mapping[str, int]) -> str:
-    return ", ".join(f"{count} {name}" for name, count in collections.Counter(counts).most_common()) or "none"
-
-
 def _show_method(name: str, method: Mapping[str, Any]) -> None:
     terminal.say(f"\n{name}()")
     trained = len(method["trained_parameters"])
@@ -53,18 +51,19 @@ def _show_method(name: str, method: Mapping[str, Any]) -> None:
             terminal.say(f"  {role} {_port_text(port)}")
     if trained:
         terminal.say(f"  then {trained} gradients and {trained} parameters")
-    terminal.say(f"  portable operators: {_counts_text(method['operators'])}")
+    terminal.say(f"  portable operators: {counts_text(method['operators'])}")
     if method["delegates"]:
         backends = collections.Counter(delegate["backend"] for delegate in method["delegates"])
-        terminal.say(f"  partitions: {_counts_text(backends)}")
+        terminal.say(f"  partitions: {counts_text(backends)}")
     if _delegated(method):
-        terminal.say(f"  delegated operators: {_counts_text(_delegated(method))}")
+        terminal.say(f"  delegated operators: {counts_text(_delegated(method))}")
     share = method["delegated_share"]
     terminal.say(f"  delegated share: {'unknown' if share is None else f'{share:.0%} of the operators'}")
     arenas = " + ".join(map(terminal.size_text, method["arena_bytes"])) or "none"
     terminal.say(f"  memory: planned {arenas}, constants {terminal.size_text(method['constant_bytes'])}")
     if state := [key for key in method["state"] if key not in method["trained_parameters"]]:
-        terminal.say(f"  state: {', '.join(state[:6])}" + (f" and {len(state) - 6} more" if len(state) > 6 else ""))
+        names = ", ".join(state[:_FIRST_NAMES] + ["..."] * (len(state) > _FIRST_NAMES))
+        terminal.say(f"  state: {counted(len(state), 'tensor')} ({names})")
 
 
 def execute(options: argparse.Namespace) -> None:
@@ -77,5 +76,9 @@ def execute(options: argparse.Namespace) -> None:
         return
     terminal.say(f"{facts['file']}: ExecuTorch program, {terminal.size_text(facts['file_bytes'])}")
     for name, method in facts["methods"].items():
-        if not name.startswith("__et_training_"):
+        if name.startswith("__et_training_"):
+            continue
+        if not method["inputs"] and method["outputs"] and all("value" in port for port in method["outputs"]):
+            terminal.say(f"{name}() = {', '.join(map(_port_text, method['outputs']))}")
+        else:
             _show_method(name, method)

@@ -1,0 +1,1 @@
+"""What `kiln inspect` says of each kind of file."""
