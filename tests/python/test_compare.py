@@ -12,9 +12,10 @@ from torch import nn
 from torchkiln import backends, cli
 from torchkiln.backends import onnxruntime
 from torchkiln.backends.common import sgd_step
-from torchkiln.benchmark import Report, Row, compare, runner, summary
+from torchkiln.benchmark import Report, Row, compare, results, runner, summary
 from torchkiln.benchmark.case import make_case
 from torchkiln.benchmark.page import save_html
+from torchkiln.benchmark.settings import Settings, choose_backends
 from torchkiln.verify.arrays import as_numpy
 from torchkiln.verify.first_difference import first_difference
 
@@ -82,8 +83,8 @@ def test_each_back_end_matches_eager(backend, train, tmp_path):
 
 def test_a_constant_answer_and_a_step_that_does_not_learn_are_wrong(tmp_path):
     def constant(job):
-        results = job.model(*job.inputs)
-        return lambda x: results
+        answer = job.model(*job.inputs)
+        return lambda x: answer
 
     def timid(job):
         job.learning_rate /= 2
@@ -95,8 +96,8 @@ def test_a_constant_answer_and_a_step_that_does_not_learn_are_wrong(tmp_path):
 
 def test_a_constant_answer_to_whole_numbers_is_wrong_too(tmp_path):
     def constant(job):
-        results = job.model(*job.inputs)
-        return lambda ids: results
+        answer = job.model(*job.inputs)
+        return lambda ids: answer
 
     case = make_case(nn.Embedding(5, 3), torchkiln.Method((torch.tensor([[1, 4, 2]]),)), False, None)
     assert "result 0 differs" in verdict(constant, case, tmp_path)
@@ -188,18 +189,15 @@ def test_the_fingerprint_follows_weights_settings_and_inputs():
 
 def test_the_summary_takes_the_fastest_right_peer_at_no_lower_precision(tmp_path):
     def report_of(name, kiln_status):
-        groups = [
-            {"eager": [8, 8, 80], "kiln": [2, 2, 20], "wrong": [1, 1, 1], "onnxruntime_int8": [1, 1, 1]},
-            {"eager": [4, 4, 4], "kiln": [1, 2, 1], "<b>": [3, 3, 2]},
-        ]
+        times = {"eager": 8, "kiln": 2, "wrong": 1, "onnxruntime_int8": 1, "<b>": 4}
         statuses = {"eager": "ok", "kiln": kiln_status, "wrong": "wrong", "onnxruntime_int8": "ok", "<b>": "ok"}
-        report = Report(name, False, [], 1, "CPU", [Row(*pair) for pair in statuses.items()], groups)
+        report = Report(name, False, [], 1, "CPU", [Row(key, statuses[key], median_ms=times[key]) for key in statuses])
         known = [backends.Backend(key, "", print, rtol=0.25 if "int8" in key else None) for key in statuses]
         runner._find_peers(report, known)
         return report
 
     reports = [report_of("<script>a", "ok"), report_of("<script>b", "wrong")]
-    assert reports[0].speed_up("onnxruntime_int8", over="<b>") == pytest.approx(6)
+    assert reports[0].speed_up("onnxruntime_int8", over="<b>") == 4
     (found,) = summary.summarize(reports)
     assert [row[:2] + row[3:4] for row in found.table()] == [
         ["<script>a", "2.00", "<b>"],
@@ -208,6 +206,45 @@ def test_the_summary_takes_the_fastest_right_peer_at_no_lower_precision(tmp_path
     ]
     save_html(reports, tmp_path / "page.html")
     assert "<script" not in (page := (tmp_path / "page.html").read_text()) and page.count("<b>") == 1
+
+
+def test_the_headline_agrees_with_the_times_beside_it(tmp_path, monkeypatch):
+    # Kiln wins two rounds of three, but its median is the longer. Eager's one quiet turn holds most of its calls.
+    turns = {"eager": [[1.0] * 50, [2.004], [9.0]], "kiln": [[0.9], [8.0], [8.1]]}
+
+    class Scripted:
+        def __init__(self, launcher, modules, folder, timeout):
+            self.turns = iter(turns.pop(next(iter(turns))))
+
+        def ask(self, request):
+            if request is True:
+                return {"times": [milliseconds / 1e3 for milliseconds in next(self.turns)], "peak_bytes": 1}
+            return {"answers": case.expected, "compile_seconds": 1, "reused": False, "file_bytes": None}
+
+        def close(self):
+            pass
+
+    monkeypatch.setattr(runner, "WorkerProcess", Scripted)
+    case, settings = case_of(False), Settings(1, 0, None, 3, 10, {}, None)
+    report = runner.measure("net", case, choose_backends("kiln", False), settings, None, lambda report: None)
+    assert report.headline == "fastest that is right: eager, at 2.00 ms; kiln takes 8.00 ms, 4.00 times as long"
+    assert (report["kiln"].speed_up, report.to_dict()["fastest"]) == (0.25, "eager")
+    assert "noise" in report["kiln"].note
+    assert summary.summarize([report])[0].table() == [["net", "0.250", "8.00", "eager", "2.00"]]
+    report.save_html(tmp_path / "page.html")
+    assert report.headline in (tmp_path / "page.html").read_text() and report.headline in str(report)
+
+
+@pytest.mark.parametrize(
+    "ours, theirs, said",
+    [
+        (1.004, 2.996, "1.00 against 3.00: 3.00 times faster"),
+        (12345.6, 0.0099996, "12346 against 0.0100: 1234600 times slower"),
+        (9.996, 10.04, "10.0 against 10.0: as fast"),
+    ],
+)
+def test_a_verdict_follows_the_figures_as_shown(ours, theirs, said):
+    assert f"{results.figure(ours)} against {results.figure(theirs)}: {results.verdict(ours, theirs)}" == said
 
 
 def test_seeded_weights_are_not_fetched(monkeypatch):

@@ -9,6 +9,7 @@ from typing import Any
 from torchkiln._extras import need
 from torchkiln.benchmark.report import Report
 from torchkiln.benchmark.results import Row
+from torchkiln.benchmark.settings import Settings, choose_backends, thread_count
 from torchkiln.errors import InputError
 from torchkiln.example import Method
 
@@ -58,9 +59,9 @@ def compare(
 
     if loss is not None and not train:
         raise InputError("loss= needs train=True.")
-    chosen = runner.choose_backends(backends, train)
-    threads, folder = runner.thread_count(threads), None if keep is None else Path(keep)
-    settings = runner.Settings(threads, atol, rtol, rounds, timeout, dict(options or {}), folder)
+    chosen = choose_backends(backends, train)
+    threads, folder = thread_count(threads), None if keep is None else Path(keep)
+    settings = Settings(threads, atol, rtol, rounds, timeout, dict(options or {}), folder)
     case = make_case(model, Method(args, kwargs), train, loss)
     label = name or (model if isinstance(model, str) else type(model).__name__)
     with contextlib.closing(process.Launcher(threads)) as launcher:

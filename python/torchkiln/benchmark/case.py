@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
 import numpy as np
 import torch
 
@@ -78,6 +79,25 @@ class Case:
             digest.update(repr((tensor.dtype, tensor.shape, tensor.requires_grad)).encode())
             digest.update(tensor.detach().contiguous().reshape(-1).view(torch.uint8).numpy())
         return digest.hexdigest()
+
+    def save(self, path: Path) -> None:
+        """Classes that a worker could not import, such as those of `file.py:Class`, go by value."""
+        names = {type(module).__module__ for module in self.model.modules()} & sys.modules.keys()
+        homeless = [
+            sys.modules[name]
+            for name in names - cloudpickle.list_registry_pickle_by_value()
+            if not any(finder.find_spec(name.partition(".")[0], None) for finder in sys.meta_path)
+        ]
+        try:
+            for module in homeless:
+                cloudpickle.register_pickle_by_value(module)
+            with path.open("wb") as file:
+                cloudpickle.dump((self.model, self.calls, self.learning_rate), file)
+        except Exception as error:  # whatever the model holds
+            raise InputError(f"The model cannot be sent to the back ends' processes: {error}") from error
+        finally:
+            for module in homeless:
+                cloudpickle.unregister_pickle_by_value(module)
 
     def check(self, got: Sequence[Sequence[Array]], atol: float, rtol: float) -> tuple[float, str]:
         """The largest error, and what is wrong if anything is."""
@@ -194,25 +214,23 @@ def _only_loss(model: Any, loss: Any) -> Any:
     return WithLoss(model, classifiers.cross_entropy if loss == CLASSIFY else loss, None, _nothing)
 
 
-def _on_host(model: Any, example: Method) -> tuple[Any, Method]:
+def _on_host(value: Any) -> Any:
     """Every back end starts from the CPU, and a GPU's moves its own copy."""
-    if any(tensor.is_cuda for tensor in (*model.parameters(), *model.buffers())):
-        model = copy.deepcopy(model).cpu()
-
-    def moved(value: Any) -> Any:
-        if isinstance(value, Mapping):  # a tokenizer's result is no container that PyTorch knows
-            return pytree.tree_map(moved, dict(value))
-        return value.cpu() if isinstance(value, torch.Tensor) and value.is_cuda else value
-
-    return model, Method(*pytree.tree_map(moved, example_call(example)))
+    if isinstance(value, torch.nn.Module):
+        is_there = all(tensor.is_cpu for tensor in (*value.parameters(), *value.buffers()))
+        return value if is_there else copy.deepcopy(value).cpu()
+    if isinstance(value, Mapping):  # a tokenizer's result is no container that PyTorch knows
+        return pytree.tree_map(_on_host, dict(value))
+    return value.cpu() if isinstance(value, torch.Tensor) else value
 
 
 def make_case(model: Any, example: Method, train: bool, loss: Any) -> Case:
     model, example = _open(model, example, train, loss)
     if example.args is None and example.kwargs is None:
         raise InputError("Comparing needs inputs, as in torchkiln.compare(model, (x,)).")
-    model, example = _on_host(model, example)
-    call = copied_call(example)
+    with failing_in_pytorch():  # a tensor on the meta device has no values to move
+        model, loss, call = pytree.tree_map(_on_host, (model, loss, example_call(example)))
+    call = copied_call(Method(*call))
     inputs = tuple(leaf for leaf in pytree.tree_leaves(call) if isinstance(leaf, torch.Tensor))
     model = _without_dropout(model) if train else model
     flat = Flat(model if loss is None else _only_loss(model, loss), call)

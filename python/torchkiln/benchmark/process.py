@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Sequence
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import send_handle
@@ -34,7 +35,7 @@ def _last_words(log: bytes) -> str:
 
 
 class Launcher:
-    """Starts and ends the processes, for any number of comparisons."""
+    """Starts and ends the processes, for any number of comparisons on any threads."""
 
     def __init__(self, threads: int) -> None:
         environment = os.environ | {
@@ -55,13 +56,15 @@ class Launcher:
                 start_new_session=True,  # it outlives a Ctrl-C, to end the others
             )
         self._connection = Connection(ours.detach())
+        self._turn = threading.Lock()
 
     def _ask(self, request: tuple[Any, ...], descriptor: int | None = None) -> int:
         try:
-            self._connection.send(request)
-            if descriptor is not None:
-                send_handle(self._connection, descriptor, self._process.pid)
-            return int(self._connection.recv())
+            with self._turn:
+                self._connection.send(request)
+                if descriptor is not None:
+                    send_handle(self._connection, descriptor, self._process.pid)
+                return int(self._connection.recv())
         except (EOFError, OSError):
             self._log.seek(0)
             raise BackendError(f"The back ends cannot be started: {_last_words(self._log.read())}") from None

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import statistics
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -34,7 +33,7 @@ def figure(value: float) -> str:
 def verdict(ours: float, theirs: float) -> str:
     """How a time compares with another. It is worked out from the figures as shown, so that it agrees with them."""
     ours, theirs = float(figure(ours)), float(figure(theirs))
-    ratio = f"{max(ours, theirs) / min(ours, theirs):.2f}"
+    ratio = figure(max(ours, theirs) / min(ours, theirs))
     return "as fast" if ratio == "1.00" else f"{ratio} times {'faster' if ours < theirs else 'slower'}"
 
 
@@ -50,13 +49,14 @@ class Row:
     compile_seconds: float | None = None
     # Whether that includes the time that kept files took in the run that wrote them.
     reused: bool = False
+    # Of the timed calls, with each round weighing the same. They have three digits, as shown.
     median_ms: float | None = None
     p10_ms: float | None = None
     p90_ms: float | None = None
     # Of all the timed calls.
     total_seconds: float | None = None
     calls: int = 0
-    # Over eager: the median, across rounds, of its time over this one's.
+    # Eager's median over this one's.
     speed_up: float | None = None
     # For Kiln's engine: the fastest other runtime that is right at no lower precision, and the same ratio over it.
     peer: str | None = None
@@ -80,14 +80,14 @@ class Row:
         """For `COLUMNS`."""
 
         def shown(value: float | None, unit: float = 1) -> str:
-            return "" if value is None else f"{value / unit:.3g}" if value / unit < 100 else f"{value / unit:.0f}"
+            return "" if value is None else figure(value / unit)
 
         return [
             self.backend,
             self.status,
             "" if self.error is None else f"{self.error:.0e}" if self.error else "0",
             *map(shown, (self.compile_seconds, self.median_ms, self.p10_ms, self.p90_ms, self.total_seconds)),
-            "" if self.speed_up is None else f"{self.speed_up:.2f}",
+            shown(self.speed_up),
             shown(self.peak_bytes, 1e6),
             shown(self.file_bytes, 1e6),
         ]
@@ -120,13 +120,16 @@ class Results:
         return [ours / theirs for ours, theirs in zip(self.speed_ups(backend), self.speed_ups(over), strict=False)]
 
     def speed_up(self, backend: str, over: str = BASELINE) -> float:
-        """The median, across rounds, of the other's time over this one's."""
-        return statistics.median(self.speed_ups(backend, over))
+        """The other's median time over this one's."""
+        ours, theirs = self[backend].median_ms, self[over].median_ms
+        if ours is None or theirs is None:
+            raise InputError(f"'{backend if ours is None else over}' was not timed.")
+        return theirs / ours
 
     def in_order(self) -> list[Row]:
         """The right ones from the fastest down, and then the rest."""
         return sorted(
-            self.rows, key=lambda row: (row.status != "ok", row.status == "unavailable", -(row.speed_up or 0))
+            self.rows, key=lambda row: (row.status != "ok", row.status == "unavailable", row.median_ms or math.inf)
         )
 
     @property
@@ -137,6 +140,20 @@ class Results:
     @property
     def fastest(self) -> str | None:
         return next(iter(self.ranking), None)
+
+    @property
+    def headline(self) -> str:
+        """The fastest, against the next and against eager."""
+        times = {name: time for name in self.ranking if (time := self[name].median_ms)}
+        if not times:
+            return "nothing has been timed"
+        (name, best), *others = times.items()
+        beside = [
+            f"{other} takes {figure(time)} ms, {figure(time / best)} times as long"
+            for place, (other, time) in enumerate(others)
+            if place == 0 or other == BASELINE
+        ]
+        return "; ".join([f"fastest that is right: {name}, at {figure(best)} ms", *beside])
 
     @property
     def setting(self) -> str:
@@ -153,4 +170,4 @@ class Results:
         table = [[*COLUMNS, "note"], *([*row.cells(), row.remarks] for row in self.in_order())]
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         lines = ("  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table)
-        return "\n".join([f"{self.model}: {self.setting}", *lines])
+        return "\n".join([f"{self.model}: {self.setting}", *lines, self.headline])

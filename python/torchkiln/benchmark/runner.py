@@ -1,28 +1,25 @@
 """Prepares the back ends one at a time, and then times them in turns."""
 
 import contextlib
-import math
 import shutil
 import statistics
-import sys
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-import cloudpickle
 import numpy as np
 
-from torchkiln import _cache, _core, _options
+from torchkiln import _cache
 from torchkiln._cleanup import temporary_folder
-from torchkiln.backends import Backend, all_backends, backend_named
+from torchkiln.backends import Backend
 from torchkiln.backends.artifact_cache import ArtifactCache
 from torchkiln.benchmark.case import Case
 from torchkiln.benchmark.process import Launcher, WorkerFailure, WorkerProcess
 from torchkiln.benchmark.report import Report
-from torchkiln.benchmark.results import BASELINE, Row
-from torchkiln.errors import BackendError, FileError, InputError
+from torchkiln.benchmark.results import BASELINE, Row, figure
+from torchkiln.benchmark.settings import Settings
+from torchkiln.errors import BackendError
 
 _RTOL = 1e-4
 # With less of the memory free, those that are prepared are timed and closed before any more start.
@@ -36,56 +33,18 @@ _MODEL_LIBRARIES = ("timm", "torchvision", "transformers")
 Show = Callable[[Report], None]
 
 
-@dataclass(frozen=True)
-class Settings:
-    threads: int
-    atol: float
-    rtol: float | None
-    rounds: int
-    timeout: float
-    options: Mapping[str, Any]
-    keep: Path | None
-
-    def __post_init__(self) -> None:
-        if not (isinstance(self.rounds, int) and self.rounds >= 1 and 0 < self.timeout < math.inf):
-            raise InputError("rounds must be a whole number above zero, and timeout a finite one.")
-        if not (self.atol >= 0 and (self.rtol is None or self.rtol >= 0)):
-            raise InputError("atol and rtol must not be below zero.")
-        try:
-            if self.keep:
-                self.keep.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise FileError(f"Cannot cache files in '{self.keep}': {error.strerror}.") from None
-
-
 @dataclass
 class _Entry:
     row: Row
     worker: WorkerProcess
     folder: Path
-    # Of its calls in the present group.
-    times: list[float] = field(default_factory=list)
+    # The seconds of each call in each turn.
+    turns: list[list[float]] = field(default_factory=list)
 
     @property
     def stays(self) -> bool:
         """Those that the others are measured against run in every group."""
         return self.row.backend == BASELINE or self.row.is_kiln
-
-
-def thread_count(threads: int | None) -> int:
-    _options.run_options(threads, True)
-    return threads or _core.default_thread_count()
-
-
-def choose_backends(names: Sequence[str] | str | None, train: bool) -> list[Backend]:
-    """The baseline comes first, asked for or not."""
-    if names is None:
-        chosen = [backend for backend in all_backends() if not backend.is_slow and not backend.why_not(train)]
-    elif names in ("all", ["all"]):
-        chosen = all_backends()
-    else:
-        chosen = [backend_named(name.strip()) for name in (names.split(",") if isinstance(names, str) else names)]
-    return list({backend.name: backend for backend in (backend_named(BASELINE), *chosen)}.values())
 
 
 def _is_short_of_memory() -> bool:
@@ -96,45 +55,66 @@ def _is_short_of_memory() -> bool:
         return False
 
 
-def _save_case(case: Case, path: Path) -> None:
-    """Classes that another process could not import, such as those of `file.py:Class`, go by value."""
-    names = {type(module).__module__ for module in case.model.modules()} & sys.modules.keys()
-    homeless = [
-        sys.modules[name]
-        for name in names - cloudpickle.list_registry_pickle_by_value()
-        if not any(finder.find_spec(name.partition(".")[0], None) for finder in sys.meta_path)
-    ]
-    try:
-        for module in homeless:
-            cloudpickle.register_pickle_by_value(module)
-        with path.open("wb") as file:
-            cloudpickle.dump((case.model, case.calls, case.learning_rate), file)
-    except Exception as error:  # whatever the model holds
-        raise InputError(f"The model cannot be sent to the back ends' processes: {error}") from error
-    finally:
-        for module in homeless:
-            cloudpickle.unregister_pickle_by_value(module)
+def _percentiles(turns: Sequence[Sequence[float]]) -> list[float]:
+    """The 10th, 50th and 90th in milliseconds. Turns weigh the same, though a quiet one holds more calls."""
+    times = np.concatenate(turns)
+    order = np.argsort(times)
+    weights = np.concatenate([np.full(len(turn), 1 / len(turn) / len(turns)) for turn in turns])[order]
+    found = np.interp((0.1, 0.5, 0.9), np.cumsum(weights) - weights / 2, times[order])
+    return [float(figure(1e3 * seconds)) for seconds in found]
 
 
-class _Runner:
+class Comparison:
+    """One model on several back ends. Call `prepare`, then `measure`, then `close`.
+
+    Several may prepare at once on threads of their own, so long as they are then measured one at a time.
+    """
+
     def __init__(
-        self, report: Report, case: Case, settings: Settings, launcher: Launcher, folder: Path, show: Show
+        self,
+        name: str,
+        case: Case,
+        backends: Sequence[Backend],
+        settings: Settings,
+        launcher: Launcher,
+        show: Show = lambda report: None,
     ) -> None:
-        self._report = report
+        inputs = [f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}" for tensor in case.calls[0]]
+        self._report = Report(name, case.learning_rate is not None, inputs, settings.threads, _cache.cpu_name())
+        for backend in backends:
+            reason = backend.why_not(self._report.train)
+            self._report.rows.append(Row(backend.name, "unavailable", reason) if reason else Row(backend.name))
         self._case = case
+        self._backends = backends
         self._settings = settings
         self._launcher = launcher
-        self._folder = folder
         self._show = show
         self._entries: list[_Entry] = []
         self._artifacts = ArtifactCache(settings.keep.absolute(), case.fingerprint()) if settings.keep else None
         homes = {type(module).__module__ for module in case.model.modules()}
         self._modules = ["torch._dynamo", *sorted(name for name in homes if name.partition(".")[0] in _MODEL_LIBRARIES)]
-        _save_case(case, folder / "case")
+        self._held = contextlib.ExitStack()
+        self._folder = self._held.enter_context(temporary_folder())
+
+    def prepare(self) -> None:
+        """Has each back end compile the model, and checks its results."""
+        report = self._report
+        self._case.save(self._folder / "case")
+        # Those that run in every group come first.
+        for backend in sorted(self._backends, key=lambda b: (b.name != BASELINE, not report[b.name].is_kiln)):
+            if report[backend.name].status == "waiting":
+                self._prepare(backend)
+
+    def measure(self) -> Report:
+        self._time_group()
+        _note_close_calls(self._report)
+        _find_peers(self._report, self._backends)
+        return self._report
 
     def close(self) -> None:
-        for entry in list(self._entries):
-            self._close_worker(entry)
+        with self._held:
+            for entry in list(self._entries):
+                self._close_worker(entry)
 
     def _close_worker(self, entry: _Entry) -> None:
         entry.worker.close()
@@ -156,9 +136,9 @@ class _Runner:
             self._close_worker(entry)
         self._show(self._report)
 
-    def prepare(self, backend: Backend) -> None:
+    def _prepare(self, backend: Backend) -> None:
         if not all(entry.stays for entry in self._entries) and _is_short_of_memory():
-            self.time_group()
+            self._time_group()
         settings, row = self._settings, self._report[backend.name]
         row.status = "preparing"
         self._show(self._report)
@@ -175,11 +155,9 @@ class _Runner:
             row.error, row.note = self._case.check(facts["answers"], settings.atol, rtol)
             row.status = "wrong" if row.note else "ok"
 
-    def time_group(self) -> None:
+    def _time_group(self) -> None:
         """Times all that are prepared, in turns."""
         self._report.groups.append({})
-        for entry in self._entries:
-            entry.times = []
         for _ in range(self._settings.rounds):
             for entry in list(self._entries):
                 with self._watching(entry):
@@ -189,13 +167,18 @@ class _Runner:
 
     def _take_turn(self, entry: _Entry) -> None:
         facts, row, group = entry.worker.ask(True), entry.row, self._report.groups[-1]
-        entry.times += facts["times"]
+        entry.turns.append(facts["times"])
         group.setdefault(row.backend, []).append(1e3 * statistics.median(facts["times"]))
-        times = np.array(entry.times)
-        row.p10_ms, row.median_ms, row.p90_ms = (1e3 * float(q) for q in np.percentile(times, (10, 50, 90)))
-        row.total_seconds, row.calls, row.peak_bytes = float(times.sum()), len(times), facts["peak_bytes"]
-        row.speed_up = self._report.speed_up(row.backend)
-        if not entry.stays and times.min() > _STRAGGLER_SECONDS and row.speed_up < 1 / _STRAGGLER_FACTOR:
+        row.p10_ms, row.median_ms, row.p90_ms = _percentiles(entry.turns)
+        row.total_seconds, row.calls = sum(map(sum, entry.turns)), sum(map(len, entry.turns))
+        row.peak_bytes = facts["peak_bytes"]
+        for timed in (other for other in self._report.rows if other.calls):  # eager's turn changes them all
+            timed.speed_up = self._report.speed_up(timed.backend)
+        is_slow = (
+            min(facts["times"]) > _STRAGGLER_SECONDS
+            and self._report.speed_up(BASELINE, row.backend) > _STRAGGLER_FACTOR
+        )
+        if is_slow and not entry.stays:
             self._close_worker(entry)
 
 
@@ -220,20 +203,6 @@ def _find_peers(report: Report, backends: Sequence[Backend]) -> None:
 def measure(
     name: str, case: Case, backends: Sequence[Backend], settings: Settings, launcher: Launcher, show: Show
 ) -> Report:
-    inputs = [f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}" for tensor in case.calls[0]]
-    report = Report(name, case.learning_rate is not None, inputs, settings.threads, _cache.cpu_name())
-    for backend in backends:
-        reason = backend.why_not(report.train)
-        report.rows.append(Row(backend.name, "unavailable", reason) if reason else Row(backend.name))
-    with (
-        temporary_folder() as folder,
-        contextlib.closing(_Runner(report, case, settings, launcher, folder, show)) as runner,
-    ):
-        # Those that run in every group come first.
-        for backend in sorted(backends, key=lambda b: (b.name != BASELINE, not report[b.name].is_kiln)):
-            if report[backend.name].status == "waiting":
-                runner.prepare(backend)
-        runner.time_group()
-    _note_close_calls(report)
-    _find_peers(report, backends)
-    return report
+    with contextlib.closing(Comparison(name, case, backends, settings, launcher, show)) as comparison:
+        comparison.prepare()
+        return comparison.measure()

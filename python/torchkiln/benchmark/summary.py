@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from torchkiln._files import replacing
-from torchkiln.benchmark.results import Results, Row
+from torchkiln.benchmark.results import Results, figure
 
 COLUMNS = ("model", "speed-up", "ms", "fastest peer", "its ms")
 
@@ -32,19 +32,11 @@ class Summary:
         return statistics.geometric_mean(self.speed_ups) if self.speed_ups else None
 
     def _cells_of(self, report: Results) -> list[str]:
-        def milliseconds(row: Row) -> str:
-            return row.cell("median ms")
-
         row = report[self.backend]
-        if row.peer is None:
+        if row.peer is None or row.speed_up_over_peer is None:
             return [report.model, row.status, "", "", ""]
-        return [
-            report.model,
-            f"{row.speed_up_over_peer:.2f}",
-            milliseconds(row),
-            row.peer,
-            milliseconds(report[row.peer]),
-        ]
+        ours, theirs = row.cell("median ms"), report[row.peer].cell("median ms")
+        return [report.model, figure(row.speed_up_over_peer), ours, row.peer, theirs]
 
     def table(self) -> list[list[str]]:
         """For `COLUMNS`. A model that Kiln got wrong is left out of the mean, and the label then says so."""
@@ -52,7 +44,7 @@ class Summary:
         if self.geometric_mean is None or len(rows) == 1:
             return rows
         share = f" of {len(self.speed_ups)} out of {len(rows)}" if len(self.speed_ups) < len(rows) else ""
-        return [*rows, [f"geometric mean{share}", f"{self.geometric_mean:.2f}", "", "", ""]]
+        return [*rows, [f"geometric mean{share}", figure(self.geometric_mean), "", "", ""]]
 
     def to_dict(self) -> dict[str, Any]:
         rows = [(report.model, report[self.backend]) for report in self.reports]

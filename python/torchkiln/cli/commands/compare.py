@@ -16,6 +16,7 @@ from torchkiln.benchmark import summary
 from torchkiln.benchmark.page import save_html
 from torchkiln.benchmark.report import Report
 from torchkiln.benchmark.results import COLUMNS
+from torchkiln.benchmark.settings import Settings, choose_backends, thread_count
 from torchkiln.cli import model_options, terminal
 from torchkiln.cli.shapes import parse_shape
 from torchkiln.cli.training_options import at_least
@@ -63,7 +64,7 @@ def _live_table() -> Iterator[Callable[[Report], None]]:
 def _show(report: Report) -> None:
     terminal.say(f"{report.model}: {report.setting}")
     terminal.show_table(*_table_of(report))
-    terminal.say(f"fastest that is right: {report.fastest}\n")
+    terminal.say(f"{report.headline}\n")
 
 
 def _case_for(name: str, options: argparse.Namespace) -> "Case":
@@ -80,11 +81,9 @@ def execute(options: argparse.Namespace) -> None:
     need("cloudpickle", "Comparing runtimes")
     from torchkiln.benchmark import process, runner
 
-    chosen = runner.choose_backends(options.backends, options.train)
-    threads, extras = runner.thread_count(options.threads), {"trials": options.trials} if options.trials else {}
-    settings = runner.Settings(
-        threads, options.atol, options.rtol, options.rounds, options.timeout, extras, options.keep
-    )
+    chosen = choose_backends(options.backends, options.train)
+    threads, extras = thread_count(options.threads), {"trials": options.trials} if options.trials else {}
+    settings = Settings(threads, options.atol, options.rtol, options.rounds, options.timeout, extras, options.keep)
     reports, failures = [], []
     with contextlib.closing(process.Launcher(threads)) as launcher:
         for name in options.models:
