@@ -1,124 +1,132 @@
-"""Checks and times the GPU back ends against eager, and the engine on more and more cores.
+"""Checks each GPU back end against eager on the CPU, and times it.
 
-Compiling takes most of the time, so several models are prepared at once. They are then timed one at a time.
+Compiling takes most of the time, so several pairs of a model and a back end are prepared at once. They are then timed
+one at a time, while nothing else runs. The exit status is 1 unless every pair was right, and in time.
 """
 
 import argparse
 import contextlib
-import multiprocessing
-import statistics
+import itertools
 import sys
-import tempfile
 import time
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
-import torchkiln
-import zoo
-from torchkiln import _core, backends
-from torchkiln.benchmark import Report
+from torchkiln import BackendError, Method, _core, backends
+from torchkiln.benchmark import Report, Row
+from torchkiln.benchmark.case import Case, make_case
+from torchkiln.benchmark.process import Launcher
+from torchkiln.benchmark.results import BASELINE, figure
+from torchkiln.benchmark.runner import Comparison
+from torchkiln.benchmark.settings import Settings, choose_backends
 
-_MODELS = [name.partition(":")[2] for name in Path(__file__).with_name("eight_models.txt").read_text().split()]
-_CORES = _core.default_thread_count()
-_THREAD_COUNTS = sorted({min(2**power, _CORES) for power in range(_CORES.bit_length() + 1)})
-_CORES_PER_MODEL = 2
-_ROUNDS = 3
+from benchmarks import zoo
+from benchmarks.cores import MODELS
 
-# For each number of threads, the milliseconds of the engine and of eager.
-Scaling = dict[int, tuple[float, float]]
+_ON_GPU = "eager_cuda"
+_THREADS = 2
+_ROUNDS = 2
+# Allowances for one pair: a CUDA context with a compiler's workspace, and its turns.
+_GPU_BYTES = 3 * 2**30
+_TIMING_SECONDS = 1.5
 
-
-def _milliseconds(run: Callable[[Any], Any], x: Any) -> float:
-    time.sleep(0.05)  # until the threads of what ran before stop spinning
-    run(x)
-    times: list[float] = []
-    while len(times) < 3 or sum(times) < 0.2:
-        start = time.perf_counter()
-        run(x)
-        times.append(time.perf_counter() - start)
-    return 1e3 * statistics.median(times)
+# A back end, and a model.
+Pair = tuple[str, str]
 
 
-@torch.no_grad()
-def _scaling(model: Any, path: Path, x: Any) -> Scaling:
-    expected, found = model(x), {}
-    for threads in _THREAD_COUNTS:
-        program = torchkiln.load(path, threads)
-        torch.testing.assert_close(program(x), expected, rtol=0, atol=1e-4 * float(expected.abs().max()))
-        torch.set_num_threads(threads)
-        found[threads] = _milliseconds(program, x), _milliseconds(model, x)
-    return found
+def _room() -> int:
+    """For how many pairs at once."""
+    cores = _core.default_thread_count()
+    return max(1, min(cores, torch.cuda.mem_get_info()[0] // _GPU_BYTES)) if torch.cuda.is_available() else cores
 
 
-def _measure(name: str, options: argparse.Namespace, all_prepared: Any, machine: Any) -> tuple[Report, Scaling]:
-    torch.set_num_threads(_CORES_PER_MODEL)
-    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as held:
-        has_waited = False
-
-        def wait_for_the_machine(report: Report | None = None) -> None:
-            nonlocal has_waited
-            if not has_waited and not (report and any(row.status in ("waiting", "preparing") for row in report.rows)):
-                has_waited = True
-                all_prepared.wait()
-                held.enter_context(machine)
-
-        held.callback(lambda: has_waited or all_prepared.wait())  # a failure must not hold the others up
-        model, x, path = zoo.build(name), zoo.images(options.batch_size), Path(folder) / "model.kiln"
-        torchkiln.compile(model, (x,), threads=_CORES_PER_MODEL).save(path)
-        settings = {"threads": _CORES_PER_MODEL, "rounds": _ROUNDS, "timeout": options.timeout, "name": name}
-        report = torchkiln.compare(model, (x,), backends=options.backends, on_progress=wait_for_the_machine, **settings)
-        print(f"{report}\n")
-        return report, _scaling(model, path, x)
-
-
-def _measure_all(options: argparse.Namespace) -> list[tuple[Report, Scaling]]:
-    context, at_once = multiprocessing.get_context("spawn"), max(1, _CORES // _CORES_PER_MODEL)
-    found = []
-    with context.Manager() as shared:
-        for start in range(0, len(options.models), at_once):
-            names = options.models[start : start + at_once]
-            turns = shared.Barrier(len(names)), shared.Lock()
-            with ProcessPoolExecutor(len(names), context) as pool:
-                found += [job.result() for job in [pool.submit(_measure, name, options, *turns) for name in names]]
-    return found
+def _measure(
+    pairs: Sequence[Pair], cases: dict[str, Case], launcher: Launcher, timeout: float
+) -> Iterator[tuple[Pair, Report | str]]:
+    """A string says why there is no report."""
+    settings = Settings(_THREADS, 0.0, None, _ROUNDS, timeout, {}, None)
+    with contextlib.ExitStack() as held:
+        comparisons = [
+            held.enter_context(
+                contextlib.closing(Comparison(model, cases[model], choose_backends([name], False), settings, launcher))
+            )
+            for name, model in pairs
+        ]
+        with ThreadPoolExecutor(len(pairs)) as pool:
+            preparations = [pool.submit(comparison.prepare) for comparison in comparisons]
+        for pair, comparison, preparation in zip(pairs, comparisons, preparations, strict=True):
+            try:
+                preparation.result()
+                yield pair, comparison.measure()
+            except BackendError as error:
+                yield pair, str(error)
 
 
-def _print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    print(f"{title}\n\n| Model | {' | '.join(columns)} |\n|---|{'--:|' * len(columns)}")
-    print(*(f"| {' | '.join(row)} |" for row in rows), sep="\n", end="\n\n")
+def _measure_all(options: argparse.Namespace, end: float) -> dict[Pair, Row]:
+    pairs = list(itertools.product(options.backends, options.models))
+    rows = {pair: Row(pair[0], "timed out", "no time was left to start it") for pair in pairs}
+    with contextlib.closing(Launcher(_THREADS)) as launcher:
+        example = Method((zoo.images(options.batch_size),))
+        cases = {model: make_case(zoo.build(model), example, False, None) for model in options.models}
+        for start in range(0, len(pairs), options.at_once):
+            batch = pairs[start : start + options.at_once]
+            if (left := end - time.monotonic() - _TIMING_SECONDS * len(batch)) < 1:
+                break
+            for (name, model), report in _measure(batch, cases, launcher, min(options.timeout, left)):
+                if isinstance(report, Report):
+                    rows[name, model], rows[BASELINE, model] = report[name], report[BASELINE]
+                else:
+                    rows[name, model] = Row(name, "failed", report)
+                row = rows[name, model]
+                facts = (f"{column} {row.cell(column)}" for column in ("error", "compile s") if row.cell(column))
+                print(f"{name} on {model}: {', '.join([row.status, *facts])}", flush=True)
+    return rows
+
+
+def _cell(row: Row | None, baseline: Row | None) -> str:
+    if row is None or row.status != "ok" or not row.median_ms:
+        return row.status if row else ""
+    if baseline is None or baseline is row or baseline.status != "ok" or not baseline.median_ms:
+        return figure(row.median_ms)
+    return f"{figure(row.median_ms)} ({figure(baseline.median_ms / row.median_ms)}x)"
+
+
+def _print_table(rows: dict[Pair, Row], models: Sequence[str], names: Sequence[str]) -> None:
+    gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
+    baseline = _ON_GPU if _ON_GPU in names else BASELINE
+    columns = list(dict.fromkeys([BASELINE, baseline, *names]))
+    print(f"\nMilliseconds (the speed-up over {baseline}) on {gpu} with PyTorch {torch.__version__}.")
+    print(f"They include copies to and from the GPU. {BASELINE} runs on {_THREADS} threads of the CPU.\n")
+    print(f"| Model | {' | '.join(columns)} |\n|---|{'--:|' * len(columns)}")
+    for model in models:
+        cells = (_cell(rows.get((name, model)), rows.get((baseline, model))) for name in columns)
+        print(f"| {model} | {' | '.join(cells)} |")
 
 
 def main() -> int:
+    start = time.monotonic()
     on_gpu = {backend.name: backend.why_not() for backend in backends.all_backends() if backend.device == "cuda"}
-    ready = [name for name, reason in on_gpu.items() if not reason]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=_MODELS)
-    parser.add_argument("--backends", nargs="*", default=ready, help="by default, the GPU's that are installed")
-    parser.add_argument("--batch-size", type=int, default=1)
-    parser.add_argument("--timeout", type=float, default=180, help="seconds for each back end to prepare a model")
+    add = parser.add_argument
+    add("models", nargs="*", default=MODELS)
+    add("--backends", nargs="+", default=[name for name in on_gpu if not on_gpu[name]], help="default: the GPU's")
+    add("--batch-size", type=int, default=1)
+    add("--at-once", type=int, default=_room(), help="pairs to prepare (default: as cores and GPU memory allow)")
+    add("--timeout", type=float, default=180, help="seconds for a pair to be prepared (default: 180)")
+    add("--seconds", type=float, default=540, help="for the whole run (default: 540)")
     options = parser.parse_args()
     print(*(f"{name} is not run: {reason}\n" for name, reason in on_gpu.items() if reason), sep="")
+    if not options.backends:
+        return 1
 
-    found = _measure_all(options)
-    reports = [report for report, _ in found]
-    gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
-    _print_table(
-        f"Milliseconds on {gpu} with PyTorch {torch.__version__}, copies to and from the GPU included.",
-        options.backends,
-        (
-            [r.model, *(r[b].cell("median ms" if r[b].status == "ok" else "status") for b in options.backends)]
-            for r in reports
-        ),
-    )
-    _print_table(
-        f"Milliseconds of the engine (and of eager) by the number of threads, on {reports[0].cpu}.",
-        list(map(str, _THREAD_COUNTS)),
-        ([r.model, *(f"{ours:.3g} ({theirs:.3g})" for ours, theirs in scaling.values())] for r, scaling in found),
-    )
-    return any(report[name].status != "ok" for report in reports for name in options.backends)
+    rows = _measure_all(options, start + options.seconds)
+    _print_table(rows, options.models, options.backends)
+    faults = [
+        f"{name} on {model}: {row.status}, {row.note}" for (name, model), row in rows.items() if row.status != "ok"
+    ]
+    print("", *faults, sep="\n")
+    return 1 if faults else 0
 
 
 if __name__ == "__main__":

@@ -23,8 +23,10 @@ def is_torch_tensor(value: object) -> bool:
 
 def _from_torch(tensor: Any, name: str) -> Array:
     torch = sys.modules["torch"]
-    if not tensor.is_cpu or tensor.layout is not torch.strided or tensor.is_nested:
-        raise InputError(f"{name} must be a dense tensor on the CPU, but is {tensor.layout} on '{tensor.device}'.")
+    if not tensor.is_cpu:
+        raise InputError(f"{name} is on '{tensor.device}', but Kiln's engine runs on the CPU. Move it with .cpu().")
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        raise InputError(f"{name} must be a dense tensor, but is {'nested' if tensor.is_nested else tensor.layout}.")
     plain = tensor.detach().resolve_neg()
     try:
         array: Array = (plain.view(torch.uint16) if plain.dtype is torch.bfloat16 else plain).numpy()

@@ -10,7 +10,6 @@ import torch.nn.functional as F
 import torchkiln
 from torch import nn
 from torchkiln import backends, cli
-from torchkiln.backends import onnxruntime
 from torchkiln.backends.common import sgd_step
 from torchkiln.benchmark import Report, Row, compare, results, runner, summary
 from torchkiln.benchmark.case import make_case
@@ -101,20 +100,6 @@ def test_a_constant_answer_to_whole_numbers_is_wrong_too(tmp_path):
 
     case = make_case(nn.Embedding(5, 3), torchkiln.Method((torch.tensor([[1, 4, 2]]),)), False, None)
     assert "result 0 differs" in verdict(constant, case, tmp_path)
-
-
-def test_onnx_runtimes_providers_follow_a_results_shape_and_refuse_state(tmp_path):
-    class Positive(nn.Module):
-        def forward(self, x):
-            return (x[x > 0],)
-
-    def prepared(model, x):
-        return onnxruntime._with_providers(backends.Job(model, (x,), 1, tmp_path), [("CPUExecutionProvider", {})])
-
-    run = prepared(Positive(), torch.ones(3))
-    assert [run(torch.tensor(x))[0].tolist() for x in ([1.0, 2, 3], [-1.0, 2, -3])] == [[1, 2, 3], [2]]
-    with pytest.raises(torchkiln.BackendError, match="state"):
-        prepared(nn.BatchNorm1d(3), torch.randn(4, 3))
 
 
 def test_a_wrong_a_crashing_a_hanging_and_a_failing_back_end_are_each_one_row(monkeypatch):

@@ -11,8 +11,6 @@ from torchkiln.backends.backend import Job, Prepare, Runner
 from torchkiln.exporting import export
 from torchkiln.training.optimizers import Optimizer
 
-HALF_RTOL = 1e-2
-
 
 def extra(name: str) -> str:
     return f"pip install 'torchkiln[{name}]'"
@@ -71,30 +69,20 @@ def sgd_step(job: Job, forward: Callable[..., Any]) -> Runner:
     return step
 
 
-def _on_gpu(job: Job, prepare: Prepare) -> Runner:
-    job.model.cuda()
-    job.inputs = tuple(tensor.cuda() for tensor in job.inputs)
+def _on_gpu(job: Job, prepare: Prepare, device: str) -> Runner:
+    job.model.to(device)
+    job.inputs = tuple(tensor.to(device) for tensor in job.inputs)
     run = prepare(job)
 
     def call(*tensors: Any) -> list[Any]:
         # By default cuDNN convolves float32 as TF32, which has float16's precision.
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            results = listed(run(*(tensor.cuda() for tensor in tensors)))
+            results = listed(run(*(tensor.to(device) for tensor in tensors)))
         return results if any(tensor.is_cuda for tensor in tensors) else [result.cpu() for result in results]
 
     return call
 
 
-def on_gpu(prepare: Prepare) -> Prepare:
+def on_gpu(prepare: Prepare, device: str = "cuda") -> Prepare:
     """For a back end on PyTorch's own tensors. Results come back to the CPU if the inputs came from there."""
-    return functools.partial(_on_gpu, prepare=prepare)
-
-
-def _through_host(job: Job, prepare: Prepare) -> Runner:
-    run = prepare(job)
-    return lambda *tensors: run(*(tensor.cpu() for tensor in tensors))
-
-
-def through_host(prepare: Prepare) -> Prepare:
-    """For a GPU runtime that copies its inputs to the device itself."""
-    return functools.partial(_through_host, prepare=prepare)
+    return functools.partial(_on_gpu, prepare=prepare, device=device)

@@ -90,6 +90,7 @@ BACKENDS = [
         on_gpu(lambda job: sgd_step(job, _compiled(job))),
         needs=("triton",),
         install="pip install triton",
+        obstacle=no_compiler,
         device="cuda",
     ),
 ]

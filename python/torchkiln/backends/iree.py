@@ -1,10 +1,13 @@
 """IREE."""
 
+import functools
 import os
 from pathlib import Path
 
+import torch
+
 from torchkiln.backends.backend import Backend, Job, Runner
-from torchkiln.backends.common import arrays, extra, listed, through_file, through_host
+from torchkiln.backends.common import arrays, extra, listed, through_file
 
 
 def _stock(job: Job) -> Runner:
@@ -26,8 +29,24 @@ def _stock(job: Job) -> Runner:
     return lambda *tensors: [result.to_host() for result in listed(module.main(*arrays(tensors)))]
 
 
+def _cuda_arch() -> str:
+    """The driver compiles one GPU's code for any later one, but not for an earlier one."""
+    return "sm_{}{}".format(*min(torch.cuda.get_device_capability(0), (8, 0)))
+
+
+def _on_gpu(job: Job, train: bool = False) -> Runner:
+    """IREE has its own memory on the GPU, so tensors pass through the host."""
+    run = through_file(".vmfb", train, {"device": "cuda", "cuda_arch": _cuda_arch()})(job)
+    return lambda *tensors: run(*(tensor.cpu() for tensor in tensors))
+
+
+def _no_cuda_driver() -> str | None:
+    import iree.runtime as runtime
+
+    return None if "cuda" in runtime.query_available_drivers() else "this IREE runtime has no CUDA driver"
+
+
 _NEEDS = ("iree.compiler", "iree.runtime")
-_CUDA = {"device": "cuda"}
 BACKENDS = [
     Backend(
         "iree", "Kiln's StableHLO in IREE", through_file(".vmfb"), through_file(".vmfb", True), _NEEDS, extra("iree")
@@ -42,10 +61,11 @@ BACKENDS = [
     Backend(
         "iree_cuda",
         "Kiln's StableHLO in IREE on a GPU (untested)",
-        through_host(through_file(".vmfb", False, _CUDA)),
-        through_host(through_file(".vmfb", True, _CUDA)),
+        _on_gpu,
+        functools.partial(_on_gpu, train=True),
         _NEEDS,
         extra("iree"),
+        _no_cuda_driver,
         device="cuda",
     ),
 ]

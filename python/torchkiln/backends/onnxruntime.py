@@ -1,7 +1,5 @@
-"""ONNX Runtime, on the CPU and with its CUDA and TensorRT providers."""
+"""ONNX Runtime on the CPU."""
 
-import functools
-import os
 import types
 from pathlib import Path
 from typing import Any
@@ -9,24 +7,9 @@ from typing import Any
 import torch
 
 from torchkiln.backends.backend import Backend, Job, Runner
-from torchkiln.backends.common import HALF_RTOL, arrays, extra, through_file
-from torchkiln.errors import BackendError
-from torchkiln.exporting import export
+from torchkiln.backends.common import arrays, extra, through_file
+from torchkiln.exporting.onnx_runner import inference_session
 from torchkiln.precision import INT8_RTOL
-
-_CUDA = ("CUDAExecutionProvider", {"use_tf32": 0})
-
-
-def _session(path: Path, job: Job, providers: list[Any]) -> Any:
-    import onnxruntime
-
-    onnxruntime.disable_telemetry_events()
-    settings = onnxruntime.SessionOptions()
-    settings.intra_op_num_threads = job.threads
-    session = onnxruntime.InferenceSession(os.fspath(path), settings, providers=providers, enable_fallback=False)
-    if session.get_providers()[0] != providers[0][0]:
-        raise BackendError(f"ONNX Runtime could not start its {providers[0][0]}.")
-    return session
 
 
 def _stock_file(job: Job) -> Path:
@@ -65,46 +48,13 @@ def _only_convolves(model: Any) -> bool:
     return not any(node.op_type in ("Softmax", "LayerNormalization", "Attention") for node in model.graph.node)
 
 
-def _runner(session: Any) -> Runner:
-    """The session allocates its results on each call, so their shapes may change."""
+def _run_file(path: Path, job: Job) -> Runner:
+    session = inference_session(path, job.threads)
     names = [port.name for port in session.get_inputs()]
     return lambda *tensors: session.run(None, dict(zip(names, arrays(tensors), strict=True)))
 
 
-def _on_cpu(path: Path, job: Job) -> Runner:
-    return _runner(_session(path, job, [("CPUExecutionProvider", {})]))
-
-
-def _with_providers(job: Job, providers: list[Any]) -> Runner:
-    session = _session(export(job.model, job.inputs, job.file("model.onnx")).path, job, providers)
-    if len(session.get_inputs()) + len(session.get_overridable_initializers()) > len(job.inputs):
-        raise BackendError("This back end does not keep a model's state between calls.")
-    return _runner(session)
-
-
-def _lacks(provider: str) -> str | None:
-    import onnxruntime
-
-    if provider not in onnxruntime.get_available_providers():
-        return f"this ONNX Runtime has no {provider}: pip install onnxruntime-gpu"
-    return None
-
-
-def _gpu_backend(name: str, summary: str, providers: list[Any], rtol: float | None = None) -> Backend:
-    return Backend(
-        name,
-        f"Kiln's ONNX in {summary} (untested)",
-        functools.partial(_with_providers, providers=providers),
-        needs=("onnxruntime",),
-        install="pip install onnxruntime-gpu",
-        obstacle=functools.partial(_lacks, providers[0][0]),
-        rtol=rtol,
-        device="cuda",
-    )
-
-
 _STOCK_NEEDS = ("onnxruntime", "onnxscript"), f"{extra('onnx')} onnxscript"
-_TENSORRT = "TensorrtExecutionProvider"
 BACKENDS = [
     Backend(
         "onnxruntime",
@@ -117,20 +67,16 @@ BACKENDS = [
     Backend(
         "onnxruntime:stock",
         "ONNX Runtime through torch.onnx",
-        lambda job: _on_cpu(_stock_file(job), job),
+        lambda job: _run_file(_stock_file(job), job),
         None,
         *_STOCK_NEEDS,
     ),
     Backend(
         "onnxruntime_int8",
         "ONNX Runtime's static int8, calibrated on the inputs",
-        lambda job: _on_cpu(int8_file(job), job),
+        lambda job: _run_file(int8_file(job), job),
         None,
         *_STOCK_NEEDS,
         rtol=INT8_RTOL,
     ),
-    _gpu_backend("onnxruntime_cuda", "ONNX Runtime on a GPU", [_CUDA]),
-    # TensorRT multiplies float32 as TF32, which has float16's precision.
-    _gpu_backend("tensorrt", "TensorRT", [(_TENSORRT, {}), _CUDA], HALF_RTOL),
-    _gpu_backend("tensorrt_fp16", "TensorRT at float16", [(_TENSORRT, {"trt_fp16_enable": True}), _CUDA], HALF_RTOL),
 ]

@@ -11,7 +11,10 @@ def _prepare(job: Job) -> Runner:
 
     # Its own tracing goes by the names of `forward`'s parameters, and this model's have none.
     program = torch.export.export(job.model, job.inputs)
-    compiled: Runner = torch_tensorrt.compile(program, ir="dynamo", arg_inputs=job.inputs, disable_tf32=True)
+    # By default it leaves a run of under five operators to PyTorch, and so perhaps the whole model.
+    compiled: Runner = torch_tensorrt.dynamo.compile(
+        program, arg_inputs=job.inputs, disable_tf32=True, min_block_size=1
+    )
     return compiled
 
 

@@ -105,7 +105,7 @@ def _section(place: int, report: Results) -> str:
         rows.append([_cell(name), _cell(status, f"text {_status_class(row)}"), *map(_cell, figures), note])
     return (
         f'<h2 id="model-{place}">{escape(report.model)}</h2>\n<p>{escape(report.setting)}</p>\n'
-        f"<p><b>{escape(report.headline)}</b></p>\n"
+        f"<p><strong>{escape(report.headline)}</strong></p>\n"
         f'<div class="charts">{"".join(charts)}</div>\n{_table(rows)}'
         + f"<details><summary>{len(absent)} unavailable</summary><ul>{''.join(absent)}</ul></details>\n"
         * bool(absent)

@@ -55,7 +55,7 @@ class IreeRunner:
         runtime = self._runtime
         return self._device.allocator.allocate_buffer_copy(
             memory_type=runtime.MemoryType.DEVICE_LOCAL,
-            allowed_usage=runtime.BufferUsage.DEFAULT | runtime.BufferUsage.MAPPING,
+            allowed_usage=runtime.BufferUsage.DEFAULT,
             device=self._device,
             buffer=array,
             element_type=getattr(runtime.HalElementType, _ELEMENTS[array.dtype.name]),

@@ -15,6 +15,7 @@ from torchkiln import _core
 from torchkiln._arrays import Array
 from torchkiln._extras import need
 from torchkiln.errors import BackendError
+from torchkiln.exporting import onnx_providers
 from torchkiln.exporting.runners import check_inputs, failures_of, split_results, updated_state
 
 CPU_PROVIDERS = ("CPUExecutionProvider",)
@@ -29,9 +30,10 @@ def state_path(path: Path) -> Path:
     return path.with_suffix(".state.npz")
 
 
-def onnxruntime_session(
+def inference_session(
     path: Path, threads: int | None, optimize: bool = True, providers: Sequence[Any] = CPU_PROVIDERS
-) -> Session:
+) -> Any:
+    """ONNX Runtime's own object. A provider is a name, or a pair of a name and its options."""
     runtime = need("onnxruntime", "Running an ONNX file")
     runtime.disable_telemetry_events()
     settings = runtime.SessionOptions()
@@ -39,7 +41,16 @@ def onnxruntime_session(
     settings.log_severity_level = 4  # its errors are raised too
     if not optimize:
         settings.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    session = runtime.InferenceSession(os.fspath(path), settings, providers=list(providers), enable_fallback=False)
+    for provider in providers:
+        onnx_providers.load_libraries(provider if isinstance(provider, str) else provider[0])
+    return runtime.InferenceSession(os.fspath(path), settings, providers=list(providers), enable_fallback=False)
+
+
+def onnxruntime_session(
+    path: Path, threads: int | None, optimize: bool = True, providers: Sequence[Any] = CPU_PROVIDERS
+) -> Session:
+    runtime = need("onnxruntime", "Running an ONNX file")
+    session = inference_session(path, threads, optimize, providers)
     ports = [*session.get_inputs(), *session.get_overridable_initializers()]
     names, results = [port.name for port in ports], [port.name for port in session.get_outputs()]
     if all(port.type != "tensor(bfloat16)" for port in (*ports, *session.get_outputs())):
