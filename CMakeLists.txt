@@ -4,8 +4,13 @@ project(kiln VERSION 0.1.0 LANGUAGES CXX)
 option(KILN_PYTHON "Build the Python extension" OFF)
 option(KILN_TESTS "Build the C++ tests" OFF)
 option(KILN_FUZZERS "Build the libFuzzer targets" OFF)
+option(KILN_NATIVE "Build vector kernels only for this machine's CPU" OFF)
 option(KILN_WERROR "Treat warnings as errors" OFF)
 set(KILN_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
+
+# Each library is one translation unit, which builds in a third of the time. Turn it off to rebuild single files.
+option(CMAKE_UNITY_BUILD "Compile each library's files together" ON)
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -66,6 +71,8 @@ set_source_files_properties(src/core/elements.cpp src/passes/calibration.cpp src
                             src/engine/plan/weight_facts.cpp src/kernels/elementwise/integer_loop.cpp
                             src/kernels/reduce/scan.cpp src/kernels/reduce/search.cpp src/kernels/reduce/sort.cpp
                             PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math" SKIP_PRECOMPILE_HEADERS ON)
+# One compiles fmt itself, and the other takes the table's short names into scope.
+set_source_files_properties(src/core/format.cpp src/ir/op.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 foreach(library ir reference autodiff passes kernels engine engine_cpu generate)
   kiln_precompile(kiln_${library})
 endforeach()

@@ -5,7 +5,8 @@ set(standard_headers <algorithm> <array> <cmath> <functional> <map> <memory> <mu
                      <string> <variant> <vector>)
 
 function(kiln_precompile target)
-  if(KILN_PRECOMPILE)
+  get_target_property(is_one_unit ${target} UNITY_BUILD)
+  if(KILN_PRECOMPILE AND NOT is_one_unit)
     target_precompile_headers(${target} PRIVATE ${standard_headers} ${ARGN})
   endif()
 endfunction()

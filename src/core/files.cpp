@@ -14,7 +14,7 @@ namespace kiln {
 namespace {
 
 // Between two pieces, the work can be stopped.
-constexpr int64_t kPieceBytes = int64_t{64} << 20;
+constexpr int64_t kReadPieceBytes = int64_t{64} << 20;
 
 std::string last_error() { return std::generic_category().message(errno); }
 
@@ -44,7 +44,7 @@ void InputFile::read(int64_t offset, int64_t length, void* to) const {
   for (int64_t done = 0; done < length;) {
     stop_if_asked();
     const ssize_t count =
-        pread(descriptor_, static_cast<char*>(to) + done, std::min(length - done, kPieceBytes), offset + done);
+        pread(descriptor_, static_cast<char*>(to) + done, std::min(length - done, kReadPieceBytes), offset + done);
     if (count < 0 && errno == EINTR) continue;
     if (count <= 0) fail<FileError>("Cannot read '{}': {}.", path_, count == 0 ? "it shrank" : last_error());
     done += count;

@@ -11,7 +11,7 @@
 namespace kiln {
 namespace {
 
-constexpr std::string_view kMagic = "\x93NUMPY";
+constexpr std::string_view kNpyMagic = "\x93NUMPY";
 constexpr int64_t kMaxHeaderBytes = 1 << 16;
 constexpr std::pair<std::string_view, DType> kCodes[] = {
     {"|b1", DType::Bool},    {"|u1", DType::UInt8},   {"|i1", DType::Int8},
@@ -48,8 +48,8 @@ Sizes shape_in(std::string_view header) {
 }
 
 Tensor read_npy(const InputFile& file) {
-  require(file.size() >= 10 && file.read_text(0, kMagic.size()) == kMagic, "it is not a .npy file");
-  const bool is_short = file.read_as<uint8_t>(kMagic.size()) == 1;
+  require(file.size() >= 10 && file.read_text(0, kNpyMagic.size()) == kNpyMagic, "it is not a .npy file");
+  const bool is_short = file.read_as<uint8_t>(kNpyMagic.size()) == 1;
   const int64_t start = is_short ? 10 : 12;
   const int64_t length = is_short ? file.read_as<uint16_t>(8) : file.read_as<uint32_t>(8);
   require(length <= kMaxHeaderBytes, "its header is beyond the limit of {} bytes", kMaxHeaderBytes);
@@ -93,7 +93,7 @@ void save_npy(const Tensor& tensor, const std::string& path) {
   header.resize(round_up(std::ssize(header) + 11, 64) - 11, ' ');
   header += '\n';
   AtomicFile file(path);
-  file.write(kMagic);
+  file.write(kNpyMagic);
   file.write(std::string{1, 0, static_cast<char>(header.size() % 256), static_cast<char>(header.size() / 256)});
   file.write(header);
   file.write({plain.bytes(), static_cast<size_t>(plain.byte_size())});

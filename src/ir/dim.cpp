@@ -29,7 +29,6 @@ struct Dim::Term {
 
 namespace {
 
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
 constexpr size_t kMaxTerms = 256;
 constexpr size_t kMaxText = 1 << 14;
 

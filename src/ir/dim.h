@@ -20,6 +20,7 @@ class ShapeError : public Error {
 };
 
 constexpr int64_t kUnbounded = std::numeric_limits<int64_t>::max();
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 /// A size that each call chooses, within bounds.
 struct Symbol {

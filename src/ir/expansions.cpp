@@ -8,8 +8,6 @@
 namespace kiln {
 namespace {
 
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
-
 // Subtracting the maximum changes neither the result nor its gradient.
 Value row_maximum(Value x, int64_t axis) { return x.size(axis) == 0 ? x : detach(reduce(Op::Max, x, {axis})); }
 

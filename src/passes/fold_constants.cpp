@@ -46,7 +46,7 @@ Sizes stored_sizes(const Graph& graph) {
 }
 
 // Works out a chain of views that ends in a constant.
-Tensor contents_of(Value value) {
+Tensor known_contents(Value value) {
   std::vector<Value> views;
   for (; value.op() != Op::Constant; value = value.operand(0)) views.push_back(value);
   Tensor tensor = value.attributes().tensor("value");
@@ -63,7 +63,7 @@ Graph fold_constants(const Graph& graph) {
     const bool free_reshape = at.node.op == Op::Reshape && at.operands[0].op() == Op::Constant;
     if (stored[at.id] < 0 || (info(at.node.op).kind == OpKind::View && !free_reshape)) return std::nullopt;
     std::vector<Tensor> operands;
-    for (const Value& operand : at.operands) operands.push_back(contents_of(operand));
+    for (const Value& operand : at.operands) operands.push_back(known_contents(operand));
     try {
       return constant(at.graph, reference::evaluate(at.node.op, at.node.attributes, operands));
     } catch (const InputError& error) {

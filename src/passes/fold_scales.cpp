@@ -10,7 +10,7 @@ namespace kiln {
 namespace {
 
 // A convolution or matrix product with constant weights, and perhaps a constant bias after it.
-struct Layer {
+struct ScalableLayer {
   Value product;
   std::optional<Value> bias;
 };
@@ -41,7 +41,7 @@ class ScaleFolder {
   }
 
   // Only what nobody else reads may change.
-  std::optional<Layer> layer_ending_in(Value x, bool is_sum) const {
+  std::optional<ScalableLayer> layer_ending_in(Value x, bool is_sum) const {
     std::optional<Value> bias;
     if (x.op() == Op::Add && !shared_.contains(x.id())) {
       bias = x.operand(1);
@@ -50,7 +50,7 @@ class ScaleFolder {
     if ((x.op() != Op::Conv && x.op() != Op::MatMul) || shared_.contains(x.id())) return std::nullopt;
     if (x.dtype() < DType::Float32 || !(takes_factors(x) || takes_scales(x) || is_sum) || (bias && !is_fixed(*bias)))
       return std::nullopt;
-    return Layer{x, bias};
+    return ScalableLayer{x, bias};
   }
 
   // A matrix that is read elsewhere too, as by a backward pass, would then be held twice.
@@ -94,7 +94,7 @@ class ScaleFolder {
     if (at.node.op != Op::Mul && at.node.op != Op::Add) return std::nullopt;
     const size_t factor_index = at.operands[0].op() == Op::Constant ? 0 : 1;
     const Value factor = at.operands[factor_index];
-    const std::optional<Layer> layer = layer_ending_in(at.operands[1 - factor_index], at.node.op == Op::Add);
+    const std::optional<ScalableLayer> layer = layer_ending_in(at.operands[1 - factor_index], at.node.op == Op::Add);
     if (!layer || !is_per_channel(factor, layer->product)) return std::nullopt;
     const Value product = layer->product;
     at.graph.origin = product.node().origin;

@@ -106,7 +106,7 @@ struct Weights {
   }
 };
 
-struct Layer {
+struct IntegerLayer {
   Weights weights;
   /// Its input before the quantiser rounded it, and before any factors.
   NodeId source;
@@ -198,7 +198,7 @@ class Rounder {
     const std::optional<Weights> weights = weights_of(node);
     if (!(is_conv ? results_.convolutions : results_.products) || !weights || !node.attributes.has(kRange)) return;
     const int axis = is_conv ? 1 : node.type.rank() - 1;
-    Layer layer{*weights, node.operands[0]};
+    IntegerLayer layer{*weights, node.operands[0]};
     const Node& input = graph_[node.operands[0]];
     if (input.op == Op::Dequantize && graph_[input.operands[0]].op == Op::Quantize) {
       const Node& rounding = graph_[input.operands[0]];
@@ -252,7 +252,7 @@ class Rounder {
     for (const NodeId operand : operands) is_wanted_[operand] = true;
   }
 
-  Value integer_layer(const Rewriting& at, Layer& layer, const Attributes& attributes) {
+  Value integer_layer(const Rewriting& at, IntegerLayer& layer, const Attributes& attributes) {
     Value x = at.operands[0];
     if (is_rounded(layer.source)) {
       x = made_[layer.source];
@@ -301,7 +301,7 @@ class Rounder {
   std::vector<bool> is_integer_;
   /// Whether an integer operator reads it.
   std::vector<bool> is_wanted_;
-  std::map<NodeId, Layer> layers_;
+  std::map<NodeId, IntegerLayer> layers_;
   std::map<NodeId, Tensor> biases_;
   std::vector<Value> made_;
 };

@@ -13,8 +13,8 @@ constexpr Op kOperators[] = {
 #undef KILN_OP
 };
 
-constexpr DType kDTypes[] = {DType::Bool,  DType::UInt8, DType::Int8,    DType::Int16,
-                             DType::Int32, DType::Int64, DType::Float32, DType::Float64};
+constexpr DType kEveryDType[] = {DType::Bool,  DType::UInt8, DType::Int8,    DType::Int16,
+                                 DType::Int32, DType::Int64, DType::Float32, DType::Float64};
 
 // Makes a node of any operator, by trying operands and attributes until its shape rule takes them.
 class Sampler {
@@ -24,7 +24,7 @@ class Sampler {
   std::vector<Value> samples_of(Op op) {
     std::vector<Value> samples;
     if (op == Op::Cast) {
-      for (DType to : kDTypes) samples.push_back(convert(data({2, 3, 4, 20}), to));
+      for (DType to : kEveryDType) samples.push_back(convert(data({2, 3, 4, 20}), to));
       return samples;
     }
     static const std::vector<Attributes> lists = attribute_lists();
@@ -121,7 +121,7 @@ TEST(Coverage, NoOperatorRunsOnTheReferenceInterpreter) {
   for (Op op : kOperators) {
     if (is_not_planned(op)) continue;
     int samples = 0;
-    for (DType dtype : kDTypes) {
+    for (DType dtype : kEveryDType) {
       Case test(static_cast<int>(dtype));
       const std::vector<Value> results = Sampler(test, dtype).samples_of(op);
       if (results.empty()) continue;

@@ -74,9 +74,9 @@ struct RoundedInput {
   std::optional<NodeId> gate;
 };
 
-class Matcher {
+class QuantizedMatcher {
  public:
-  explicit Matcher(const Graph& graph) : graph_(graph), made_(graph.size()) {}
+  explicit QuantizedMatcher(const Graph& graph) : graph_(graph), made_(graph.size()) {}
 
   std::optional<Value> operator()(const Rewriting& at) {
     for (size_t i = 0; i < at.operands.size(); ++i) made_[at.node.operands[i]] = at.operands[i];
@@ -379,6 +379,6 @@ class Matcher {
 
 }  // namespace
 
-Graph match_quantized_layers(const Graph& graph) { return rewrite(graph, Matcher(graph)); }
+Graph match_quantized_layers(const Graph& graph) { return rewrite(graph, QuantizedMatcher(graph)); }
 
 }  // namespace kiln::engine

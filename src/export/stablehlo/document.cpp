@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "core/elements.h"
 #include "core/files.h"
 
 namespace kiln::stablehlo {
@@ -25,11 +26,6 @@ std::span<const std::byte> bytes_of(const Tensor& value) { return {value.bytes()
 
 std::string stored_type(const Tensor& value) {
   return tensor_text({Document::stored_dtype(value.dtype()), to_shape(value.shape())});
-}
-
-bool is_uniform(const Tensor& value) {
-  const int64_t width = size_of(value.dtype());
-  return std::memcmp(value.bytes(), value.bytes() + width, value.byte_size() - width) == 0;
 }
 
 std::string weight_name(size_t index) { return message("weight{}", index); }

@@ -14,7 +14,6 @@
 namespace kiln::pte {
 namespace {
 
-namespace wire = xnn::wire;
 using Scheme = xnn::Quantization::Scheme;
 
 Sizes axes_in(const flatbuffers::Vector<uint32_t>* vector) {
@@ -47,29 +46,30 @@ class PayloadReader {
     data_ = part_of(payload, header.data_offset, header.data_bytes);
     require<FileError>(header.graph_bytes < FLATBUFFERS_MAX_BUFFER_SIZE, "an XNNPACK graph passes the limit of 2 GiB");
     flatbuffers::Verifier verifier(tables_.data<uint8_t>(), header.graph_bytes, 16, header.graph_bytes);
-    require<FileError>(verifier.VerifyBuffer<wire::Graph>("XN01") || verifier.VerifyBuffer<wire::Graph>("XN00"),
-                       "an XNNPACK graph's tables do not fit together");
-    root_ = wire::GetGraph(tables_.bytes());
+    require<FileError>(
+        verifier.VerifyBuffer<xnn::wire::Graph>("XN01") || verifier.VerifyBuffer<xnn::wire::Graph>("XN00"),
+        "an XNNPACK graph's tables do not fit together");
+    root_ = xnn::wire::GetGraph(tables_.bytes());
   }
 
   xnn::Graph read() {
     require<FileError>(root_->values() != nullptr && root_->nodes() != nullptr, "an XNNPACK graph is empty");
     xnn::Graph graph;
-    for (const wire::Value* stored : *root_->values()) {
-      const wire::QuantizedTensor* quantized = stored->content_as_QuantizedTensor();
-      const wire::Tensor* tensor = quantized != nullptr ? quantized->tensor() : stored->content_as_Tensor();
+    for (const xnn::wire::Value* stored : *root_->values()) {
+      const xnn::wire::QuantizedTensor* quantized = stored->content_as_QuantizedTensor();
+      const xnn::wire::Tensor* tensor = quantized != nullptr ? quantized->tensor() : stored->content_as_Tensor();
       require<FileError>(tensor != nullptr && indices_.emplace(tensor->id(), graph.values.size()).second,
                          "an XNNPACK value is empty or defined twice");
       graph.values.push_back(value(*tensor, quantized));
     }
-    for (const wire::Node* stored : *root_->nodes()) graph.nodes.push_back(node(*stored));
+    for (const xnn::wire::Node* stored : *root_->nodes()) graph.nodes.push_back(node(*stored));
     return graph;
   }
 
  private:
   Bytes data_at(uint32_t index) const {
     require<FileError>(root_->data() != nullptr && index < root_->data()->size(), "there is no constant {}", index);
-    const wire::Data& data = *root_->data()->Get(index);
+    const xnn::wire::Data& data = *root_->data()->Get(index);
     const bool is_named = data.key() != nullptr && !data.key()->empty();
     return is_named ? named_(data.key()->str()) : part_of(data_, data.offset(), data.size());
   }
@@ -84,7 +84,7 @@ class PayloadReader {
         count == 0 ? std::vector<float>() : std::vector<float>(table.scales()->begin(), table.scales()->end()));
   }
 
-  xnn::Quantization quantization(const wire::QuantizedTensor& stored, const xnn::ElementRow& row,
+  xnn::Quantization quantization(const xnn::wire::QuantizedTensor& stored, const xnn::ElementRow& row,
                                  const Sizes& sizes) const {
     xnn::Quantization result{.scheme = row.scheme.value(), .is_packed = row.is_packed};
     const auto table = [](const auto* found) -> const auto& {
@@ -97,20 +97,20 @@ class PayloadReader {
     }
     require<FileError>(!row.is_packed || sizes.size() == 2, "a 4-bit XNNPACK tensor is no matrix");
     if (result.scheme == Scheme::PerTensor) {
-      const wire::PerTensor& scaling = table(stored.scaling_as_PerTensor());
+      const xnn::wire::PerTensor& scaling = table(stored.scaling_as_PerTensor());
       result.scales = tensor_of<float>(DType::Float32, {}, {scaling.scale()});
       result.zero_point = scaling.zero_point();
       const int64_t offset = result.zero_point + (row.dtype == DType::Int8 ? 128 : 0);
       require<FileError>(offset >= 0 && offset <= (row.dtype == DType::Int32 ? 0 : 255),
                          "an XNNPACK tensor of {} has the zero point {}", row.dtype, result.zero_point);
     } else if (result.scheme == Scheme::PerChannel) {
-      const wire::PerChannel& scaling = table(stored.scaling_as_PerChannel());
+      const xnn::wire::PerChannel& scaling = table(stored.scaling_as_PerChannel());
       result.axis = scaling.axis();
       require<FileError>(result.axis >= 0 && result.axis < std::ssize(sizes), "an XNNPACK tensor has no axis {}",
                          result.axis);
       result.scales = scales_in(scaling, DType::Float32, {sizes[result.axis]});
     } else {
-      const wire::PerGroup& scaling = table(stored.scaling_as_PerGroup());
+      const xnn::wire::PerGroup& scaling = table(stored.scaling_as_PerGroup());
       const int64_t size = scaling.group_size();
       require<FileError>(scaling.axis() == 0 && size > 0 && size % xnn::kGroupAlignment == 0 && sizes[1] % size == 0,
                          "an XNNPACK tensor of {} cannot have groups of {}", sizes, size);
@@ -122,7 +122,7 @@ class PayloadReader {
     return result;
   }
 
-  xnn::Value value(const wire::Tensor& tensor, const wire::QuantizedTensor* quantized) const {
+  xnn::Value value(const xnn::wire::Tensor& tensor, const xnn::wire::QuantizedTensor* quantized) const {
     const auto* row = std::ranges::find(xnn::kElements, tensor.element(), &xnn::ElementRow::element);
     require<UnsupportedError>(row != std::end(xnn::kElements), "XNNPACK tensors of the data type {}",
                               static_cast<int>(tensor.element()));
@@ -158,20 +158,20 @@ class PayloadReader {
   }
 
   template <class Table>
-  const Table& with_one_input(const wire::Node& stored, xnn::Node& node) const {
+  const Table& with_one_input(const xnn::wire::Node& stored, xnn::Node& node) const {
     const auto& table = *static_cast<const Table*>(stored.operation());
     connect(table, node, {table.input()}, 1);
     return table;
   }
 
   template <class Table>
-  const Table& with_weights(const wire::Node& stored, xnn::Node& node) const {
+  const Table& with_weights(const xnn::wire::Node& stored, xnn::Node& node) const {
     const auto& table = *static_cast<const Table*>(stored.operation());
     connect(table, node, {table.input(), table.weights(), table.bias()}, 2);
     return table;
   }
 
-  void read_joining(const wire::Joining& table, xnn::Node& node) const {
+  void read_joining(const xnn::wire::Joining& table, xnn::Node& node) const {
     using enum xnn::Kind;
     const size_t count = node.kind == Concat5 ? 5 : 2 + static_cast<size_t>(node.kind) - static_cast<size_t>(Concat2);
     connect(table, node, {}, 0);
@@ -181,51 +181,51 @@ class PayloadReader {
     node.first = {table.axis()};
   }
 
-  xnn::Node node(const wire::Node& stored) const {
+  xnn::Node node(const xnn::wire::Node& stored) const {
     using enum xnn::Table;
     xnn::Node node{static_cast<xnn::Kind>(stored.operation_type())};
-    require<FileError>(stored.operation() != nullptr && stored.operation_type() != wire::Operation::NONE,
+    require<FileError>(stored.operation() != nullptr && stored.operation_type() != xnn::wire::Operation::NONE,
                        "an XNNPACK node is empty");
     // The verifier has not looked into a table that the schema lacks.
     require<UnsupportedError>(!to_text(node.kind).empty(), "XNNPACK's node of the kind {}",
                               static_cast<int>(node.kind));
-    if (const wire::Bounds* bounds = stored.bounds())
+    if (const xnn::wire::Bounds* bounds = stored.bounds())
       std::tie(node.min, node.max) = std::pair(bounds->min(), bounds->max());
     switch (table_of(node.kind)) {
-      case Unary: with_one_input<wire::Unary>(stored, node); break;
-      case Scaled: node.factor = with_one_input<wire::Scaled>(stored, node).factor(); break;
-      case Linear: with_weights<wire::Linear>(stored, node); break;
-      case Joining: read_joining(*static_cast<const wire::Joining*>(stored.operation()), node); break;
-      case Pooling: read_window(with_one_input<wire::Pooling>(stored, node), node); break;
+      case Unary: with_one_input<xnn::wire::Unary>(stored, node); break;
+      case Scaled: node.factor = with_one_input<xnn::wire::Scaled>(stored, node).factor(); break;
+      case Linear: with_weights<xnn::wire::Linear>(stored, node); break;
+      case Joining: read_joining(*static_cast<const xnn::wire::Joining*>(stored.operation()), node); break;
+      case Pooling: read_window(with_one_input<xnn::wire::Pooling>(stored, node), node); break;
       case Rearranging:
         (node.kind == xnn::Kind::Transpose ? node.first : node.sizes) =
-            axes_in(with_one_input<wire::Rearranging>(stored, node).axes());
+            axes_in(with_one_input<xnn::wire::Rearranging>(stored, node).axes());
         break;
       case Binary: {
-        const auto& table = *static_cast<const wire::Binary*>(stored.operation());
+        const auto& table = *static_cast<const xnn::wire::Binary*>(stored.operation());
         connect(table, node, {table.first(), table.second()}, 2);
         break;
       }
       case Resizing: {
-        const auto& table = with_one_input<wire::Resizing>(stored, node);
+        const auto& table = with_one_input<xnn::wire::Resizing>(stored, node);
         node.sizes = {table.height(), table.width()};
         break;
       }
       case Padding: {
-        const auto& table = with_one_input<wire::Padding>(stored, node);
+        const auto& table = with_one_input<xnn::wire::Padding>(stored, node);
         node.first = axes_in(table.before());
         node.sizes = axes_in(table.after());
         node.factor = table.value();
         break;
       }
       case Slicing: {
-        const auto& table = with_one_input<wire::Slicing>(stored, node);
+        const auto& table = with_one_input<xnn::wire::Slicing>(stored, node);
         node.first = axes_in(table.starts());
         node.sizes = axes_in(table.sizes());
         break;
       }
       case Convolving: {
-        const auto& table = with_weights<wire::Convolving>(stored, node);
+        const auto& table = with_weights<xnn::wire::Convolving>(stored, node);
         read_window(table, node);
         node.groups = table.groups();
         node.group_inputs = table.group_inputs();
@@ -234,7 +234,7 @@ class PayloadReader {
         break;
       }
       case Choosing: {
-        const auto& table = with_one_input<wire::Choosing>(stored, node);
+        const auto& table = with_one_input<xnn::wire::Choosing>(stored, node);
         read_kernel(table, node);
         node.outputs.push_back(index_of(table.positions()));
         break;
@@ -246,7 +246,7 @@ class PayloadReader {
   const std::function<Bytes(const std::string&)>& named_;
   Bytes tables_;
   Bytes data_;
-  const wire::Graph* root_ = nullptr;
+  const xnn::wire::Graph* root_ = nullptr;
   std::map<uint32_t, int> indices_;
 };
 

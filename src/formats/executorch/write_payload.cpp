@@ -12,14 +12,13 @@
 
 namespace kiln {
 
-std::string xnn::to_text(Kind kind) { return wire::EnumNameOperation(static_cast<wire::Operation>(kind)); }
+std::string xnn::to_text(Kind kind) { return xnn::wire::EnumNameOperation(static_cast<xnn::wire::Operation>(kind)); }
 
 namespace pte {
 namespace {
 
 using flatbuffers::FlatBufferBuilder;
 using flatbuffers::Offset;
-namespace wire = xnn::wire;
 using Scheme = xnn::Quantization::Scheme;
 
 Offset<void> add_operation(FlatBufferBuilder& out, const xnn::Node& node) {
@@ -34,27 +33,27 @@ Offset<void> add_operation(FlatBufferBuilder& out, const xnn::Node& node) {
   const auto sizes = narrowed<uint32_t>(node.sizes);
   const auto& [stride, dilation, before, after] = node.window;
   switch (table_of(node.kind)) {
-    case Unary: return wire::CreateUnary(out, x, y, flags).Union();
-    case Binary: return wire::CreateBinary(out, x, input(1), y, flags).Union();
-    case Scaled: return wire::CreateScaled(out, node.factor, x, y, flags).Union();
-    case Linear: return wire::CreateLinear(out, x, input(1), input(2), y, flags).Union();
-    case Resizing: return wire::CreateResizing(out, sizes[0], sizes[1], x, y, flags).Union();
-    case Padding: return wire::CreatePaddingDirect(out, &first, &sizes, node.factor, x, y, flags).Union();
-    case Slicing: return wire::CreateSlicingDirect(out, first.size(), &first, &sizes, x, y, flags).Union();
+    case Unary: return xnn::wire::CreateUnary(out, x, y, flags).Union();
+    case Binary: return xnn::wire::CreateBinary(out, x, input(1), y, flags).Union();
+    case Scaled: return xnn::wire::CreateScaled(out, node.factor, x, y, flags).Union();
+    case Linear: return xnn::wire::CreateLinear(out, x, input(1), input(2), y, flags).Union();
+    case Resizing: return xnn::wire::CreateResizing(out, sizes[0], sizes[1], x, y, flags).Union();
+    case Padding: return xnn::wire::CreatePaddingDirect(out, &first, &sizes, node.factor, x, y, flags).Union();
+    case Slicing: return xnn::wire::CreateSlicingDirect(out, first.size(), &first, &sizes, x, y, flags).Union();
     case Joining:
-      return wire::CreateJoining(out, first[0], x, input(1), input(2), input(3), y, flags, input(4)).Union();
+      return xnn::wire::CreateJoining(out, first[0], x, input(1), input(2), input(3), y, flags, input(4)).Union();
     case Rearranging: {
       const std::vector<uint32_t>& axes = node.kind == xnn::Kind::Transpose ? first : sizes;
-      return wire::CreateRearrangingDirect(out, axes.size(), &axes, x, y, flags).Union();
+      return xnn::wire::CreateRearrangingDirect(out, axes.size(), &axes, x, y, flags).Union();
     }
     case Convolving:
-      return wire::CreateConvolving(out, before[0], after[1], after[0], before[1], sizes[0], sizes[1], stride[0],
-                                    stride[1], dilation[0], dilation[1], node.group_inputs, node.group_outputs,
-                                    node.groups, node.extra[0], node.extra[1], x, input(1), input(2), y, flags)
+      return xnn::wire::CreateConvolving(out, before[0], after[1], after[0], before[1], sizes[0], sizes[1], stride[0],
+                                         stride[1], dilation[0], dilation[1], node.group_inputs, node.group_outputs,
+                                         node.groups, node.extra[0], node.extra[1], x, input(1), input(2), y, flags)
           .Union();
     case Pooling:
-      return wire::CreatePooling(out, before[0], after[1], after[0], before[1], sizes[0], sizes[1], stride[0],
-                                 stride[1], dilation[0], dilation[1], x, y, flags)
+      return xnn::wire::CreatePooling(out, before[0], after[1], after[0], before[1], sizes[0], sizes[1], stride[0],
+                                      stride[1], dilation[0], dilation[1], x, y, flags)
           .Union();
     case Choosing: break;
   }
@@ -88,7 +87,7 @@ std::vector<std::string> uses_of(const xnn::Graph& graph) {
   return uses;
 }
 
-wire::Element element_of(const xnn::Value& value) {
+xnn::wire::Element element_of(const xnn::Value& value) {
   const std::optional<xnn::Quantization>& quantization = value.quantization;
   const auto* row = std::ranges::find_if(xnn::kElements, [&](const xnn::ElementRow& each) {
     return each.dtype == value.dtype &&
@@ -100,24 +99,26 @@ wire::Element element_of(const xnn::Value& value) {
 }
 
 // `store` keeps a constant, and gives its number.
-Offset<wire::Value> add_quantized(FlatBufferBuilder& out, Offset<wire::Tensor> tensor, const xnn::Value& value,
-                                  const std::function<uint32_t(const Tensor&)>& store) {
+Offset<xnn::wire::Value> add_quantized(FlatBufferBuilder& out, Offset<xnn::wire::Tensor> tensor,
+                                       const xnn::Value& value, const std::function<uint32_t(const Tensor&)>& store) {
   const auto& [scheme, scales, zero_point, axis, is_packed] = value.quantization.value();
   const auto with = [&]<class Table>(Offset<Table> scaling) {
-    return wire::CreateValue(
-        out, wire::Content::QuantizedTensor,
-        wire::CreateQuantizedTensor(out, tensor, wire::ScalingTraits<Table>::enum_value, scaling.Union()).Union());
+    return xnn::wire::CreateValue(
+        out, xnn::wire::Content::QuantizedTensor,
+        xnn::wire::CreateQuantizedTensor(out, tensor, xnn::wire::ScalingTraits<Table>::enum_value, scaling.Union())
+            .Union());
   };
   const std::vector<float> none;  // the runtime reads the list even where it is not used
   switch (scheme) {
-    case Scheme::PerTensor: return with(wire::CreatePerTensor(out, scales.data<float>()[0], zero_point));
-    case Scheme::PerChannel: return with(wire::CreatePerChannelDirect(out, &none, axis, store(scales), scales.size()));
+    case Scheme::PerTensor: return with(xnn::wire::CreatePerTensor(out, scales.data<float>()[0], zero_point));
+    case Scheme::PerChannel:
+      return with(xnn::wire::CreatePerChannelDirect(out, &none, axis, store(scales), scales.size()));
     case Scheme::PerGroup:
-      return with(
-          wire::CreatePerGroupDirect(out, &none, 0, value.sizes[1] / scales.shape()[1], store(scales), scales.size()));
+      return with(xnn::wire::CreatePerGroupDirect(out, &none, 0, value.sizes[1] / scales.shape()[1], store(scales),
+                                                  scales.size()));
     case Scheme::Dynamic: break;
   }
-  return with(wire::CreateDynamic(out, axis));
+  return with(xnn::wire::CreateDynamic(out, axis));
 }
 
 std::vector<uint8_t> with_header(const FlatBufferBuilder& out) {
@@ -137,10 +138,10 @@ std::vector<uint8_t> with_header(const FlatBufferBuilder& out) {
 std::vector<uint8_t> encode_payload(const xnn::Graph& graph, const ConstantNamer& name) {
   FlatBufferBuilder out;
   const std::vector<std::string> uses = uses_of(graph);
-  std::vector<Offset<wire::Value>> values;
-  std::vector data{wire::CreateData(out)};
+  std::vector<Offset<xnn::wire::Value>> values;
+  std::vector data{xnn::wire::CreateData(out)};
   const auto store = [&](const Tensor& constant, const std::string& use) -> uint32_t {
-    data.push_back(wire::CreateDataDirect(out, UINT64_MAX, constant.byte_size(), name(constant, use).c_str()));
+    data.push_back(xnn::wire::CreateDataDirect(out, UINT64_MAX, constant.byte_size(), name(constant, use).c_str()));
     return data.size() - 1;
   };
   std::vector<uint32_t> inputs;
@@ -149,23 +150,25 @@ std::vector<uint8_t> encode_payload(const xnn::Graph& graph, const ConstantNamer
     const uint32_t id = values.size();
     if (value.argument) (value.is_output ? outputs : inputs).push_back(id);
     const auto sizes = narrowed<uint32_t>(value.sizes);
-    const auto tensor = wire::CreateTensorDirect(out, element_of(value), sizes.size(), &sizes,
-                                                 value.constant.defined() ? store(value.constant, uses[id]) : 0,
-                                                 value.argument ? *value.argument : kNoValue,
-                                                 value.argument ? (value.is_output ? kOutputRole : kInputRole) : 0, id);
+    const auto tensor = xnn::wire::CreateTensorDirect(
+        out, element_of(value), sizes.size(), &sizes, value.constant.defined() ? store(value.constant, uses[id]) : 0,
+        value.argument ? *value.argument : kNoValue, value.argument ? (value.is_output ? kOutputRole : kInputRole) : 0,
+        id);
     values.push_back(value.quantization
                          ? add_quantized(out, tensor, value, [&](const Tensor& scales) { return store(scales, ""); })
-                         : wire::CreateValue(out, wire::Content::Tensor, tensor.Union()));
+                         : xnn::wire::CreateValue(out, xnn::wire::Content::Tensor, tensor.Union()));
   }
-  std::vector<Offset<wire::Node>> nodes;
+  std::vector<Offset<xnn::wire::Node>> nodes;
   for (const xnn::Node& node : graph.nodes) {
     const Offset<void> operation = add_operation(out, node);
-    Offset<wire::Bounds> bounds;
-    if (node.min != -INFINITY || node.max != INFINITY) bounds = wire::CreateBounds(out, node.min, node.max);
-    nodes.push_back(wire::CreateNode(out, static_cast<wire::Operation>(node.kind), operation, nodes.size(), bounds));
+    Offset<xnn::wire::Bounds> bounds;
+    if (node.min != -INFINITY || node.max != INFINITY) bounds = xnn::wire::CreateBounds(out, node.min, node.max);
+    nodes.push_back(
+        xnn::wire::CreateNode(out, static_cast<xnn::wire::Operation>(node.kind), operation, nodes.size(), bounds));
   }
-  wire::FinishGraphBuffer(out, wire::CreateGraphDirect(out, "0", &nodes, &values, inputs.size() + outputs.size(),
-                                                       &inputs, &outputs, &data));
+  xnn::wire::FinishGraphBuffer(
+      out, xnn::wire::CreateGraphDirect(out, "0", &nodes, &values, inputs.size() + outputs.size(), &inputs, &outputs,
+                                        &data));
   return with_header(out);
 }
 

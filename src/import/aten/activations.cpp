@@ -6,8 +6,6 @@ Value log_sigmoid(Value x) { return minimum(x, 0) - unary(Op::Log1p, exp(-abs(x)
 
 namespace {
 
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
-
 Value bounded(Value x, double min, double max) {
   if (is_floating(x.dtype())) return clamp(x, min, max);
   return max < kInfinity ? minimum(maximum(x, min), max) : maximum(x, min);
@@ -69,7 +67,7 @@ Results softmax(const AtenCall& call) {
   return reshape(along(kOp, x.rank() == 0 ? flatten(x) : x, axis, {{"safe", flag(kSafe)}}), x.shape());
 }
 
-constexpr ImportRule kRules[] = {
+constexpr ImportRule kActivationRules[] = {
     {"relu", [](const AtenCall& call) -> Results { return bounded(call.self(), 0, kInfinity); }},
     {"relu6", [](const AtenCall& call) -> Results { return bounded(call.self(), 0, 6); }},
     {"hardtanh", hard_tanh},
@@ -111,6 +109,6 @@ constexpr ImportRule kRules[] = {
 
 }  // namespace
 
-Rules activation_rules() { return kRules; }
+Rules activation_rules() { return kActivationRules; }
 
 }  // namespace kiln::aten

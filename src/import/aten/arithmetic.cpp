@@ -5,8 +5,6 @@
 namespace kiln::aten {
 namespace {
 
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
-
 template <Op kOp>
 Results function(const AtenCall& call) {
   return unary(kOp, cast(call.self(), call.dtype()));
@@ -115,7 +113,7 @@ Value reciprocal_of(Value x) { return 1 / x; }
 Value square_of(Value x) { return x * x; }
 Value exp2_of(Value x) { return binary(Op::Pow, 2, x); }
 
-constexpr ImportRule kRules[] = {
+constexpr ImportRule kArithmeticRules[] = {
     {"add.Tensor add.Scalar", add<Op::Add>},
     {"sub.Tensor sub.Scalar subtract.Tensor", add<Op::Sub>},
     {"rsub.Tensor rsub.Scalar", add<Op::Sub, true>},
@@ -210,6 +208,6 @@ Value floor_quotient(Value a, Value b) {
   return unary(Op::Round, where(equal(b, 0), a / b, where(equal(quotient, 0), a / b * 0, quotient)));
 }
 
-Rules arithmetic_rules() { return kRules; }
+Rules arithmetic_rules() { return kArithmeticRules; }
 
 }  // namespace kiln::aten

@@ -53,12 +53,12 @@ Complex quotient(const Complex& a, const Complex& b) {
 }
 
 template <Complex (*kFormula)(const Complex&, const Complex&)>
-Results combine(const AtenCall& call) {
+Results combine_complex(const AtenCall& call) {
   return results_of(
       kFormula(complex_operand(call, "self", call.dtype()), complex_operand(call, "other", call.dtype())));
 }
 
-Results power(const AtenCall& call) {
+Results complex_power(const AtenCall& call) {
   const Complex z = self_of(call);
   const double exponent = call.real("exponent");
   return results_of(exponent == 2 ? times(z, z) : from_polar(pow(length_of(z), exponent), angle_of(z) * exponent));
@@ -77,8 +77,9 @@ Results complex_einsum(const AtenCall& call) {
   for (unsigned choice = 0; choice < 1U << parts[0].size(); ++choice) {
     std::vector<Value> operands;
     for (size_t i = 0; i < parts[0].size(); ++i) operands.push_back(parts[choice >> i & 1][i]);
-    const int power = std::popcount(choice) % 4;
-    totals[power % 2] = binary(power < 2 ? Op::Add : Op::Sub, totals[power % 2], einsum(call, operands));
+    const int complex_power = std::popcount(choice) % 4;
+    totals[complex_power % 2] =
+        binary(complex_power < 2 ? Op::Add : Op::Sub, totals[complex_power % 2], einsum(call, operands));
   }
   return totals;
 }
@@ -103,7 +104,7 @@ Results ones(const AtenCall& call) {
 
 using enum Aliasing;
 
-constexpr ImportRule kRules[] = {
+constexpr ImportRule kComplexRules[] = {
     {"view_as_complex", from_pairs, Detached},
     {"view_as_real", to_pairs, Detached},
     {"real", [](const AtenCall& call) -> Results { return call.self(); }, Detached},
@@ -115,12 +116,12 @@ constexpr ImportRule kRules[] = {
     {"ones ones_like new_ones", ones},
     {"abs absolute", [](const AtenCall& call) -> Results { return length_of(self_of(call)); }},
     {"angle", [](const AtenCall& call) -> Results { return angle_of(self_of(call)); }},
-    {"mul.Tensor mul.Scalar", combine<times>},
-    {"div.Tensor div.Scalar true_divide.Tensor", combine<quotient>},
+    {"mul.Tensor mul.Scalar", combine_complex<times>},
+    {"div.Tensor div.Scalar true_divide.Tensor", combine_complex<quotient>},
     {"reciprocal",
      [](const AtenCall& call) { return results_of(quotient({full_like(call.self(), 1)}, self_of(call))); }},
     {"square", [](const AtenCall& call) { return results_of(times(self_of(call), self_of(call))); }},
-    {"pow.Tensor_Scalar", power},
+    {"pow.Tensor_Scalar", complex_power},
     {"sqrt",
      [](const AtenCall& call) {
        return results_of(from_polar(sqrt(length_of(self_of(call))), angle_of(self_of(call)) * 0.5));
@@ -134,6 +135,6 @@ constexpr ImportRule kRules[] = {
 
 }  // namespace
 
-Rules complex_rules() { return kRules; }
+Rules complex_rules() { return kComplexRules; }
 
 }  // namespace kiln::aten

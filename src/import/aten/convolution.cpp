@@ -131,7 +131,7 @@ Results resize(const AtenCall& call, const std::string& mode) {
                            {"align_corners", flag(call.flag_or("align_corners", false))}});
 }
 
-constexpr ImportRule kRules[] = {
+constexpr ImportRule kConvolutionRules[] = {
     {"conv1d conv2d conv3d convolution _convolution", convolution<false>},
     {"conv1d.padding conv2d.padding conv3d.padding", convolution<false, true>},
     {"conv_transpose1d conv_transpose2d.input conv_transpose3d.input", convolution<true>},
@@ -189,6 +189,6 @@ Attributes average_pool_attributes(const AtenCall& call, size_t rank) {
   return call.has("divisor_override") ? attributes.with("divisor", call.integer("divisor_override")) : attributes;
 }
 
-Rules convolution_rules() { return kRules; }
+Rules convolution_rules() { return kConvolutionRules; }
 
 }  // namespace kiln::aten

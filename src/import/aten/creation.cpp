@@ -154,7 +154,7 @@ Results pixel_unshuffle(const AtenCall& call) {
                        {0, 2, 4, 1, 3});
 }
 
-constexpr ImportRule kRules[] = {
+constexpr ImportRule kCreationRules[] = {
     {"zeros zeros_like new_zeros zero empty.memory_format empty_like new_empty empty_strided new_empty_strided "
      "empty_permuted full full_like new_full "
      "fill.Scalar fill.Tensor scalar_tensor",
@@ -192,6 +192,6 @@ constexpr ImportRule kRules[] = {
 
 }  // namespace
 
-Rules creation_rules() { return kRules; }
+Rules creation_rules() { return kCreationRules; }
 
 }  // namespace kiln::aten

@@ -92,10 +92,10 @@ Results ctc_loss(const AtenCall& call) {
   }
 }
 
-constexpr ImportRule kRules[] = {in_float32("ctc_loss.Tensor ctc_loss.IntList", ctc_loss)};
+constexpr ImportRule kCtcRules[] = {in_float32("ctc_loss.Tensor ctc_loss.IntList", ctc_loss)};
 
 }  // namespace
 
-Rules ctc_rules() { return kRules; }
+Rules ctc_rules() { return kCtcRules; }
 
 }  // namespace kiln::aten

@@ -33,11 +33,11 @@ struct FakeQuantization {
   Value straight_through() const { return binary(Op::Overwrite, where(in_range(unclamped()), x, 0), value()); }
 };
 
-Results by_tensor(const AtenCall& call) {
+Results fake_by_tensor(const AtenCall& call) {
   return FakeQuantization(call.self(), grid_by_tensor(call)).straight_through();
 }
 
-Results by_channel(const AtenCall& call) {
+Results fake_by_channel(const AtenCall& call) {
   const Value x = call.self();
   const Value zero_points = call.tensor(call.has("zero_points") ? "zero_points" : "zero_point");
   const Value scales = call.tensor(call.has("scales") ? "scales" : "scale");
@@ -128,15 +128,15 @@ Results observed(const AtenCall& call) {
   return chosen(rounds, FakeQuantization(x, grid).straight_through(), x);
 }
 
-constexpr ImportRule kRules[] = {
-    in_float32("fake_quantize_per_tensor_affine fake_quantize_per_tensor_affine.tensor_qparams", by_tensor),
-    in_float32("fake_quantize_per_channel_affine quantized_decomposed::fake_quant_per_channel", by_channel),
+constexpr ImportRule kFakeQuantizationRules[] = {
+    in_float32("fake_quantize_per_tensor_affine fake_quantize_per_tensor_affine.tensor_qparams", fake_by_tensor),
+    in_float32("fake_quantize_per_channel_affine quantized_decomposed::fake_quant_per_channel", fake_by_channel),
     in_float32("_fake_quantize_learnable_per_tensor_affine _fake_quantize_learnable_per_channel_affine", learnable),
     in_float32("fused_moving_avg_obs_fake_quant", observed),
 };
 
 }  // namespace
 
-Rules fake_quantization_rules() { return kRules; }
+Rules fake_quantization_rules() { return kFakeQuantizationRules; }
 
 }  // namespace kiln::aten

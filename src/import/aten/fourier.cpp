@@ -171,7 +171,7 @@ Results cosine_window(const AtenCall& call, double level, double first, double s
 
 using enum Form;
 
-constexpr ImportRule kRules[] = {
+constexpr ImportRule kFourierRules[] = {
     {"_fft_c2c", core_fft<Whole>},
     {"_fft_r2c", core_fft<ToHalf>},
     {"_fft_c2r", core_fft<FromHalf>},
@@ -202,6 +202,6 @@ constexpr ImportRule kRules[] = {
 
 }  // namespace
 
-Rules fourier_rules() { return kRules; }
+Rules fourier_rules() { return kFourierRules; }
 
 }  // namespace kiln::aten

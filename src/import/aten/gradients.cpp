@@ -96,7 +96,7 @@ Results group_norm_backward(const AtenCall& call) {
   return norm_backward(call, shape, reshape(weight, {shape[1], shape[2], 1}), {2, 3}, {0, 3});
 }
 
-constexpr ImportRule kRules[] = {
+constexpr ImportRule kGradientRules[] = {
     {"convolution_backward", convolution_backward},
     {"avg_pool2d_backward", average_pool_backward<2, false>},
     {"avg_pool3d_backward", average_pool_backward<3, false>},
@@ -116,6 +116,6 @@ constexpr ImportRule kRules[] = {
 
 }  // namespace
 
-Rules gradient_rules() { return kRules; }
+Rules gradient_rules() { return kGradientRules; }
 
 }  // namespace kiln::aten

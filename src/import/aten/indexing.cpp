@@ -197,7 +197,7 @@ Results one_hot(const AtenCall& call) {
               call.dtype());
 }
 
-constexpr ImportRule kRules[] = {
+constexpr ImportRule kIndexingRules[] = {
     {"embedding", embedding},
     {"embedding_renorm", renormalize_rows},
     {"index_select", index_select},
@@ -214,6 +214,6 @@ constexpr ImportRule kRules[] = {
 
 }  // namespace
 
-Rules indexing_rules() { return kRules; }
+Rules indexing_rules() { return kIndexingRules; }
 
 }  // namespace kiln::aten

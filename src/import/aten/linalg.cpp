@@ -111,7 +111,7 @@ Results determinant(const AtenCall& call) {
   return results;
 }
 
-constexpr ImportRule kRules[] = {
+constexpr ImportRule kLinalgRules[] = {
     in_float32("cdist _cdist_forward _euclidean_dist", distances_between),
     in_float32("pdist _pdist_forward", distances_within),
     {"linalg_inv linalg_inv_ex inverse", inverse},
@@ -124,6 +124,6 @@ constexpr ImportRule kRules[] = {
 
 }  // namespace
 
-Rules linalg_rules() { return kRules; }
+Rules linalg_rules() { return kLinalgRules; }
 
 }  // namespace kiln::aten

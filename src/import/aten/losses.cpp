@@ -97,7 +97,7 @@ Results divergence(const AtenCall& call) {
   return reduced(call, target * log(where(equal(target, 0), 1, target)) - target * call.self());
 }
 
-constexpr ImportRule kRules[] = {
+constexpr ImportRule kLossRules[] = {
     in_float32("cross_entropy_loss", cross_entropy),
     in_float32("nll_loss nll_loss_nd nll_loss2d",
                [](const AtenCall& call) -> Results { return label_loss(call, call.self(), 0); }),
@@ -116,6 +116,6 @@ constexpr ImportRule kRules[] = {
 
 }  // namespace
 
-Rules loss_rules() { return kRules; }
+Rules loss_rules() { return kLossRules; }
 
 }  // namespace kiln::aten

@@ -163,7 +163,7 @@ Results flash_attention_backward(const AtenCall& call) {
   return gradients;
 }
 
-constexpr ImportRule kRules[] = {
+constexpr ImportRule kMatmulRules[] = {
     {"linear", linear},
     in_float32("bilinear", bilinear),
     in_float32("_trilinear", trilinear),
@@ -184,6 +184,6 @@ constexpr ImportRule kRules[] = {
 
 }  // namespace
 
-Rules matmul_rules() { return kRules; }
+Rules matmul_rules() { return kMatmulRules; }
 
 }  // namespace kiln::aten

@@ -141,7 +141,7 @@ Results weight_norm(const AtenCall& call) {
   return direction * (call.tensor("g") / absolute_power_sum(direction, 2, axes));
 }
 
-constexpr ImportRule kRules[] = {
+constexpr ImportRule kNormalizationRules[] = {
     {"batch_norm native_batch_norm _native_batch_norm_legit _native_batch_norm_legit.no_stats "
      "_native_batch_norm_legit_no_training _native_batch_norm_legit_functional _batch_norm_no_update",
      [](const AtenCall& call) { return normalize_channels(call, call.flag_or("training", false), true); }},
@@ -157,6 +157,6 @@ constexpr ImportRule kRules[] = {
 
 }  // namespace
 
-Rules normalization_rules() { return kRules; }
+Rules normalization_rules() { return kNormalizationRules; }
 
 }  // namespace kiln::aten

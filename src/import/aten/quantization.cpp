@@ -212,7 +212,7 @@ Results product_with_nibbles(const AtenCall& call) {
 
 Results converted(const AtenCall& call) { return convert(call.self(), call.dtype()); }
 
-constexpr ImportRule kRules[] = {
+constexpr ImportRule kQuantizationRules[] = {
     in_float32("quantized_decomposed::quantize_per_tensor quantized_decomposed::quantize_per_tensor.tensor",
                to_numbers<by_tensor>),
     in_float32("quantized_decomposed::dequantize_per_tensor quantized_decomposed::dequantize_per_tensor.tensor",
@@ -285,6 +285,6 @@ QuantizationGrid grid_by_channel(const AtenCall& call, Value x, Value scales, st
   return grid_of(call, scales, zero_points, shape);
 }
 
-Rules quantization_rules() { return kRules; }
+Rules quantization_rules() { return kQuantizationRules; }
 
 }  // namespace kiln::aten

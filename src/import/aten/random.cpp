@@ -123,7 +123,7 @@ Results multinomial(const AtenCall& call) {
   return slice(along(Op::ArgSort, speeds, -1, {{"descending", flag(true)}}), -1, 0, count);
 }
 
-constexpr ImportRule kRules[] = {
+constexpr ImportRule kRandomRules[] = {
     {"dropout", drop<false>, Aliasing::WhenPossible},
     {"feature_dropout", drop<true>, Aliasing::WhenPossible},
     {"native_dropout", drop_with_mask},
@@ -148,6 +148,6 @@ constexpr ImportRule kRules[] = {
 
 }  // namespace
 
-Rules random_rules() { return kRules; }
+Rules random_rules() { return kRandomRules; }
 
 }  // namespace kiln::aten

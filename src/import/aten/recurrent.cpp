@@ -76,7 +76,7 @@ Results onednn_lstm_layer(const AtenCall& call) {
   return {results[2], as_recorded(call, results[0], 1), as_recorded(call, results[1], 2), Value()};
 }
 
-constexpr ImportRule kRules[] = {
+constexpr ImportRule kRecurrentRules[] = {
     {"lstm.input", recurrent<Cell::Lstm>},     {"gru.input", recurrent<Cell::Gru>},
     {"rnn_tanh.input", recurrent<Cell::Tanh>}, {"rnn_relu.input", recurrent<Cell::Relu>},
     {"lstm_cell", one_step<Cell::Lstm>},       {"gru_cell", one_step<Cell::Gru>},
@@ -86,6 +86,6 @@ constexpr ImportRule kRules[] = {
 
 }  // namespace
 
-Rules recurrent_rules() { return kRules; }
+Rules recurrent_rules() { return kRecurrentRules; }
 
 }  // namespace kiln::aten

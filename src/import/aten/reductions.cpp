@@ -111,7 +111,7 @@ Results sort(const AtenCall& call) {
   return {as_recorded(call, gather(x, order, axis)), as_recorded(call, order, 1)};
 }
 
-constexpr ImportRule kRules[] = {
+constexpr ImportRule kReductionRules[] = {
     {"sum sum.dim_IntList", reduction<Op::Sum>},
     {"prod prod.dim_int", reduction<Op::Prod>},
     {"amax max", reduction<Op::Max>},
@@ -137,6 +137,6 @@ constexpr ImportRule kRules[] = {
 
 }  // namespace
 
-Rules reduction_rules() { return kRules; }
+Rules reduction_rules() { return kReductionRules; }
 
 }  // namespace kiln::aten

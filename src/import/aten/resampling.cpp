@@ -47,7 +47,7 @@ Results resize_with_antialiasing(const AtenCall& call) {
                            {"align_corners", flag(call.flag_or("align_corners", false))}});
 }
 
-constexpr ImportRule kRules[] = {
+constexpr ImportRule kResamplingRules[] = {
     in_float32("_upsample_bilinear2d_aa _upsample_bilinear2d_aa.vec", resize_with_antialiasing<false>),
     in_float32("_upsample_bicubic2d_aa _upsample_bicubic2d_aa.vec", resize_with_antialiasing<true>),
 };
@@ -71,6 +71,6 @@ Value resize_bytes(const AtenCall& call, bool cubic, bool antialias) {
   return cast(x, DType::UInt8);
 }
 
-Rules resampling_rules() { return kRules; }
+Rules resampling_rules() { return kResamplingRules; }
 
 }  // namespace kiln::aten

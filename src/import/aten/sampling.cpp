@@ -9,7 +9,7 @@
 namespace kiln::aten {
 namespace {
 
-Value floor_of(Value x) { return detach(unary(Op::Floor, x)); }
+Value detached_floor(Value x) { return detach(unary(Op::Floor, x)); }
 
 // To [image, channel, point], from points [image, ..., coordinate] in pixels.
 Value samples_of(Value x, Value points, const std::string& mode, const std::string& padding = "zeros",
@@ -55,7 +55,7 @@ Results roi_align(const AtenCall& call) {
     const auto edge = [&](int index) { return column(index) * call.real("spatial_scale") - (aligned ? 0.5 : 0); };
     const Value start = edge(2 - axis);
     const Value bin = (aligned ? edge(4 - axis) - start : maximum(edge(4 - axis) - start, 1)) / bins;
-    const Value samples = ratio > 0 ? scalar(graph, x.dtype(), Dim(ratio)) : -floor_of(-bin);
+    const Value samples = ratio > 0 ? scalar(graph, x.dtype(), Dim(ratio)) : -detached_floor(-bin);
     const Dim most =
         ratio > 0 ? Dim(ratio) : measure(reduce(Op::Max, pad(flatten(samples), {0}, {1}, 1), {0}), {"samples"});
     const Value taps = spread(iota(graph, 2 * most), axis + 3, 5);
@@ -65,7 +65,7 @@ Results roi_align(const AtenCall& call) {
                      (sample + 0.5) * bin / maximum(samples, 1);
     const Value counts = (sample < samples) & (at >= -1) & (at <= size);
     const Value held = where(counts, padded_coordinate(at, scalar(graph, x.dtype(), size), "border", false), 0);
-    const Value below = floor_of(held);
+    const Value below = detached_floor(held);
     const Value place = cast(minimum(where(is_second, below + 1, below), size - 1), DType::Int64);
     pixels = pixels + where(counts, place * (axis == 0 ? x.size(3) : 1), -count - 1);
     weights = weights * (where(is_second, held - below, 1 - (held - below)) / maximum(samples, 1));
@@ -161,7 +161,7 @@ Results max_unpool(const AtenCall& call) {
       shape);
 }
 
-constexpr ImportRule kRules[] = {
+constexpr ImportRule kSamplingRules[] = {
     in_float32("grid_sampler grid_sampler_2d grid_sampler_3d", grid_sample),
     in_float32("torchvision::roi_align", roi_align),
     in_float32("torchvision::deform_conv2d", deformable_convolution),
@@ -173,6 +173,6 @@ constexpr ImportRule kRules[] = {
 
 }  // namespace
 
-Rules sampling_rules() { return kRules; }
+Rules sampling_rules() { return kSamplingRules; }
 
 }  // namespace kiln::aten

@@ -123,7 +123,7 @@ Results histogram(const AtenCall& call) {
   return slice(put(counts, where((x >= low) & (x <= high), places, bins), full_like(x, 1), 0, true), 0, 0, bins);
 }
 
-constexpr ImportRule kRules[] = {
+constexpr ImportRule kScatteringRules[] = {
     in_float32("scatter_reduce.two scatter.reduce scatter.value_reduce", scatter_reduce),
     in_float32("index_reduce", index_reduce),
     {"put", put_flat},
@@ -134,6 +134,6 @@ constexpr ImportRule kRules[] = {
 
 }  // namespace
 
-Rules scattering_rules() { return kRules; }
+Rules scattering_rules() { return kScatteringRules; }
 
 }  // namespace kiln::aten

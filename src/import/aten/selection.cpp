@@ -127,7 +127,7 @@ Results suppress_boxes(const AtenCall& call) {
   return take(order, positions_of_true(stays, call.count_of(stays)), 0);
 }
 
-constexpr ImportRule kRules[] = {
+constexpr ImportRule kSelectionRules[] = {
     {"nonzero argwhere nonzero_numpy where", nonzero},
     {"nonzero_static", nonzero_static},
     {"masked_select", masked_select},
@@ -142,6 +142,6 @@ constexpr ImportRule kRules[] = {
 
 }  // namespace
 
-Rules selection_rules() { return kRules; }
+Rules selection_rules() { return kSelectionRules; }
 
 }  // namespace kiln::aten

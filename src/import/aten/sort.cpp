@@ -66,7 +66,7 @@ Results search(const AtenCall& call) {
   return as_recorded(call, call.graph().add(Op::SearchSorted, {sorted, wanted}, {{"right", flag(right)}}));
 }
 
-constexpr ImportRule kRules[] = {
+constexpr ImportRule kSortRules[] = {
     {"kthvalue", kth_value},
     {"median median.dim", median<false>},
     {"nanmedian nanmedian.dim", median<true>},
@@ -79,6 +79,6 @@ constexpr ImportRule kRules[] = {
 
 }  // namespace
 
-Rules sort_rules() { return kRules; }
+Rules sort_rules() { return kSortRules; }
 
 }  // namespace kiln::aten

@@ -217,7 +217,7 @@ Value range_scale(Value a, Value b) {
   return where(top > limit, is_double ? 0x1p-600 : 0x1p-70, where(top < 1 / limit, is_double ? 0x1p600 : 0x1p90, one));
 }
 
-constexpr ImportRule kRules[] = {
+constexpr ImportRule kSpecialRules[] = {
     {"erfc special_erfc", by_precision<complementary_erf, complementary_erf32, erfc_carrier>},
     {"erfinv special_erfinv", by_precision<inverse_erf, inverse_erf32, inverse_erf_carrier>},
     {"lgamma special_gammaln", by_precision<log_gamma, log_gamma32, log_gamma_carrier>},
@@ -255,6 +255,6 @@ Value hypotenuse(Value a, Value b) {
   return cast(where(equal(abs(a), HUGE_VAL) | equal(abs(b), HUGE_VAL), HUGE_VAL, length), a.dtype());
 }
 
-Rules special_rules() { return kRules; }
+Rules special_rules() { return kSpecialRules; }
 
 }  // namespace kiln::aten

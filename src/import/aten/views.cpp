@@ -239,7 +239,7 @@ Results convert(const AtenCall& call) {
 
 using enum Aliasing;
 
-constexpr ImportRule kRules[] = {
+constexpr ImportRule kViewRules[] = {
     {"view _unsafe_view view_as unflatten.int unsqueeze", reshape_as_recorded, Always},
     {"squeeze squeeze.dim squeeze.dims", squeeze_axes, Always},
     {"reshape reshape_as flatten.using_ints ravel", reshape_as_recorded, WhenPossible},
@@ -269,6 +269,6 @@ constexpr ImportRule kRules[] = {
 
 }  // namespace
 
-Rules view_rules() { return kRules; }
+Rules view_rules() { return kViewRules; }
 
 }  // namespace kiln::aten

@@ -11,7 +11,7 @@ namespace {
 // A strip's scores stay in L1.
 constexpr int64_t kStripScores = 5000;
 // Rounding grows with the length of a sum, so one over many keys is taken in blocks.
-constexpr int64_t kBlockDepth = 768;
+constexpr int64_t kAttentionBlockDepth = 768;
 
 // Keys and values take a quarter of L2, or up to half if they are then all in one tile.
 int64_t tile_keys_for(const AttentionShape& shape) {
@@ -54,7 +54,7 @@ Attention::Attention(AttentionShape shape, int64_t tile_keys, const CpuContext& 
 
 void Attention::reserve_rounded(int64_t rows, int64_t depth) {
   if (kernel_.pack_input != nullptr)
-    rounded_ = scratch_.add(rows * rounded_stride(std::min(depth, kBlockDepth)), cpu_.threads());
+    rounded_ = scratch_.add(rows * rounded_stride(std::min(depth, kAttentionBlockDepth)), cpu_.threads());
 }
 
 int64_t Attention::offset_of(const MatrixStack& stack, int64_t head, int64_t row) const {
@@ -92,8 +92,8 @@ Attention::Packed Attention::pack(const Matrix& matrix, int64_t depth, int64_t c
 
 void Attention::multiply(const Work& work, Matrix a, int64_t rows, const Packed& b, int64_t depth, int64_t columns,
                          Rows<float> c, bool accumulate, Prefetch ahead) const {
-  for (int64_t first = 0; rows > 0 && (first == 0 || first < depth); first += kBlockDepth) {
-    const int64_t length = std::min(kBlockDepth, depth - first);
+  for (int64_t first = 0; rows > 0 && (first == 0 || first < depth); first += kAttentionBlockDepth) {
+    const int64_t length = std::min(kAttentionBlockDepth, depth - first);
     Rows<const float> block{a.floats() + first * a.column_stride, a.row_stride};
     PanelProduct product{.rows = rows,
                          .a = block,

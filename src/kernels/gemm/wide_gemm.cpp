@@ -4,7 +4,7 @@ namespace kiln::kernels {
 namespace {
 
 // A tile's rows stay in L1, and the panels in L2.
-constexpr int64_t kBlockDepth = 256;
+constexpr int64_t kWideBlockDepth = 256;
 constexpr int64_t kBlockColumns = 64;
 
 }  // namespace
@@ -19,7 +19,7 @@ WideGemm::WideGemm(const Contraction& shape, bool are_integers, const CpuContext
               {shape.depth, &Axis::b},
               {{{.size = shape.columns.size, .c = 1}}, &Axis::c}},
       c_batch_(shape.batch, &Axis::c),
-      panels_(scratch_.add<std::byte>(kBlockDepth * kBlockColumns * int64_t{sizeof(double)}, cpu.threads())) {
+      panels_(scratch_.add<std::byte>(kWideBlockDepth * kBlockColumns * int64_t{sizeof(double)}, cpu.threads())) {
   if (packs_a_) std::swap(streamed_, packed_);
   column_blocks_ = divide_up(packed_.lines.count(), kBlockColumns);
   const int64_t blocks = c_batch_.count() * column_blocks_;
@@ -43,9 +43,9 @@ void WideGemm::run_task(const Number* streamed, const Number* packed, Number* c,
   packed_.lines.list(columns, sources);
   packed_.result.list(columns, places);
   auto* panels = reinterpret_cast<Number*>(panels_.in(scratch, thread));
-  for (int64_t first = 0; first == 0 || first < packed_.depth.count(); first += kBlockDepth) {
-    const int64_t depth = std::min(kBlockDepth, packed_.depth.count() - first);
-    int64_t depths[kBlockDepth];
+  for (int64_t first = 0; first == 0 || first < packed_.depth.count(); first += kWideBlockDepth) {
+    const int64_t depth = std::min(kWideBlockDepth, packed_.depth.count() - first);
+    int64_t depths[kWideBlockDepth];
     if (depth > 0) packed_.depth.list({first, first + depth}, depths);
     for (int64_t column = 0; column < columns.size(); column += width) {
       const int64_t count = std::min(width, columns.size() - column);

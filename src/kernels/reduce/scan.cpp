@@ -40,7 +40,7 @@ struct RunningExtreme {
 };
 
 // How a scan moves along a lane.
-struct Walk {
+struct ScanWalk {
   int64_t length;
   int64_t first;
   int64_t step;
@@ -48,7 +48,7 @@ struct Walk {
 
 // Several rows at once, where each is one chain of operations that wait for one another.
 template <class Rule, int kRows, class T>
-void scan_rows(const Walk walk, const T* x, typename Rule::Result* y) {
+void scan_rows(const ScanWalk walk, const T* x, typename Rule::Result* y) {
   std::array<Rule, kRows> rules;
   for (int64_t k = 0, at = walk.first; k < walk.length; ++k, at += walk.step) {
     std::array<T, kRows> values;
@@ -60,7 +60,7 @@ void scan_rows(const Walk walk, const T* x, typename Rule::Result* y) {
 constexpr int64_t kColumnsTogether = 256;
 
 template <class Rule, class T>
-void scan_columns(const Walk walk, int64_t columns, const T* x, typename Rule::Result* y) {
+void scan_columns(const ScanWalk walk, int64_t columns, const T* x, typename Rule::Result* y) {
   std::array<Rule, kColumnsTogether> rules;
   for (int64_t k = 0, at = walk.first; k < walk.length; ++k, at += walk.step) {
     for (int64_t i = 0; i < columns; ++i) y[at + i] = rules[i].take(x[at + i], k);
@@ -68,7 +68,7 @@ void scan_columns(const Walk walk, int64_t columns, const T* x, typename Rule::R
 }
 
 template <class Rule, class T>
-void scan_lanes(const Lanes& lanes, const Walk& walk, const T* x, void* result, const CpuContext& cpu) {
+void scan_lanes(const Lanes& lanes, const ScanWalk& walk, const T* x, void* result, const CpuContext& cpu) {
   auto* y = static_cast<typename Rule::Result*>(result);
   constexpr int kRowsTogether = Rule::kRowsTogether;
   const int64_t together = lanes.inner == 1 ? kRowsTogether : kMaxLanes;
@@ -90,7 +90,7 @@ void scan_lanes(const Lanes& lanes, const Walk& walk, const T* x, void* result, 
 // Keeps the sum of exp(x - the maximum so far). Each element then needs one exponential and one logarithm, and neither
 // waits for the element before, so both run on vectors.
 template <class T>
-void scan_log_sums(const Walk& walk, const T* x, T* y, const Microkernels& micro) {
+void scan_log_sums(const ScanWalk& walk, const T* x, T* y, const Microkernels& micro) {
   constexpr int64_t kBlock = 256;
   std::array<double, kBlock> terms;
   std::array<double, kBlock + 1> tops;
@@ -121,7 +121,8 @@ void scan_log_sums(const Walk& walk, const T* x, T* y, const Microkernels& micro
 }  // namespace
 
 void scan(ScanOp op, const Lanes& lanes, bool reversed, const void* x, void* y, const CpuContext& cpu) {
-  const Walk walk{lanes.length, reversed ? (lanes.length - 1) * lanes.inner : 0, reversed ? -lanes.inner : lanes.inner};
+  const ScanWalk walk{lanes.length, reversed ? (lanes.length - 1) * lanes.inner : 0,
+                      reversed ? -lanes.inner : lanes.inner};
   with_wide_type(lanes.dtype, [&]<class T>(T) {
     const auto* from = static_cast<const T*>(x);
     switch (op) {

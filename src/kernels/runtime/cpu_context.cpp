@@ -82,7 +82,7 @@ std::optional<Microkernels> find_tiles() {
   Microkernels table =
       with_this_cpus_rates(avx512::make_table({.byte_products = true, .byte_matrices = true, .bf16_matrices = true}));
   table.name = "amx";
-  return kernels_agree(table) ? std::optional(table) : std::nullopt;
+  return table.lanes > 0 && kernels_agree(table) ? std::optional(table) : std::nullopt;
 }
 #elif defined(__aarch64__)
 Extensions arm_extensions() {
@@ -127,6 +127,7 @@ const std::vector<Microkernels>& vector_sets() {
 std::vector<Microkernels> find_instruction_sets(bool extended) {
   std::vector<Microkernels> sets{generic::make_table({})};
   add_vector_sets(sets, extended);
+  std::erase_if(sets, [](const Microkernels& set) { return set.lanes == 0; });  // left out by KILN_NATIVE
   return sets;
 }
 
@@ -148,7 +149,7 @@ const Microkernels& default_instruction_set() {
   for (const Microkernels& set : vector_sets()) {
     if (cap == set.name) return set;
   }
-  return cap == "neon" ? vector_sets().front() : vector_sets().back();
+  return cap == "avx512" ? vector_sets().back() : vector_sets().front();
 }
 
 int64_t l2_floats() {
