@@ -17,7 +17,9 @@ function(kiln_compile_schemas library)
       COMMAND ${KILN_FLATC} --cpp --cpp-std c++17 --scoped-enums --no-warnings -o ${generated}/${folder}
               ${PROJECT_SOURCE_DIR}/src/${schema}
       DEPENDS ${PROJECT_SOURCE_DIR}/src/${schema} COMMENT "Compiling the schema ${schema}" VERBATIM)
-    target_sources(kiln_${library} PRIVATE ${header})
-    target_include_directories(kiln_${library} SYSTEM PUBLIC ${generated} ${KILN_FLATBUFFERS_HEADERS})
+    list(APPEND headers ${header})
   endforeach()
+  add_custom_target(kiln_${library}_schemas DEPENDS ${headers})
+  add_dependencies(kiln_${library} kiln_${library}_schemas)
+  target_include_directories(kiln_${library} SYSTEM PUBLIC ${generated} ${KILN_FLATBUFFERS_HEADERS})
 endfunction()

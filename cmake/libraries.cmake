@@ -26,7 +26,11 @@ function(kiln_library path)
     COMMAND ${CMAKE_COMMAND} -E touch ${stamp}
     DEPENDS ${files} COMMENT "Checking the includes of ${name}" VERBATIM)
 
-  add_library(kiln_${name} STATIC ${sources} ${stamp})
+  # A command of the library itself would make its compiler wait until the libraries below it were built.
+  add_custom_target(kiln_${name}_includes DEPENDS ${stamp})
+
+  add_library(kiln_${name} STATIC ${sources})
+  add_dependencies(kiln_${name} kiln_${name}_includes)
   set_target_properties(kiln_${name} PROPERTIES LINKER_LANGUAGE CXX)
   set_target_properties(kiln_${name} PROPERTIES KILN_ALLOWED "${allowed}")
   target_include_directories(kiln_${name} PUBLIC ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)

@@ -1,6 +1,7 @@
 // An input is a description, which gets tensors and a header with the right checksums, or else a whole file.
 #include "core/elements.h"
 #include "formats/json.h"
+#include "formats/kiln_file.h"
 #include "fuzzing.h"
 
 namespace kiln::fuzzing {
@@ -14,7 +15,7 @@ std::string tensors_for(std::string_view description) {
     const size_t list = description.rfind("\"tensors\":");
     const Json tail = parse_json("{" + std::string(description.substr(list)));
     for (const Json& item : tail.at("tensors")) {
-      const auto shape = item.at("shape").get<Sizes>();
+      const Sizes shape = item.value("uniform", false) ? Sizes() : item.at("shape").get<Sizes>();
       std::vector<double> values(element_count(shape));
       for (size_t i = 0; i < values.size(); ++i) values[i] = static_cast<double>((i + 1) % 2);
       const Tensor tensor = tensor_of(dtype_named(item.at("dtype").get<std::string>()), shape, values);
@@ -29,7 +30,7 @@ std::string tensors_for(std::string_view description) {
 std::string file_for(std::string_view description) {
   const std::string tensors = tensors_for(description);
   std::string bytes = "\x89KILN\r\n\x1a";
-  append<uint32_t>(bytes, 1);
+  append<uint32_t>(bytes, description.size() % 4 == 0 ? 1 : kKilnFormatVersion);  // some go through the upgrade
   append(bytes, checksum(description));
   append<uint64_t>(bytes, description.size());
   append<uint64_t>(bytes, kHeaderBytes + description.size() + tensors.size());

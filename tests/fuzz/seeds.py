@@ -12,10 +12,12 @@ import numpy as np
 import torch
 import torchkiln
 from torch import nn
+from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "python"))
 
 import export_cases
+import quantized_models
 
 MOST_BYTES = 40_000
 folder, scratch = Path(sys.argv[1]), Path(tempfile.mkdtemp())
@@ -34,10 +36,14 @@ def compact(value):
     return list(map(compact, value)) if isinstance(value, list) else value
 
 
+def keep_description(name, path):
+    data = path.read_bytes()
+    keep("kiln", name, data[40 : 40 + struct.unpack_from("<q", data, 16)[0]])
+
+
 def keep_kiln(name, program):
     program.save(scratch / "m.kiln")
-    data = (scratch / "m.kiln").read_bytes()
-    keep("kiln", name, data[40 : 40 + struct.unpack_from("<q", data, 16)[0]])
+    keep_description(name, scratch / "m.kiln")
 
 
 def keep_all(name, exported):
@@ -82,7 +88,12 @@ for name, network, example, options in (
     ("groups", table, tokens, {"precision": "int4"}),
 ):
     keep("pte", name, torchkiln.export(network, (example,), scratch / "m.pte", **options).path.read_bytes())
-keep_kiln("checkpoint", torchkiln.load(Path(__file__).parents[1] / "files/version1/checkpoint.kiln"))
+keep_kiln("int4", torchkiln.compile(table, (tokens,), precision="int4"))
+(prepared := quantized_models.pt2e_prepared(model, x))(x)
+keep_all("pt2e", torch.export.export(convert_pt2e(prepared), (x,)))
+for path in (Path(__file__).parents[1] / "files/version1").rglob("*.kiln"):
+    keep_description(f"version1-{path.parent.name}-{path.stem}", path)
+    keep_kiln(f"upgraded-{path.parent.name}-{path.stem}", torchkiln.load(path))
 
 tiny = torch.export.export(nn.Linear(2, 2), (torch.ones(1, 2),))
 torch.export.save(tiny, scratch / "m.pt2")
