@@ -42,7 +42,7 @@ def compile(
 
     Args:
         model: An `nn.Module`, an `ExportedProgram` or a dict of them by method name, the path of a .pt2 or .kiln
-            file, or a name such as "torchvision:resnet18".
+            file, or a name such as "torchvision:resnet18" or "hf:OWNER/NAME@REVISION".
         args: Example positional arguments. Only a module needs them, and not one from `transformers`.
         kwargs: Example keyword arguments.
         dynamic_shapes: As for `torch.export`, or "auto". Without it the program takes only the example's shapes.
@@ -53,7 +53,8 @@ def compile(
         threads: By default KILN_THREADS, or else the cores that the process may use.
         precision: "bf16x3", "bf16", "fp16", "int8" or "int4". The error is logged, and is `program.precision_report`.
         calibration: For "int8", typical batches: each a tensor, a tuple of arguments or a dict of keyword arguments.
-            With them, the layers multiply in 8 bits too.
+            With them, the layers multiply in 8 bits too. A model that can `prepare` also takes texts, pictures and
+            sounds, and any model the path of a file or a folder of samples.
         max_error: Keeps the most sensitive layers wider until the relative root mean square error on held-out
             calibration batches is within it. The report names them.
         metadata: Strings to keep with the program and its file.

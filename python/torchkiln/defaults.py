@@ -9,6 +9,7 @@ import numpy as np
 
 from torchkiln._arrays import Array
 from torchkiln.errors import FileError, InputError
+from torchkiln.specs import TensorSpec
 
 _KEY = "input defaults"
 
@@ -26,6 +27,17 @@ class Default:
         if len(shape) <= max(self.axes, default=-1):
             raise InputError(f"'{self.like}' must be a tensor with {max(self.axes) + 1} dimensions.")
         return np.full([shape[axis] for axis in self.axes], self.value, dtype.replace("bfloat16", "float32"))
+
+
+def filled_in(
+    given: Mapping[str, Array], defaults: Mapping[str, Default], inputs: Sequence[TensorSpec]
+) -> dict[str, Array]:
+    """With each input that was left out, and whose default can be told from the others."""
+    known = [(spec, defaults[spec.name]) for spec in inputs if spec.name in defaults and spec.name not in given]
+    made = {
+        spec.name: default.beside(given[default.like], spec.dtype) for spec, default in known if default.like in given
+    }
+    return made | dict(given)
 
 
 def as_metadata(defaults: Mapping[str, Default]) -> dict[str, str]:

@@ -1,14 +1,17 @@
 """Narrower weights for a program, and the report of what that cost."""
 
 import math
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
+from pathlib import Path
 from typing import Any
 
 from torchkiln import _core
 from torchkiln._arrays import Array
 from torchkiln._stages import log
+from torchkiln.data.calibration import Calibration
 from torchkiln.errors import InputError
 from torchkiln.example import Method
 from torchkiln.signature import Signature
@@ -82,13 +85,15 @@ def _arrays_of(signature: Signature, batch: Any) -> list[Array]:
     return signature.run(lambda arrays: arrays, signature.flatten(args, kwargs))
 
 
-def _calibration_arrays(signature: Signature, calibration: Any) -> list[list[Array]]:
+def _calibration_arrays(core: _core.Program, signature: Signature, calibration: Any) -> list[list[Array]]:
+    if isinstance(calibration, str | os.PathLike):
+        calibration = [Path(calibration)]
     if hasattr(calibration, "shape") or isinstance(calibration, Mapping):
         calibration = [calibration]
-    if not isinstance(calibration, Iterable) or isinstance(calibration, str):
+    if not isinstance(calibration, Iterable):
         raise InputError(f"calibration must be an iterable of batches, but is a {type(calibration).__name__}.")
     batches = []
-    for number, batch in enumerate(calibration):
+    for number, batch in enumerate(Calibration(core, signature).batches(calibration)):
         try:
             # Copies, since a loader may fill the same memory again.
             batches.append([array.copy() for array in _arrays_of(signature, batch)])
@@ -109,7 +114,7 @@ def reduce(
     formats: Sequence[_core.ExportFormat] = (),
 ) -> _core.Program:
     """With `formats`, the error is that of files in those."""
-    batches = [] if calibration is None else _calibration_arrays(signature, calibration)
+    batches = [] if calibration is None else _calibration_arrays(core, signature, calibration)
     examples = [] if example is None else [_arrays_of(signature, example)]
     reduced = _core.reduce_precision(
         core, check(precision, calibration), signature.name, batches, examples, max_error, formats

@@ -9,6 +9,7 @@ from typing import Any, SupportsIndex
 from torchkiln import _arrays, _complex, _core, defaults
 from torchkiln import precision as precisions
 from torchkiln._arrays import Array
+from torchkiln.data.preparation import TakesRawInputs
 from torchkiln.errors import InputError
 from torchkiln.profiles import Profile, profile_of
 from torchkiln.signature import Signature
@@ -50,7 +51,7 @@ class CompiledMethod:
         return self._core.input_shapes(self.name, list(sizes))
 
 
-class Program:
+class Program(TakesRawInputs):
     """Made by `torchkiln.compile` or `torchkiln.load`. Calling it calls `forward`; other methods are attributes."""
 
     def __init__(self, core: _core.Program) -> None:
@@ -71,6 +72,9 @@ class Program:
         if method is None:
             raise AttributeError(f"This program has no method or attribute '{name}'.")
         return method
+
+    def _inputs_to_prepare(self) -> Sequence[TensorSpec]:
+        return self.methods.get("forward", next(iter(self.methods.values()))).inputs
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:

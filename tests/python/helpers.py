@@ -115,7 +115,8 @@ def check(model, *calls, tolerance=1e-5, **options):
 
 
 def run_without_pytorch(code, *args):
-    script = f"import sys; sys.modules['torch'] = None\nimport numpy as np, torchkiln\n{code}"
+    absent = "torch=None, torchvision=None, transformers=None, timm=None"
+    script = f"import sys; sys.modules.update({absent})\nimport numpy as np, torchkiln\n{code}"
     done = subprocess.run([sys.executable, "-c", script, *map(str, args)], capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
     return done.stdout

@@ -66,7 +66,7 @@ def test_compile_inspect_and_run(kiln, tmp_path):
 def test_every_kind_of_input_file_gives_the_same_result(kiln):
     tensors = {"shift": np.ones(2, np.float32), "x": np.arange(15, dtype=np.float32).reshape(5, 3)}
     np.save("x.npy", tensors["x"])
-    np.save("shift.npy", tensors["shift"])
+    np.save("shift.npy", tensors["shift"].astype(np.float64))
     np.savez("both.npz", **tensors)
     safetensors.numpy.save_file(tensors, "both.safetensors")
     torch.manual_seed(0)

@@ -3,20 +3,15 @@
 import json
 
 import huggingface_hub
-import numpy as np
 import pytest
 import safetensors.torch
 import sentence_transformers
-import timm
 import torch
 import torchkiln
-import torchvision
 import transformers
-from helpers import assert_same
-from PIL import Image
+from helpers import assert_same, run_without_pytorch
 from torchkiln import FileError, UnsupportedError, models
-from torchkiln.cli import inputs, main
-from torchkiln.data import image_formats
+from torchkiln.cli import main
 from torchkiln.models.hub_files import Repository
 
 WORDS = "[PAD] [UNK] [CLS] [SEP] [MASK] a kiln is an oven that turns soft clay into hard pottery . it gets very hot"
@@ -73,7 +68,7 @@ def busy_folder(tmp_path):
 def test_sentence_embeddings_are_the_librarys(busy_folder):
     theirs = sentence_transformers.SentenceTransformer(str(busy_folder), device="cpu")
     named, program = models.open_model(f"hf:{busy_folder}"), torchkiln.compile(f"hf:{busy_folder}")
-    tokens = {name: torch.from_numpy(rows) for name, rows in inputs.tokenized(TEXTS, named).items()}
+    tokens = program.prepare(TEXTS)
     expected = theirs.encode(TEXTS, convert_to_tensor=True)
     assert_same(program(**tokens), expected, 1e-4)
     theirs.save(str(busy_folder / "saved"), create_model_card=False)  # with the fields that the library writes today
@@ -82,7 +77,18 @@ def test_sentence_embeddings_are_the_librarys(busy_folder):
     assert_same(program(**plain), theirs.encode(["it gets very hot"], prompt="", convert_to_tensor=True), 1e-4)
     with pytest.raises(torchkiln.InputError, match="1 to 10"):
         program(**named.tokenizer(TEXTS[1], return_tensors="pt"))
-    assert json.loads(program.metadata["text format"]) == {"prompt": "soft clay ", "max_length": 10, "lower_case": True}
+    assert_same(
+        program(**program.prepare(TEXTS, prompt="")), theirs.encode(TEXTS, prompt="", convert_to_tensor=True), 1e-4
+    )
+    with pytest.raises(UnsupportedError, match="include_prompt"):
+        program.prepare(TEXTS, prompt="a kiln ")
+    with pytest.raises(torchkiln.InputError, match="It has: query, document"):
+        program.prepare(TEXTS, prompt_name="title")
+    program.save(busy_folder / "model.kiln")
+    code = "program = torchkiln.load(sys.argv[1]); print(*program(**program.prepare(sys.argv[2]))[0])"
+    document = " ".join(TEXTS * 50)
+    printed = run_without_pytorch(code, busy_folder / "model.kiln", document)
+    assert_same(torch.tensor(list(map(float, printed.split()))), theirs.encode(document, convert_to_tensor=True), 1e-4)
 
 
 @pytest.mark.parametrize(
@@ -162,7 +168,7 @@ def test_seeded_weights_mark_the_file(tmp_path, capsys):
 
 
 def test_a_hub_out_of_reach_is_not_an_absent_file(monkeypatch):
-    def unreachable(*args):
+    def unreachable(*args, **options):
         raise huggingface_hub.errors.LocalEntryNotFoundError("no route")
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", unreachable)
@@ -175,35 +181,3 @@ def test_a_damaged_generation_configuration_is_not_skipped(tmp_path):
     (tmp_path / "generation_config.json").write_text("{")
     with pytest.raises(FileError, match=r"generation_config\.json"):
         models.open_model(f"hf:{tmp_path}")
-
-
-def from_transformers(kind, **fields):
-    processor = getattr(transformers, f"{kind}ImageProcessor")(**fields)
-    return lambda image: processor(images=image, return_tensors="pt").pixel_values[0]
-
-
-PROCESSORS = {
-    "blue first": lambda: from_transformers("MobileViT", size={"shortest_edge": 288}, crop_size=256),
-    "squashed": lambda: from_transformers("ViT", size={"height": 48, "width": 80}),
-    "crop_pct": lambda: from_transformers("ConvNext", size={"shortest_edge": 224}),
-    "squashed and cropped": lambda: timm.data.create_transform(160, crop_pct=0.9, crop_mode="squash"),
-    "timm": lambda: timm.data.create_transform(384, crop_pct=0.95, interpolation="bicubic"),
-    "torchvision": lambda: torchvision.models.ResNet50_Weights.DEFAULT.transforms(),
-}
-
-
-@pytest.mark.parametrize("name", PROCESSORS)
-def test_a_checkpoint_prepares_images_as_the_processor_does(name):
-    preprocess = PROCESSORS[name]()
-    image = Image.fromarray(np.random.default_rng(1).integers(0, 256, (50, 70, 3), np.uint8)).resize((333, 250))
-    expected = np.asarray(preprocess(image))
-    kept, _ = image_formats.from_metadata(
-        image_formats.as_metadata(image_formats.format_of(expected.shape, preprocess), None)
-    )
-    np.testing.assert_allclose(kept(image), expected, atol=2.5 / 255 / min(kept.deviation))
-
-
-def test_a_processor_that_cannot_be_repeated_is_refused():
-    kept = image_formats.format_of((3, 64, 64), timm.data.create_transform(64, crop_mode="border"))
-    with pytest.raises(UnsupportedError, match="give float arrays"):
-        kept(Image.new("RGB", (90, 60)))

@@ -1,17 +1,22 @@
 """The model that a command works on, and the options that say how to compile it."""
 
 import argparse
-from collections.abc import Mapping, Sequence
+import codecs
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from torchkiln import compiler, models
 from torchkiln._arrays import Array
 from torchkiln._stages import Stages, log
-from torchkiln.cli import calibration, inputs, terminal
+from torchkiln.cli import inputs, terminal
 from torchkiln.cli.shapes import parse_shape
-from torchkiln.data import image_formats
+from torchkiln.data import conversion, random_inputs
+from torchkiln.data.calibration import Calibration
+from torchkiln.data.preparation import Preparation
 from torchkiln.errors import InputError
 from torchkiln.example import Method
 from torchkiln.models.named import SEEDED, NamedModel
@@ -24,10 +29,16 @@ class CompiledModel:
     program: Program
     # What --input gave, by input name.
     given: dict[str, Array]
-    classes: Sequence[str] | None = None
     # These two are None for a file.
     named: NamedModel | None = None
     example: Method | None = None
+
+
+def _encoding(name: str) -> str:
+    try:
+        return codecs.lookup(name).name.removesuffix("-sig")
+    except LookupError:
+        raise argparse.ArgumentTypeError(f"'{name}' is no encoding, as cp1251, shift_jis and gb18030 are") from None
 
 
 def add_seeded_argument(parser: argparse.ArgumentParser) -> None:
@@ -50,8 +61,11 @@ def add_cache_and_precision_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         default=[],
         type=Path,
-        metavar="FILE",
-        help="for int8: a batch in each tensor file, image, and line of a .txt file",
+        metavar="PATH",
+        help="for int8 or int4: tensor files, pictures, sounds, text with a sample on each line, or folders of them",
+    )
+    parser.add_argument(
+        "--encoding", type=_encoding, metavar="NAME", help="of text files (default: Unicode, or else Windows-1252)"
     )
     parser.add_argument(
         "--max-error",
@@ -65,7 +79,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "model",
         metavar="MODEL",
-        help="a .pt2 or .kiln file, torchvision:NAME, timm:NAME, hf:OWNER/NAME, or file.py:Class",
+        help="a .pt2 or .kiln file, torchvision:NAME, timm:NAME, hf:OWNER/NAME[@REVISION], or file.py:Class",
     )
     parser.add_argument(
         "--shape",
@@ -121,13 +135,11 @@ def _open_file(options: argparse.Namespace, settings: dict[str, Any]) -> Compile
     with terminal.working(f"Compiling {options.model}"):
         program = compiler.compile(options.model, **settings)
     _warn_if_seeded(options.model, program.metadata)
-    files, texts = getattr(options, "input", []), getattr(options, "text", [])
-    if not files and not texts:
+    if not getattr(options, "input", None) and not getattr(options, "text", None):
         return CompiledModel(program, {})
-    names, metadata = [spec.name for spec in program.method(options.method).inputs], program.metadata
-    image_format, classes = image_formats.from_metadata(metadata)
-    given = inputs.tokenized_for(program, texts, names) | inputs.read_inputs(files, names, image_format, metadata)
-    return CompiledModel(program, given, classes)
+    specs = program.method(options.method).inputs
+    given = inputs.read_inputs(options, Preparation(program.metadata, specs), [spec.name for spec in specs])
+    return CompiledModel(program, conversion.converted_for(given, specs))
 
 
 def open_for(options: argparse.Namespace) -> NamedModel:
@@ -142,9 +154,10 @@ def _compile_in_float32(options: argparse.Namespace, generates: bool, named: Nam
     named = named or open_for(options)
     from torchkiln.models import examples  # needs PyTorch, which a file does not
 
-    files = getattr(options, "input", [])
-    given = inputs.read_inputs(files, examples.parameters_of(named, options.method), named.preprocess, named.metadata)
-    given = inputs.tokenized(getattr(options, "text", []), named) | given
+    how = Preparation(
+        named.metadata, examples.inputs_to_prepare(named, options.method), named.preprocess, named.tokenizer
+    )
+    given = inputs.read_inputs(options, how, examples.parameters_of(named, options.method))
     example = examples.example_for(named, options.method, options.shape, given)
     with terminal.working(f"Compiling {options.model}"):
         more = named.methods_to_generate(options.cache_length) if generates or options.cache_length else {}
@@ -152,7 +165,7 @@ def _compile_in_float32(options: argparse.Namespace, generates: bool, named: Nam
         program = compiler.compile(
             named.module, methods={options.method: example, **more}, metadata=metadata, **settings
         )
-    return CompiledModel(program, given, named.classes, named, example)
+    return CompiledModel(program, given, named, example)
 
 
 def compile_model(
@@ -179,6 +192,12 @@ def check_precision(options: argparse.Namespace) -> None:
 
 def batches_for(found: CompiledModel, options: argparse.Namespace, method: CompiledMethod) -> tuple[Any, Method]:
     """What to calibrate on, if anything, and else to measure the error on."""
-    image_format = found.named.preprocess if found.named else image_formats.from_metadata(found.program.metadata)[0]
-    batches = list(calibration.read_batches(options.calibration, method, found.named, image_format))
-    return batches or None, found.example or calibration.made_up_batch(method)
+    named, batches = found.named, None
+    if options.calibration:
+        how = Preparation(named.metadata, method.inputs, named.preprocess, named.tokenizer) if named else None
+        calibration = Calibration(found.program._core, method.signature, how, options.encoding)
+        batches = list(calibration.batches(options.calibration))
+    if found.example:
+        return batches, found.example
+    arrays = random_inputs.made_up_inputs(method, random_inputs.typical_sizes(method), np.random.default_rng(0))
+    return batches, Method(*method.signature.unflatten(arrays))

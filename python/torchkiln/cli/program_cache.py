@@ -71,7 +71,9 @@ def compile_to_generate(options: argparse.Namespace) -> model_options.CompiledMo
     named = model_options.open_for(options)
     if named.generation_methods is None:
         return model_options.compile_model(options, named=named)
-    found = model_options.compile_model(argparse.Namespace(**vars(options) | {"text": [], "input": []}), named=named)
+    found = model_options.compile_model(
+        argparse.Namespace(**vars(options) | {"text": [], "text_pair": [], "input": []}), named=named
+    )
     if path:
         _keep(found.program, path)
     return model_options.CompiledModel(found.program, {})

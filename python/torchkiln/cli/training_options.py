@@ -9,10 +9,10 @@ from torchkiln import _core, compiler, models
 from torchkiln._extras import is_transformer
 from torchkiln._stages import log
 from torchkiln.cli import model_options, resuming, terminal, text_training
-from torchkiln.data import image_formats
+from torchkiln.data import image_formats, image_probing
 from torchkiln.errors import FileError, InputError
 from torchkiln.example import Method
-from torchkiln.models.named import NamedModel
+from torchkiln.models.named import SCORING_KEY, NamedModel
 from torchkiln.specs import ShapeOption
 from torchkiln.training.compiler import CLASSIFY, compile_training
 from torchkiln.training.datasets import Data
@@ -105,7 +105,7 @@ def _choose_parameters(named: NamedModel, options: argparse.Namespace, fresh: li
             raise InputError("--lora applies only to an hf: model from transformers, and not with --trainable.")
         # peft's own forward() has its parameters in another order.
         named.example = named.example and tuning.by_keywords(named.module, named.example)
-        named.module = adapters.with_lora(named.module, options.lora, fresh, options.seed or 0).train()
+        named.module = adapters.with_lora(named.module, options.lora, fresh, options.seed or 0, named.revision).train()
         return
     named.module.train()
     if options.trainable:
@@ -130,6 +130,8 @@ def _compile_named(options: argparse.Namespace, data: Data | None) -> Trainer:
         raise InputError(f"Training on text needs an hf: model with a tokenizer, and '{options.model}' is none.")
     task = options.task or (text_training.CLASSIFICATION if texts and texts.classes else None)
     named = model_options.open_named(options.model, task, not options.seeded, to_train=True)
+    for key in (*image_formats.KEYS, SCORING_KEY):  # training decides these
+        named.metadata.pop(key, None)
     if texts or (data is None and named.tokenizer is not None and named.labels and not options.shape):
         return _compile_for_text(named, options, texts)
     if options.cache_length is not None:
@@ -160,7 +162,7 @@ def _compile_named(options: argparse.Namespace, data: Data | None) -> Trainer:
     _choose_parameters(named, options, [*fresh, *named.new_weights])
 
     is_image = bool(args) and image_formats.takes_images(args[0].shape[1:])
-    image_format = image_formats.format_of(tuple(args[0].shape[1:]), named.preprocess) if is_image else None
+    image_format = image_probing.format_to_train(tuple(args[0].shape[1:]), named.preprocess) if is_image else None
     if is_classifier:
         if len(scores) == 1 and len(args) == 1 and not kwargs:  # BatchNorm cannot train on one value
             args = (torch.cat([args[0]] * 2),)

@@ -1,1 +1,1 @@
-"""Inputs for models: tensor files, images and random values. It needs no PyTorch."""
+"""Inputs for models: tensor files, text, pictures, sound and random values. It needs no PyTorch."""

@@ -1,23 +1,21 @@
-"""How a trained model wants its images. Checkpoints keep it, so that a device needs no PyTorch to prepare them."""
+"""How a model wants its images. Files keep it, so that a device needs no PyTorch to prepare them."""
 
 import dataclasses
-import functools
-import itertools
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, get_args
 
 import numpy as np
 
 from torchkiln._arrays import Array
 from torchkiln._extras import need
+from torchkiln.data import images, resampling
 from torchkiln.errors import FileError, InputError, UnsupportedError
 
+FILTERS = ("bicubic", "bilinear", "lanczos", "box", "hamming", "nearest")
 _FORMAT_KEY, _CLASSES_KEY = "image format", "classes"
-# In levels of 255. Libraries round their resampling differently.
-_TOLERANCE = 2.5
-_RAMP = 256
-_FILTERS = ("bicubic", "bilinear", "lanczos", "box", "hamming", "nearest")
+KEYS = (_FORMAT_KEY, _CLASSES_KEY)
+_MOST_PIXELS = 2**27
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +36,13 @@ class ImageFormat:
     round_to_even: bool = False
     # False if the model's processor does something that the fields above cannot say.
     is_known: bool = True
+    unknown_steps: str = ""
+    # Nothing is cropped, so `shape` is only that of a square image. `longest` bounds the resized image's longer side.
+    keeps_whole: bool = False
+    longest: int | None = None
+    # Otherwise the resampling rounds as Pillow's does.
+    rounds_as_pytorch: bool = False
+    loader: images.Loader = "kiln"
 
     @property
     def crops(self) -> bool:
@@ -47,18 +52,41 @@ class ImageFormat:
     def _require_known(self) -> None:
         if not self.is_known:
             raise UnsupportedError(
-                "The model's processor does more to an image than resize, crop, reorder and normalise it, so Kiln "
-                "cannot repeat it here. Run the processor yourself, and give float arrays."
+                f"The model's processor{self.unknown_steps and f' ({self.unknown_steps})'} does more to an image than "
+                "resize, crop, reorder and normalise it, so Kiln cannot repeat it here. Run the processor yourself, "
+                "and give float arrays."
             )
 
-    def _resized_and_cropped(self, image: Any, resize: Sequence[int]) -> Any:
-        height, width = resize
-        if not self.squash and height * image.width >= width * image.height:
-            width = height * image.width // image.height
-        elif not self.squash:
-            height = width * image.height // image.width
-        image = image.resize((width, height), need("PIL.Image", "Resizing an image").Resampling[self.resample.upper()])
-        margins = (height - self.shape[1], width - self.shape[2])
+    def at_size(self, height: int, width: int) -> "ImageFormat":
+        """For an input of another size, of which the same share is cropped."""
+        if self.keeps_whole:
+            return self
+        resize = self.resize and (self.resize[0] * height // self.shape[1], self.resize[1] * width // self.shape[2])
+        return dataclasses.replace(self, shape=(self.shape[0], height, width), resize=resize)
+
+    def _resized_size(self, image: Any, height: int, width: int) -> tuple[int, int]:
+        short, long = sorted(image.size)
+        if self.squash:
+            return height, width
+        if self.longest and long / short * height > self.longest:
+            side = self.longest * short / long
+            sides = (short, long) if round(side) == short else (round(side), int(side * long / short))
+            return sides if image.height <= image.width else sides[::-1]
+        if height * image.width >= width * image.height:
+            return height, height * image.width // image.height
+        return width * image.height // image.width, width
+
+    def _resized(self, image: Any, resize: Sequence[int]) -> Any:
+        pillow = need("PIL.Image", "Resizing an image")
+        height, width = self._resized_size(image, *resize)
+        if not 0 < height * width <= _MOST_PIXELS:
+            raise InputError(f"An image of {image.width} by {image.height} is too long and thin for this model.")
+        if self.rounds_as_pytorch:
+            return pillow.fromarray(resampling.resized(np.asarray(image), height, width, self.resample))
+        return image.resize((width, height), pillow.Resampling[self.resample.upper()])
+
+    def _cropped(self, image: Any) -> Any:
+        margins = (image.height - self.shape[1], image.width - self.shape[2])
         top, left = (round(margin / 2) if self.round_to_even else margin // 2 for margin in margins)
         return image.crop((left, top, left + self.shape[2], top + self.shape[1]))
 
@@ -66,12 +94,15 @@ class ImageFormat:
         """From a Pillow image to bytes, as [height, width, channels]."""
         self._require_known()
         channels, height, width = self.shape
+        if not image.width or not image.height:
+            raise InputError("The image has no pixels.")
         image = image.convert("L" if channels == 1 else "RGB")
         if self.resize is not None:
-            image = self._resized_and_cropped(image, self.resize)
-        elif image.size != (width, height):
+            image = self._resized(image, self.resize)
+            image = image if self.keeps_whole else self._cropped(image)
+        elif not self.keeps_whole and image.size != (width, height):
             image = need("PIL.ImageOps", "Resizing an image").fit(image, (width, height))
-        return np.asarray(image).reshape(height, width, channels)
+        return np.asarray(image).reshape(image.height, image.width, channels)
 
     def normalize(self, batch: Array) -> Array:
         """From a batch of fitted images to the model's input."""
@@ -89,64 +120,23 @@ def takes_images(shape: Sequence[Any]) -> bool:
     return len(shape) == 3 and shape[0] in (1, 3) and all(isinstance(size, int) for size in shape)
 
 
-def _image_of(levels: Array, channels: int) -> Any:
-    image = need("PIL.Image", "Reading an image").fromarray(np.ascontiguousarray(levels, np.uint8))
-    return image.convert("L" if channels == 1 else "RGB")
-
-
-def _guesses(preprocess: Callable[[Any], Any], channels: int) -> Iterator[ImageFormat]:
-    """Plain colours show the levels and the order of channels, and a ramp shows how much is cropped."""
-
-    def prepared(levels: Any) -> Array:
-        return np.asarray(preprocess(_image_of(np.broadcast_to(levels, (_RAMP, _RAMP, 3)), channels)), np.float64)
-
-    black = prepared(0)
-    if black.ndim != 3 or len(black) != channels:
-        return
-    middle = (slice(None), black.shape[1] // 2, black.shape[2] // 2)
-    span = (prepared(255) - black)[middle]
-    if not span.all():
-        return
-    order = np.rint((prepared([0, 100, 200]) - black)[middle] / span * 2.55).clip(0, 2).astype(int).tolist()
-    resize = []
-    for ramp, across in ((np.arange(_RAMP)[:, None, None], 1), (np.arange(_RAMP)[:, None], 0)):
-        line = ((prepared(ramp) - black)[0] / span[0] * 255).mean(across)
-        slope = np.polyfit(np.arange(len(line)), line, 1)[0]
-        resize.append(round(_RAMP / max(slope, _RAMP / len(line) / 4)))
-    levels = ((-black[middle] / span).tolist(), (1 / span).tolist(), order if channels == 3 else None)
-    for error, resample, squash, to_even in itertools.product((0, -1, 1), _FILTERS, (False, True), (False, True)):
-        yield ImageFormat(black.shape, *levels, [size + error for size in resize], squash, resample, to_even)
-
-
-def _measured(preprocess: Callable[[Any], Any], channels: int) -> ImageFormat | None:
-    """The format that does to noise what `preprocess` does, whatever library that is from."""
-    generator = np.random.default_rng(0)
-    sizes = ((301, 410), (397, 290), (150, 211), (173, 131), (90, 127), (200, 200))
-    images = [_image_of(generator.integers(64, 192, (*size, 3)), channels) for size in sizes]
-    wanted = [np.asarray(preprocess(image)) for image in images]
-
-    def repeats(guess: ImageFormat, image: Any, theirs: Array) -> bool:
-        bound = _TOLERANCE / 255 / np.abs(guess.deviation).reshape(-1, 1, 1)
-        return theirs.shape == tuple(guess.shape) and bool((np.abs(guess(image) - theirs) <= bound).all())
-
-    guesses = _guesses(preprocess, channels)
-    return next((guess for guess in guesses if all(map(functools.partial(repeats, guess), images, wanted))), None)
-
-
-def format_of(shape: Sequence[int], preprocess: Callable[[Any], Any] | None = None) -> ImageFormat:
-    """At another size than the processor's own, the same share of an image is cropped."""
-    if not takes_images(shape):
-        raise InputError(f"The data are images, but the model takes samples of {list(shape)}. Give float arrays.")
-    if preprocess is None:
-        return ImageFormat(shape)
-    try:
-        own = _measured(preprocess, shape[0])
-    except (UnsupportedError, ValueError, RuntimeError):  # a processor that refuses plain images of these sizes
-        own = None
-    if own is None or own.resize is None:
-        return ImageFormat(shape, is_known=False)
-    resize = [size * ours // theirs for size, ours, theirs in zip(own.resize, shape[1:], own.shape[1:], strict=True)]
-    return dataclasses.replace(own, shape=shape, resize=resize)
+def _checked(form: ImageFormat) -> ImageFormat:
+    sizes = (*form.shape, *(form.resize or ()), form.longest or 1)
+    if not takes_images(form.shape) or not all(type(size) is int and 0 < size <= _MOST_PIXELS for size in sizes):
+        raise ValueError("a size is out of range")
+    channels, filters = form.shape[0], resampling.FILTERS if form.rounds_as_pytorch else FILTERS
+    levels = [np.array(values, np.float32).shape for values in (form.mean, form.deviation)]
+    order = range(channels) if form.channels is None else form.channels
+    if (
+        form.shape[1] * form.shape[2] > _MOST_PIXELS
+        or (form.resize is not None and len(form.resize) != 2)
+        or not set(levels) <= {(1,), (channels,)}
+        or [type(channel) is int and 0 <= channel < channels for channel in order] != [True] * channels
+        or form.resample not in filters
+        or form.loader not in get_args(images.Loader)
+    ):
+        raise ValueError("its fields do not fit together")
+    return form
 
 
 def as_metadata(image_format: ImageFormat | None, classes: Sequence[str] | None) -> dict[str, str]:
@@ -157,6 +147,7 @@ def as_metadata(image_format: ImageFormat | None, classes: Sequence[str] | None)
 def from_metadata(metadata: Mapping[str, str]) -> tuple[ImageFormat | None, list[str] | None]:
     try:
         described, classes = (json.loads(metadata.get(key, "null")) for key in (_FORMAT_KEY, _CLASSES_KEY))
-        return described and ImageFormat(**described), classes and list(map(str, classes))
-    except (ValueError, TypeError) as error:
+        form = _checked(ImageFormat(**described)) if described else None
+        return form, list(map(str, classes)) if classes else None
+    except (ValueError, TypeError, OverflowError, RecursionError) as error:
         raise FileError(f"The file's description of its images and classes is damaged: {error}") from None

@@ -1,16 +1,26 @@
 """Inputs made up from a seed, at sizes that a method accepts."""
 
 from collections.abc import Sequence
+from typing import Protocol
 
 import numpy as np
 
 from torchkiln._arrays import Array
 from torchkiln.errors import InputError
-from torchkiln.program import CompiledMethod
-from torchkiln.specs import Dim
+from torchkiln.signature import Signature
+from torchkiln.specs import Dim, TensorSpec
 
 _MAX_MADE_UP_ELEMENTS = 2**31
 _SEARCH_STEPS = 256
+
+
+class SizedMethod(Protocol):
+    """As a `CompiledMethod` is."""
+
+    signature: Signature
+    inputs: tuple[TensorSpec, ...]
+
+    def input_shapes(self, sizes: Sequence[int]) -> list[list[int]] | None: ...
 
 
 def made_up(dtype: str, shape: Sequence[int], generator: np.random.Generator) -> Array:
@@ -41,7 +51,7 @@ def typical_size(dim: Dim, axis: int) -> int:
     return max(dim.min, wanted if dim.max is None else min(wanted, dim.max))
 
 
-def typical_sizes(method: CompiledMethod) -> list[int]:
+def typical_sizes(method: SizedMethod) -> list[int]:
     """Values of the method's dynamic sizes that it accepts."""
     leading = {spec.shape[0] for spec in method.inputs if spec.shape}
     start = [typical_size(dim, 0 if dim in leading else 1) for dim in method.signature.sizes]
@@ -57,6 +67,6 @@ def typical_sizes(method: CompiledMethod) -> list[int]:
     raise InputError("Kiln found no sizes that the model accepts. Give its inputs with --input.")
 
 
-def made_up_inputs(method: CompiledMethod, sizes: Sequence[int], generator: np.random.Generator) -> list[Array]:
+def made_up_inputs(method: SizedMethod, sizes: Sequence[int], generator: np.random.Generator) -> list[Array]:
     shapes = method.input_shapes(sizes) or []
     return [made_up(spec.dtype, shape, generator) for spec, shape in zip(method.inputs, shapes, strict=True)]

@@ -2,7 +2,7 @@
 
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -26,7 +26,7 @@ def _read_safetensors(path: Path) -> dict[str, Array]:
 def read_tensors(path: Path) -> Array | dict[str, Array]:
     if path.suffix.lower() not in SUFFIXES:
         raise InputError(
-            f"'{path}' is not a kind of input that Kiln reads: use {', '.join(SUFFIXES)}, or a JPEG or PNG."
+            f"'{path}' is not a kind of input that Kiln reads: use {', '.join(SUFFIXES)}, a picture or a sound file."
         )
     if not path.is_file():
         raise FileError(f"Cannot open '{path}': there is no such file.")
@@ -45,6 +45,34 @@ def read_tensors(path: Path) -> Array | dict[str, Array]:
             else error
         )
         raise FileError(f"Cannot read '{path}': {reason}") from None
+
+
+def read_inputs(files: Sequence[tuple[str | None, Path]], names: Sequence[str]) -> dict[str, Array]:
+    """Each file comes with its input's name, or None. Tensors without a name fill the other inputs in order."""
+    given: dict[str, Array] = {}
+    unnamed: list[Array] = []
+    for name, path in files:
+        loaded = read_tensors(path)
+        if isinstance(loaded, dict):
+            if name is not None and name in loaded:
+                loaded = loaded[name]
+            elif len(loaded) == 1 and (name is not None or not set(loaded) <= set(names)):
+                (loaded,) = loaded.values()
+            elif list(loaded) == [f"arr_{i}" for i in range(len(loaded))]:
+                unnamed += loaded.values()
+                continue
+        if isinstance(loaded, dict):
+            given |= loaded
+        elif name is None:
+            unnamed.append(loaded)
+        else:
+            given[name] = loaded
+    free = [name for name in names if name not in given]
+    if len(unnamed) > len(free):
+        raise InputError(
+            f"{len(given) + len(unnamed)} inputs were given, but the model takes {len(names)}: {', '.join(names)}."
+        )
+    return given | dict(zip(free, unnamed, strict=False))
 
 
 def check_writable(path: Path, count: int) -> None:

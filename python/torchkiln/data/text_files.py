@@ -1,6 +1,5 @@
 """Text files as people and spreadsheets save them: lines, and tables in CSV or JSON Lines."""
 
-import contextlib
 import csv
 import io
 import itertools
@@ -17,8 +16,10 @@ from torchkiln.errors import FileError
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", *_JSON_SUFFIXES)
-# Unicode, and one Windows code page for each script. Those of one script are too alike to tell apart in a short file.
-_ENCODINGS = ["utf_16", "utf_32", "cp1252", "cp1251", "cp932", "cp949", "gb18030", "cp950"]
+# Code pages are too alike to tell apart, so any but the commonest must be named.
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+# What another script, or UTF-8 with a stray byte, looks like in Windows-1252.
+_GARBLED = re.compile("[^\0-\x7f\xa0\u2014\u2022\u2026]{4}|[\xc2\xc3\xe2\xef][^\0-\x7f\xa0]")
 _DELIMITERS = ",;\t|"
 _UNIT_SEPARATOR = "\x1f"
 # A title or a note may stand above the header.
@@ -33,29 +34,38 @@ class Table:
     rows: list[tuple[int, dict[str, Any]]]
 
 
-def _decoded(content: bytes, path: Path) -> str:
-    # The detector takes a short UTF-8 text with emoji or rare characters for a code page.
-    with contextlib.suppress(UnicodeDecodeError):
-        return content.decode("utf-8-sig")
-    best = need("charset_normalizer", f"Reading '{path}'").from_bytes(content, cp_isolation=_ENCODINGS).best()
-    if best is None:
-        raise FileError(f"'{path}' is not text in an encoding that Kiln can tell. Save it as UTF-8.")
-    if not best.bom:
-        log.warning("'%s' is read as %s, which is a guess. If it is not, save it as UTF-8.", path, best.encoding)
-    return str(best)
-
-
-def read_text(path: Path) -> str:
-    """With each kind of line ending as a newline."""
+def read_text(path: Path, encoding: str | None = None) -> str:
+    """With each kind of line ending as a newline. Without an `encoding`, it is Unicode or Windows-1252."""
     try:
-        return re.sub(r"\r\n?", "\n", _decoded(path.read_bytes(), path))
+        content = path.read_bytes()
     except OSError as error:
         raise FileError(f"Cannot read '{path}': {error.strerror}.") from None
+    # With no sample to score, the first encoding that fits wins. Scores make it take odd UTF-8 for a code page.
+    found = (
+        need("charset_normalizer", f"Reading '{path}'")
+        .from_bytes(
+            content,
+            steps=1,
+            chunk_size=0,
+            cp_isolation=[encoding] if encoding else _ENCODINGS,
+            preemptive_behaviour=False,
+        )
+        .best()
+    )
+    text, is_guess = str(found), not encoding and found is not None and found.encoding == "cp1252"
+    if found is None or "\0" in text or (is_guess and _GARBLED.search(text)):
+        raise FileError(
+            f"'{path}' is not text in {encoding or 'UTF-8, Windows-1252, or UTF-16 with a byte-order mark'}. "
+            "Save it as UTF-8, or name its encoding, as in --encoding cp1251."
+        )
+    if is_guess and not text.isascii():
+        log.warning("'%s' is not UTF-8, so it is read as Windows-1252. --encoding names another encoding.", path)
+    return re.sub(r"\r\n?", "\n", text)
 
 
-def read_lines(path: Path) -> list[str]:
+def read_lines(path: Path, encoding: str | None = None) -> list[str]:
     """Those that are not blank."""
-    if lines := [line for line in read_text(path).split("\n") if line.strip()]:
+    if lines := [line for line in read_text(path, encoding).split("\n") if line.strip()]:
         return lines
     raise FileError(f"'{path}' has no text.")
 
@@ -120,9 +130,9 @@ def _json_records(text: str) -> Table:
     return Table(list(dict.fromkeys(name for _, cells in rows for name in cells)), rows)
 
 
-def read_table(path: Path, known: Collection[str]) -> Table:
+def read_table(path: Path, known: Collection[str], encoding: str | None = None) -> Table:
     """`known` are the names that its columns may have."""
-    text = read_text(path)
+    text = read_text(path, encoding)
     try:
         table = _json_records(text) if path.suffix.lower() in _JSON_SUFFIXES else _delimited(text, known)
     except (ValueError, RecursionError) as error:

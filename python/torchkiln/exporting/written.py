@@ -13,17 +13,19 @@ from torchkiln._arrays import Array
 from torchkiln._files import refuse_overwriting, replacing
 from torchkiln._stages import Stages
 from torchkiln.data import text
+from torchkiln.data.preparation import TakesRawInputs
 from torchkiln.errors import Error, FileError, InputError, UnsupportedError
 from torchkiln.exporting import targets
 from torchkiln.exporting.source import Source
 from torchkiln.generation.external import ExternalProgram
 from torchkiln.signature import Signature
+from torchkiln.specs import TensorSpec
 
 # In a file's metadata: its methods, and whether it has state.
 _INTERFACE = "kiln:interface"
 
 
-class LoadedFile(ExternalProgram):
+class LoadedFile(ExternalProgram, TakesRawInputs):
     """An exported file in its own runtime, called as the model is. Its `runner` also gives gradients and state."""
 
     def __init__(self, file: "ExportedFile", open_runner: Callable[[], targets.Runner]) -> None:
@@ -32,6 +34,9 @@ class LoadedFile(ExternalProgram):
         self.runner = open_runner()
         given = defaults.from_metadata(self.metadata)
         self._signatures = {spec.name: Signature(spec, given) for spec in self.methods}
+
+    def _inputs_to_prepare(self) -> Sequence[TensorSpec]:
+        return self._signatures.get("forward", next(iter(self._signatures.values()))).inputs
 
     def run(self, method: str, inputs: list[Array]) -> list[Array]:
         self.call_count += 1

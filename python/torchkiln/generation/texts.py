@@ -54,7 +54,7 @@ class Prompts:
         self.options: dict[str, Any] = {}
         if not self._continues and (sound_format := sound_formats.from_metadata(program.metadata)):
             if not all(isinstance(path, str | os.PathLike) and sound.is_sound(Path(path)) for path in prompts):
-                raise InputError("This model takes sound. Give the path of a .wav or .flac file, or features.")
+                raise InputError("This model takes sound. Give the path of a sound file, or features.")
             sounds = [sound.read(Path(path), sound_format.rate) for path in prompts]
             self.input, self.mask = sound_format.batch(sounds)
             if 0 < sound_format.least_samples < max(map(len, sounds)):  # each window starts at a timestamp

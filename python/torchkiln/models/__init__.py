@@ -1,4 +1,4 @@
-"""Models by name: `torchvision:NAME`, `timm:NAME`, `hf:OWNER/NAME` and `file.py:Class`."""
+"""Models by name: `torchvision:NAME`, `timm:NAME`, `hf:OWNER/NAME[@REVISION]` and `file.py:Class`."""
 
 import os
 import sys
@@ -62,7 +62,7 @@ def describe(model: Any, task: str | None = None, to_train: bool = False, precis
     else:
         from torchkiln.models import hub
 
-        named = hub.describe_transformer("The model", model)
+        named = hub.describe_module(model)
     if named.summary:
         log.info("%s", named.summary)
     return named

@@ -52,9 +52,8 @@ class AdapterFolder:
                 f"The adapter '{repository.name}' names no base model. "
                 f"Set base_model_name_or_path in its {adapter_files.CONFIG_FILE}."
             )
-        if self._config.get("revision") not in (None, "main"):
-            raise FileError(f"The adapter '{repository.name}' is for one revision of its base. Load it with peft.")
-        self.base = Repository(base)
+        revision = None if Repository(base).is_folder else self._config.get("revision")
+        self.base = Repository(f"{base}@{revision}" if revision else base)
         self.task = _TASKS.get(self._config.get("task_type"), (None,))[0]
         self.architecture = (self._config.get("auto_mapping") or {}).get("base_model_class")
         self._path = repository.file(adapter_files.WEIGHTS_FILE)  # without it peft would fall back to a pickle
@@ -94,7 +93,7 @@ class AdapterFolder:
         return adapted.merge_and_unload() if is_plain and not to_train else adapted
 
 
-def with_lora(model: Any, rank: int, new_weights: Collection[str], seed: int) -> Any:
+def with_lora(model: Any, rank: int, new_weights: Collection[str], seed: int, revision: str | None = None) -> Any:
     """On every linear layer of the trunk. A classifier's head and any `new_weights` are trained whole."""
     peft, kind = need("peft", "--lora"), type(model).__name__
     if is_adapted(model):
@@ -112,7 +111,7 @@ def with_lora(model: Any, rank: int, new_weights: Collection[str], seed: int) ->
     )
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        return peft.get_peft_model(model, config)
+        return peft.get_peft_model(model, config, revision=revision)
 
 
 def has_new_vocabulary(model: Any) -> bool:

@@ -29,7 +29,7 @@ def _is_in_head(model: Any, name: str) -> bool:
 def _read_generation_config(model: Any, repository: Repository) -> Any:
     """`from_pretrained` goes without this file if it is damaged or cannot be fetched."""
     if model.can_generate() and repository.has("generation_config.json"):
-        model.generation_config = transformers.GenerationConfig.from_pretrained(repository.name)
+        model.generation_config = repository.load(transformers.GenerationConfig)
     return model
 
 
@@ -41,8 +41,8 @@ def seeded_model(kind: Any, config: Any, repository: Repository) -> Any:
 def pretrained_model(kind: Any, repository: Repository, stored_dtype: Any = None) -> tuple[Any, list[str]]:
     """The model, and the weights that its checkpoint lacks. The large weights keep a `stored_dtype` of 16 bits."""
     with narrow_weights.built_narrow(stored_dtype):
-        model, report = kind.from_pretrained(
-            repository.name,
+        model, report = repository.load(
+            kind,
             use_safetensors=True,
             dtype=torch.float32,
             output_loading_info=True,

@@ -10,22 +10,37 @@ from torchkiln._arrays import Array, dense
 from torchkiln.capture.dynamic import name_of
 from torchkiln.capture.tracing import example_call, positional_parameters
 from torchkiln.capture.wrappers import MethodOf
+from torchkiln.data import conversion
 from torchkiln.data.random_inputs import made_up, typical_size
 from torchkiln.errors import InputError
 from torchkiln.example import Method
 from torchkiln.models.named import NamedModel
-from torchkiln.specs import Dim, ShapeOption
+from torchkiln.specs import Dim, ShapeOption, TensorSpec
 
 
 def parameters_of(named: NamedModel, method: str) -> list[str]:
     return positional_parameters(named.module if method == "forward" else MethodOf(named.module, method))
 
 
+def _dtype_of(tensor: Any) -> str:
+    return str(tensor.dtype).removeprefix("torch.") if isinstance(tensor, torch.Tensor) else "float32"
+
+
+def _own_values(named: NamedModel, method: str) -> dict[str, Any]:
+    args, kwargs = example_call(named.example or Method())
+    return dict(zip(parameters_of(named, method), args, strict=False)) | kwargs
+
+
+def inputs_to_prepare(named: NamedModel, method: str) -> list[TensorSpec]:
+    """Without shapes, since the model is yet to be compiled for what is given. A decoder keeps its example."""
+    values = _own_values(named, "forward")
+    names = values if method == "forward" and values else parameters_of(named, method)
+    return [TensorSpec(name, _dtype_of(values.get(name)), ()) for name in names if name != "decoder_input_ids"]
+
+
 def _shaped(option: ShapeOption, present: Any) -> torch.Tensor:
     old_shape = tuple(present.shape) if isinstance(present, torch.Tensor) else ()
-    dtype = option.dtype or (
-        str(present.dtype).removeprefix("torch.") if isinstance(present, torch.Tensor) else "float32"
-    )
+    dtype = option.dtype or _dtype_of(present)
     shape = []
     for axis, size in enumerate(option.sizes):
         if isinstance(size, Dim):
@@ -65,8 +80,7 @@ def example_for(named: NamedModel, method: str, shapes: Sequence[ShapeOption], g
     if not shapes and not given:
         return named.require_example()
     parameters = parameters_of(named, method)
-    args, kwargs = example_call(named.example or Method())
-    values = dict(zip(parameters, args, strict=False)) | kwargs
+    values = _own_values(named, method)
     dims: dict[str, Any] = {}
     shaped: set[str] = set()
     dynamic: dict[str, dict[int, Any]] = {}
@@ -84,17 +98,12 @@ def example_for(named: NamedModel, method: str, shapes: Sequence[ShapeOption], g
         if name not in parameters and name not in values:
             raise InputError(f"--input names '{name}', but {method}() takes: {', '.join(parameters)}.")
         present = values.get(name)
-        if (
-            isinstance(present, torch.Tensor)
-            and present.is_floating_point()
-            and array.dtype == np.float64
-            and present.dtype != torch.float64
-        ):
-            raise InputError(
-                f"'{name}' is float64, but the model takes "
-                f"{str(present.dtype).removeprefix('torch.')}. Convert it first."
-            )
-        values[name] = torch.from_numpy(dense(array).copy())
+        if present is None and array.dtype == np.float64:  # it follows the weights
+            present = next((weight.new_empty(0) for weight in named.module.parameters()), None)
+        if isinstance(present, torch.Tensor):
+            array = conversion.converted(array, name, _dtype_of(present), present.shape)
+        tensor = torch.from_numpy(dense(array).copy())
+        values[name] = tensor.bfloat16() if _dtype_of(present) == "bfloat16" else tensor
     _resize_companions(named, values, dynamic, shaped | set(given))
     collection = torch.export.ShapesCollection()
     for name, axes in dynamic.items():

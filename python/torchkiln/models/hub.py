@@ -1,9 +1,7 @@
 """Models from the Hugging Face hub, or from a folder in its layout. Only safetensors weights are read."""
 
 import contextlib
-import dataclasses
 import functools
-import json
 import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -11,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 from torchkiln import defaults
 from torchkiln._extras import need
 from torchkiln.capture.dynamic import name_of
-from torchkiln.data import adapter_files, text
+from torchkiln.data import adapter_files, image_formats, text
 from torchkiln.errors import Error, FileError, InputError, UnsupportedError
 from torchkiln.models import sentence_config
-from torchkiln.models.hub_files import Repository
-from torchkiln.models.named import NamedModel, Scoring, TextFormat
+from torchkiln.models.hub_files import Repository, local_repository
+from torchkiln.models.named import NamedModel, Scoring
 from torchkiln.models.sentence_config import SentenceConfig
 from torchkiln.models.weights import pretrained_or_seeded, seeded
 from torchkiln.models.zoos import describe_timm_model, timm_shape
@@ -25,6 +23,11 @@ if TYPE_CHECKING:
 
 # The tasks that a sentence-transformers model's own files apply to.
 _SENTENCE_TASKS = (None, "sentence-similarity", "text-classification")
+# How the names of classes end that score a whole sample, and of those that score its parts.
+_CLASSIFIERS = ("ForImageClassification", "WithTeacher", "ForSequenceClassification", "ForAudioClassification")
+_LABELLERS = ("ForTokenClassification", "FrameClassification", "ForObjectDetection", "Segmentation")
+# Where the configuration of an older cross-encoder, which has no modules.json, names its activation.
+_CROSS_ENCODER_FIELDS = ("sentence_transformers", "sbert_ce_default_activation_function")
 # The hub's names for tasks, and the `AutoModel` classes that may serve each.
 _TASKS = {
     "audio-classification": ("ForAudioClassification",),
@@ -127,19 +130,37 @@ def describe_transformer(
     named.example = inputs.example(whole)
     named.metadata |= defaults.as_metadata(inputs.defaults)
     if sentences is not None:
-        named.text_format = TextFormat(sentences.prompt, inputs.max_length, sentences.lower_case)
-        named.metadata |= {text.FORMAT_KEY: json.dumps(dataclasses.asdict(named.text_format))}
+        named.metadata |= sentences.as_metadata(inputs.max_length)
     taken = (f"{key}[{_size_text(inputs.sizes[key], tensor)}]" for key, tensor in inputs.tensors.items())
     named.summary += f" that takes {', '.join(taken)}"
-    if type(model).__name__.endswith(("ForImageClassification", "ForSequenceClassification")):
-        named.classes = [model.config.id2label[index] for index in range(model.config.num_labels)]
-        named.scoring = _scoring(model.config, sentences)
+    kind, pixels = type(model).__name__, inputs.tensors.get("pixel_values")
+    classes = [str(label) for _, label in sorted((getattr(model.config, "id2label", None) or {}).items())]
+    if kind.endswith(_CLASSIFIERS):
+        named.classes, named.scoring = classes, _scoring(model.config, sentences)
+    elif kind.endswith(_LABELLERS):
+        named.metadata |= image_formats.as_metadata(None, classes)
+    named.keep_formats(None if pixels is None else pixels.shape[1:], "transformers")
     named.labels = hub_inputs.labels_for(model, inputs)
     if model.can_generate() and adapters.is_all_in_layers(whole):
         main = model.main_input_name
         named.generation_methods = functools.partial(
             decoders.generation_methods, model, inputs.tensors[main], inputs.sizes[main]
         )
+    return named
+
+
+def describe_module(model: Any) -> NamedModel:
+    """With the tokenizer or processor that lies beside its weights."""
+    from torchkiln.models import adapters, formats
+
+    inner = adapters.transformer_of(model)
+    home = None if adapters.has_new_vocabulary(inner) else local_repository(inner)
+    published = home and home.json("config.json").get("image_size")
+    if published and published != getattr(inner.config, "image_size", published):  # the processor is for that size
+        home = None
+    with quietly(need("transformers", "The model")):
+        named = describe_transformer("The model", model, home)
+        named.metadata |= formats.metadata_of(inner, home, named.tokenizer)
     return named
 
 
@@ -162,12 +183,15 @@ def _open_transformer(
     from torchkiln.models import checkpoints, formats
 
     name = f"hf:{(adapter.repository if adapter else repository).name}"
-    config = transformers.AutoConfig.from_pretrained(repository.name, trust_remote_code=False)
+    config = repository.load(transformers.AutoConfig, trust_remote_code=False)
+    revision = repository.revision
     if adapter and adapter.architecture:
         config.architectures = [adapter.architecture]
     sentences = sentence_config.read(repository) if task in _SENTENCE_TASKS and repository.has("modules.json") else None
     if task == "text-classification" and sentences and sentences.steps:
         sentences = None
+    if sentences is None and task in _SENTENCE_TASKS and any(hasattr(config, name) for name in _CROSS_ENCODER_FIELDS):
+        sentences = SentenceConfig()
     # A cross-encoder lists its transformer alone.
     pools = bool(sentences and sentences.steps)
     if task == "sentence-similarity" and not pools:
@@ -195,7 +219,8 @@ def _open_transformer(
         checkpoints.account_for(missing, named, to_train and not adapter)
     if adapter:
         named = describe_transformer(name, adapter.applied_to(model, to_train), repository, sentences)
-    if named.text_format.lower_case and named.tokenizer is not None:
+    named.revision = revision
+    if sentences and sentences.lower_case and named.tokenizer is not None:
         _lower_case(named.tokenizer)
     named.metadata |= formats.metadata_of(model, repository, named.tokenizer)
     if sentences and pools:

@@ -12,11 +12,29 @@ from torchkiln.errors import FileError
 
 @dataclass(frozen=True)
 class Repository:
+    """A folder, OWNER/NAME, or OWNER/NAME@REVISION with a branch, a tag or a commit."""
+
     name: str
 
     @property
     def is_folder(self) -> bool:
         return Path(self.name).is_dir()
+
+    @property
+    def id(self) -> str:
+        return self.name if self.is_folder else self.name.partition("@")[0]
+
+    @property
+    def revision(self) -> str | None:
+        if self.id == self.name:
+            return None
+        if not (revision := self.name.partition("@")[2]):
+            raise FileError(f"Cannot load 'hf:{self.name}': a branch, a tag or a commit must follow the '@'.")
+        return revision
+
+    def load(self, kind: Any, **options: Any) -> Any:
+        """By the `from_pretrained` of a `transformers` class."""
+        return kind.from_pretrained(self.id, **({"revision": self.revision} if self.revision else {}), **options)
 
     def file(self, name: str) -> Path:
         if Path(name).is_absolute() or ".." in Path(name).parts:
@@ -24,7 +42,9 @@ class Repository:
         if not self.is_folder and self.name.startswith((".", "/", "~")):
             raise FileError(f"Cannot load 'hf:{self.name}': there is no such folder.")
         if not self.is_folder:
-            return Path(importlib.import_module("huggingface_hub").hf_hub_download(self.name, name))
+            return Path(
+                importlib.import_module("huggingface_hub").hf_hub_download(self.id, name, revision=self.revision)
+            )
         if not (path := Path(self.name) / name).is_file():
             raise FileError(f"'{self.name}' has no {name}.")
         return path
@@ -38,7 +58,10 @@ class Repository:
             self.file(name)
         except hub.errors.LocalEntryNotFoundError as error:
             status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
-            if status != HTTPStatus.NOT_FOUND and hub.try_to_load_from_cache(self.name, name) is None:
+            if (
+                status != HTTPStatus.NOT_FOUND
+                and hub.try_to_load_from_cache(self.id, name, revision=self.revision) is None
+            ):
                 cause = f"answered {status}" if status else "is out of reach"
                 raise FileError(
                     f"Cannot tell whether '{self.name}' has a {name}, which would change its results: the hub "

@@ -1,7 +1,6 @@
 """What a `transformers` model takes, going by its tokenizer or processor, or else by its configuration."""
 
 import dataclasses
-import functools
 import inspect
 import json
 from collections.abc import Callable, Collection, Mapping
@@ -15,6 +14,7 @@ from torchkiln._extras import need
 from torchkiln._stages import log
 from torchkiln.capture.dynamic import suggested_dim, suggested_hint
 from torchkiln.capture.tracing import positional_parameters
+from torchkiln.data.preparation import SOUND_INPUTS
 from torchkiln.defaults import Default
 from torchkiln.errors import FileError, UnsupportedError
 from torchkiln.example import Method
@@ -22,7 +22,6 @@ from torchkiln.models.hub_files import Repository
 from torchkiln.models.sentence_config import SentenceConfig
 from torchkiln.models.weights import example_image
 
-SOUND_INPUTS = ("input_values", "input_features")
 _SENTENCES = ["A kiln is an oven that turns soft clay into hard pottery.", "It gets very hot."]
 _TEXT_LENGTH = 12
 _DECODER_LENGTH = 5
@@ -34,6 +33,7 @@ _FILES = {
     "AutoImageProcessor": _PROCESSOR_FILES,
     "AutoFeatureExtractor": _PROCESSOR_FILES,
 }
+_USUAL_IMAGE_STEPS = ("do_resize", "do_center_crop", "do_rescale", "do_normalize", "do_convert_rgb")
 _FILLS = {"attention_mask": 1, "token_type_ids": 0, "pixel_mask": 1}
 
 
@@ -66,7 +66,7 @@ def processor(kind: str, repository: Repository | None) -> Any:
     # Fetched here, because transformers goes without a file that it cannot fetch.
     present = list(filter(repository.has, _FILES[kind]))
     try:
-        return getattr(transformers, kind).from_pretrained(repository.name, trust_remote_code=False)
+        return repository.load(getattr(transformers, kind), trust_remote_code=False)
     except Exception as error:  # each kind of processor has its own way to be absent
         reason = str(error).strip().partition("\n")[0]
         if present and isinstance(error, OSError | json.JSONDecodeError):
@@ -117,15 +117,26 @@ def _add_text(
             inputs.defaults[name] = Default(_FILLS[name], "input_ids", (0, 1))
 
 
-def _pixels(prepare: Any, parameters: Collection[str], image: Any) -> Any:
-    prepared = prepare(images=image, return_tensors="pt")
-    for name in prepared.keys() & set(parameters) - {"pixel_values"}:
-        if name != "pixel_mask" or not prepared[name].all():
-            raise UnsupportedError(
-                f"The model's processor also makes its '{name}' from an image. Run the processor yourself, "
-                "and give its results in a .npz file."
-            )
-    return prepared["pixel_values"][0]
+@dataclasses.dataclass
+class _Pixels:
+    """From one picture, by a processor, for a model with these parameters."""
+
+    prepare: Any
+    parameters: Collection[str]
+
+    def __call__(self, image: Any) -> Any:
+        prepared = self.prepare(images=image, return_tensors="pt")
+        for name in prepared.keys() & set(self.parameters) - {"pixel_values"}:
+            if name != "pixel_mask" or not prepared[name].all():
+                raise UnsupportedError(
+                    f"The model's processor also makes its '{name}' from an image. Run the processor yourself, "
+                    "and give its results in a .npz file."
+                )
+        return prepared["pixel_values"][0]
+
+    def __str__(self) -> str:
+        steps = [name for name, value in self.prepare.to_dict().items() if value is True]
+        return ", ".join([type(self.prepare).__name__, *(name for name in steps if name not in _USUAL_IMAGE_STEPS)])
 
 
 def _add_image(inputs: Inputs, module: Any, repository: Repository | None, batch: Any, count: int) -> None:
@@ -134,7 +145,7 @@ def _add_image(inputs: Inputs, module: Any, repository: Repository | None, batch
     shape = (getattr(config, "num_channels", 3), *([side] * 2 if isinstance(side, int) else side))
     parameters = inspect.signature(module.forward).parameters
     if (prepare := processor("AutoImageProcessor", repository)) is not None:
-        inputs.preprocess = functools.partial(_pixels, prepare, parameters)
+        inputs.preprocess = _Pixels(prepare, parameters)
         blank = need("PIL.Image", "An image model").new("RGB", (640, 480))
         shape = tuple(prepare(images=blank, return_tensors="pt")["pixel_values"].shape[1:])
     plane = [suggested_hint("height"), suggested_hint("width")]

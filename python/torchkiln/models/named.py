@@ -1,9 +1,10 @@
 """What opening a model by name gives."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from torchkiln.data import image_formats, image_probing, images
 from torchkiln.errors import InputError
 from torchkiln.example import Method
 
@@ -12,15 +13,7 @@ SEEDED = {"weights": "seeded random, not pretrained"}
 
 # How a classifier's results become the scores that people read.
 Scoring = Literal["softmax", "sigmoid", "none"]
-
-
-@dataclass(frozen=True)
-class TextFormat:
-    """What a model does to a text besides tokenizing it."""
-
-    prompt: str = ""
-    max_length: int | None = None
-    lower_case: bool = False
+SCORING_KEY = "scoring"
 
 
 @dataclass
@@ -33,7 +26,8 @@ class NamedModel:
     classes: Sequence[str] | None = None
     scoring: Scoring = "softmax"
     tokenizer: Any = None
-    text_format: TextFormat = TextFormat()
+    # Of the hub's repository, if one was asked for.
+    revision: str | None = None
     # The weights of a head that the checkpoint lacks, in a model opened for training.
     new_weights: Sequence[str] = ()
     # What Kiln chose on the user's behalf.
@@ -44,11 +38,14 @@ class NamedModel:
     # For a language model: from the cache's length, and `for_devices`, to the methods that `generate` uses.
     generation_methods: Callable[[int | None, bool], dict[str, Method]] | None = None
 
-    def tokenize(self, texts: Sequence[str]) -> Any:
-        """A padded batch, as lists."""
-        form = self.text_format
-        cut = {"truncation": True, "max_length": form.max_length} if form.max_length else {}
-        return self.tokenizer([form.prompt + text for text in texts], padding=len(texts) > 1, **cut)
+    def keep_formats(self, image_shape: Sequence[int] | None, loader: images.Loader) -> "NamedModel":
+        """Adds to the metadata how it takes pictures, and what its results stand for."""
+        form = None
+        if self.preprocess and image_shape and image_formats.takes_images(image_shape):
+            form = replace(image_probing.measure(tuple(image_shape), self.preprocess), loader=loader)
+        self.metadata |= image_formats.as_metadata(form, self.classes)
+        self.metadata |= {} if self.scoring == "softmax" else {SCORING_KEY: self.scoring}
+        return self
 
     def require_example(self) -> Method:
         if self.example is None:

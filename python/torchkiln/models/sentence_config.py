@@ -1,9 +1,11 @@
 """What a sentence-transformers model's files say. A field that is not known here is refused."""
 
 import dataclasses
-from collections.abc import Collection, Mapping
+import json
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from torchkiln.data import text
 from torchkiln.errors import UnsupportedError
 from torchkiln.models.hub_files import Repository
 
@@ -45,13 +47,20 @@ def read_fields(
 @dataclasses.dataclass(frozen=True)
 class SentenceConfig:
     # After the transformer: each step's class and folder.
-    steps: list[tuple[str, str]]
-    prompt: str
-    max_length: int | None
-    lower_case: bool
-    truncate_dim: int | None
+    steps: Sequence[tuple[str, str]] = ()
+    prompt: str = ""
+    max_length: int | None = None
+    lower_case: bool = False
+    truncate_dim: int | None = None
     # For a cross-encoder, the class that its scores go through.
-    activation: str | None
+    activation: str | None = None
+    prompts: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    include_prompt: bool = True
+
+    def as_metadata(self, max_length: int | None) -> dict[str, str]:
+        """`max_length` is the least of its own and the transformer's."""
+        fields = {name: getattr(self, name) for name in ("prompt", "lower_case", "prompts", "include_prompt")}
+        return {text.FORMAT_KEY: json.dumps(fields | {"max_length": max_length})}
 
 
 def _steps(repository: Repository) -> list[tuple[str, str]]:
@@ -73,8 +82,8 @@ def _transformer_fields(repository: Repository) -> dict[str, Any]:
     if task not in _RESULTS:
         raise refusal(repository, f"transformer_task={task!r} in {file}")
     result, name = _RESULTS[task]
-    text = {"text": {"method": "forward", "method_output_name": result}}
-    only = {"transformer_task": task, "modality_config": text, "module_output_name": name}
+    modalities = {"text": {"method": "forward", "method_output_name": result}}
+    only = {"transformer_task": task, "modality_config": modalities, "module_output_name": name}
     return read_fields(repository, file, _TRANSFORMER_FIELDS, only)
 
 
@@ -84,6 +93,7 @@ def read(repository: Repository) -> SentenceConfig:
     prompts, chosen = {"query": "", "document": ""} | model.get("prompts", {}), model.get("default_prompt_name")
     if chosen is not None and chosen not in prompts:
         raise UnsupportedError(f"'{repository.name}' has the default_prompt_name '{chosen}', but no such prompt.")
+    poolings = [repository.json(f"{folder}/config.json") for kind, folder in steps if kind == "Pooling"]
     return SentenceConfig(
         steps,
         prompts.get(chosen) or "",
@@ -91,4 +101,6 @@ def read(repository: Repository) -> SentenceConfig:
         bool(transformer.get("do_lower_case")),
         model.get("truncate_dim"),
         model.get("activation_fn"),
+        {name: prompt or "" for name, prompt in prompts.items()},
+        all(pooling.get("include_prompt") is not False for pooling in poolings),
     )

@@ -140,7 +140,7 @@ class SentenceEmbedding(torch.nn.Module):
         modes = _pooling_modes(pooling)
         if not modes or not set(modes) <= _POOLINGS.keys():
             raise refusal(repository, f"the pooling {modes}")
-        skips_prompt = config.prompt and not pooling.get("include_prompt", True)
+        skips_prompt = config.prompt and not config.include_prompt
         if skips_prompt and tokenizer is None:
             raise refusal(repository, "a prompt to leave out of its pooling without a tokenizer")
         self.kiln_prompt = _PromptMask(tokenizer, config.prompt) if skips_prompt else None

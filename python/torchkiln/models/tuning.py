@@ -11,7 +11,6 @@ from torchkiln.capture.tracing import example_call, positional_parameters
 from torchkiln.data import image_formats
 from torchkiln.example import Method
 from torchkiln.models import adapters
-from torchkiln.models.hub_files import local_repository
 from torchkiln.models.named import NamedModel
 
 
@@ -33,7 +32,7 @@ def _by_name(model: Any, example: Method) -> dict[str, Any]:
 
 def describe_module(model: Any, given: Method) -> NamedModel | None:
     """With the tokenizer that lies beside its weights. None if it is given inputs that Kiln knows nothing of."""
-    from torchkiln.models import formats, hub
+    from torchkiln.models import hub
 
     inner = adapters.transformer_of(model)
     has_example = given.args is not None or given.kwargs is not None
@@ -41,11 +40,7 @@ def describe_module(model: Any, given: Method) -> NamedModel | None:
         type(inner).__module__.startswith("transformers.") and inner.main_input_name in _by_name(model, given)
     ):
         return None
-    home = None if adapters.has_new_vocabulary(inner) else local_repository(inner)
-    with hub.quietly(sys.modules["transformers"]):
-        named = hub.describe_transformer("The model", model, home)
-        named.metadata |= formats.metadata_of(inner, home, named.tokenizer)
-    return named
+    return hub.describe_module(model)
 
 
 def by_keywords(model: Any, example: Method, left_out: Collection[str] = ()) -> Method:

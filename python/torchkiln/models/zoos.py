@@ -32,9 +32,9 @@ def open_torchvision(name: str, pretrained: bool = True) -> NamedModel:
         return zoo.get_model(name, **({"weights_backbone": None} if has_backbone else {}))
 
     module = pretrained_or_seeded(f"torchvision:{name}", create, lambda _: shape, pretrained)
-    return NamedModel(
-        f"torchvision:{name}", module, Method((example_image(shape),)), preprocess, weights.meta.get("categories")
-    )
+    classes = weights.meta.get("categories")
+    named = NamedModel(f"torchvision:{name}", module, Method((example_image(shape),)), preprocess, classes)
+    return named.keep_formats(shape, "torchvision")
 
 
 def timm_shape(module: Any) -> tuple[int, ...]:
@@ -44,11 +44,14 @@ def timm_shape(module: Any) -> tuple[int, ...]:
 def describe_timm_model(name: str, module: Any) -> NamedModel:
     data = need("timm.data", f"Loading '{name}'")
     classes = module.pretrained_cfg.get("label_names")
+    if isinstance(classes, dict):  # by index, with gaps
+        classes = [classes.get(str(index), classes.get(index, str(index))) for index in range(module.num_classes)]
     if classes is None and (subset := data.infer_imagenet_subset(module)):
         info = data.ImageNetInfo(subset)
         classes = [info.index_to_description(index).partition(",")[0] for index in range(info.num_classes())]
     preprocess = data.create_transform(**data.resolve_model_data_config(module))
-    return NamedModel(name, module.eval(), Method((example_image(timm_shape(module)),)), preprocess, classes)
+    named = NamedModel(name, module.eval(), Method((example_image(timm_shape(module)),)), preprocess, classes)
+    return named.keep_formats(timm_shape(module), "torchvision")
 
 
 def open_timm(name: str, pretrained: bool = True) -> NamedModel:

@@ -1,6 +1,6 @@
 """Labelled samples from an image folder or a .npz file."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -9,7 +9,7 @@ import numpy as np
 from torchkiln._arrays import Array
 from torchkiln._extras import need
 from torchkiln._stages import log
-from torchkiln.data import images, tensor_files
+from torchkiln.data import folders, images, tensor_files
 from torchkiln.data.image_formats import ImageFormat
 from torchkiln.errors import FileError, InputError
 from torchkiln.training.progress import Progress, silent
@@ -69,7 +69,7 @@ class Data:
 
         def fitted(index: int) -> Array:
             if isinstance(samples, list):
-                return image_format.fit(images.open_image(samples[index]))
+                return image_format.fit(images.open_image(samples[index], image_format.loader))
             pixels = samples[index]
             pillow = need("PIL.Image", "Resizing an image")
             return image_format.fit(pillow.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels))
@@ -86,23 +86,10 @@ class Data:
         ).astype(dtype, copy=False)
 
 
-def _is_hidden(path: Path) -> bool:
-    return path.name.startswith(".") or path.name == "__MACOSX"
-
-
-def _files_in(folder: Path, outer: frozenset[Path]) -> Iterator[Path]:
-    """Follows links, but not those that lead back to a folder that it is in."""
-    if (real := folder.resolve()) in outer:
-        return
-    for child in sorted(folder.iterdir()):
-        if not _is_hidden(child):
-            yield from _files_in(child, outer | {real}) if child.is_dir() else [child]
-
-
 def _read_folder(folder: Path) -> Data:
     found: dict[str, list[Path]] = {}
     strays: list[Path] = []
-    for path in _files_in(folder, frozenset()):
+    for path in folders.files_in(folder):
         top, *rest = path.relative_to(folder).parts
         (found.setdefault(top, []) if rest and images.is_image(path) else strays).append(path)
     if not found:

@@ -52,11 +52,11 @@ def _place(name: str, classes: Sequence[str]) -> int | None:
 
 
 class _Columns:
-    def __init__(self, path: Path, chosen: Mapping[str, str]) -> None:
+    def __init__(self, path: Path, chosen: Mapping[str, str], encoding: str | None) -> None:
         given = {role: text_files.column_name(name) for role, name in chosen.items()}
         self._path = path
         self.table = text_files.read_table(
-            path, {*given.values(), *(name for names in ROLES.values() for name in names)}
+            path, {*given.values(), *(name for names in ROLES.values() for name in names)}, encoding
         )
         for role, name in given.items():
             if name not in self.table.columns:
@@ -131,9 +131,9 @@ def _conversation(columns: _Columns, line: int, cells: Mapping[str, Any]) -> lis
     return [{"role": role, "content": content} for role, content in turns.items() if content]
 
 
-def read_texts(path: Path, chosen: Mapping[str, str], classifies: bool | None) -> Texts:
+def read_texts(path: Path, chosen: Mapping[str, str], classifies: bool | None, encoding: str | None = None) -> Texts:
     """`chosen` names the column for some of the `ROLES`. With `classifies` None, the columns say what the task is."""
-    columns = _Columns(path, chosen)
+    columns = _Columns(path, chosen, encoding)
     roles = columns.names.keys()
     is_chat = bool(roles & {"messages", "prompt", "response"}) and not chosen.keys() & {"text", "label"}
     if classifies or (classifies is None and "label" in roles and ("text" in roles or not is_chat)):

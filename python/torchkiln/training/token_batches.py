@@ -106,11 +106,11 @@ def samples_of(texts: Texts, trainer: Trainer, max_length: int | None, progress:
             "The data have no column 'label', and this is no language model. "
             "If it has another name, give --column label=NAME."
         )
+    trainer.set_metadata(text.MAX_LENGTH_KEY, str(limit))
     has_encoder = "decoder_input_ids" in taken
     language = None if texts.classes else LanguageRows(metadata, has_encoder)
     # A classifier's tokenizer cuts a text itself, and so keeps the token that closes it.
-    form = json.loads(metadata.get(text.FORMAT_KEY, "{}")) | {"max_length": limit}
-    tokenizer = text.Tokenizer(metadata | {text.FORMAT_KEY: json.dumps(form)})
+    tokenizer = text.Tokenizer(trainer.metadata)
     rows: list[_Row] = []
     cut = 0
     with progress("Tokenizing", len(texts.labels)) as advance:

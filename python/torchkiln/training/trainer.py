@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from torchkiln import _arrays, _complex, _core, defaults
-from torchkiln.data import adapter_files, image_formats
+from torchkiln.data import adapter_files
+from torchkiln.data.preparation import TakesRawInputs
 from torchkiln.errors import InputError, UnsupportedError
 from torchkiln.profiles import Profile, profile_of
 from torchkiln.program import Program
@@ -15,7 +16,7 @@ from torchkiln.specs import TensorSpec
 from torchkiln.training.following import Follower
 
 
-class Trainer:
+class Trainer(TakesRawInputs):
     """Made by `torchkiln.compile_training`, or by `torchkiln.load` from a checkpoint.
 
     It holds its own copy of the weights. A call that is refused leaves them as they were.
@@ -31,6 +32,9 @@ class Trainer:
         if name not in self.signatures:
             raise InputError(f"This trainer has no graph for evaluation mode, so it has no {name}().")
         return self.signatures[name]
+
+    def _inputs_to_prepare(self) -> tuple[TensorSpec, ...]:
+        return self.signatures.get("predict", self.signatures["step"]).inputs
 
     def step(self, /, *args: Any, **kwargs: Any) -> Any:
         """Forward, backward and update. Gives the loss and the model's results, or without `loss=` just the latter."""
@@ -113,6 +117,7 @@ class Trainer:
     def set_metadata(self, key: str, value: str) -> None:
         """Keeps a note, such as the epoch, with the checkpoints saved from now on."""
         self._core.set_metadata(key, value)
+        vars(self).pop("_preparation", None)
 
     def state_dict(self) -> dict[str, Any]:
         """Copies of the parameters and buffers, for `model.load_state_dict`, but for frozen weights held narrow."""
@@ -144,7 +149,7 @@ class Trainer:
         if others := trained - keys:
             raise InputError(f"'{min(others)}' is trained, but is no part of the adapter. List it in modules_to_save.")
         tensors = {name: _arrays.to_numpy(values[str(key)]) for name, key in adapter.keys.items()}
-        adapter.write(Path(folder), tensors, image_formats.from_metadata(self.metadata)[1])
+        adapter.write(Path(folder), tensors, self.labels)
 
     def to_program(self) -> Program:
         """The model with its present weights and its adapters merged, optimised for inference."""

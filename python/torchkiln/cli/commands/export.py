@@ -119,9 +119,7 @@ def _with_labels(example: Method) -> Method:
 
 def _reduction(options: argparse.Namespace, named: NamedModel | None, example: Method | None) -> Reduction | None:
     def batches(program: Program, method: CompiledMethod) -> tuple[Any, Method]:
-        return model_options.batches_for(
-            model_options.CompiledModel(program, {}, None, named, example), options, method
-        )
+        return model_options.batches_for(model_options.CompiledModel(program, {}, named, example), options, method)
 
     return None if options.precision == "fp32" else Reduction(options.precision, options.max_error, batches)
 

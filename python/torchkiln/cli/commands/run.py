@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from torchkiln import defaults
 from torchkiln._arrays import Array
 from torchkiln.cli import check, generating, inputs, model_options, profiling, program_cache, terminal, timing
 from torchkiln.data import images, random_inputs, sound_formats, tensor_files
 from torchkiln.errors import InputError
-from torchkiln.models.named import Scoring
+from torchkiln.models.named import SCORING_KEY
 from torchkiln.program import CompiledMethod, Program
 from torchkiln.verify.arrays import as_numpy
 
@@ -26,12 +27,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         default=[],
         metavar="[NAME=]FILE",
-        help="a .npy, .npz or .safetensors file, a JPEG or PNG for an image model, or a .wav or .flac for a speech "
-        "model (default: seeded random inputs)",
+        help="a .npy, .npz or .safetensors file, or pictures or sounds for a model that takes them "
+        "(default: seeded random inputs)",
     )
     parser.add_argument(
         "--text", action="append", default=[], help="for an hf: model's tokenizer to read; several make a batch"
     )
+    parser.add_argument(
+        "--text-pair", action="append", default=[], metavar="TEXT", help="the second text of a pair, as for a reranker"
+    )
+    parser.add_argument("--truncate", action="store_true", help="cut a --text that is too long for the model")
+    parser.add_argument("--prompt-name", metavar="NAME", help="one of a sentence-transformers model's prompts")
     parser.add_argument(
         "--output", type=Path, metavar="FILE", help="write the results to a .npy, .npz or .safetensors file"
     )
@@ -54,14 +60,18 @@ def _first_inputs(found: model_options.CompiledModel, method: CompiledMethod) ->
     names = [spec.name for spec in method.inputs]
     if not found.given:
         return random_inputs.made_up_inputs(method, random_inputs.typical_sizes(method), np.random.default_rng(0))
-    given = {
-        name: default.beside(found.given[default.like], method.inputs[names.index(name)].dtype)
-        for name, default in method.signature.defaults.items()
-        if default.like in found.given
-    } | found.given
+    given = defaults.filled_in(found.given, method.signature.defaults, method.inputs)
     if set(given) != set(names):
         raise InputError(f"{method.name}() takes {', '.join(names)}, but --input gave {', '.join(found.given)}.")
     return [given[name] for name in names]
+
+
+def _calls_for(method: CompiledMethod, arrays: list[Array], count: int) -> list[list[Array]]:
+    """A program for a batch of one takes `count` pictures, texts or sounds in turn."""
+    is_single = all(spec.shape[:1] == (1,) for spec in (*method.inputs, *method.outputs))
+    if count > 1 and is_single and all(array.shape[:1] == (count,) for array in arrays):
+        return [[array[index : index + 1] for array in arrays] for index in range(count)]
+    return [arrays]
 
 
 def _show_result(name: str, result: Array) -> None:
@@ -72,7 +82,7 @@ def _show_result(name: str, result: Array) -> None:
         terminal.say(f"{text}, from {result.min():.4g} to {result.max():.4g}")
 
 
-def _show_classes(logits: Array, classes: Sequence[str], samples: Sequence[str], scoring: Scoring) -> None:
+def _show_classes(logits: Array, classes: Sequence[str], samples: Sequence[str], scoring: str) -> None:
     for sample, row in zip(samples, logits.astype(np.float64), strict=True):
         chances = np.exp(-np.logaddexp(0, -row) if scoring == "sigmoid" else row - np.logaddexp.reduce(row))
         terminal.say(sample)
@@ -89,8 +99,9 @@ def _generation_flags(options: argparse.Namespace, has_sound: bool) -> list[str]
         raise InputError(f"{generating.flag_of(general[0])} needs a --text to continue, or a sound file as --input.")
     if for_speech and not has_sound:
         raise InputError(f"--{for_speech[0]} needs a sound file as --input.")
-    if options.raw and not options.text:
-        raise InputError("--raw needs a --text to continue.")
+    for name in ("raw", "text_pair", "truncate", "prompt_name"):
+        if getattr(options, name) and not options.text:
+            raise InputError(f"{generating.flag_of(name)} needs a --text.")
     return general + for_speech + ["raw"] * options.raw
 
 
@@ -98,6 +109,8 @@ def _show_generation(program: Program, options: argparse.Namespace, sounds: Sequ
     settings: dict[str, Any] = generating.given_options(options)
     if len(sounds) < len(options.input) or (sounds and options.text):
         raise InputError("To generate, give either --text or sound files, and no other --input.")
+    if options.text_pair or options.truncate or options.prompt_name:
+        raise InputError("--text-pair, --truncate and --prompt-name do not apply to generating.")
     if not sounds:
         return generating.show_texts(program, options.text, settings, options.raw)
     settings |= {"language": options.language} if options.language else {}
@@ -129,18 +142,20 @@ def execute(options: argparse.Namespace) -> None:
         if not examines:
             return
     method = found.program.clone().method(options.method)
-    arrays = _first_inputs(found, method)
+    pictures = [str(path) for _, path in map(inputs.split_option, options.input) if images.is_image(path)]
+    texts = [text if isinstance(text, str) else " | ".join(text) for text in inputs.texts_of(options)]
+    samples = pictures or texts or list(map(str, sounds))
+    arrays, *_ = calls = _calls_for(method, _first_inputs(found, method), len(samples))
     with terminal.working("Running"):
-        results = method.run_flat([array.copy() for array in arrays])
+        parts = [method.run_flat([array.copy() for array in call]) for call in calls]
+    results = parts[0] if len(parts) == 1 else [np.concatenate(rows) for rows in zip(*parts, strict=True)]
     named_results = dict(zip((spec.name for spec in method.outputs), results, strict=True))
     for name, result in named_results.items():
         _show_result(name, result)
-    pictures = [str(path) for _, path in map(inputs.split_option, options.input) if images.is_image(path)]
-    samples = pictures or options.text or list(map(str, sounds))
     if sounds:
         _show_ctc_transcripts(found.program, results[0], sounds)
-    if samples and found.classes and results[0].shape == (len(samples), len(found.classes)):
-        _show_classes(results[0], found.classes, samples, found.named.scoring if found.named else "softmax")
+    if samples and (labels := found.program.labels) and results[0].shape == (len(samples), len(labels)):
+        _show_classes(results[0], labels, samples, found.program.metadata.get(SCORING_KEY, "softmax"))
     if options.output:
         tensor_files.write_tensors(options.output, named_results)
     if options.check:

@@ -12,7 +12,7 @@ import numpy as np
 from torchkiln import _arrays, compiler
 from torchkiln._stages import log
 from torchkiln.cli import model_options, resuming, terminal, text_training, training_options
-from torchkiln.data import adapter_files, image_formats, text_files
+from torchkiln.data import adapter_files, image_formats, image_probing, text, text_files
 from torchkiln.errors import Error, FileError, InputError
 from torchkiln.training import data_parallel, datasets, texts, token_batches
 from torchkiln.training.datasets import Data
@@ -23,7 +23,6 @@ _BATCH_SIZE = 32
 # A language model holds scores for every token.
 _LANGUAGE_BATCH_SIZE = 4
 _HELD_OUT_SHARE = 10
-_MAX_LENGTH_KEY = "max length"
 
 
 def _column(option: str) -> tuple[str, str]:
@@ -74,7 +73,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _read_one(path: Path, options: argparse.Namespace) -> tuple[Data, Data | None]:
     if path.suffix.lower() in text_files.TABLE_SUFFIXES and not path.is_dir():
         classifies = options.task and options.task == text_training.CLASSIFICATION
-        return texts.read_texts(path, dict(options.column), classifies), None
+        return texts.read_texts(path, dict(options.column), classifies, options.encoding), None
     if options.column or options.max_length:
         raise InputError(f"--column and --max-length apply only to text, and '{path}' is no CSV or JSON Lines file.")
     return datasets.read_data(path)
@@ -143,7 +142,7 @@ def _prepare(trainer: Trainer, parts: list[Data], keeps_classes: bool) -> list[S
     image_format, classes = image_formats.from_metadata(trainer.metadata)
     if image_format is None and parts[0].holds_images:
         shape = [size if isinstance(size, int) else None for size in spec.shape[1:]]
-        image_format = image_formats.format_of((parts[0].sample_shape or ()) if None in shape else shape)  # type: ignore[arg-type]
+        image_format = image_probing.format_to_train((parts[0].sample_shape or ()) if None in shape else shape)  # type: ignore[arg-type]
     if parts[0].classes and not (classes and (keeps_classes or set(parts[0].classes) <= set(classes))):
         classes = parts[0].classes
     for key, value in image_formats.as_metadata(image_format, classes).items():
@@ -161,9 +160,8 @@ def _prepare(trainer: Trainer, parts: list[Data], keeps_classes: bool) -> list[S
 
 def _prepare_texts(trainer: Trainer, parts: list[Any], max_length: int | None) -> list[Samples]:
     """A checkpoint keeps its limit of length. One that has no names for its classes yet takes the data's."""
-    saved = trainer.metadata.get(_MAX_LENGTH_KEY, "")
+    saved = trainer.metadata.get(text.MAX_LENGTH_KEY, "")
     max_length = max_length or (int(saved) if saved.isdecimal() else None)
-    trainer.set_metadata(_MAX_LENGTH_KEY, str(max_length or ""))
     classes = image_formats.from_metadata(trainer.metadata)[1]
     if parts[0].classes and classes:
         if text_training.are_unnamed(classes) and len(classes) == len(parts[0].classes):
