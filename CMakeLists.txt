@@ -67,7 +67,7 @@ target_link_libraries(kiln_core PUBLIC kiln_fmt Threads::Threads)
 target_link_libraries(kiln_formats PUBLIC kiln_json)
 kiln_compile_schemas(formats)
 kiln_compile_schemas(export)
-set_source_files_properties(src/core/elements.cpp src/passes/calibration.cpp src/passes/rounding.cpp
+set_source_files_properties(src/core/elements.cpp src/passes/input_scales.cpp src/passes/rounding.cpp
                             src/engine/plan/weight_facts.cpp src/kernels/elementwise/integer_loop.cpp
                             src/kernels/reduce/scan.cpp src/kernels/reduce/search.cpp src/kernels/reduce/sort.cpp
                             PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math" SKIP_PRECOMPILE_HEADERS ON)

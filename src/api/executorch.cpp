@@ -5,7 +5,6 @@
 #include "engine/rewrites/kv_cache.h"
 #include "export/executorch/executorch.h"
 #include "formats/executorch/listing.h"
-#include "formats/executorch/metadata.h"
 
 namespace kiln {
 

@@ -68,12 +68,9 @@ Model with_max_size(const Model& model, int64_t max_size) {
 }
 
 bool is_reduced(const Model& model) {
-  const auto reads_integers = [](const Node& node) {
-    return node.op == Op::Dequantize && info(format_in(node.attributes)).is_integer();
-  };
   return detail::format_of(detail::precision_of(model.module())) != Format::Float32 ||
-         std::ranges::any_of(model.module().methods, [&](const Method& method) {
-           return std::ranges::any_of(method.graph.nodes(), reads_integers);
+         std::ranges::any_of(model.module().methods, [](const Method& method) {
+           return std::ranges::any_of(method.graph.nodes(), is_integer_dequantize);
          });
 }
 

@@ -6,7 +6,6 @@
 #include "import/schema.h"
 #include "import/scope.h"
 #include "ir/control.h"
-#include "ir/strided.h"
 
 namespace kiln {
 namespace {
@@ -237,18 +236,11 @@ Dim AtenCall::storage_start() const {
 
 std::pair<Value, Dim> AtenCall::storage() const {
   const Json& origin = scope_.origin_of(content_of(get("self")));
-  const Json& metadata = scope_.metadata_of(origin);
-  const std::vector<Sizes> example = example_sizes_together({&metadata.at("sizes"), &metadata.at("strides")});
-  Sizes order = axis_range(0, std::ssize(example[0]));
-  std::ranges::stable_sort(order, std::greater(), [&](int64_t axis) { return example[1].at(axis); });
-  const Sizes dense = evaluate(dense_strides(to_shape(example[0]), order), {});
-  for (size_t axis = 0; axis < dense.size(); ++axis) {
-    require<UnsupportedError>(
-        example[0][axis] == 1 || dense[axis] == example[1][axis] || element_count(example[0]) == 0,
-        "it reads the storage of a tensor with gaps or overlaps; make that contiguous first");
-  }
+  const std::optional<Sizes> order = example_layout(scope_.metadata_of(origin)).order;
+  require<UnsupportedError>(order.has_value(),
+                            "it reads the storage of a tensor with gaps or overlaps; make that contiguous first");
   const Dim offset = scope_.number(scope_.metadata_of(content_of(get("self"))).at("storage_offset"));
-  return {flatten(permute(read(origin, false), order)), offset - storage_start()};
+  return {flatten(permute(read(origin, false), *order)), offset - storage_start()};
 }
 
 Dim AtenCall::count_of(Value mask) const {

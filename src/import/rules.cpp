@@ -4,8 +4,6 @@
 #include <set>
 #include <sstream>
 
-#include "import/aten/ctc.h"
-#include "import/aten/quantization.h"
 #include "import/pt2/exported.h"
 
 namespace kiln {
@@ -26,13 +24,13 @@ RuleTable table_of(std::initializer_list<aten::Rules> families) {
 
 const RuleTable& rule_table(bool for_complex) {
   using namespace aten;  // NOLINT(google-build-using-namespace)
-  static const RuleTable real =
-      table_of({arithmetic_rules(),    activation_rules(), view_rules(),         creation_rules(),
-                indexing_rules(),      reduction_rules(),  matmul_rules(),       convolution_rules(),
-                normalization_rules(), loss_rules(),       random_rules(),       selection_rules(),
-                scattering_rules(),    sort_rules(),       special_rules(),      sampling_rules(),
-                recurrent_rules(),     linalg_rules(),     gradient_rules(),     fourier_rules(),
-                resampling_rules(),    ctc_rules(),        quantization_rules(), fake_quantization_rules()});
+  static const RuleTable real = table_of(
+      {arithmetic_rules(),       activation_rules(), view_rules(),        creation_rules(),      indexing_rules(),
+       reduction_rules(),        matmul_rules(),     convolution_rules(), normalization_rules(), loss_rules(),
+       random_rules(),           selection_rules(),  scattering_rules(),  sort_rules(),          special_rules(),
+       sampling_rules(),         recurrent_rules(),  linalg_rules(),      gradient_rules(),      fourier_rules(),
+       resize_rules(),           attention_rules(),  pooling_rules(),     ctc_rules(),           quantization_rules(),
+       fake_quantization_rules()});
   static const RuleTable complex = table_of({complex_rules(), fourier_rules()});
   return for_complex ? complex : real;
 }

@@ -65,7 +65,9 @@ Rules creation_rules();
 Rules indexing_rules();
 Rules reduction_rules();
 Rules matmul_rules();
+Rules attention_rules();
 Rules convolution_rules();
+Rules pooling_rules();
 Rules normalization_rules();
 Rules loss_rules();
 Rules random_rules();
@@ -74,12 +76,15 @@ Rules scattering_rules();
 Rules sort_rules();
 Rules special_rules();
 Rules sampling_rules();
-Rules resampling_rules();
+Rules resize_rules();
 Rules recurrent_rules();
 Rules linalg_rules();
 Rules gradient_rules();
 Rules fourier_rules();
 Rules complex_rules();
+Rules ctc_rules();
+Rules quantization_rules();
+Rules fake_quantization_rules();
 
 /// Whether the rule serves complex tensors too, once for each part.
 bool is_linear(const ImportRule& rule);
@@ -117,11 +122,13 @@ Value run_numbers(Value starts, const Dim& length);
 
 /// Convolution and pooling also take a single sample with no batch axis.
 Value batched(Value x, size_t spatial_rank);
+/// Without the batch axis, if the call's input has none.
+Value like_input(const AtenCall& call, Value result);
+/// The last sizes of the recorded result.
+Shape recorded_extents(const AtenCall& call, size_t spatial_rank);
 Attributes convolution_attributes(const AtenCall& call, Value weights, bool transposed, bool names_padding);
 Attributes average_pool_attributes(const AtenCall& call, size_t rank);
 
-/// Linear or cubic resizing of uint8, in the fixed-point arithmetic of PyTorch's kernel.
-Value resize_bytes(const AtenCall& call, bool cubic, bool antialias);
 }  // namespace aten
 
 }  // namespace kiln

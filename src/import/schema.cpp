@@ -2,7 +2,9 @@
 
 #include <algorithm>
 
+#include "ir/builder.h"
 #include "ir/dim_parser.h"
+#include "ir/strided.h"
 
 namespace kiln {
 
@@ -35,6 +37,11 @@ DType dtype_from_schema(const Json& code) {
     case 13: return DType::BFloat16;
     default: fail<UnsupportedError>("8-bit float and wide unsigned tensors are not supported");
   }
+}
+
+int schema_code(DType dtype) {
+  constexpr int kCodes[] = {12, 1, 2, 3, 4, 5, 6, 13, 7, 8};  // in DType's order
+  return kCodes[static_cast<size_t>(dtype)];
 }
 
 bool is_complex_code(const Json& code) { return code >= 9 && code <= 11; }
@@ -83,6 +90,20 @@ std::vector<Sizes> example_sizes_together(std::initializer_list<const Json*> lis
     }
   }
   return examples;
+}
+
+ExampleLayout example_layout(const Json& metadata) {
+  const std::vector<Sizes> example = example_sizes_together({&metadata.at("sizes"), &metadata.at("strides")});
+  const Sizes& shape = example[0];
+  const Sizes& strides = example[1];
+  require(strides.size() == shape.size(), "strides are missing");
+  Sizes order = axis_range(0, std::ssize(shape));
+  std::ranges::stable_sort(order, std::greater(), [&](int64_t axis) { return strides[axis]; });
+  const Sizes dense = evaluate(dense_strides(to_shape(shape), order), {});
+  for (size_t axis = 0; axis < dense.size(); ++axis) {
+    if (shape[axis] > 1 && dense[axis] != strides[axis] && element_count(shape) > 0) return {strides, std::nullopt};
+  }
+  return {strides, order};
 }
 
 }  // namespace kiln

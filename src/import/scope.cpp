@@ -9,8 +9,6 @@
 namespace kiln {
 namespace {
 
-constexpr int64_t kLeastNumber = -(int64_t{1} << 62);
-
 const std::string& name_of(const Json& argument) { return argument.at("name").get_ref<const std::string&>(); }
 
 // The name that a symbolic number goes by in its graph, or null.
@@ -53,9 +51,8 @@ std::span<const Part> Scope::parts_of(const Json& argument) const {
 }
 
 Type Scope::type_of(const Json& argument) {
-  constexpr int kStrided = 7;
   const Json& metadata = metadata_of(argument);
-  require<UnsupportedError>(metadata.at("layout") == kStrided, "sparse tensors are not supported");
+  require<UnsupportedError>(metadata.at("layout") == kStridedLayout, "sparse tensors are not supported");
   Type type{dtype_from_schema(metadata.at("dtype")), {}};
   for (const Json& size : items_of(metadata.at("sizes"))) type.shape.push_back(number(size));
   return type;

@@ -24,6 +24,9 @@ struct SymbolTable {
   const Json* ranges = nullptr;
 };
 
+/// The lower bound of a number from the data, which leaves room for arithmetic on it.
+constexpr int64_t kLeastNumber = -(int64_t{1} << 62);
+
 /// A graph that is being built: a method's, or that of a branch or loop in it.
 struct GraphContext {
   Graph graph;

@@ -5,16 +5,14 @@
 
 #include "ir/control.h"
 #include "passes/passes.h"
+#include "passes/views.h"
 
 namespace kiln {
 namespace {
 
 constexpr const char* kSides[] = {"then", "else"};
 
-bool is_view_of_constant(Value x) {
-  while (info(x.op()).kind == OpKind::View) x = x.operand(0);
-  return x.op() == Op::Constant;
-}
+bool is_view_of_constant(Value x) { return beneath_views(x).op() == Op::Constant; }
 
 Value copy_view_of_constant(Value x, Graph& graph) {
   std::vector<Value> views;

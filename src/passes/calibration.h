@@ -1,23 +1,49 @@
 #pragma once
 
-#include "passes/layer_weights.h"
-#include "passes/quantize.h"
-#include "passes/rounding.h"
+#include <cmath>
+#include <map>
+#include "ir/graph.h"
 
 namespace kiln {
 
-/// A range from fewer values of each channel says little of the next input's.
-constexpr double kLeastSamples = 32;
+/// What each input channel of a layer has been.
+struct ChannelRanges {
+  std::vector<float> least;
+  std::vector<float> most;
+  std::vector<float> mean;
+  std::vector<float> mean_square;
+  /// How many values each channel had.
+  double samples;
 
-/// The size of one unit of each input channel once it is rounded to a byte, which its weights then absorb.
-struct Steps {
-  std::vector<float> sizes;
-  int64_t zero_point = 0;
+  void merge(const ChannelRanges& other);
 };
 
-/// Null where fixed steps would do badly, and the layer had better find them as it runs.
-std::optional<Steps> choose_steps(const LayerWeights& weights, const ChannelRanges& ranges);
+/// What a whole value has been.
+struct ValueRange {
+  double least = HUGE_VAL;
+  double most = -HUGE_VAL;
+  /// How many elements there were.
+  double count = 0;
+};
 
-Signal signal_of(const ChannelRanges& ranges, const Steps& steps, int64_t channel);
+/// A graph with the same inputs, which changes nothing and gives the fields of a ChannelRanges for each of `layers`
+/// and of a ValueRange for each of `values`.
+struct RangeProbe {
+  Graph graph;
+  std::vector<NodeId> layers;
+  std::vector<NodeId> values;
+};
+
+/// For the nodes of one method.
+struct Calibration {
+  size_t method = 0;
+  std::map<NodeId, ChannelRanges> layers;
+  std::map<NodeId, ValueRange> values;
+
+  /// Takes in the results of one call of the probe. False if a layer's input was not finite.
+  bool add(const RangeProbe& probe, std::span<const Tensor> results);
+};
+
+RangeProbe probe_ranges(const Graph& graph);
 
 }  // namespace kiln

@@ -3,6 +3,7 @@
 #include "ir/builder.h"
 #include "ir/control.h"
 #include "passes/passes.h"
+#include "passes/views.h"
 #include "reference/interpreter.h"
 
 namespace kiln {
@@ -45,16 +46,6 @@ Sizes stored_sizes(const Graph& graph) {
   return stored;
 }
 
-// Works out a chain of views that ends in a constant.
-Tensor known_contents(Value value) {
-  std::vector<Value> views;
-  for (; value.op() != Op::Constant; value = value.operand(0)) views.push_back(value);
-  Tensor tensor = value.attributes().tensor("value");
-  for (size_t i = views.size(); i-- > 0;)
-    tensor = reference::evaluate(views[i].op(), views[i].attributes(), {&tensor, 1});
-  return tensor;
-}
-
 }  // namespace
 
 Graph fold_constants(const Graph& graph) {
@@ -63,7 +54,7 @@ Graph fold_constants(const Graph& graph) {
     const bool free_reshape = at.node.op == Op::Reshape && at.operands[0].op() == Op::Constant;
     if (stored[at.id] < 0 || (info(at.node.op).kind == OpKind::View && !free_reshape)) return std::nullopt;
     std::vector<Tensor> operands;
-    for (const Value& operand : at.operands) operands.push_back(known_contents(operand));
+    for (const Value& operand : at.operands) operands.push_back(contents_of(operand));
     try {
       return constant(at.graph, reference::evaluate(at.node.op, at.node.attributes, operands));
     } catch (const InputError& error) {

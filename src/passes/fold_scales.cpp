@@ -5,11 +5,12 @@
 #include "ir/quantized.h"
 #include "ir/rewrite.h"
 #include "passes/passes.h"
+#include "passes/views.h"
 
 namespace kiln {
 namespace {
 
-// A convolution or matrix product with constant weights, and perhaps a constant bias after it.
+// A convolution or matrix product, and perhaps a constant bias after it.
 struct ScalableLayer {
   Value product;
   std::optional<Value> bias;
@@ -41,22 +42,20 @@ class ScaleFolder {
   }
 
   // Only what nobody else reads may change.
-  std::optional<ScalableLayer> layer_ending_in(Value x, bool is_sum) const {
+  std::optional<ScalableLayer> layer_ending_in(Value x) const {
     std::optional<Value> bias;
     if (x.op() == Op::Add && !shared_.contains(x.id())) {
       bias = x.operand(1);
       x = x.operand(0);
     }
     if ((x.op() != Op::Conv && x.op() != Op::MatMul) || shared_.contains(x.id())) return std::nullopt;
-    if (x.dtype() < DType::Float32 || !(takes_factors(x) || takes_scales(x) || is_sum) || (bias && !is_fixed(*bias)))
-      return std::nullopt;
+    if (x.dtype() < DType::Float32 || (bias && !is_fixed(*bias))) return std::nullopt;
     return ScalableLayer{x, bias};
   }
 
   // A matrix that is read elsewhere too, as by a backward pass, would then be held twice.
   bool takes_factors(Value product) const {
-    Value weights = product.operand(1);
-    while (info(weights.op()).kind == OpKind::View) weights = weights.operand(0);
+    const Value weights = beneath_views(product.operand(1));
     return is_fixed(weights) && (product.op() == Op::Conv || !shared_.contains(weights.id()));
   }
 
@@ -80,7 +79,7 @@ class ScaleFolder {
   }
 
   bool is_fixed(Value x) const {
-    while (info(x.op()).kind == OpKind::View) x = x.operand(0);
+    x = beneath_views(x);
     return x.op() == Op::Constant || foldable_.contains(x.id());
   }
 
@@ -94,9 +93,10 @@ class ScaleFolder {
     if (at.node.op != Op::Mul && at.node.op != Op::Add) return std::nullopt;
     const size_t factor_index = at.operands[0].op() == Op::Constant ? 0 : 1;
     const Value factor = at.operands[factor_index];
-    const std::optional<ScalableLayer> layer = layer_ending_in(at.operands[1 - factor_index], at.node.op == Op::Add);
+    const std::optional<ScalableLayer> layer = layer_ending_in(at.operands[1 - factor_index]);
     if (!layer || !is_per_channel(factor, layer->product)) return std::nullopt;
     const Value product = layer->product;
+    if (at.node.op == Op::Mul && !takes_factors(product) && !takes_scales(product)) return std::nullopt;
     at.graph.origin = product.node().origin;
     if (at.node.op == Op::Add) return product + (layer->bias ? fixed(*layer->bias + factor) : factor);
     const Value result =

@@ -2,46 +2,19 @@
 
 #include <algorithm>
 #include <cmath>
-#include <unordered_map>
 
 #include "core/elements.h"
 #include "ir/builder.h"
-#include "ir/control.h"
 #include "ir/quantized.h"
 #include "ir/rewrite.h"
+#include "passes/layer_weights.h"
 #include "passes/passes.h"
-#include "passes/quantize.h"
+#include "passes/rounding.h"
+#include "passes/views.h"
 #include "reference/interpreter.h"
 
 namespace kiln {
 namespace {
-
-bool is_view(Value x) { return info(x.op()).kind == OpKind::View; }
-
-bool is_integer_dequantize(const Node& node) {
-  return node.op == Op::Dequantize && info(format_in(node.attributes)).is_integer();
-}
-
-// Of a constant, or of views of one. Otherwise undefined.
-Tensor contents_of(Value x) {
-  std::vector<Value> views;
-  for (; is_view(x) && symbols_of(x.node()).empty(); x = x.operand(0)) views.push_back(x);
-  if (x.op() != Op::Constant) return {};
-  Tensor tensor = x.attributes().tensor("value");
-  for (size_t i = views.size(); i-- > 0;)
-    tensor = reference::evaluate(views[i].op(), views[i].attributes(), {&tensor, 1});
-  return tensor;
-}
-
-// The `dequantize` of a layer's integer weights.
-std::optional<Value> integer_weights_of(Value layer) {
-  if (layer.op() != Op::MatMul && layer.op() != Op::Conv) return std::nullopt;
-  Value weights = layer.operand(1);
-  if (layer.op() == Op::MatMul && weights.rank() != 2) return std::nullopt;
-  if (layer.op() == Op::MatMul && weights.op() == Op::Permute) weights = weights.operand(0);
-  return is_integer_dequantize(weights.node()) && weights.operand(0).op() == Op::Constant ? std::optional(weights)
-                                                                                          : std::nullopt;
-}
 
 // A matrix of int8 constants that a product reads through casts, perhaps transposed.
 bool reads_cast_bytes(const Graph& graph, const Node& node) {
@@ -171,7 +144,7 @@ class Settler {
     Tensor scales = known.size() > 1 ? known[1] : tensor_of<float>(DType::Float32, {}, {1});
     std::vector<float> zeros = known.size() > 2 ? elements_of<float>(known[2]) : std::vector<float>{0};
     for (float& each : zeros) each -= static_cast<float>(weights.shift);
-    if (has_groups) scales = narrowest(scales);
+    if (has_groups) scales = narrowed_if_exact(scales, DType::BFloat16);
     if (std::ranges::count(zeros, 0) == std::ssize(zeros))
       return dequantize(values, weights.format, constant(at.graph, scales));
     const Value zero_points =
@@ -179,13 +152,6 @@ class Settler {
     const Shape shape = zero_points.rank() > 0 ? zero_points.shape() : to_shape(scales.shape());
     return dequantize(values, weights.format, constant(at.graph, scales),
                       constant(at.graph, contents_of(broadcast(zero_points, shape))));
-  }
-
-  static Tensor narrowest(const Tensor& scales) {
-    if (scales.dtype() == DType::BFloat16) return scales;
-    const std::vector<float> exact = elements_of<float>(scales);
-    const Tensor halves = tensor_of(DType::BFloat16, scales.shape(), exact);
-    return elements_of<float>(halves) == exact ? halves : scales;
   }
 
   // The sums of an integer product, times the scale that its input was rounded by.
@@ -222,8 +188,7 @@ class Settler {
 
   // Kernels find a rounding only just before their layer, and rounding once more changes nothing.
   static std::optional<Value> with_rounding_last(const Rewriting& at) {
-    Value wide = at.operands[0];
-    while (is_view(wide)) wide = wide.operand(0);
+    const Value wide = beneath_views(at.operands[0]);
     if (!is_integer_dequantize(wide.node()) || wide.node().operands.size() < 3 ||
         (wide.id() == at.operands[0].id() && wide.operand(0).op() == Op::Quantize) || !integer_weights_of(at.copy())) {
       return std::nullopt;
@@ -244,94 +209,6 @@ class Settler {
   std::map<std::tuple<const std::byte*, Sizes, bool>, Signed> signed_;
 };
 
-// Moves the factors and terms for each channel that follow a layer into its scales and bias. Training leaves a
-// BatchNorm there, after a division that all but cancels it, so a chain is judged as a whole.
-class ScaleAbsorber {
- public:
-  explicit ScaleAbsorber(const Graph& graph) : uses_(graph.use_counts()) {}
-
-  std::optional<Value> operator()(const Rewriting& at) {
-    if (!has_trait(at.node.op, Trait::Arithmetic) || at.node.type.dtype != DType::Float32) return std::nullopt;
-    const bool commutes = at.node.op == Op::Add || at.node.op == Op::Mul;
-    const size_t side = commutes && at.operands[0].op() == Op::Constant ? 1 : 0;
-    std::optional<Chain> chain = chain_ending_in(at.node.operands[side], at.operands[side]);
-    const Value other = at.operands[1 - side];
-    if (!chain || other.op() != Op::Constant || at.operands[side].type() != at.node.type) return std::nullopt;
-    const int axis = chain->layer.op() == Op::Conv ? 1 : chain->layer.rank() - 1;
-    const int own_axis = axis - chain->layer.rank() + other.rank();
-    const std::vector<double> numbers = elements_of<double>(other.attributes().tensor("value"));
-    const size_t count = chain->factors.size();
-    if (numbers.size() != 1 && (numbers.size() != count || own_axis < 0 || other.size(own_axis) != std::ssize(numbers)))
-      return std::nullopt;
-    for (size_t i = 0; i < count; ++i) {
-      const double number = numbers[i % numbers.size()];
-      if (at.node.op == Op::Add || at.node.op == Op::Sub) {
-        chain->terms[i] += at.node.op == Op::Add ? number : -number;
-      } else {
-        for (double* each : {&chain->factors[i], &chain->terms[i]})
-          *each *= at.node.op == Op::Mul ? number : 1 / number;
-      }
-    }
-    chains_[at.id] = *chain;
-    // Other runtimes take only positive scales.
-    const bool is_positive = std::ranges::all_of(chain->factors, [](double x) { return x > 0 && std::isfinite(x); });
-    const bool is_scaled = std::ranges::count(chain->factors, 1) < std::ssize(chain->factors);
-    return is_positive && is_scaled ? std::optional(absorbed(*chain, axis)) : std::nullopt;
-  }
-
- private:
-  struct Chain {
-    Value layer;
-    std::vector<double> factors;
-    std::vector<double> terms;
-  };
-
-  static int output_axis(Value layer) {
-    return layer.op() == Op::MatMul && layer.operand(1).op() != Op::Permute ? 1 : 0;
-  }
-
-  std::optional<Chain> chain_ending_in(NodeId id, Value x) const {
-    if (uses_[id] != 1) return std::nullopt;
-    if (const auto found = chains_.find(id); found != chains_.end()) return found->second;
-    const std::optional<Value> weights = integer_weights_of(x);
-    if (!weights) return std::nullopt;
-    const Dim outputs = weights->size(output_axis(x));
-    if (weights->node().operands.size() > 1) {
-      const Value scales = weights->operand(1);
-      const bool is_by_channel =
-          scales.rank() == 0 || (product(scales.shape()) == outputs && scales.size(output_axis(x)) == outputs);
-      if (scales.op() != Op::Constant || !is_by_channel) return std::nullopt;
-    }
-    return Chain{x, std::vector<double>(outputs.constant(), 1), std::vector<double>(outputs.constant(), 0)};
-  }
-
-  static Value absorbed(const Chain& chain, int axis) {
-    const Value layer = chain.layer;
-    Graph& graph = layer.graph();
-    const auto along = [&](const std::vector<double>& row, int at, int rank) {
-      Sizes shape(rank, 1);
-      shape[at] = std::ssize(row);
-      return constant(graph, tensor_of(DType::Float32, shape, row));
-    };
-    const Value old = integer_weights_of(layer).value();
-    const size_t operands = old.node().operands.size();
-    std::vector<double> scales = chain.factors;
-    const std::vector own = operands > 1 ? elements_of<double>(contents_of(old.operand(1))) : std::vector{1.0};
-    for (size_t i = 0; i < scales.size(); ++i) scales[i] *= own[i % own.size()];
-    graph.origin = layer.node().origin;
-    Value weights =
-        dequantize(old.operand(0), format_in(old.attributes()), along(scales, output_axis(layer), old.rank()),
-                   operands > 2 ? std::optional(old.operand(2)) : std::nullopt);
-    if (layer.operand(1).op() == Op::Permute) weights = transpose(weights);
-    const Value result = graph.add(layer.op(), {layer.operand(0), weights}, layer.attributes());
-    const bool has_bias = std::ranges::count(chain.terms, 0) < std::ssize(chain.terms);
-    return has_bias ? result + along(chain.terms, axis, layer.rank()) : result;
-  }
-
-  std::vector<int> uses_;
-  std::unordered_map<NodeId, Chain> chains_;
-};
-
 template <class Predicate>
 bool has_node(const Module& module, const Predicate& matches) {
   return std::ranges::any_of(module.methods, [&](const Method& method) {
@@ -340,6 +217,19 @@ bool has_node(const Module& module, const Predicate& matches) {
 }
 
 }  // namespace
+
+bool is_integer_dequantize(const Node& node) {
+  return node.op == Op::Dequantize && info(format_in(node.attributes)).is_integer();
+}
+
+std::optional<Value> integer_weights_of(Value layer) {
+  if (layer.op() != Op::MatMul && layer.op() != Op::Conv) return std::nullopt;
+  Value weights = layer.operand(1);
+  if (layer.op() == Op::MatMul && weights.rank() != 2) return std::nullopt;
+  if (layer.op() == Op::MatMul && weights.op() == Op::Permute) weights = weights.operand(0);
+  return is_integer_dequantize(weights.node()) && weights.operand(0).op() == Op::Constant ? std::optional(weights)
+                                                                                          : std::nullopt;
+}
 
 void settle_quantization(Module& module) {
   const auto is_quantized = [](const Graph& graph, const Node& node) {
@@ -355,10 +245,8 @@ void settle_quantization(Module& module) {
     return node.op == Op::Quantize && graph[node.operands[0]].op != Op::Constant &&
            graph[node.operands[1]].op == Op::Constant;
   }));
-  for (Method& method : module.methods) {
-    const Graph graph = remove_dead_nodes(rewrite(method.graph, std::ref(settler)));
-    method.graph = remove_dead_nodes(rewrite(graph, ScaleAbsorber(graph)));
-  }
+  for (Method& method : module.methods)
+    method.graph = absorb_scales(remove_dead_nodes(rewrite(method.graph, std::ref(settler))));
 }
 
 std::optional<Format> integer_format_of(const Module& module) {

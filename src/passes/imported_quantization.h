@@ -11,6 +11,13 @@ namespace kiln {
 /// `dequantize` nodes. Any other module stays as it is.
 void settle_quantization(Module& module);
 
+/// Moves the factors and terms for each channel that follow a layer with integer weights into its scales and bias.
+Graph absorb_scales(const Graph& graph);
+
+bool is_integer_dequantize(const Node& node);
+/// The `dequantize` of a layer's integer weights.
+std::optional<Value> integer_weights_of(Value layer);
+
 /// The narrowest integer format that any weights have.
 std::optional<Format> integer_format_of(const Module& module);
 

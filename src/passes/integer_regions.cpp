@@ -29,11 +29,7 @@ Grid grid_over(const std::vector<double>& range) {
   return {static_cast<float>(scale), std::lround(-least / scale)};
 }
 
-Value on_grid(Value x, const Grid& grid) {
-  const Value scale = scalar(x.graph(), DType::Float32, grid.scale);
-  const Value zero = scalar(x.graph(), DType::UInt8, static_cast<double>(grid.zero_point));
-  return dequantize(quantize(x, Format::UInt8, scale, zero), Format::UInt8, scale, zero);
-}
+Value on_grid(Value x, const Grid& grid) { return rounded_to_uint8(x, grid.scale, grid.zero_point); }
 
 // Below this an activation is flat, so its input's range need not reach further.
 double flat_below(Op op) {
@@ -309,6 +305,12 @@ class Rounder {
 bool has_range(const Node& node) { return node.attributes.has(kRange); }
 
 }  // namespace
+
+Value rounded_to_uint8(Value x, float scale, int64_t zero_point) {
+  const Value step = scalar(x.graph(), DType::Float32, scale);
+  const Value zero = scalar(x.graph(), DType::UInt8, static_cast<double>(zero_point));
+  return dequantize(quantize(x, Format::UInt8, step, zero), Format::UInt8, step, zero);
+}
 
 std::vector<bool> needs_range(const Graph& graph) {
   std::vector<bool> may_round(graph.size());

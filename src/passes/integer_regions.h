@@ -12,6 +12,9 @@ namespace kiln {
 inline const std::string kRange = "range";
 inline const std::string kInputRange = "input_range";
 
+/// A `quantize` and the `dequantize` that undoes it.
+Value rounded_to_uint8(Value x, float scale, int64_t zero_point);
+
 /// The nodes whose ranges `round_results` may need.
 std::vector<bool> needs_range(const Graph& graph);
 bool has_ranges(const Module& module);

@@ -1,7 +1,6 @@
 #include "passes/layer_weights.h"
 
 #include "core/elements.h"
-#include "passes/quantize.h"
 
 namespace kiln {
 

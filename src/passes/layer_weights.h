@@ -40,6 +40,9 @@ struct LayerWeights {
   void read(int64_t output, float* to) const;
 };
 
+/// For weights of this shape, with their outputs first.
+bool gains_from_narrow_weights(const Sizes& shape, int64_t groups);
+
 /// The `take` that picks each row's matrix, perhaps transposed, from a stack, if the node is such a product.
 const Node* expert_choice(const Graph& graph, const Node& node);
 

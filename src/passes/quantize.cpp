@@ -10,7 +10,7 @@
 #include "ir/quantized.h"
 #include "ir/rewrite.h"
 #include "passes/branches.h"
-#include "passes/calibration.h"
+#include "passes/input_scales.h"
 #include "passes/integer_regions.h"
 
 namespace kiln {
@@ -67,10 +67,10 @@ class Narrower {
     if (!row.is_integer()) return to_floats(format);
     const bool is_matrix = weights_.stored.rank() == 2 || weights_.is_stack;
     if (row.group_size > 0 && is_matrix && weights_.depth() % row.group_size == 0) return to_groups(row, uses);
-    // Fixed steps go into the weights, so each use would need its own copy.
+    // Fixed scales go into the weights, so each use would need its own copy.
     const bool may_fix =
         row.group_size == 0 && uses.ranges != nullptr && uses.count == 1 && !uses.follows_state && !weights_.is_stack;
-    return to_int8(may_fix ? choose_steps(weights_, *uses.ranges) : std::nullopt, uses);
+    return to_int8(may_fix ? choose_input_scales(weights_, *uses.ranges) : std::nullopt, uses);
   }
 
  private:
@@ -123,22 +123,24 @@ class Narrower {
     return result;
   }
 
-  Quantized to_int8(const std::optional<Steps>& fixed, const Uses& uses) const {
+  Quantized to_int8(const std::optional<InputScales>& fixed, const Uses& uses) const {
     Sizes one_each = weights_.shape();
     std::fill(one_each.begin() + (weights_.is_stack ? 2 : 1), one_each.end(), 1);
     Quantized result{Format::Int8, shorter(DType::Int8, 1), Tensor::empty(DType::Float32, one_each)};
-    const Steps steps = fixed.value_or(Steps{std::vector<float>(weights_.groups * weights_.inputs(), 1)});
-    std::vector<Signal> signals(steps.sizes.size());
-    for (int64_t i = 0; fixed && i < std::ssize(signals); ++i) signals[i] = signal_of(*uses.ranges, steps, i);
+    const InputScales input_scales =
+        fixed.value_or(InputScales{std::vector<float>(weights_.groups * weights_.inputs(), 1)});
+    std::vector<Signal> signals(input_scales.by_channel.size());
+    for (int64_t i = 0; fixed && i < std::ssize(signals); ++i) signals[i] = signal_of(*uses.ranges, input_scales, i);
     if (fixed) {
-      result.zero_point = steps.zero_point;
-      result.factors = Tensor::empty(DType::Float32, {std::ssize(steps.sizes)});
-      std::ranges::transform(steps.sizes, result.factors.data<float>(), [](float step) { return 1 / step; });
+      result.zero_point = input_scales.zero_point;
+      result.factors = Tensor::empty(DType::Float32, {std::ssize(input_scales.by_channel)});
+      std::ranges::transform(input_scales.by_channel, result.factors.data<float>(),
+                             [](float step) { return 1 / step; });
     }
     each_output([&](int64_t output, std::span<float> row) {
       const int64_t first = weights_.first_channel(output);
       result.scales.data<float>()[output] =
-          scale_to_bytes(row, std::span(steps.sizes).subspan(first, weights_.inputs()), uses.is_multiplied);
+          scale_to_bytes(row, std::span(input_scales.by_channel).subspan(first, weights_.inputs()), uses.is_multiplied);
       round_to_cancel(row, std::span(signals).subspan(first, weights_.inputs()),
                       result.weights.data<int8_t>() + output * std::ssize(row));
     });

@@ -1,4 +1,5 @@
 #include "passes/rounding.h"
+#include "core/elements.h"
 
 #include <algorithm>
 #include <array>
@@ -143,6 +144,13 @@ float round_group(std::span<float> weights, const float* importance, const Forma
   const float inverse = std::isnormal(scale) ? 1 / scale : 0;
   for (float& weight : weights) weight = whole(weight * inverse);
   return scale;
+}
+
+Tensor narrowed_if_exact(const Tensor& values, DType dtype) {
+  if (values.dtype() == dtype) return values;
+  const std::vector<float> exact = elements_of<float>(values);
+  const Tensor narrow = tensor_of(dtype, values.shape(), exact);
+  return elements_of<float>(narrow) == exact ? narrow : values;
 }
 
 }  // namespace kiln

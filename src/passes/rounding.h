@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/number_format.h"
+#include "kiln/tensor.h"
 
 namespace kiln {
 
@@ -31,5 +32,8 @@ std::vector<float> importance_of(std::vector<float> mean_squares);
 /// which keeps x86's older byte product from saturating. That costs half a bit on normal weights, and less where there
 /// are outliers.
 float scale_to_bytes(std::span<float> weights, std::span<const float> steps, bool bounds_pairs);
+
+/// The same floats in `dtype` if that holds each of them exactly, and otherwise as they are.
+Tensor narrowed_if_exact(const Tensor& values, DType dtype);
 
 }  // namespace kiln

@@ -6,8 +6,8 @@
 #include "ir/builder.h"
 #include "ir/quantized.h"
 #include "ir/rewrite.h"
+#include "passes/layer_weights.h"
 #include "passes/passes.h"
-#include "passes/quantize.h"
 
 namespace kiln {
 namespace {

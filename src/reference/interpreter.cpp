@@ -28,7 +28,7 @@ Implementation implementation_of(Op op) {
   if (has_trait(op, Trait::Indexed) || op == Op::CheckIndex) return indexing;
   if (has_trait(op, Trait::Convolution)) return convolution;
   if (has_trait(op, Trait::Pooling)) return pooling;
-  if (op == Op::NonMaxSuppression) return suppression;
+  if (op == Op::NonMaxSuppression) return non_max_suppression;
   if (op == Op::MatMul) return matmul;
   if (op == Op::AllReduce) return all_reduce;
   fail<UnsupportedError>("The reference interpreter has no operator {}.", op);

@@ -51,6 +51,6 @@ void indexing(const Call& call);
 void matmul(const Call& call);
 void convolution(const Call& call);
 void pooling(const Call& call);
-void suppression(const Call& call);
+void non_max_suppression(const Call& call);
 
 }  // namespace kiln::reference

@@ -5,8 +5,6 @@
 namespace kiln::exporting {
 namespace {
 
-Shape spatial_part(const Shape& shape) { return {shape.begin() + 2, shape.end()}; }
-
 Shape joined(Shape first, const Shape& second) {
   first.insert(first.end(), second.begin(), second.end());
   return first;
@@ -29,7 +27,7 @@ Value patches_of(Value x, const Window& window, const Shape& kernel, const Shape
   const Dim channels = x.size(1);
   const Shape shape{batch * product(results), product(kernel), channels};
   x = pad(x, joined({0, 0}, to_shape(window.pad_before)), joined({0, 0}, to_shape(window.pad_after)), 0);
-  const Shape extents = spatial_part(x.shape());
+  const Shape extents = x.shape().without_first(2);
   if (product(kernel) == 1) {
     for (int axis = 2; axis < x.rank(); ++axis) x = slice(x, axis, 0, results[axis - 2], window.stride[axis - 2]);
     return reshape(channels_last(x), shape);
@@ -81,7 +79,7 @@ Value spaced(Value x, int axis, int64_t stride) {
 Value swapped_within_groups(Value x, int64_t groups) {
   if (groups == 1) return transpose(x, 0, 1);
   const Dim inner = floor_divide(x.size(1), groups);
-  const Shape rest = spatial_part(x.shape());
+  const Shape rest = x.shape().without_first(2);
   return reshape(transpose(reshape(x, {x.size(0), groups, inner, product(rest)}), 0, 2),
                  joined({inner, x.size(0) * groups}, rest));
 }
@@ -94,8 +92,8 @@ Value convolution_as_product(const Rewriting& at) {
   const Window window = window_of(at.node.attributes, x.rank() - 2);
   const int64_t groups = at.node.attributes.integer("groups");
   const Shape& shape = at.node.type.shape;
-  const Shape given = spatial_part(at.operands[1].shape());
-  const Shape found = spatial_part(shape);
+  const Shape given = at.operands[1].shape().without_first(2);
+  const Shape found = shape.without_first(2);
   const Value result = at.node.op == Op::Conv
                            ? forward_product(patches_of(x, window, given, found),
                                              reshape(other, {other.size(0), product(given), other.size(-1)}), groups)
@@ -105,12 +103,10 @@ Value convolution_as_product(const Rewriting& at) {
 }
 
 Value as_image_layer(const Rewriting& at) {
-  Attributes attributes = at.node.attributes;
-  Window window = window_of(attributes, 1);
+  Window window = window_of(at.node.attributes, 1);
   for (Sizes* part : {&window.stride, &window.dilation}) part->insert(part->begin(), 1);
   for (Sizes* part : {&window.pad_before, &window.pad_after}) part->insert(part->begin(), 0);
-  const Attributes wider = attributes_of(window);
-  for (const auto& [name, value] : wider.entries()) attributes = attributes.with(name, value);
+  Attributes attributes = with_window(at.node.attributes, window);
   for (const char* name : {"kernel", "size"}) {
     if (attributes.has(name)) attributes = attributes.with(name, Shape{1, attributes.dims(name)[0]});
   }

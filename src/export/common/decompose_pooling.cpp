@@ -6,12 +6,6 @@
 namespace kiln::exporting {
 namespace {
 
-Value least_value(Graph& graph, DType dtype) {
-  if (is_floating(dtype)) return scalar(graph, dtype, -HUGE_VAL);
-  const int64_t least = std::numeric_limits<int64_t>::min() >> (64 - 8 * size_of(dtype));
-  return scalar(graph, dtype, Dim(dtype <= DType::UInt8 ? 0 : least));
-}
-
 // A pool along one axis. Its tables have a row for each result, or for each input, and go on the data's axes
 // `axis` and `axis + 1`.
 class AxisPool {
@@ -36,12 +30,12 @@ class AxisPool {
     after_ = window.pad_after[axis - 2];
   }
 
-  Value maxima(Value x) const { return reduced(Op::Max, windows(x, least_value(graph_, x.dtype()))); }
+  Value maxima(Value x) const { return reduced(Op::Max, windows(x, neutral_element(graph_, Op::Max, x.dtype()))); }
   Value averages(Value x) const { return reduced(Op::Sum, windows(x, 0)) / divisors(x.dtype()); }
 
   // As in PyTorch: the first of equals, but the last NaN.
   Value choices(Value x) const {
-    const Value seen = windows(x, least_value(graph_, x.dtype()));
+    const Value seen = windows(x, neutral_element(graph_, Op::Max, x.dtype()));
     const Value places = placed(cast(positions(), DType::Int32));
     const Value wins = equal(seen, unsqueeze(maxima(x), axis_ + 1)) & placed(reads(results(), positions()));
     const Value best = reduced(Op::Min, where(is_nan(seen), -1 - places, where(wins, places, size_)));

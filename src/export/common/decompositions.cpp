@@ -1,7 +1,9 @@
 #include "export/common/decompositions.h"
+#include "ir/windows.h"
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 
 namespace kiln::exporting {
 namespace {
@@ -51,6 +53,20 @@ bool is_seldom_built_in(Op op) {
                                Op::Asinh,   Op::Acosh,          Op::Atanh,        Op::CumProd,     Op::Gather,
                                Op::Scatter, Op::ConvWeightGrad, Op::MaxPoolIndex, Op::MaxPoolGrad, Op::AvgPoolGrad};
   return std::ranges::count(kOperators, op) > 0;
+}
+
+Value neutral_element(Graph& graph, Op op, DType dtype) {
+  if (op == Op::Sum || op == Op::Prod) return scalar(graph, dtype, op == Op::Sum ? 0.0 : 1.0);
+  if (is_floating(dtype)) return scalar(graph, dtype, op == Op::Max ? -HUGE_VAL : HUGE_VAL);
+  if (dtype <= DType::UInt8) return scalar(graph, dtype, Dim(op == Op::Max ? 0 : UINT8_MAX));
+  const int64_t most = INT64_MAX >> (64 - 8 * size_of(dtype));
+  return scalar(graph, dtype, Dim(op == Op::Max ? -most - 1 : most));
+}
+
+Attributes with_window(Attributes attributes, const Window& window) {
+  const Attributes given = attributes_of(window);
+  for (const auto& [name, value] : given.entries()) attributes = attributes.with(name, value);
+  return attributes;
 }
 
 bool resizes_by_ratio(const Rewriting& at) {

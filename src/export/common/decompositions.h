@@ -1,5 +1,6 @@
 #pragma once
 
+#include "core/window.h"
 #include "export/common/lowering.h"
 
 // Operators in terms of simpler ones, for a target that lacks them or gets them wrong. All hold for dynamic sizes.
@@ -14,6 +15,10 @@ inline std::optional<Value> decompose_if(bool needed, const Rewriting& at) {
 bool is_seldom_built_in(Op op);
 
 inline Value is_nan(Value x) { return not_equal(x, x); }
+/// What the reduction `op` starts from.
+Value neutral_element(Graph& graph, Op op, DType dtype);
+/// A convolution's or pool's attributes, with this window in place of its own.
+Attributes with_window(Attributes attributes, const Window& window);
 
 // The functions that are built from exp, log, sin, cos and one of atan and atan2; and integer powers and remainders.
 std::optional<Value> decompose_function(const Rewriting& at);

@@ -68,17 +68,32 @@ void require_integer_form(Value layer) {
 
 }  // namespace
 
-Value widening(Value numbers, Format format) {
-  return mark_legal(Op::Dequantize, std::vector{numbers}, naming(format));
+Value legal_dequantize(std::span<const Value> operands, Format format) {
+  return mark_legal(Op::Dequantize, operands, naming(format));
 }
 
 bool is_widening(Value x) { return x.op() == Op::Dequantize && is_legal(x.node()) && x.node().operands.size() == 1; }
+
+bool is_narrow_constant(Value x) {
+  return x.op() == Op::Dequantize && is_legal(x.node()) && is_constant_view(x.operand(0));
+}
+
+Value float_constant(Graph& graph, const Tensor& values) {
+  const Value stored = constant(graph, values);
+  return values.dtype() == DType::Float16 ? widening(stored, Format::Float16) : stored;
+}
+
+Value as_image_weights(Value weights) {
+  std::vector<Value> parts = operands_of(weights);
+  for (Value& part : parts) part = part.rank() == 0 ? part : unsqueeze(part, 2);
+  return weights.graph().add(Op::Dequantize, parts, weights.attributes());
+}
 
 Value rounded_pair(Value x, const Rounding& rounding) {
   std::vector operands{x, scalar(x.graph(), DType::Float32, rounding.scale),
                        scalar(x.graph(), DType::Int8, static_cast<double>(rounding.signed_zero_point()))};
   operands[0] = mark_legal(Op::Quantize, operands, naming(Format::Int8));
-  return mark_legal(Op::Dequantize, operands, naming(Format::Int8));
+  return legal_dequantize(operands, Format::Int8);
 }
 
 Graph arrange_quantization(const Graph& graph, const RewriteRule& rule, Refusals& refusals) {

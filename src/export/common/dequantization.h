@@ -6,8 +6,15 @@
 // Its translator must write a `widening`, which is a legal `dequantize` with no scale.
 namespace kiln::exporting {
 
-Value widening(Value numbers, Format format);
+Value legal_dequantize(std::span<const Value> operands, Format format);
+inline Value widening(Value numbers, Format format) { return legal_dequantize({&numbers, 1}, format); }
 bool is_widening(Value x);
+/// Whether `x` is a legal `dequantize` of constants.
+bool is_narrow_constant(Value x);
+/// Float32 or float16 values as a float32 constant, which keeps their dtype in the file.
+Value float_constant(Graph& graph, const Tensor& values);
+/// The `dequantize` of a convolution over one axis, for the same over an image of height one.
+Value as_image_weights(Value weights);
 
 /// A pass before `lower`, in which each layer still sees its own `dequantize`. Every rounded activation becomes a
 /// legal `quantize` and `dequantize` of int8. A layer is refused if its input is rounded by calibration and no 8-bit

@@ -146,7 +146,7 @@ Slot Emitter::loop_result(Value x) {
 
 std::vector<Slot> Emitter::operand_slots(Value x) {
   std::vector<Slot> slots;
-  for (size_t i = 0; i < x.node().operands.size(); ++i) slots.push_back(slot(x.operand(i)));
+  for (const Value operand : operands_of(x)) slots.push_back(slot(operand));
   return slots;
 }
 

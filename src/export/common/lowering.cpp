@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "passes/passes.h"
-#include "reference/interpreter.h"
+#include "passes/views.h"
 
 namespace kiln::exporting {
 namespace {
@@ -147,6 +147,18 @@ std::optional<Value> product_with_depth(const Rewriting& at) {
   return matmul(deeper(at.operands[0], -1), deeper(at.operands[1], -2));
 }
 
+Shape broadcast_factor_shape(Value x, const Shape& result) {
+  Shape shape = result.without_last(2);
+  shape.insert(shape.end(), {x.size(-2), x.size(-1)});
+  return shape;
+}
+
+std::vector<Value> operands_of(Value x) {
+  std::vector<Value> operands;
+  for (const NodeId id : x.node().operands) operands.emplace_back(x.graph(), id);
+  return operands;
+}
+
 Value with_rank(Value x, size_t rank) {
   Shape shape = x.shape();
   shape.insert(shape.begin(), rank - shape.size(), 1);
@@ -161,14 +173,7 @@ bool is_constant_view(Value x) {
 }
 
 std::optional<Tensor> constant_contents(Value x) {
-  if (!is_constant_view(x)) return std::nullopt;
-  std::vector<Value> views;
-  for (; x.op() != Op::Constant; x = x.operand(0)) views.push_back(x);
-  Tensor tensor = x.attributes().tensor("value");
-  for (auto view = views.rbegin(); view != views.rend(); ++view) {
-    tensor = reference::evaluate(view->op(), view->attributes(), {&tensor, 1});
-  }
-  return tensor;
+  return is_constant_view(x) ? std::optional(contents_of(x)) : std::nullopt;
 }
 
 }  // namespace kiln::exporting

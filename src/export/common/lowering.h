@@ -1,6 +1,6 @@
 #pragma once
 
-#include "export/refusals.h"
+#include "export/common/refusals.h"
 #include "ir/builder.h"
 #include "ir/control.h"
 
@@ -33,6 +33,10 @@ inline bool is_logic(Op op) { return has_trait(op, Trait::Bitwise) || op == Op::
 /// A matrix product that may have no terms, with one more that is zero. BLAS aborts on the first, and XNNPACK fails.
 std::optional<Value> product_with_depth(const Rewriting& at);
 
+/// The shape of a product's factor `x`, once it has the leading axes of the `result`.
+Shape broadcast_factor_shape(Value x, const Shape& result);
+
+std::vector<Value> operands_of(Value x);
 /// With axes of size one in front.
 Value with_rank(Value x, size_t rank);
 

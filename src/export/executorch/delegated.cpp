@@ -99,7 +99,7 @@ Slot Translator::delegated_layer(Value layer, const Type& result) {
   const xnn::Node node = window_node(layer);
   if (layer.op() == Op::MaxPool) return add_node(node, inputs, result);
   const Value weights = layer.operand(1);
-  if (is_narrow_constant(weights)) return layer_of_floats(layer, node, inputs[0], weights, result);
+  if (exporting::is_narrow_constant(weights)) return layer_of_floats(layer, node, inputs[0], weights, result);
   inputs.push_back(
       slot(layer.op() == Op::Conv ? exporting::channels_last(weights) : deconvolution_weights(weights, node.groups)));
   return add_node(node, inputs, result);
@@ -108,7 +108,7 @@ Slot Translator::delegated_layer(Value layer, const Type& result) {
 Slot Translator::delegated_product(Value x) {
   const Value b = x.operand(1);
   const bool is_swapped = exporting::swaps_last_axes(b);
-  if (is_swapped && is_narrow_constant(b.operand(0)))
+  if (is_swapped && exporting::is_narrow_constant(b.operand(0)))
     return layer_of_floats(x, {Kind::FullyConnected}, slot(x.operand(0)), b.operand(0), x.type());
   const std::vector inputs{slot(x.operand(0)), slot(is_swapped ? b.operand(0) : b)};
   const bool is_layer = b.rank() == 2 && is_static(b.shape());
@@ -250,8 +250,7 @@ std::optional<Slot> Translator::delegated(Value x) {
   if (const std::optional<Value> layer = exporting::channels_last_layer(x)) return delegated_layer(*layer, x.type());
   if (x.op() == Op::Quantize) return rounded(x.operand(0), exporting::rounding_of(x).value());
   if (x.op() == Op::Dequantize) return add_node({Kind::Convert}, {slot(x.operand(0))}, x.type());
-  std::vector<Value> operands;
-  for (size_t i = 0; i < x.node().operands.size(); ++i) operands.push_back(x.operand(i));
+  const std::vector<Value> operands = exporting::operands_of(x);
   const auto fits = [&](Value y) { return fits_xnnpack(x.graph(), y.type()); };
   if (!fits(x) || !std::ranges::all_of(operands, fits)) return std::nullopt;
   if (const std::optional<Slot> layer = x.op() == Op::Add ? delegated_bias(x) : std::nullopt) return layer;

@@ -5,7 +5,6 @@
 #include "export/executorch/llm_runner.h"
 #include "export/executorch/translator.h"
 #include "formats/executorch/listing.h"
-#include "formats/executorch/metadata.h"
 #include "formats/json.h"
 #include "ir/printer.h"
 

@@ -3,17 +3,15 @@
 #include <cmath>
 
 #include "core/elements.h"
-#include "export/common/quantized_layers.h"
 #include "export/executorch/lowering.h"
 #include "formats/executorch/xnnpack.h"
 #include "ir/quantized.h"
+#include "passes/rounding.h"
 
 namespace kiln::executorch {
 namespace {
 
 using namespace exporting;  // NOLINT(google-build-using-namespace)
-
-Attributes naming(Format format) { return {{"format", std::string(to_text(format))}}; }
 
 // XNNPACK's operators all take int8, and only some uint8.
 std::optional<Value> legal_rounding(const Rewriting& at) {
@@ -23,16 +21,7 @@ std::optional<Value> legal_rounding(const Rewriting& at) {
       !fits_xnnpack(at.graph, at.node.type)) {
     return std::nullopt;
   }
-  const Value scale = scalar(at.graph, DType::Float32, rounding->scale);
-  const Value zero = scalar(at.graph, DType::Int8, static_cast<double>(rounding->signed_zero_point()));
-  const Value bytes = mark_legal(Op::Quantize, std::vector{numbers.operand(0), scale, zero}, naming(Format::Int8));
-  return mark_legal(Op::Dequantize, std::vector{bytes, scale, zero}, naming(Format::Int8));
-}
-
-// In the narrower dtype, if that holds each of them.
-Tensor narrowest(DType dtype, const Sizes& shape, const std::vector<float>& values) {
-  const Tensor narrow = tensor_of(dtype, shape, values);
-  return elements_of<float>(narrow) == values ? narrow : tensor_of(DType::Float32, shape, values);
+  return rounded_pair(numbers.operand(0), *rounding);
 }
 
 // Symmetric weights with positive scales, and what each group of them then lacks.
@@ -43,7 +32,7 @@ struct LegalWeights {
   Tensor offsets;
 
   Value in(Graph& graph) const {
-    return mark_legal(Op::Dequantize, std::vector{constant(graph, numbers), constant(graph, scales)}, naming(format));
+    return legal_dequantize(std::vector{constant(graph, numbers), constant(graph, scales)}, format);
   }
 };
 
@@ -87,13 +76,9 @@ LegalWeights legal_weights(const NarrowWeights& weights, bool may_pack) {
   shape[1] = weights.groups();
   result.scales = tensor_of(has_groups ? DType::BFloat16 : DType::Float32, shape, scales);
   if (std::ranges::count(offsets, 0) < std::ssize(offsets))
-    result.offsets = narrowest(has_groups ? DType::Float16 : DType::Float32, shape, offsets);
+    result.offsets =
+        narrowed_if_exact(tensor_of(DType::Float32, shape, offsets), has_groups ? DType::Float16 : DType::Float32);
   return result;
-}
-
-Value float_weights(Graph& graph, const Tensor& values) {
-  if (values.dtype() == DType::Float32) return constant(graph, values);
-  return mark_legal(Op::Dequantize, std::vector{constant(graph, values)}, naming(Format::Float16));
 }
 
 // An offset that a group of weights shares multiplies the sum of their inputs.
@@ -102,7 +87,7 @@ Value offset_product(Value x, const Tensor& offsets) {
   Shape shape = x.shape();
   shape.back() = groups;
   const Value sums = reshape(sum(reshape(x, {product(shape), floor_divide(x.size(-1), groups)}), {1}), shape);
-  return matmul(sums, transpose(float_weights(x.graph(), offsets)));
+  return matmul(sums, transpose(float_constant(x.graph(), offsets)));
 }
 
 Value offset_convolution(Value x, const Attributes& attributes, Sizes shape, const Tensor& offsets) {
@@ -123,8 +108,7 @@ std::optional<Value> legal_lookup(const Rewriting& at, bool has_kernels) {
     return std::nullopt;
   }
   std::vector<Value> parts;
-  for (size_t i = 0; i < table.node().operands.size(); ++i) {
-    const Value part = table.operand(i);
+  for (const Value part : operands_of(table)) {
     const bool has_rows =
         part.rank() > 0 && std::equal(table.shape().begin(), table.shape().end() - 1, part.shape().begin());
     if (!has_rows && product(part.shape()) != 1) return std::nullopt;
@@ -140,13 +124,12 @@ std::optional<Value> legal_lookup(const Rewriting& at, bool has_kernels) {
   }
   const Sizes shape{weights->outputs(), weights->groups()};
   const bool packs = weights->format == Format::Int4;
+  const Tensor scales = tensor_of(DType::Float32, shape, weights->scales);
+  const bool is_symmetric = weights->zero_points.empty();
   parts = {constant(at.graph, packs ? weights->stored : weights->signed_numbers()),
-           constant(at.graph, narrowest(DType::BFloat16, shape, weights->scales))};
-  if (!weights->zero_points.empty()) {
-    parts[1] = constant(at.graph, tensor_of(DType::Float32, shape, weights->scales));
-    parts.push_back(constant(at.graph, tensor_of(DType::Float32, shape, weights->zero_points)));
-  }
-  const Value legal = mark_legal(Op::Dequantize, parts, naming(packs ? Format::Int4 : Format::Int8));
+           constant(at.graph, is_symmetric ? narrowed_if_exact(scales, DType::BFloat16) : scales)};
+  if (!is_symmetric) parts.push_back(constant(at.graph, tensor_of(DType::Float32, shape, weights->zero_points)));
+  const Value legal = legal_dequantize(parts, packs ? Format::Int4 : Format::Int8);
   return reshape(mark_legal(Op::Take, std::vector{legal, at.operands[1]}, at.node.attributes), at.node.type.shape);
 }
 
@@ -173,7 +156,7 @@ std::optional<Value> legal_layer(const Rewriting& at, bool delegates) {
     const Value source = is_product && !weights.is_transposed ? at.operands[1].operand(0) : at.operands[1];
     if (!fits || weights.format != Format::Float16 || source.node().operands.size() > 1) return std::nullopt;
     const Value values = weights.is_transposed ? transpose(source.operand(0)) : source.operand(0);
-    return with_weights(float_weights(at.graph, constant_contents(values).value()));
+    return with_weights(float_constant(at.graph, constant_contents(values).value()));
   }
   require<UnsupportedError>(delegates, "only XNNPACK has layers with integer weights, so leave out delegate=None");
   require<UnsupportedError>(fits,
@@ -206,10 +189,6 @@ Graph with_legal_quantization(const Graph& graph, bool delegates, Refusals& refu
       return std::nullopt;
     }
   }));
-}
-
-bool is_narrow_constant(Value x) {
-  return x.op() == Op::Dequantize && is_legal(x.node()) && is_constant_view(x.operand(0));
 }
 
 std::optional<Rounding> held_in_bytes(Value x) {

@@ -119,10 +119,6 @@ std::optional<Value> lower_pool(const Rewriting& at, bool is_delegated) {
   return max_pool_keeping_nan(x, *regular, kernel);
 }
 
-bool has_taps(const Rewriting& at) {
-  return fits(at) && is_fixed(at) && at.node.type.rank() == 4 && !at.node.attributes.has("adaptive");
-}
-
 Value lower_average_gradient(const Rewriting& at, bool is_delegated) {
   const Attributes& attributes = at.node.attributes;
   if (!is_delegated || !has_taps(at) || attributes.has("divisor") || attributes.flag("ceil"))
@@ -147,9 +143,7 @@ std::optional<Value> lower_portable_product(Value a, Value b, const Shape& shape
   if (shape.size() == 2 || (a.rank() == 3 && b.rank() == 3 && a.size(0) == b.size(0))) return std::nullopt;
   if (b.rank() == 2) return reshape(matmul(reshape(a, {leading(1), a.size(-1)}), b), shape);
   const auto stacked = [&](Value x) {
-    Shape whole(shape.begin(), shape.end() - 2);
-    whole.insert(whole.end(), {x.size(-2), x.size(-1)});
-    return reshape(broadcast(x, whole), {leading(2), x.size(-2), x.size(-1)});
+    return reshape(broadcast(x, broadcast_factor_shape(x, shape)), {leading(2), x.size(-2), x.size(-1)});
   };
   return reshape(matmul(stacked(a), stacked(b)), shape);
 }
@@ -168,7 +162,7 @@ Value stable_sort(const Rewriting& at) {
 }
 
 // XNNPACK has no erf, but gelu(x) / x is the normal distribution. The tiny terms give it its limit at zero.
-Value gelu_slope(Value x) {
+Value gelu_grad_by_gelu(Value x) {
   constexpr double kTiny = 1e-30;
   x = clamp(x, -12, 12);
   const Value square = x * x;
@@ -183,15 +177,6 @@ std::optional<Value> lower_power(const Rewriting& at) {
   if (!is_floating(x.dtype())) return decompose(at);
   if (exponent != 2 && exponent != 3) return std::nullopt;
   return broadcast(exponent == 2 ? x * x : x * x * x, at.node.type.shape);
-}
-
-// A reshape of narrow weights, as a convolution over one axis has, goes to their numbers and scales.
-std::optional<Value> reshaped_weights(const Rewriting& at) {
-  const Value weights = at.operands[0];
-  if (!is_narrow_constant(weights)) return std::nullopt;
-  std::vector<Value> parts;
-  for (size_t i = 0; i < weights.node().operands.size(); ++i) parts.push_back(unsqueeze(weights.operand(i), 2));
-  return at.graph.add(Op::Dequantize, parts, weights.attributes());
 }
 
 // The kernel takes its filling as a number.
@@ -260,7 +245,8 @@ std::optional<Value> lower_node(const Rewriting& at, Lowering lowering) {
     case Op::Take: return with_filled_axes(at);
     case Op::Quantize:
     case Op::Dequantize: return decompose_if(!is_legal(at.node), at);
-    case Op::Reshape: return reshaped_weights(at);
+    case Op::Reshape:  // only `as_image_layer` reshapes narrow weights
+      return is_narrow_constant(at.operands[0]) ? std::optional(as_image_weights(at.operands[0])) : std::nullopt;
     case Op::Pow: return lower_power(at);
     case Op::Pad: return uniform_value(at.operands[1]) ? std::nullopt : std::optional(pad_with_tensor(at));
     case Op::Rem:
@@ -270,7 +256,7 @@ std::optional<Value> lower_node(const Rewriting& at, Lowering lowering) {
     case Op::LogSoftmax: return decompose_if(dtype != DType::Float32, at);
     case Op::HardSwish: return decompose_if(!is_delegated, at);
     case Op::Resize: return decompose_if(!is_delegated || !is_bilinear(at), at);
-    case Op::GeluGrad: return is_delegated ? gelu_slope(at.operands[0]) : decompose(at);
+    case Op::GeluGrad: return is_delegated ? gelu_grad_by_gelu(at.operands[0]) : decompose(at);
     case Op::Softmax: {
       const int last = at.node.type.rank() - 1;
       if (at.node.attributes.flag("safe")) return unsafe_softmax(at);
@@ -279,66 +265,6 @@ std::optional<Value> lower_node(const Rewriting& at, Lowering lowering) {
     }
     default: return decompose_if(info(op).expand != nullptr, at);
   }
-}
-
-// Whether it can be infinite for ordinary operands, as the slope of a root at zero is. `is_count` is by node.
-bool has_pole(Value x, const std::vector<bool>& is_count) {
-  switch (x.op()) {
-    case Op::Div: return !is_count[x.operand(1).id()] && !is_guarded(x.operand(1));
-    case Op::Rsqrt: return !is_guarded(x.operand(0));
-    case Op::Pow: return uniform_value(x.operand(1)).value_or(-1) < 0;
-    case Op::Log:
-    case Op::Log1p:
-    case Op::Log2:
-    case Op::Log10:
-    case Op::Tan:
-    case Op::Atanh: return true;
-    default: return is_control(x.op());
-  }
-}
-
-// For each node, whether it follows a pole, or with no layer between them a quotient or power that could overflow.
-std::vector<bool> may_be_singular(Graph& graph) {
-  std::vector<bool> is_count;
-  std::vector<bool> follows_pole;
-  std::vector<bool> singular;
-  for (NodeId id = 0; id < graph.size(); ++id) {
-    const Node& node = graph[id];
-    const Op op = node.op;
-    const bool is_real = is_floating(node.type.dtype);
-    const std::span operands = std::span(node.operands).subspan(op == Op::MaxPoolGrad ? 1 : 0);
-    const auto follows = [&](const std::vector<bool>& marks) {
-      return std::ranges::any_of(operands, [&](NodeId operand) { return marks[operand]; });
-    };
-    const bool is_data = op == Op::Input || op == Op::State || op == Op::Random;
-    is_count.push_back(!is_real || (!is_data && std::ranges::all_of(
-                                                    node.operands, [&](NodeId operand) { return is_count[operand]; })));
-    follows_pole.push_back(is_real && (has_pole({graph, id}, is_count) || follows(follows_pole)));
-    const bool divides = op == Op::Div && graph[node.operands[1]].op != Op::Constant;
-    const bool grows = divides || op == Op::Pow || op == Op::Rsqrt || op == Op::Exp;
-    const bool is_layer = has_trait(op, Trait::Contraction);
-    singular.push_back(follows_pole.back() || (is_real && !is_layer && (grows || follows(singular))));
-  }
-  return singular;
-}
-
-// The gradients of ReLU and max-pooling choose by comparing, which would split the delegate at every layer.
-// Multiplying by 0 or 1 is the same for a gradient that is finite.
-Graph choose_by_multiplying(Graph& graph) {
-  const std::vector<bool> singular = may_be_singular(graph);
-  return rewrite(graph, [&](const Rewriting& at) -> std::optional<Value> {
-    const Op op = at.node.op;
-    if ((op != Op::MaxPoolGrad && op != Op::Where) || at.node.type.dtype != DType::Float32) return std::nullopt;
-    if (singular[at.node.operands.back()]) return std::nullopt;
-    if (op == Op::MaxPoolGrad) return has_taps(at) ? std::optional(maximum_gradient_by_taps(at)) : std::nullopt;
-    const Value test = at.operands[0];
-    if (test.op() != Op::LessEqual || uniform_value(at.operands[1]) != 0) return std::nullopt;
-    const Value a = test.operand(0);
-    const Value b = test.operand(1);
-    const bool has_finite_bound = std::isfinite(uniform_value(a).value_or(uniform_value(b).value_or(HUGE_VAL)));
-    if (a.dtype() != DType::Float32 || !has_finite_bound) return std::nullopt;
-    return broadcast(at.operands[2] * above_zero(a - b), at.node.type.shape);
-  });
 }
 
 }  // namespace
@@ -362,6 +288,10 @@ bool fits_xnnpack(const Graph& graph, const Type& type) {
   return std::ranges::none_of(type.shape, [&](const Dim& size) {
     return depends_on_data(graph, size) || size.evaluate(least) <= 0 || size.evaluate(most) <= 0;
   });
+}
+
+bool has_taps(const Rewriting& at) {
+  return fits(at) && is_fixed(at) && at.node.type.rank() == 4 && !at.node.attributes.has("adaptive");
 }
 
 RewriteRule lowering_rule(Lowering lowering) {

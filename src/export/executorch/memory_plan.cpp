@@ -2,7 +2,6 @@
 
 #include "core/integers.h"
 #include "export/executorch/edge.h"
-#include "formats/executorch/listing.h"
 
 namespace kiln::executorch {
 namespace {

@@ -3,7 +3,6 @@
 
 #include "export/executorch/edge.h"
 #include "formats/executorch/kernels.h"
-#include "formats/executorch/listing.h"
 
 namespace kiln::executorch {
 namespace {

@@ -25,8 +25,7 @@ std::optional<std::string> pointwise_kernel(Op op) {
     case Op::Where: return "where.self_out";
     default: break;
   }
-  const bool has_same_name =
-      (has_trait(op, Trait::Function | Trait::BinaryFunction) && op != Op::Rem && op != Op::Pow) || op == Op::Mul;
+  const bool has_same_name = has_trait(op, Trait::Function | Trait::BinaryFunction) || op == Op::Mul;
   return has_same_name ? std::optional(message("{}.out", op)) : std::nullopt;
 }
 
@@ -38,8 +37,7 @@ Type reduced(Type type, int64_t axis) {
 }  // namespace
 
 std::vector<Value> Translator::unbroadcast_operands(Value x) {
-  std::vector<Value> operands;
-  for (size_t i = 0; i < x.node().operands.size(); ++i) operands.push_back(x.operand(i));
+  std::vector<Value> operands = exporting::operands_of(x);
   for (Value& operand : operands) {
     if (operand.op() != Op::Broadcast || x.op() == Op::Concat) continue;
     const Value whole = std::exchange(operand, operand.operand(0));

@@ -129,7 +129,7 @@ Slot Translator::emit(Value x) {
   } const nested(depth_);
   if (x.op() == Op::State) return state_slot(x.attributes().text("name"));
   if (const std::optional<Slot> state = x.op() == Op::Put ? put_in_place(x) : std::nullopt) return *state;
-  if (x.op() == Op::Take && is_narrow_constant(x.operand(0))) return embedding(x);
+  if (x.op() == Op::Take && exporting::is_narrow_constant(x.operand(0))) return embedding(x);
   const bool only_reshapes =
       x.op() == Op::Permute && !exporting::channels_last_layer(x) && exporting::is_only_reshape(x);
   if (x.op() == Op::Reshape || only_reshapes) return view(slot(x.operand(0)), x.type());

@@ -46,15 +46,17 @@ class Translator final : public exporting::Emitter {
   void refuse_if_empty(const Shape& shape);
   Slot as_output(Slot slot, const Options& options, const std::set<Slot>& changed);
 
-  // numbers.cpp: sizes as the runtime's own numbers, checks, and loops.
+  // sizes.cpp: sizes as the runtime's own numbers, and checks.
   Slot emit_extent(Slot input, int axis) override;
   std::vector<Slot> emit_sizes(Graph graph, std::span<const Slot> inputs) override;
   Slot size_as_tensor(Slot size) override;
   Slot tensor_as_size(Slot tensor) override;
-  std::vector<Slot> emit_loop(Value x) override;
   Slot number(std::string_view kernel, std::vector<Slot> arguments, DType dtype);
   Slot arithmetic(const Node& node, DType from, const std::vector<Slot>& operands);
   Slot require_zero(Slot index);
+
+  // loops.cpp
+  std::vector<Slot> emit_loop(Value x) override;
   void label(int label);
   void jump_unless(Slot condition, int label);
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/files.h"
+#include "core/integers.h"
 
 namespace kiln::litert {
 namespace {
@@ -14,8 +15,6 @@ constexpr int64_t kAlignment = 64;
 constexpr int64_t kMaxFlatBufferBytes = (int64_t{1} << 31) - (1 << 20);
 // The shape rules of some kernels read small constants before the rest of the file is mapped.
 constexpr int64_t kMinExternalBytes = 1024;
-
-int64_t aligned(int64_t size) { return (size + kAlignment - 1) / kAlignment * kAlignment; }
 
 std::vector<int32_t> narrowed(const Sizes& sizes) {
   require<UnsupportedError>(std::ranges::all_of(sizes, [](int64_t size) { return std::in_range<int32_t>(size); }),
@@ -106,11 +105,12 @@ void Document::save(const std::string& path, const std::map<std::string, std::st
   for (const Kernel kernel : kernels_) kernels.push_back(encode_kernel(builder_, kernel));
 
   // Upper bounds on the FlatBuffer's size, without the large buffers and with them.
-  int64_t offset = aligned(builder_.GetSize() + 8 * std::ssize(kernels) + 8 * std::ssize(bodies_) + (1 << 16));
+  int64_t offset =
+      round_up(builder_.GetSize() + 8 * std::ssize(kernels) + 8 * std::ssize(bodies_) + (1 << 16), kAlignment);
   int64_t large_bytes = 0;
   for (const Tensor& value : buffers_) {
     offset += 2 * kAlignment;
-    (value.byte_size() < kMinExternalBytes ? offset : large_bytes) += aligned(value.byte_size());
+    (value.byte_size() < kMinExternalBytes ? offset : large_bytes) += round_up(value.byte_size(), kAlignment);
   }
   const bool overflows = offset + large_bytes > kMaxFlatBufferBytes;
   std::vector<Offset<wire::Buffer>> buffers{wire::CreateBuffer(builder_)};
@@ -119,7 +119,7 @@ void Document::save(const std::string& path, const std::map<std::string, std::st
     if (overflows && value.byte_size() >= kMinExternalBytes) {
       buffers.push_back(wire::CreateBuffer(builder_, 0, offset, value.byte_size()));
       appended.emplace_back(offset, value);
-      offset += aligned(value.byte_size());
+      offset += round_up(value.byte_size(), kAlignment);
     } else {
       builder_.ForceVectorAlignment(value.byte_size(), 1, kAlignment / 4);
       buffers.push_back(wire::CreateBuffer(builder_, builder_.CreateVector(value.data<uint8_t>(), value.byte_size())));

@@ -91,10 +91,8 @@ Value after_padding(Value layer, double filler) {
   std::vector<Value> operands{pad(layer.operand(0), {0, 0, window.pad_before[0], window.pad_before[1]},
                                   {0, 0, window.pad_after[0], window.pad_after[1]}, filler)};
   if (layer.op() == Op::Conv) operands.push_back(layer.operand(1));
-  Attributes attributes = layer.attributes();
-  const Attributes unpadded = attributes_of({window.stride, window.dilation, {0, 0}, {0, 0}});
-  for (const auto& [name, value] : unpadded.entries()) attributes = attributes.with(name, value);
-  return layer.graph().add(layer.op(), operands, attributes);
+  return layer.graph().add(layer.op(), operands,
+                           with_window(layer.attributes(), {window.stride, window.dilation, {0, 0}, {0, 0}}));
 }
 
 std::optional<Value> lower_convolution(const Rewriting& at) {

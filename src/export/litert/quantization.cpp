@@ -6,6 +6,7 @@
 #include "core/elements.h"
 #include "export/common/decompositions.h"
 #include "ir/quantized.h"
+#include "passes/rounding.h"
 
 namespace kiln::litert {
 namespace {
@@ -26,11 +27,6 @@ struct Blocks {
   /// A power of two that keeps the scales within float16's range.
   float factor = 1;
 };
-
-Tensor narrowest(const std::vector<float>& values, const Sizes& shape) {
-  const Tensor halves = tensor_of(DType::Float16, shape, values);
-  return elements_of<float>(halves) == values ? halves : tensor_of(DType::Float32, shape, values);
-}
 
 std::optional<Blocks> blocks_of(const NarrowWeights& weights) {
   if (weights.format != Format::Int4 || weights.group_size % kBlockStep != 0) return std::nullopt;
@@ -54,16 +50,12 @@ std::optional<Blocks> blocks_of(const NarrowWeights& weights) {
       packed[i / 2] |= ((scale < 0 ? ~numbers[i] : numbers[i]) & 15) << (i % 2 * 4);
   }
   const Sizes shape{weights.outputs(), weights.groups()};
-  blocks.scales = narrowest(scales, shape);
+  blocks.scales = narrowed_if_exact(tensor_of(DType::Float32, shape, scales), DType::Float16);
   blocks.half_scales =
       blocks.scales.dtype() == DType::Float16 ? blocks.scales : tensor_of(DType::Float16, shape, scales);
-  if (std::ranges::count(offsets, 0) < std::ssize(offsets)) blocks.offsets = narrowest(offsets, shape);
+  if (std::ranges::count(offsets, 0) < std::ssize(offsets))
+    blocks.offsets = narrowed_if_exact(tensor_of(DType::Float32, shape, offsets), DType::Float16);
   return blocks;
-}
-
-Value table(Graph& graph, const Tensor& values) {
-  const Value stored = constant(graph, values);
-  return values.dtype() == DType::Float16 ? widening(stored, Format::Float16) : stored;
 }
 
 Value weights_for_kernel(const Tensor& numbers, Format format, Value scales, bool is_hybrid) {
@@ -72,13 +64,13 @@ Value weights_for_kernel(const Tensor& numbers, Format format, Value scales, boo
 }
 
 Value product_with_blocks(const Rewriting& at, Value x, const Blocks& blocks) {
-  Value result =
-      layer_with(at, x, weights_for_kernel(blocks.numbers, Format::Int4, table(at.graph, blocks.half_scales), true));
+  Value result = layer_with(
+      at, x, weights_for_kernel(blocks.numbers, Format::Int4, float_constant(at.graph, blocks.half_scales), true));
   if (blocks.offsets.defined()) {
     const int64_t groups = blocks.offsets.shape()[1];
     const Dim rows = product(std::span(x.shape()).first(x.rank() - 1));
     const Value sums = reshape(sum(reshape(x, {rows, groups, floor_divide(x.size(-1), groups)}), {2}), {rows, groups});
-    result = result + reshape(matmul(sums, transpose(table(at.graph, blocks.offsets))), result.shape());
+    result = result + reshape(matmul(sums, transpose(float_constant(at.graph, blocks.offsets))), result.shape());
   }
   return result * blocks.factor;
 }
@@ -86,7 +78,9 @@ Value product_with_blocks(const Rewriting& at, Value x, const Blocks& blocks) {
 Value rows_of_blocks(const Blocks& blocks, Value indices) {
   Graph& graph = indices.graph();
   const Value rows = take(widening(constant(graph, blocks.numbers), Format::Int4), indices, 0);
-  const auto beside_groups = [&](const Tensor& values) { return unsqueeze(take(table(graph, values), indices, 0), 2); };
+  const auto beside_groups = [&](const Tensor& values) {
+    return unsqueeze(take(float_constant(graph, values), indices, 0), 2);
+  };
   const int64_t groups = blocks.scales.shape()[1];
   Value values =
       reshape(rows, {rows.size(0), groups, floor_divide(rows.size(1), groups)}) * beside_groups(blocks.scales);
@@ -217,11 +211,7 @@ class Arranger {
 
   Value image_layer(const Rewriting& at) const {
     const Value image = as_image_layer(at).operand(0);
-    const Value given = at.operands[1];
-    std::vector<Value> parts;
-    for (size_t i = 0; i < given.node().operands.size(); ++i)
-      parts.push_back(given.operand(i).rank() == 0 ? given.operand(i) : unsqueeze(given.operand(i), 2));
-    const std::vector operands{image.operand(0), at.graph.add(Op::Dequantize, parts, given.attributes())};
+    const std::vector operands{image.operand(0), as_image_weights(at.operands[1])};
     const Rewriting wider{at.graph, at.id, image.node(), operands};
     return arrange_layer(wider).value_or(wider.copy());
   }

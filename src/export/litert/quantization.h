@@ -10,9 +10,4 @@ namespace kiln::litert {
 /// `hybrid` if the layer is to read the integers, and round its input as it runs.
 void arrange_quantization(std::vector<Method>& methods, Refusals& refusals);
 
-/// Whether `x` is such weights.
-inline bool is_narrow(Value x) {
-  return x.op() == Op::Dequantize && exporting::is_legal(x.node()) && exporting::is_constant_view(x.operand(0));
-}
-
 }  // namespace kiln::litert

@@ -101,10 +101,8 @@ Value merged_product(const Rewriting& at) {
   const Shape& shape = at.node.type.shape;
   const auto stacked = [&](Value x) {
     if (x.rank() == 2) return x;
-    Shape full(shape.begin(), shape.end() - 2);
-    const Dim count = product(full);
-    full.insert(full.end(), {x.size(-2), x.size(-1)});
-    return reshape(broadcast_by_axes(x, full), {count, x.size(-2), x.size(-1)});
+    return reshape(broadcast_by_axes(x, broadcast_factor_shape(x, shape)),
+                   {product(shape.without_last(2)), x.size(-2), x.size(-1)});
   };
   const Value left = stacked(at.operands[0]);
   return reshape(matmul(left, stacked(at.operands[1])), shape);

@@ -186,14 +186,15 @@ class Translator : Emitter {
 
   Slot layer_weights(Value weights, const Sizes& order) {
     const Value ordered = permute(weights, order);
-    const bool is_packed = is_narrow(weights) && weights.operand(0).shape() != weights.shape();
-    if (!is_narrow(weights) || (is_packed && !std::ranges::is_sorted(order))) return slot(ordered);
+    const bool is_packed = is_narrow_constant(weights) && weights.operand(0).shape() != weights.shape();
+    if (!is_narrow_constant(weights) || (is_packed && !std::ranges::is_sorted(order))) return slot(ordered);
     const Slot numbers = narrow(weights, order);
     return weights.attributes().flag("hybrid") ? numbers : step(Kernel::Dequantize, {numbers}, ordered.type());
   }
 
   Slot dequantized(Value x) {
-    return step(Kernel::Dequantize, {is_narrow(x) ? narrow(x, axis_range(0, x.rank())) : slot(x.operand(0))}, x.type());
+    return step(Kernel::Dequantize, {is_narrow_constant(x) ? narrow(x, axis_range(0, x.rank())) : slot(x.operand(0))},
+                x.type());
   }
 
   Slot quantized(Value x) {
@@ -343,7 +344,8 @@ class Translator : Emitter {
 
   static bool is_linear(Value x) {
     if (x.op() != Op::MatMul || x.operand(1).rank() != 2) return false;
-    return is_constant_view(x.operand(1)) || (swaps_last_axes(x.operand(1)) && is_narrow(x.operand(1).operand(0)));
+    return is_constant_view(x.operand(1)) ||
+           (swaps_last_axes(x.operand(1)) && is_narrow_constant(x.operand(1).operand(0)));
   }
 
   static bool is_convolution(Value x) {
@@ -512,7 +514,8 @@ class Translator : Emitter {
       case Op::Quantize: return quantized(x);
       case Op::Dequantize: return dequantized(x);
       case Op::Take: {
-        if (is_widening(x.operand(0)) && is_narrow(x.operand(0)) && x.rank() > 1 && settings.integer("axis") == 0)
+        if (is_widening(x.operand(0)) && is_narrow_constant(x.operand(0)) && x.rank() > 1 &&
+            settings.integer("axis") == 0)
           return looked_up(x);
         const std::vector<Slot> operands = operand_slots(x);
         return gathered(operands[0], operands[1], settings.integer("axis"), type);

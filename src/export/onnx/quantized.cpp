@@ -8,6 +8,7 @@
 #include "export/common/decompositions.h"
 #include "export/common/patterns.h"
 #include "ir/quantized.h"
+#include "passes/integer_regions.h"
 
 namespace kiln::onnx {
 namespace {
@@ -53,12 +54,6 @@ Value with_parameters(Value bytes, Value dequantized) {
   return bytes.graph().add(Op::Dequantize, operands, dequantized.attributes());
 }
 
-Value on_bytes(Value x, float scale, int64_t zero_point) {
-  const Value step = scalar(x.graph(), DType::Float32, scale);
-  const Value zero = scalar(x.graph(), DType::UInt8, static_cast<double>(zero_point));
-  return dequantize(quantize(x, Format::UInt8, step, zero), Format::UInt8, step, zero);
-}
-
 // Only `Gemm` takes weights with their outputs first, as an embedding does, and a bias with them.
 // `DynamicQuantizeLinear` has one scale for all rows, so a few huge tokens would spoil the rest.
 std::optional<Value> lower_product(const Rewriting& at) {
@@ -72,7 +67,7 @@ std::optional<Value> lower_product(const Rewriting& at) {
   if (layer->input != QuantizedLayer::Input::Dynamic) return std::nullopt;
   const Value rows = reshape(x, matrix);
   const Value step = maximum(mark_legal(Op::Max, std::vector{abs(rows)}, {{"axes", Sizes{1}}}), 1e-30) / 127.0;
-  return reshape(matmul(on_bytes(rows / step, 1, 128), weights) * step, at.node.type.shape);
+  return reshape(matmul(rounded_to_uint8(rows / step, 1, 128), weights) * step, at.node.type.shape);
 }
 
 std::optional<Value> bias_before_reshape(const Rewriting& at) {
@@ -102,8 +97,7 @@ std::optional<Value> lower_lookup(const Rewriting& at) {
   const std::optional<BlockWeights> blocks = weights ? block_weights(*weights) : std::nullopt;
   if (blocks && !blocks->zero_points.defined()) return rows_of_blocks(*blocks, indices, at.node.type.shape);
   std::vector<Value> operands;
-  for (size_t i = 0; i < table.node().operands.size(); ++i) {
-    const Value operand = table.operand(i);
+  for (const Value operand : operands_of(table)) {
     const bool is_by_row = operand.rank() > 0 && operand.size(0) == table.size(0);
     if (!is_by_row && operand.rank() > 0 && operand.size(0) != 1) return std::nullopt;
     operands.push_back(is_by_row ? take(operand, indices, 0) : operand);
@@ -119,7 +113,7 @@ std::optional<Value> lower_dequantize(const Rewriting& at) {
   const Value bytes = at.operands[0];
   if (rounding->format != Format::Int8 || bytes.op() != Op::Quantize || rounding_of(bytes) != rounding)
     return std::nullopt;
-  return on_bytes(bytes.operand(0), rounding->scale, rounding->unsigned_zero_point());
+  return rounded_to_uint8(bytes.operand(0), rounding->scale, rounding->unsigned_zero_point());
 }
 
 }  // namespace

@@ -2,9 +2,9 @@
 #include <cmath>
 
 #include "core/elements.h"
+#include "export/onnx/non_max_suppression.h"
 #include "export/onnx/onnx.h"
 #include "export/onnx/quantized.h"
-#include "export/onnx/suppression.h"
 #include "ir/windows.h"
 
 namespace kiln::onnx {
@@ -490,7 +490,7 @@ class Translator : Emitter {
             {{"scale", static_cast<float>(settings.real("scale"))}, {"is_causal", flag(settings.flag("causal"))}});
       case Op::Resize: return resized(x);
       case Op::NonMaxSuppression:
-        return write_suppression(
+        return write_non_max_suppression(
             x, [&](Value each) { return slot(each); },
             [&](auto op, auto inputs) { return step(op, std::move(inputs)); });
       default: fail<UnsupportedError>("it has no such operator");

@@ -4,6 +4,7 @@
 #include <set>
 
 #include "export/common/lowering.h"
+#include "passes/views.h"
 
 namespace kiln::stablehlo {
 namespace {
@@ -34,14 +35,9 @@ std::vector<Producer> producers_of(Value x) {
   return found;
 }
 
-Value viewed(Value x) {
-  while (info(x.op()).kind == OpKind::View) x = x.operand(0);
-  return x;
-}
-
 // Whether a reduction before the node `end` reads the memory of `x`, through pointwise steps and views alone.
 bool feeds_reduction(Value x, NodeId end) {
-  std::set<NodeId> derived{viewed(x).id()};
+  std::set<NodeId> derived{beneath_views(x).id()};
   for (NodeId id = *derived.begin() + 1; id < end; ++id) {
     const Node& node = x.graph()[id];
     if (std::ranges::none_of(node.operands, [&](NodeId operand) { return derived.contains(operand); })) continue;
@@ -53,7 +49,7 @@ bool feeds_reduction(Value x, NodeId end) {
 
 }  // namespace
 
-bool is_stored(Value x) { return info(viewed(x).op()).kind == OpKind::Source; }
+bool is_stored(Value x) { return info(beneath_views(x).op()).kind == OpKind::Source; }
 
 bool is_reduction(Value x) { return has_trait(x.op(), Trait::Reduction); }
 
@@ -89,7 +85,7 @@ bool has_oversized_epilogue(Value product) {
   std::set<NodeId> kept;
   const auto keep = [&](const std::vector<NodeId>& ids) {
     for (const NodeId id : ids) {
-      if (epilogue.contains(id)) kept.insert(viewed({graph, id}).id());
+      if (epilogue.contains(id)) kept.insert(beneath_views({graph, id}).id());
     }
   };
   for (NodeId id = product.id() + 1; id < graph.size(); ++id) {

@@ -69,18 +69,14 @@ std::optional<Value> lower_product(const Rewriting& at) {
   const Value a = at.operands[0];
   const Value b = at.operands[1];
   const Shape& shape = at.node.type.shape;
-  const std::span batch = std::span(shape).first(shape.size() - 2);
+
   if (b.rank() == 2) {
     if (a.rank() == 2) return std::nullopt;
-    return reshape(matmul(reshape(a, {product(batch) * a.size(-2), a.size(-1)}), b), shape);
+    return reshape(matmul(reshape(a, {product(shape.without_last(2)) * a.size(-2), a.size(-1)}), b), shape);
   }
   if (is_legal(at.node)) return std::nullopt;
   std::vector<Value> factors;
-  for (const Value x : at.operands) {
-    Shape full(batch.begin(), batch.end());
-    full.insert(full.end(), {x.size(-2), x.size(-1)});
-    factors.push_back(broadcast(x, full));
-  }
+  for (const Value x : at.operands) factors.push_back(broadcast(x, broadcast_factor_shape(x, shape)));
   return mark_legal(Op::MatMul, factors);
 }
 

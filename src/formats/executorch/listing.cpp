@@ -3,7 +3,6 @@
 #include <map>
 
 #include "core/format.h"
-#include "formats/executorch/metadata.h"
 #include "formats/json.h"
 
 namespace kiln::pte {
@@ -107,23 +106,6 @@ Json summary_of(const Method& method) {
 }
 
 }  // namespace
-
-int64_t bytes_of(const TensorValue& tensor) { return element_count(tensor.sizes) * size_of(tensor.dtype); }
-
-std::vector<int> with_items(const std::vector<Value>& values, const std::vector<int>& ids) {
-  std::vector<int> all;
-  for (const int id : ids) {
-    const auto* tensors = std::get_if<TensorList>(&values[id]);
-    const auto* integers = std::get_if<IntegerList>(&values[id]);
-    if (tensors == nullptr && integers == nullptr) {
-      all.push_back(id);
-      continue;
-    }
-    std::ranges::copy_if(tensors != nullptr ? tensors->ids : integers->ids, std::back_inserter(all),
-                         [](int item) { return item >= 0; });
-  }
-  return all;
-}
 
 std::string describe(const std::vector<Value>& values, const std::vector<int>& ids) {
   std::vector<std::string> parts;

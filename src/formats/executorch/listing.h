@@ -2,14 +2,8 @@
 
 #include "formats/executorch/program.h"
 
-// Views of a program for people, and for the passes that walk it.
+// Views of a program for people.
 namespace kiln::pte {
-
-/// At its largest.
-int64_t bytes_of(const TensorValue& tensor);
-
-/// The values, with each list of values replaced by its items.
-std::vector<int> with_items(const std::vector<Value>& values, const std::vector<int>& ids);
 
 std::string describe(const std::vector<Value>& values, const std::vector<int>& ids);
 /// One instruction a line, with each delegate's nodes under it.

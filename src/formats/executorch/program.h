@@ -25,6 +25,9 @@ constexpr std::string_view kMostTokensMethod = "get_max_seq_len";
 constexpr std::string_view kCacheLengthMethod = "get_max_context_len";
 constexpr std::string_view kEndTokensMethod = "get_eos_ids";
 
+/// In a language model that Kiln wrote, this method gives the metadata, tokenizer included, as a JSON object.
+constexpr std::string_view kMetadataMethod = "kiln_metadata";
+
 /// Where the runtime puts a planned tensor. Arenas count from 1.
 struct Place {
   int64_t arena;
@@ -98,6 +101,12 @@ struct Method {
 struct Program {
   std::vector<Method> methods;
 };
+
+/// At its largest.
+int64_t bytes_of(const TensorValue& tensor);
+
+/// The values, with each list of values replaced by its items.
+std::vector<int> with_items(const std::vector<Value>& values, const std::vector<int>& ids);
 
 /// Writes atomically. Equal constants are stored once.
 void write_program(const Program& program, const std::string& path);

@@ -1,3 +1,4 @@
+#include <cmath>
 #include "import/rules.h"
 
 namespace kiln::aten {
@@ -64,7 +65,7 @@ template <Op kOp, bool kSafe = false>
 Results softmax(const AtenCall& call) {
   const Value x = cast(call.self(), call.dtype());
   const int64_t axis = call.integer("dim");
-  return reshape(along(kOp, x.rank() == 0 ? flatten(x) : x, axis, {{"safe", flag(kSafe)}}), x.shape());
+  return reshape(along(kOp, with_an_axis(x), axis, {{"safe", flag(kSafe)}}), x.shape());
 }
 
 constexpr ImportRule kActivationRules[] = {

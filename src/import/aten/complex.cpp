@@ -77,19 +77,14 @@ Results complex_einsum(const AtenCall& call) {
   for (unsigned choice = 0; choice < 1U << parts[0].size(); ++choice) {
     std::vector<Value> operands;
     for (size_t i = 0; i < parts[0].size(); ++i) operands.push_back(parts[choice >> i & 1][i]);
-    const int complex_power = std::popcount(choice) % 4;
-    totals[complex_power % 2] =
-        binary(complex_power < 2 ? Op::Add : Op::Sub, totals[complex_power % 2], einsum(call, operands));
+    const int power = std::popcount(choice) % 4;
+    totals[power % 2] = binary(power < 2 ? Op::Add : Op::Sub, totals[power % 2], einsum(call, operands));
   }
   return totals;
 }
 
 Results from_pairs(const AtenCall& call) {
   return {squeeze(slice(call.self(), -1, 0, 1), {-1}), squeeze(slice(call.self(), -1, 1, 1), {-1})};
-}
-
-Results to_pairs(const AtenCall& call) {
-  return concat({unsqueeze(call.self(), -1), unsqueeze(self_of(call).imaginary_or_zero(), -1)}, -1);
 }
 
 Results from_parts(const AtenCall& call) {
@@ -106,7 +101,7 @@ using enum Aliasing;
 
 constexpr ImportRule kComplexRules[] = {
     {"view_as_complex", from_pairs, Detached},
-    {"view_as_real", to_pairs, Detached},
+    {"view_as_real", [](const AtenCall& call) -> Results { return as_pairs(self_of(call)); }, Detached},
     {"real", [](const AtenCall& call) -> Results { return call.self(); }, Detached},
     {"imag", [](const AtenCall& call) -> Results { return self_of(call).imaginary_or_zero(); }, Detached},
     {"conj _conj", [](const AtenCall& call) { return results_of(conjugate(self_of(call))); }, Detached},

@@ -1,5 +1,5 @@
 // Connectionist temporal classification, by the forward recursion over log-probabilities.
-#include "import/aten/ctc.h"
+#include "import/rules.h"
 
 #include <cmath>
 

@@ -123,7 +123,7 @@ Results short_time_transform(const AtenCall& call) {
                         .map([](Value x) { return transpose(x); });
   call.ignore({"return_complex"});
   if (std::ssize(shape) == bins + 2) return results_of(z);
-  return concat({unsqueeze(z.real, -1), unsqueeze(z.imaginary_or_zero(), -1)}, -1);
+  return as_pairs(z);
 }
 
 // Overlaps and adds the frames, and divides by what the windows add up to.

@@ -4,8 +4,6 @@
 namespace kiln::aten {
 namespace {
 
-DType working(Value x) { return std::max(x.dtype(), DType::Float32); }
-
 Value per_channel(const AtenCall& call, std::string_view name, Value x, double fallback) {
   return spread(call.operand_or(name, x.dtype(), fallback), 1, x.rank());
 }
@@ -50,7 +48,7 @@ std::vector<Value> updated_running_statistics(const AtenCall& call, const Statis
 Results normalize_channels(const AtenCall& call, bool own_statistics, bool across_batch) {
   if (product(call.self().shape()) == 0 && call.result_count() == 1)
     return ignoring(call, {"weight", "bias", "running_mean", "running_var", "momentum", "eps"});
-  const Value x = cast(call.self(), working(call.self()));
+  const Value x = widened(call.self());
   const Value weight = per_channel(call, "weight", x, 1);
   const Value bias = per_channel(call, "bias", x, 0);
   const double epsilon = call.real("eps");
@@ -89,11 +87,8 @@ Results normalize_channels(const AtenCall& call, bool own_statistics, bool acros
 // With the statistics that the `native_` forms also return.
 Results with_row_statistics(const AtenCall& call, Value result, Value rows, double epsilon) {
   if (call.result_count() == 1) return result;
-  const Statistics row = statistics_of(cast(rows, working(rows)), {rows.rank() - 1});
-  const auto recorded = [&](Value x, size_t index) {
-    return reshape(cast(x, call.result_type(index).dtype), call.result_type(index).shape);
-  };
-  return {result, recorded(row.mean, 1), recorded(rsqrt(row.variance + epsilon), 2)};
+  const Statistics row = statistics_of(widened(rows), {rows.rank() - 1});
+  return {result, as_recorded(call, row.mean, 1), as_recorded(call, rsqrt(row.variance + epsilon), 2)};
 }
 
 Value normalized_rows(Value rows, Value weight, Value bias, double epsilon) {
@@ -128,7 +123,7 @@ Results group_norm(const AtenCall& call) {
 }
 
 Results rms_norm(const AtenCall& call) {
-  const Value x = cast(call.self(), working(call.self()));
+  const Value x = widened(call.self());
   const Sizes axes = axis_range(x.axis(-std::ssize(call.dims("normalized_shape"))), x.rank());
   const double epsilon = call.real_or("eps", x.dtype() == DType::Float64 ? 0x1p-52 : 0x1p-23);
   return cast(x * rsqrt(mean(x * x, axes) + epsilon) * call.operand_or("weight", x.dtype(), 1), call.dtype());

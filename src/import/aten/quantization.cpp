@@ -133,11 +133,9 @@ struct Extremes {
 };
 
 Results as_results(const AtenCall& call, Value scale, const Operand& zero_point) {
-  const auto result = [&](Value x, size_t index) {
-    return reshape(cast(x, call.result_type(index).dtype), call.result_type(index).shape);
-  };
-  if (zero_point.value() != nullptr) return {result(scale, 0), result(*zero_point.value(), 1)};
-  return {result(scale, 0), full(call.graph(), call.result_type(1), uniform_value(zero_point.beside(scale)).value())};
+  if (zero_point.value() != nullptr) return {as_recorded(call, scale), as_recorded(call, *zero_point.value(), 1)};
+  return {as_recorded(call, scale),
+          full(call.graph(), call.result_type(1), uniform_value(zero_point.beside(scale)).value())};
 }
 
 Results affine_parameters(const AtenCall& call, const Extremes& seen, double epsilon, double min, double max) {

@@ -4,9 +4,6 @@
 
 namespace kiln::aten {
 
-Rules quantization_rules();
-Rules fake_quantization_rules();
-
 /// The integers `min` to `max`, and the reals that they stand for. The parameters are shaped as `quantize` takes them.
 struct QuantizationGrid {
   Value scale;

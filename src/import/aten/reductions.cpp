@@ -100,17 +100,6 @@ Results norm(const AtenCall& call) {
   return as_recorded(call, absolute_power_sum(widened(cast(call.self(), call.dtype())), power, reduced_axes(call)));
 }
 
-Results sort(const AtenCall& call) {
-  call.ignore({"stable", "sorted"});  // it is always both
-  const Value x = call.self().rank() == 0 ? flatten(call.self()) : call.self();
-  const int64_t axis = call.integer_or("dim", -1);
-  const bool descending = call.has("k") ? call.flag_or("largest", true) : call.flag_or("descending", false);
-  Value order = along(Op::ArgSort, x, axis, {{"descending", flag(descending)}});
-  if (call.has("k")) order = slice(order, axis, 0, call.dim("k"));
-  if (call.result_count() == 1) return as_recorded(call, order);
-  return {as_recorded(call, gather(x, order, axis)), as_recorded(call, order, 1)};
-}
-
 constexpr ImportRule kReductionRules[] = {
     {"sum sum.dim_IntList", reduction<Op::Sum>},
     {"prod prod.dim_int", reduction<Op::Prod>},
@@ -132,7 +121,6 @@ constexpr ImportRule kReductionRules[] = {
     {"std std.dim std.correction std_mean std_mean.dim std_mean.correction", spread_and_mean<deviation>},
     {"logsumexp", log_sum_exp},
     {"linalg_vector_norm norm.Scalar norm.ScalarOpt_dim", norm},
-    {"sort sort.stable argsort argsort.stable topk", sort},
 };
 
 }  // namespace

@@ -73,8 +73,7 @@ Results put_flat(const AtenCall& call) {
   return reshape(put(x, indices, call.tensor("source"), 0, call.flag_or("accumulate", false)), call.self().shape());
 }
 
-// Padding goes to one spare bag. The other results serve PyTorch's backward
-// pass.
+// Padding goes to one spare bag. The other results serve PyTorch's backward pass.
 template <bool kWrapsPadding>
 Results embedding_bag(const AtenCall& call) {
   enum Mode : uint8_t { Sum, Mean, Max };

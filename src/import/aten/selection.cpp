@@ -120,7 +120,7 @@ Results unique(const AtenCall& call) {
   return results;
 }
 
-Results suppress_boxes(const AtenCall& call) {
+Results non_max_suppression(const AtenCall& call) {
   const Value order = along(Op::ArgSort, call.tensor("scores"), 0, {{"descending", flag(true)}});
   const Value stays = call.graph().add(Op::NonMaxSuppression, {take(call.tensor("dets"), order, 0)},
                                        {{"threshold", call.real("iou_threshold")}});
@@ -137,7 +137,7 @@ constexpr ImportRule kSelectionRules[] = {
     {"bincount", bincount},
     {"_unique _unique2 unique_dim", unique<true>},
     {"unique_consecutive unique_dim_consecutive", unique<false>},
-    {"torchvision::nms", suppress_boxes},
+    {"torchvision::nms", non_max_suppression},
 };
 
 }  // namespace

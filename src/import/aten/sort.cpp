@@ -1,4 +1,4 @@
-// Order statistics, running extremes and binary search.
+// Sorting, order statistics, running extremes and binary search.
 #include "import/rules.h"
 
 namespace kiln::aten {
@@ -6,6 +6,17 @@ namespace {
 
 Results value_at(const AtenCall& call, Value x, Value positions, int64_t axis) {
   return {as_recorded(call, gather(x, positions, axis)), as_recorded(call, positions, 1)};
+}
+
+Results sort(const AtenCall& call) {
+  call.ignore({"stable", "sorted"});  // it is always both
+  const Value x = with_an_axis(call.self());
+  const int64_t axis = call.integer_or("dim", -1);
+  const bool descending = call.has("k") ? call.flag_or("largest", true) : call.flag_or("descending", false);
+  Value order = along(Op::ArgSort, x, axis, {{"descending", flag(descending)}});
+  if (call.has("k")) order = slice(order, axis, 0, call.dim("k"));
+  if (call.result_count() == 1) return as_recorded(call, order);
+  return value_at(call, x, order, axis);
 }
 
 Results kth_value(const AtenCall& call) {
@@ -67,6 +78,7 @@ Results search(const AtenCall& call) {
 }
 
 constexpr ImportRule kSortRules[] = {
+    {"sort sort.stable argsort argsort.stable topk", sort},
     {"kthvalue", kth_value},
     {"median median.dim", median<false>},
     {"nanmedian nanmedian.dim", median<true>},

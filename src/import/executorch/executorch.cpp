@@ -3,8 +3,6 @@
 #include <algorithm>
 
 #include "core/elements.h"
-#include "formats/executorch/listing.h"
-#include "formats/executorch/metadata.h"
 #include "import/executorch/calls.h"
 #include "import/scope.h"
 #include "import/structure.h"

@@ -3,9 +3,9 @@
 
 #include "core/strides.h"
 #include "formats/executorch/layout.h"
-#include "formats/executorch/listing.h"
 #include "import/executorch/calls.h"
 #include "import/nodes.h"
+#include "import/schema.h"
 #include "ir/control.h"
 
 namespace kiln::pte {
@@ -37,7 +37,7 @@ Dim computed_number(const KernelCall& call) {
   if (name == "_local_scalar_dense") {
     const kiln::Value x = call.tensor("self");
     require<UnsupportedError>(!is_floating(x.dtype()), "The program makes a Python float of a tensor.");
-    return measure(x, {"number", -(int64_t{1} << 62)});
+    return measure(x, {"number", kLeastNumber});
   }
   Dim a = call.number("a");
   if (call.has("b")) return combined(name, a, call.number("b"), call.kernel.target.ends_with(".int"));
@@ -46,12 +46,6 @@ Dim computed_number(const KernelCall& call) {
   if (name == "sym_float") return Dim::apply(Function::RealMultiply, a, Dim::real(1));
   if (!a.is_real()) return a;
   return Dim::apply(name == "ceil" ? Function::Ceil : (name == "round" ? Function::Round : Function::Trunc), a);
-}
-
-// The ScalarType of torch.export's schema, in the order of DType.
-int schema_code(DType dtype) {
-  constexpr int kCodes[] = {12, 1, 2, 3, 4, 5, 6, 13, 7, 8};
-  return kCodes[static_cast<size_t>(dtype)];
 }
 
 bool is_quantized(const Kernel& kernel) { return kernel.target.starts_with("quantized_decomposed."); }
@@ -133,14 +127,13 @@ class AtenNode {
       sizes.push_back(symbolic(shape ? std::optional((*shape)[axis]) : std::nullopt, tensor.sizes[axis]));
     }
     for (const int64_t stride : row_major_strides(tensor.sizes)) strides.push_back({{"as_int", stride}});
-    constexpr int kStrided = 7;
     graph_["tensor_values"][name] = {{"dtype", schema_code(tensor.dtype)},
                                      {"sizes", sizes},
                                      {"strides", strides},
                                      {"storage_offset", {{"as_int", 0}}},
                                      {"requires_grad", false},
                                      {"device", {{"type", "cpu"}, {"index", nullptr}}},
-                                     {"layout", kStrided}};
+                                     {"layout", kStridedLayout}};
     return {{"name", name}};
   }
 

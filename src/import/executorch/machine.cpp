@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "formats/executorch/listing.h"
-
 namespace kiln::pte {
 namespace {
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/elements.h"
+#include "import/aten/complex.h"
 #include "import/nodes.h"
 #include "import/pt2/layouts.h"
 #include "import/pt2/paths.h"
@@ -244,9 +245,7 @@ class MethodImporter {
   // A complex tensor leaves as pairs of reals.
   Value contents_of(const Json& tensor) {
     if (!scope_.is_complex(tensor)) return scope_.tensor(tensor).read();
-    return concat(
-        {unsqueeze(scope_.tensor(tensor).read(), -1), unsqueeze(scope_.tensor(tensor, Part::Imaginary).read(), -1)},
-        -1);
+    return aten::as_pairs({scope_.tensor(tensor).read(), scope_.tensor(tensor, Part::Imaginary).read()});
   }
 
   Json add_output(const Json& argument, const LeafPath& path) {

@@ -7,7 +7,6 @@
 
 #include "import/nodes.h"
 #include "import/schema.h"
-#include "ir/strided.h"
 
 namespace kiln {
 namespace {
@@ -154,24 +153,14 @@ class LayoutAnalysis {
   Inputs required_;
 };
 
-Json layout_of(const Json& metadata) {
-  const std::vector<Sizes> example = example_sizes_together({&metadata.at("sizes"), &metadata.at("strides")});
-  Sizes order = axis_range(0, std::ssize(example[0]));
-  std::ranges::stable_sort(order, std::greater(), [&](int64_t axis) { return example[1].at(axis); });
-  const Sizes dense = evaluate(dense_strides(to_shape(example[0]), order), {});
-  for (size_t axis = 0; axis < dense.size(); ++axis) {
-    if (example[0][axis] > 1 && dense[axis] != example[1][axis] && element_count(example[0]) > 0)
-      return {{"strides", example[1]}};
-  }
-  return {{"order", order}};
-}
-
 }  // namespace
 
 Json required_layouts(const Json& graph, const std::vector<const Json*>& inputs) {
   Json layouts = Json::array();
   for (size_t index : LayoutAnalysis().run(graph, inputs)) {
-    layouts.push_back(layout_of(graph.at("tensor_values").at(inputs[index]->at("name").get<std::string>())));
+    const auto [strides, order] =
+        example_layout(graph.at("tensor_values").at(inputs[index]->at("name").get<std::string>()));
+    layouts.push_back(order ? Json{{"order", *order}} : Json{{"strides", strides}});
     layouts.back()["tensor"] = index;
   }
   return layouts;

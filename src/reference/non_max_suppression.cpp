@@ -28,7 +28,7 @@ void suppress_overlaps(const Call& call) {
 
 }  // namespace
 
-void suppression(const Call& call) {
+void non_max_suppression(const Call& call) {
   call[0].dtype() == DType::Float64 ? suppress_overlaps<double>(call) : suppress_overlaps<float>(call);
 }
 

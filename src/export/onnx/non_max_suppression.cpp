@@ -1,10 +1,10 @@
-#include "export/onnx/suppression.h"
+#include "export/onnx/non_max_suppression.h"
 
 #include <cmath>
 
 namespace kiln::onnx {
 
-Slot write_suppression(Value x, const SlotOf& slot, const AddStep& step) {
+Slot write_non_max_suppression(Value x, const SlotOf& slot, const AddStep& step) {
   Graph& graph = x.graph();
   const Value given = x.operand(0);
   const Dim& count = given.size(0);

@@ -1,4 +1,4 @@
-#include "export/refusals.h"
+#include "export/common/refusals.h"
 
 #include <algorithm>
 
