@@ -29,7 +29,7 @@ const RuleTable& rule_table(bool for_complex) {
        reduction_rules(),        matmul_rules(),     convolution_rules(), normalization_rules(), loss_rules(),
        random_rules(),           selection_rules(),  scattering_rules(),  sort_rules(),          special_rules(),
        sampling_rules(),         recurrent_rules(),  linalg_rules(),      gradient_rules(),      fourier_rules(),
-       resize_rules(),           attention_rules(),  pooling_rules(),     ctc_rules(),           quantization_rules(),
+       resampling_rules(),       attention_rules(),  pooling_rules(),     ctc_rules(),           quantization_rules(),
        fake_quantization_rules()});
   static const RuleTable complex = table_of({complex_rules(), fourier_rules()});
   return for_complex ? complex : real;

@@ -76,7 +76,7 @@ Rules scattering_rules();
 Rules sort_rules();
 Rules special_rules();
 Rules sampling_rules();
-Rules resize_rules();
+Rules resampling_rules();
 Rules recurrent_rules();
 Rules linalg_rules();
 Rules gradient_rules();
@@ -128,6 +128,8 @@ Value like_input(const AtenCall& call, Value result);
 Shape recorded_extents(const AtenCall& call, size_t spatial_rank);
 Attributes convolution_attributes(const AtenCall& call, Value weights, bool transposed, bool names_padding);
 Attributes average_pool_attributes(const AtenCall& call, size_t rank);
+/// Linear or cubic resizing of uint8, in the fixed-point arithmetic of PyTorch's kernel.
+Value resize_bytes(const AtenCall& call, bool cubic, bool antialias);
 
 }  // namespace aten
 

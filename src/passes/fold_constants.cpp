@@ -34,6 +34,7 @@ Sizes stored_sizes(const Graph& graph) {
     const Node& node = graph[id];
     if (node.op == Op::Input || node.op == Op::State || is_control(node.op) || has_symbols(node)) continue;
     if (node.op == Op::Quantize || node.op == Op::Dequantize) continue;  // folding would widen the weights
+    if (node.op == Op::AllReduce) continue;                              // the other processes take part only in a call
     if (std::ranges::any_of(node.operands, [&](NodeId operand) { return stored[operand] < 0; })) continue;
     int64_t sources = 0;
     for (NodeId operand : node.operands) sources += stored[operand];

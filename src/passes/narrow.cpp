@@ -24,7 +24,7 @@ using Demands = std::vector<Demand>;
 
 Demand unless_stretched(const Shape& operand, const Shape& result, const Band& band) {
   const int64_t axis = band.axis - std::ssize(result) + std::ssize(operand);
-  return axis >= 0 && operand[axis] == result[band.axis] ? Demand(band.along(axis)) : std::nullopt;
+  return axis >= 0 && (operand[axis] != 1 || result[band.axis] == 1) ? Demand(band.along(axis)) : std::nullopt;
 }
 
 // The same elements as a band of another shape, if they are one.
@@ -48,16 +48,21 @@ std::optional<Demands> demands_for(const Graph& graph, const Node& node, const B
   for (NodeId operand : node.operands)
     demands.push_back(unless_stretched(graph[operand].type.shape, node.type.shape, band));
   const int last = node.type.rank() - 1;
-  const auto provided = [&](bool holds) { return holds ? std::optional(demands) : std::nullopt; };
+  const auto provided = [&](bool holds) {
+    // Two sizes that are written differently must stay whole, for each call to check that they agree.
+    for (size_t i = 0; holds && i < demands.size(); ++i)
+      holds = !demands[i] || graph[node.operands[i]].type.shape[demands[i]->axis] == node.type.shape[band.axis];
+    return holds ? std::optional(demands) : std::nullopt;
+  };
   switch (node.op) {
     case Op::Permute: return Demands{band.along(node.attributes.integers("order")[band.axis])};
     case Op::Reshape:
       demands[0] = before_reshape(graph[node.operands[0]].type.shape, node.type.shape, band);
-      return provided(demands[0].has_value());
+      return demands[0] ? std::optional(demands) : std::nullopt;
     case Op::LayerNorm: return provided(band.axis != last);
     case Op::MatMul:
       if (band.axis >= last - 1) demands[last - band.axis].reset();
-      return demands;
+      return provided(true);
     case Op::Attention:
       demands[1] = demands[2] = std::nullopt;
       return provided(band.axis == last - 1 && !node.attributes.flag("causal"));

@@ -75,6 +75,21 @@ TEST_F(Passes, OnlyTheRowsThatAreReadAreComputed) {
   optimized(slice(normal, 2, 1, 2));
 }
 
+TEST_F(Passes, ASliceOfOperandsWithDifferentSymbolsKeepsItsSize) {
+  Graph graph;
+  graph.symbols = {{"m"}, {"n"}};
+  const Value a = graph.add_input({DType::Float32, {Dim::symbol(0, graph.symbols[0])}});
+  const Value b = graph.add_input({DType::Float32, {Dim::symbol(1, graph.symbols[1])}});
+  graph.outputs = {slice(a + b, 0, 0, 1).id()};
+  const Graph narrow = narrow_to_slices(graph);
+  EXPECT_EQ(narrow[narrow.outputs[0]].type.shape, Shape{1});
+  EXPECT_THROW(verify_sizes(narrow, Sizes{3, 4}), InputError);
+}
+
+TEST_F(Passes, ASumOverProcessesIsNotFolded) {
+  EXPECT_EQ(optimized(x + unary(Op::AllReduce, per_channel())), "all_reduce add");
+}
+
 TEST_F(Passes, DuplicatesAndDeadNodesGo) {
   tanh(x);
   EXPECT_EQ(optimized(exp(x + 2) * exp(x + 2) * 1 - 0), "add exp mul");

@@ -61,6 +61,14 @@ def test_a_model_with_a_dynamic_batch(delegates, tmp_path):
         program(torch.randn(6, 3, 12, 13))
 
 
+def test_a_range_of_dynamic_length_with_a_negative_or_fractional_step(tmp_path):
+    model = Function(lambda x: (torch.arange(x.shape[0], 0, -1), torch.arange(0, x.shape[0], 0.5)))
+    exported = torch.export.export(model, (torch.ones(4),), dynamic_shapes={"args": ({0: Dim("n", min=2, max=8)},)})
+    program = torchkiln.compile(write_stock(exported, tmp_path / "m.pte"))
+    for x in (torch.ones(5), torch.ones(8)):
+        assert_same(program(x), model(x))
+
+
 def test_state_branches_and_channels_last(tmp_path):
     class Model(nn.Module):
         def __init__(self):

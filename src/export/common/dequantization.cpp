@@ -72,6 +72,8 @@ Value legal_dequantize(std::span<const Value> operands, Format format) {
   return mark_legal(Op::Dequantize, operands, naming(format));
 }
 
+Value widening(Value numbers, Format format) { return legal_dequantize({&numbers, 1}, format); }
+
 bool is_widening(Value x) { return x.op() == Op::Dequantize && is_legal(x.node()) && x.node().operands.size() == 1; }
 
 bool is_narrow_constant(Value x) {

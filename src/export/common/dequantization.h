@@ -7,7 +7,7 @@
 namespace kiln::exporting {
 
 Value legal_dequantize(std::span<const Value> operands, Format format);
-inline Value widening(Value numbers, Format format) { return legal_dequantize({&numbers, 1}, format); }
+Value widening(Value numbers, Format format);
 bool is_widening(Value x);
 /// Whether `x` is a legal `dequantize` of constants.
 bool is_narrow_constant(Value x);

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "export/common/refusals.h"
+#include "export/refusals.h"
 #include "ir/builder.h"
 #include "ir/control.h"
 

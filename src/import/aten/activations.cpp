@@ -1,4 +1,3 @@
-#include <cmath>
 #include "import/rules.h"
 
 namespace kiln::aten {

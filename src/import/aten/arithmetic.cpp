@@ -74,12 +74,12 @@ Results logical(const AtenCall& call) {
   return binary(kOp, call.operand("self", DType::Bool), call.operand("other", DType::Bool));
 }
 
-Value is_infinite(Value x) { return is_floating(x.dtype()) ? equal(abs(x), HUGE_VAL) : not_equal(x, x); }
+Value is_infinite(Value x) { return is_floating(x.dtype()) ? equal(abs(x), kInfinity) : not_equal(x, x); }
 
 Results clamp_between(const AtenCall& call) {
   Value x = cast(call.self(), call.dtype());
-  const double low = call.has("min") ? call.literal("min").value_or(NAN) : -HUGE_VAL;
-  const double high = call.has("max") ? call.literal("max").value_or(NAN) : HUGE_VAL;
+  const double low = call.has("min") ? call.literal("min").value_or(NAN) : -kInfinity;
+  const double high = call.has("max") ? call.literal("max").value_or(NAN) : kInfinity;
   if (is_floating(x.dtype()) && low <= high) return clamp(x, low, high);
   if (call.has("min")) x = maximum(x, call.operand("min", x.dtype()));
   return call.has("max") ? minimum(x, call.operand("max", x.dtype())) : x;

@@ -9,6 +9,16 @@ bool is_among(std::string_view name, std::initializer_list<std::string_view> nam
   return std::ranges::find(names, name) != names.end();
 }
 
+// The step may be negative, and any of the numbers a float.
+Dim arange_length(const KernelCall& call) {
+  const Dim span = call.has("start") ? call.number("end") - call.number("start") : call.number("end");
+  const Dim step = call.has("step") ? call.number("step") : 1;
+  if (!span.is_real() && step.is_constant()) {
+    return step.constant() < 0 ? ceil_divide(-span, -step) : ceil_divide(span, step);
+  }
+  return Dim::apply(Dim::Function::Ceil, Dim::apply(Dim::Function::RealDivide, span, step));
+}
+
 Shape reduced_shape(const KernelCall& call, kiln::Value x) {
   Sizes axes;
   for (const Dim& axis : call.has("dim") && x.rank() > 0 ? call.numbers("dim") : Shape()) {
@@ -94,10 +104,7 @@ Shape completed(Shape sizes, int64_t open, kiln::Value x) {
 std::optional<Shape> result_shape(const KernelCall& call, size_t index) {
   const std::string name = call.name();
   if (is_among(name, {"zeros", "ones", "full", "empty", "rand", "randn"})) return call.numbers("size");
-  if (name == "arange") {
-    const Dim span = call.has("start") ? call.number("end") - call.number("start") : call.number("end");
-    return Shape{ceil_divide(span, call.has("step") ? call.number("step") : 1)};
-  }
+  if (name == "arange") return Shape{arange_length(call)};
   if (!call.machine.is_tensor(call.arguments[0])) return std::nullopt;
   const kiln::Value x = call.machine.read(call.arguments[0]);
   if (call.has("keepdim")) return reduced_shape(call, x);

@@ -1,4 +1,4 @@
-#include "export/common/refusals.h"
+#include "export/refusals.h"
 
 #include <algorithm>
 

@@ -1,3 +1,4 @@
+// Resizing: nearest, linear and cubic, with antialiasing too, and of uint8.
 #include <algorithm>
 #include <cmath>
 
@@ -35,24 +36,6 @@ Value fixed_point_unit(Value weights) {
   const Value units = unary(Op::Round, binary(Op::Pow, 2, bits));
   const Value largest = flatten(reduce(Op::Max, weights, {0, 1}));
   return reduce(Op::Max, where(largest * units + 0.5 < 0x1p15, units, 1), {0});
-}
-
-// Linear or cubic resizing of uint8, in the fixed-point arithmetic of PyTorch's kernel.
-Value resize_bytes(const AtenCall& call, bool cubic, bool antialias) {
-  Value x = cast(call.self(), DType::Int32);
-  for (int axis : {3, 2}) {
-    AxisResize resize(x.graph(), DType::Float64, call.self().size(axis), call.result_type().shape.at(axis),
-                      factors_of(call).at(axis - 2), call.flag_or("align_corners", false), cubic);
-    if (resize.size == resize.extent) continue;
-    // PyTorch copies an axis whose size stays, whatever the scale.
-    resize.scale = where(equal(scalar(x.graph(), DType::Int64, resize.size), resize.extent), 1, resize.scale);
-    Filter filter = antialias ? resize.antialiasing_filter() : filter_without_antialiasing(resize);
-    const Value unit = fixed_point_unit(*filter.weights);
-    filter.weights = cast(*filter.weights * unit + sign(*filter.weights) * 0.5, DType::Int32);
-    const Value divisor = cast(unit, DType::Int32);
-    x = minimum(maximum(filtered(x, axis, filter) + divisor / 2, 0) / divisor, 255);
-  }
-  return cast(x, DType::UInt8);
 }
 
 // Where a fractional scale leaves a size the same or doubles it, PyTorch's kernel for channels-last images picks
@@ -103,7 +86,7 @@ Results resize_with_antialiasing(const AtenCall& call) {
                            {"align_corners", flag(call.flag_or("align_corners", false))}});
 }
 
-constexpr ImportRule kResizeRules[] = {
+constexpr ImportRule kResamplingRules[] = {
     {"upsample_nearest1d.vec upsample_nearest2d.vec upsample_nearest3d.vec upsample_nearest1d upsample_nearest2d "
      "upsample_nearest3d",
      [](const AtenCall& call) { return resize(call, "nearest"); }},
@@ -120,6 +103,23 @@ constexpr ImportRule kResizeRules[] = {
 
 }  // namespace
 
-Rules resize_rules() { return kResizeRules; }
+Value resize_bytes(const AtenCall& call, bool cubic, bool antialias) {
+  Value x = cast(call.self(), DType::Int32);
+  for (int axis : {3, 2}) {
+    AxisResize resize(x.graph(), DType::Float64, call.self().size(axis), call.result_type().shape.at(axis),
+                      factors_of(call).at(axis - 2), call.flag_or("align_corners", false), cubic);
+    if (resize.size == resize.extent) continue;
+    // PyTorch copies an axis whose size stays, whatever the scale.
+    resize.scale = where(equal(scalar(x.graph(), DType::Int64, resize.size), resize.extent), 1, resize.scale);
+    Filter filter = antialias ? resize.antialiasing_filter() : filter_without_antialiasing(resize);
+    const Value unit = fixed_point_unit(*filter.weights);
+    filter.weights = cast(*filter.weights * unit + sign(*filter.weights) * 0.5, DType::Int32);
+    const Value divisor = cast(unit, DType::Int32);
+    x = minimum(maximum(filtered(x, axis, filter) + divisor / 2, 0) / divisor, 255);
+  }
+  return cast(x, DType::UInt8);
+}
+
+Rules resampling_rules() { return kResamplingRules; }
 
 }  // namespace kiln::aten
