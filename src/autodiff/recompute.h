@@ -10,7 +10,7 @@ namespace kiln {
 Graph recompute(const Graph& graph, NodeId forward_size);
 
 /// Computes a cross-entropy over a large vocabulary for some rows at a time, each lot in a deferred segment, unless
-/// something else reads the logits.
+/// something else reads the logits. Rows whose label is ignored are left out, by a new size from the data.
 Graph chunk_losses(const Graph& forward);
 
 /// The nodes before which to cut a forward graph, the first among them, so that the values that cross the cuts and the
