@@ -61,7 +61,10 @@ Blocking choose_blocking(const ProductSizes& sizes, const MatrixKernel& kernel, 
       std::clamp<int64_t>(l2_floats() / 2 / std::max<int64_t>(sizes.block_depth, 1), 48, kMaxBlockRows);
   // A shallow product is bound by writing C, which streams from memory only when few rows are walked at a time.
   const bool is_shallow = sizes.depth <= kShallowDepth && sizes.columns > kShallowDepth * panels.width() / 4;
-  const int64_t least_row_blocks = divide_up(sizes.rows, is_shallow ? kernel.tile_rows : most_rows);
+  // At an adapter's rank, though, one tile is too little work for a call.
+  const int64_t few_rows =
+      kernel.tile_rows * std::clamp<int64_t>(kShallowDepth / std::max<int64_t>(sizes.depth, 1), 1, 4);
+  const int64_t least_row_blocks = divide_up(sizes.rows, is_shallow ? few_rows : most_rows);
   const int64_t most_parts = std::min(sizes.depth_blocks, kMaxPartialSums / (sizes.batch * sizes.rows * sizes.columns));
   const int64_t least_parts = divide_up(sizes.depth_blocks, kMaxBlocksInPart);
   Blocking best{least_row_blocks, 1, least_parts};
