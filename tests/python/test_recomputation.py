@@ -143,10 +143,15 @@ class LanguageModel(nn.Module):
         return self.loss(self.head(self.table(ids).tanh()), labels)
 
 
+CLASS_WEIGHTS = torch.linspace(0.5, 2, 2048)
 LOSSES = {
     "shifted": lambda y, labels: F.cross_entropy(y[:, :-1].float().flatten(0, 1), labels[:, 1:].flatten()),
     "capped": lambda y, labels: F.cross_entropy((y / 3).tanh().mul(3).transpose(1, 2), labels, reduction="sum"),
     "smoothed": lambda y, labels: F.cross_entropy(y.transpose(1, 2), labels, label_smoothing=0.2),
+    "weighted": lambda y, labels: F.cross_entropy(y.flatten(0, 1), labels.flatten(), CLASS_WEIGHTS),
+    "weighted and smoothed": lambda y, labels: F.cross_entropy(
+        y.transpose(1, 2), labels, CLASS_WEIGHTS, label_smoothing=0.2
+    ),
     "squared": lambda y, labels: F.cross_entropy(y.flatten(0, 1), labels.flatten(), reduction="none").square().mean(),
 }
 
@@ -166,4 +171,20 @@ def test_a_loss_holds_only_some_of_the_logits(name):
             [expected["head.bias"], expected["table.weight"]],
             1e-4,
         )
-    assert products(trainer, ids, labels) == 8 * (4 if name == "squared" else 3)
+    assert products(trainer, ids, ids) == 8 * (4 if name == "squared" else 3)
+
+
+def test_the_head_leaves_out_the_rows_whose_label_is_ignored():
+    model, ids = LanguageModel(LOSSES["shifted"]), torch.randint(2048, (8, 65))
+    limit = 7 << 20
+    trainer = torchkiln.compile_training(model, (ids, ids), memory_limit=limit)
+    assert trainer.memory_needed(ids, ids) <= limit
+    work = []
+    for kept in (0, 1, 16, 65):
+        labels = ids.masked_fill(torch.arange(65) < 65 - kept, -100)
+        assert_same(trainer.evaluate(ids, labels), model(ids, labels))
+        expected, got = eager_gradients(model, ids, labels), trainer.gradients(ids, labels)
+        assert_same(sorted(got.values(), key=torch.numel), [expected["head.bias"], expected["table.weight"]], 1e-4)
+        work.append(sum(step.flops for step in trainer.profile(ids, labels) if "matmul" in step.operators))
+        model.load_state_dict(trainer.state_dict())
+    assert work == [work[-1] // share for share in (32, 32, 4, 1)]
