@@ -94,8 +94,7 @@ def compile(
         methods = {**(methods or {}), **named.methods_to_generate(cache_length)}
         options.metadata = {**named.metadata, **options.metadata}
     options.metadata = models.metadata_of(model) | options.metadata
-    every_path = max_error is None  # a budget does not reach the layers within a branch
-    return at_precision(_compile_module(model, example, methods or {}, options, stages, verify, every_path))
+    return at_precision(_compile_module(model, example, methods or {}, options, stages, verify))
 
 
 def _compile_module(
@@ -105,13 +104,12 @@ def _compile_module(
     options: _core.CompileOptions,
     stages: Stages,
     verify: bool,
-    every_path: bool,
 ) -> Program:
     from torchkiln.capture.eager import one_at_a_time
     from torchkiln.verify.replay import replay
 
     with one_at_a_time:  # another thread's replay would change the state that this one is reading
-        core, calls = _compile_methods(model, example, methods, options, stages, every_path)
+        core, calls = _compile_methods(model, example, methods, options, stages)
         if verify and calls:
             replay(core, calls)
             stages.finished("verify")
@@ -124,7 +122,6 @@ def _compile_methods(
     methods: Mapping[str, Any],
     options: _core.CompileOptions,
     stages: Stages,
-    every_path: bool,
 ) -> tuple[_core.Program, list["EagerCall"]]:
     """The methods that Kiln adds for `generate` only make it faster, so the model compiles without them if it must."""
     from torchkiln import capture
@@ -132,7 +129,7 @@ def _compile_methods(
 
     added = {name: given for name, given in methods.items() if isinstance(given, OtherModule)}
     own = {name: given for name, given in methods.items() if name not in added}
-    exported = capture.capture_methods(model, example, own, every_path=every_path)
+    exported = capture.capture_methods(model, example, own, every_path=True)
     if added:
         try:
             both = exported + capture.capture_methods(model, Method(None), added)

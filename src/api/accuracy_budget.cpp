@@ -7,6 +7,7 @@
 #include "core/elements.h"
 #include "core/interrupt.h"
 #include "ir/builder.h"
+#include "passes/branches.h"
 
 namespace kiln::detail {
 namespace {
@@ -19,50 +20,64 @@ constexpr size_t kRankingBatches = 2;
 struct Layers {
   std::vector<LayerWeights::Key> keys;
   std::vector<std::string> names;
-  std::map<NodeId, int64_t> numbers;
 
-  explicit Layers(const Graph& graph) {
-    for (NodeId id = 0; id < graph.size(); ++id) {
-      const Node& node = graph[id];
+  explicit Layers(const Graph& graph) { add_from(graph); }
+
+  int64_t number_of(const LayerWeights& weights) const { return std::ranges::find(keys, weights.key()) - keys.begin(); }
+
+  void add_from(const Graph& graph) {
+    for (const Node& node : graph.nodes()) {
       const std::optional<LayerWeights> weights = layer_weights_of(graph, node);
-      if (!weights) continue;
-      numbers[id] = std::ranges::find(keys, weights->key()) - keys.begin();
-      if (numbers[id] < std::ssize(keys)) continue;
+      if (!weights || number_of(*weights) < std::ssize(keys)) continue;
       keys.push_back(weights->key());
       names.push_back(node.origin->module.empty() ? node.origin->source : node.origin->module);
     }
+    for (const Subgraph& side : sides_of_branches(graph)) add_from(*side);
   }
 };
 
-// One program for all trials. Every layer is there twice, and a last input says whose narrow result counts.
+// Every layer is there twice, and a last input says whose narrow result counts. `moved` gets the layers' ranges.
+Graph switched(const Graph& given, const Layers& layers, const Calibration& calibration, Calibration& moved) {
+  std::map<Subgraph, Subgraph> sides;
+  for (const Subgraph& side : sides_of_branches(given))
+    sides[side] = std::make_shared<const Graph>(switched(*side, layers, {}, moved));
+  Graph graph;
+  graph.symbols = given.symbols;
+  graph.guards = given.guards;
+  std::vector<Value> inputs;
+  for (NodeId id : given.inputs()) inputs.push_back(graph.add_input(given[id].type));
+  const Value choice = graph.add_input({DType::Int64, {}});
+  std::vector<Value> made;
+  for (NodeId id = 0; id < given.size(); ++id) {
+    const Node& node = given[id];
+    graph.origin = node.origin;
+    std::vector<Value> operands;
+    for (NodeId operand : node.operands) operands.push_back(made[operand]);
+    Attributes attributes = node.attributes;
+    if (node.op == Op::Cond) {
+      operands.push_back(choice);
+      for (const char* name : {"then", "else"}) attributes = attributes.with(name, sides.at(attributes.subgraph(name)));
+    }
+    made.push_back(node.op == Op::Input ? inputs.at(attributes.integer("index"))
+                                        : graph.add(node.op, operands, attributes));
+    const std::optional<LayerWeights> weights = layer_weights_of(given, node);
+    if (!weights) continue;
+    if (calibration.layers.contains(id)) moved.layers[made[id].id()] = calibration.layers.at(id);
+    const Value wide = graph.add(node.op, operands, attributes.with("exact", flag(true)));
+    made[id] = where(equal(choice, Dim(layers.number_of(*weights))), made[id], wide);
+  }
+  for (NodeId id : given.outputs) graph.outputs.push_back(made[id].id());
+  for (const auto& [name, id] : given.state_writes) graph.state_writes[name] = made[id].id();
+  return graph;
+}
+
+// One program for all trials.
 Program with_switches(Module module, const Layers& layers, const Calibration& calibration, Format format,
                       const Program& original) {
   Method& method = module.methods[calibration.method];
   method.input_names.emplace_back("narrow layer");
-  const Graph old = std::move(method.graph);
-  Graph graph;
-  graph.symbols = old.symbols;
-  graph.guards = old.guards;
-  std::vector<Value> inputs;
-  for (NodeId id : old.inputs()) inputs.push_back(graph.add_input(old[id].type));
-  const Value choice = graph.add_input({DType::Int64, {}});
   Calibration moved{calibration.method};
-  std::vector<Value> made;
-  for (NodeId id = 0; id < old.size(); ++id) {
-    const Node& node = old[id];
-    graph.origin = node.origin;
-    std::vector<Value> operands;
-    for (NodeId operand : node.operands) operands.push_back(made[operand]);
-    made.push_back(node.op == Op::Input ? inputs.at(node.attributes.integer("index"))
-                                        : graph.add(node.op, operands, node.attributes));
-    if (!layers.numbers.contains(id)) continue;
-    if (calibration.layers.contains(id)) moved.layers[made[id].id()] = calibration.layers.at(id);
-    const Value wide = graph.add(node.op, operands, node.attributes.with("exact", flag(true)));
-    made[id] = where(equal(choice, Dim(layers.numbers.at(id))), made[id], wide);
-  }
-  for (NodeId id : old.outputs) graph.outputs.push_back(made[id].id());
-  for (const auto& [name, id] : old.state_writes) graph.state_writes[name] = made[id].id();
-  method.graph = std::move(graph);
+  method.graph = switched(method.graph, layers, calibration, moved);
   quantize(module, format, moved, ThreadPool(original.threads()));
   return make_program(std::move(module), original.options());
 }

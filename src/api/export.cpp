@@ -12,6 +12,7 @@
 #include "formats/json.h"
 #include "ir/quantized.h"
 #include "ir/rewrite.h"
+#include "passes/branches.h"
 #include "passes/imported_quantization.h"
 #include "passes/integer_regions.h"
 #include "passes/limit_sizes.h"
@@ -81,8 +82,11 @@ bool has_state(const Model& model) { return model.module().state.size() > model.
 Module detail::exportable(const Model& model, ExportFormat format) {
   Module module = model.module();
   if (precision_of(module) != Precision::Float32) widen_caches(module);
-  for (Method& method : module.methods)
-    method.graph = round_results(leave_dynamic_rounding_to_layers(method.graph), integer_results_of(format));
+  for (Method& method : module.methods) {
+    method.graph = throughout_branches(sink_constants_into_branches(method.graph), [&](const Graph& graph) {
+      return round_results(leave_dynamic_rounding_to_layers(graph), integer_results_of(format));
+    });
+  }
   return module;
 }
 
@@ -105,8 +109,10 @@ Model as_exported(const Model& model, ExportFormat format, double nudge) {
   Module module = detail::exportable(model, format);
   detail::set_precision(module, Precision::Float32);
   for (Method& method : module.methods) {
-    if (format == ExportFormat::ExecuTorch) method.graph = rewrite(method.graph, rounding_for_groups);
-    method.graph = nudge_roundings(method.graph, nudge, format == ExportFormat::Onnx);
+    method.graph = throughout_branches(method.graph, [&](const Graph& graph) {
+      return nudge_roundings(format == ExportFormat::ExecuTorch ? rewrite(graph, rounding_for_groups) : graph, nudge,
+                             format == ExportFormat::Onnx);
+    });
   }
   return Model(std::make_shared<const Module>(std::move(module)));
 }

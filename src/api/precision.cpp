@@ -138,9 +138,7 @@ Program reduce_precision(const Program& program, const PrecisionOptions& options
     if (!std::ranges::all_of(method.graph.nodes(), stays_whole))
       method.graph = remove_dead_nodes(merge_duplicates(simplify(expand_composites(method.graph, stays_whole))));
     method.graph = widen_halves(method.graph);
-    // A budget could not widen a layer within a branch, and other runtimes compute both sides.
-    if (format != Format::Float32 && !options.max_error && formats.empty())
-      method.graph = sink_constants_into_branches(method.graph);
+    if (format != Format::Float32) method.graph = sink_constants_into_branches(method.graph);
   }
   Calibration calibration;
   if (!options.calibration.empty()) {

@@ -36,7 +36,8 @@ bool is_one_for_each_class(const Shape& shape, int rank, int64_t axis) {
 }
 
 bool is_view_of_earlier(const Graph& graph, NodeId id, NodeId limit) {
-  while (id > limit && (info(graph[id].op).kind == OpKind::View || graph[id].op == Op::Cast)) id = graph[id].operands[0];
+  while (id > limit && (info(graph[id].op).kind == OpKind::View || graph[id].op == Op::Cast))
+    id = graph[id].operands[0];
   return id < limit;
 }
 

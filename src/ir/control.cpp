@@ -29,7 +29,7 @@ void expect_truth(const Type& type) { expect(type == Type{DType::Bool, {}}, "its
 
 // Both branches run. The one that is not `taken` must neither refuse the call nor pass a NaN to a gradient.
 Value select_branch(std::span<const Value> operands, const Attributes& attributes, std::optional<Value> reached) {
-  constexpr std::string_view kOnlyOnEngine = "runs and trains on Kiln's engine, but cannot be exported.";
+  constexpr std::string_view kOnlyOnEngine = "needs Kiln's engine, ONNX or IREE.";
   require<UnsupportedError>(!attributes.has("finds"), "A torch.cond whose branches give different shapes {}",
                             kOnlyOnEngine);
   const auto result_of = [&](std::string_view branch, Value taken) {

@@ -70,6 +70,7 @@ std::vector<Subgraph> sides_of_branches(const Graph& graph) {
 
 Graph rewrite_branches(const Graph& graph, const std::function<Graph(const Graph&)>& pass) {
   const std::vector<Subgraph> sides = sides_of_branches(graph);
+  if (sides.empty()) return graph;
   std::vector<Subgraph> made = sides;
   for (Subgraph& side : made) side = std::make_shared<const Graph>(pass(*side));
   return rewrite(graph, [&](const Rewriting& at) -> std::optional<Value> {
@@ -80,6 +81,10 @@ Graph rewrite_branches(const Graph& graph, const std::function<Graph(const Graph
           attributes.with(name, made[std::ranges::find(sides, at.node.attributes.subgraph(name)) - sides.begin()]);
     return at.graph.add(Op::Cond, at.operands, attributes);
   });
+}
+
+Graph throughout_branches(const Graph& graph, const std::function<Graph(const Graph&)>& pass) {
+  return rewrite_branches(pass(graph), [&](const Graph& side) { return throughout_branches(side, pass); });
 }
 
 }  // namespace kiln

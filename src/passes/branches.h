@@ -16,4 +16,7 @@ std::vector<Subgraph> sides_of_branches(const Graph& graph);
 /// With each of those sides passed through `pass`, which must keep the types of its inputs and results.
 Graph rewrite_branches(const Graph& graph, const std::function<Graph(const Graph&)>& pass);
 
+/// Applies such a pass to the graph and to the sides of its branches, however deep they lie.
+Graph throughout_branches(const Graph& graph, const std::function<Graph(const Graph&)>& pass);
+
 }  // namespace kiln

@@ -169,6 +169,18 @@ def test_a_frozen_base_is_held_once_at_its_precision(precision, share, tmp_path)
         trainer.step(*batch)
 
 
+@pytest.mark.parametrize("weight", [0.5, torch.inf])
+def test_the_backward_product_of_a_frozen_layer_with_rows_of_zeros(weight):
+    layers = nn.Linear(8, 70), nn.Linear(70, 811).requires_grad_(False)
+    layers[1].weight[3, 5] = weight
+    model, x = nn.Sequential(*layers), torch.randn(3, 50, 8)
+    trainer = torchkiln.compile_training(model, (x, model(x)), loss=lambda y, factors: (y * factors).sum())
+    for lengths in ([50, 20, 47], [0, 1, 30], [0, 0, 0]):
+        factors = torch.rand(3, 50, 811) * (torch.arange(50) < torch.tensor(lengths)[:, None])[..., None]
+        expected = torch.autograd.grad((model(x) * factors).sum(), layers[0].bias)[0]
+        assert_same(trainer.gradients(x, factors)["0.bias"], expected, 1e-4)
+
+
 def test_a_norms_gain_makes_no_second_copy_of_the_next_layer():
     layers = nn.Linear(8, 64), nn.RMSNorm(64).requires_grad_(False), nn.Linear(64, 600).requires_grad_(False)
     nn.init.normal_(layers[1].weight)

@@ -53,6 +53,36 @@ def test_each_side_of_a_branch_on_a_size(step, tmp_path):
     check_training(model, *calls, dynamic_shapes=FREE)
 
 
+def halved(self, x):
+    return self.layer(x[:, ::2] if x.shape[1] > 4 else x).cumsum(1)
+
+
+BRANCHES = [
+    (step, suffix) for suffix in ("onnx", "vmfb") for step in (padded_to_fit, three_ways, squeezed, selected, halved)
+]
+
+
+@pytest.mark.parametrize("case", each_of(BRANCHES, quick=[2, 4]), ids=lambda case: f"{case[0].__name__}-{case[1]}")
+def test_a_file_holds_each_side_of_a_branch_on_a_size(case, tmp_path):
+    step, suffix = case
+    calls = [(torch.randn(*shape, 3),) for shape in SHAPES]
+    model = Net(step, layer=nn.Linear(3, 3), count=nn.Buffer(torch.zeros(())))
+    file = torchkiln.export(model, calls[0], tmp_path / f"m.{suffix}", dynamic_shapes=FREE, check=True).load(threads=1)
+    with torch.no_grad():
+        for call in calls:
+            assert_same(file(*call), model(*call))
+
+
+@pytest.mark.parametrize("suffix", each_of(["tflite", "pte"], quick=[]))
+def test_a_file_with_one_side_refuses_the_sizes_of_the_other(suffix, tmp_path):
+    model = Net(lambda self, x: x.sin() if x.shape[0] % 3 else x.cos())
+    x, shapes = torch.randn(8, 3), (({0: Dim.AUTO},),)
+    file = torchkiln.export(model, (x,), tmp_path / f"m.{suffix}", dynamic_shapes=shapes, max_size=16).load(threads=1)
+    assert_same(file(x[:4]), x[:4].sin())
+    with pytest.raises(torchkiln.Error):
+        file(x[:6])
+
+
 def test_the_layers_around_a_branch_stay_outside_it():
     model, shapes = Net(three_ways, layer=nn.Linear(16, 16)), (({1: Dim("steps", max=9)},),)
     calls = [(torch.randn(4, n, 16),) for n in (8, 5, 2)]
@@ -62,17 +92,41 @@ def test_the_layers_around_a_branch_stay_outside_it():
         program(torch.ones(4, 10, 16))
 
 
-@pytest.mark.parametrize("calibrated", [False, True])
-def test_the_layers_within_a_branch_take_the_precision(calibrated, tmp_path):
+def long_or_short():
     parts = {name: nn.Linear(128, 128) for name in ("shared", "long", "short")}
     model = Net(lambda self, x: self.shared(self.long(x) if x.shape[1] > 6 else self.shared(self.short(x))), **parts)
-    calls = [(torch.randn(64, n, 128),) for n in (8, 5)]
+    return model, [(torch.randn(64, n, 128),) for n in (8, 5)]
+
+
+@pytest.mark.parametrize("calibrated", [False, True])
+def test_the_layers_within_a_branch_take_the_precision(calibrated, tmp_path):
+    model, calls = long_or_short()
     options = {"precision": "int8", "calibration": calls if calibrated else None}
     program = check(model, *calls, dynamic_shapes=(({1: Dim.AUTO},),), tolerance=0.05, **options)
     program.save(tmp_path / "m.kiln")
     assert 3 * 128 * 128 < program.weight_bytes < 4 * 128 * 128
     for call in calls:
         assert_same(torchkiln.load(tmp_path / "m.kiln")(*call), program(*call), 0)
+
+
+@pytest.mark.parametrize("suffix", each_of(["onnx", "vmfb"], quick=[]))
+def test_the_layers_within_a_branch_are_exported_narrow(suffix, tmp_path):
+    (model, calls), path = long_or_short(), tmp_path / f"m.{suffix}"
+    options = {"dynamic_shapes": (({1: Dim.AUTO},),), "precision": "int8", "calibration": calls, "check": True}
+    file = torchkiln.export(model, calls[0], path, **options).load(threads=1)
+    assert suffix == "vmfb" or path.stat().st_size < 4 * 128 * 128
+    for call in calls:
+        assert_same(file(*call), model(*call), 0.05)
+
+
+def test_a_budget_widens_a_layer_within_a_branch():
+    model, calls = long_or_short()
+    # The first input is zero and its weights are large, so this layer alone loses its other weights.
+    model.long.weight.data[:, 0] = 100
+    calls = [(x * (torch.arange(128) > 0),) for (x,) in calls]
+    options = {"precision": "int8", "calibration": [*calls, *calls[::-1]], "max_error": 0.02}
+    program = check(model, *calls, dynamic_shapes=(({1: Dim.AUTO},),), tolerance=0.05, **options)
+    assert 6 * 128 * 128 < program.weight_bytes < 7 * 128 * 128
 
 
 @pytest.mark.parametrize(

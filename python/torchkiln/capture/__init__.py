@@ -33,7 +33,7 @@ def _module_for(model: Any, name: str, given: Method) -> Any:
 def capture_methods(
     model: Any, example: Method, methods: Mapping[str, Any] | None, for_training: bool = False, every_path: bool = False
 ) -> Capture:
-    """With `every_path`, both sides of the model's branches on sizes are captured, which only the engine can run."""
+    """With `every_path`, both sides of the model's branches on sizes are captured, which not every target can run."""
     if isinstance(model, torch.export.ExportedProgram):
         model = {"forward": model}
     if (

@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 # The batches that a .pte file is planned for, unless the user says. A generator's scores are large.
 _ROWS = 8
 _GENERATOR_ROWS = 3
+# The formats that run only the chosen side of a branch. The others compute both, which the sizes may not allow.
+_BRANCHING = {".kiln", ".onnx", ".mlir", ".vmfb"}
 
 
 @dataclass(frozen=True)
@@ -185,16 +187,20 @@ class Source:
 
     def _captured(self) -> "Capture":
         need("torch", "Exporting a PyTorch model")
-        from torchkiln.capture import capture_methods
         from torchkiln.capture.custom_backward import refusing_custom_backward
 
         if self._named:
             return self._captured_with_cache(self._named)
         if not (self.training and self.is_module):
-            return capture_methods(self.original, self.example, self.methods)
+            return self._capture(self.original, self.example)
         step = self.step_of(self.original, self.training.loss)
         with refusing_custom_backward(step, self.original):
-            return capture_methods(step, self.example, self.methods, for_training=True)
+            return self._capture(step, self.example, for_training=True)
+
+    def _capture(self, model: Any, example: Method, for_training: bool = False) -> "Capture":
+        from torchkiln.capture import capture_methods
+
+        return capture_methods(model, example, self.methods, for_training, every_path=self._suffixes <= _BRANCHING)
 
     def _captured_with_cache(self, named: NamedModel) -> "Capture":
         from torchkiln.capture import capture_methods
@@ -204,7 +210,7 @@ class Source:
         if ".pte" in self._suffixes:
             example = bounded(named.module, example, _GENERATOR_ROWS if named.generation_methods else _ROWS)
             added = {name: bounded(named.module, given, 1) for name, given in added.items()}
-        captured = capture_methods(named.module, example, self.methods)
+        captured = self._capture(named.module, example)
         if self._cache_length and not added:
             raise UnsupportedError(f"'{named.name}' cannot be given a KV cache. Leave the cache's length out.")
         try:

@@ -127,7 +127,7 @@ Slot Emitter::slot(Value x) {
 Slot Emitter::emit_any(Value x) {
   if (const std::optional<Tensor> contents = constant_contents(x)) return emit_constant(*contents);
   if (x.op() == Op::Size) return size_as_tensor(size(x.attributes().dim("value")));
-  if (x.op() == Op::While) return loop_result(x);
+  if (x.op() == Op::While || x.op() == Op::Cond) return loop_result(x);
   if (x.op() != Op::Measure) return emit(x);
   const Slot number = slot(x.operand(0));
   symbols_[x.attributes().dim("symbol").as_affine().value().symbol] = tensor_as_size(number);
@@ -141,7 +141,10 @@ Slot Emitter::loop_result(Value x) {
     std::vector<Slot> results = emit_loop(x);
     loops.emplace_back(x.id(), std::move(results));
   }
-  return std::ranges::find_if(loops, is_this_loop)->second.at(x.attributes().integer("of"));
+  const Slot result = std::ranges::find_if(loops, is_this_loop)->second.at(x.attributes().integer("of"));
+  for (const int64_t axis : x.attributes().has("finds") ? x.attributes().integers("finds") : Sizes())
+    symbols_[lone_symbol(x.size(axis)).value()] = emit_extent(result, static_cast<int>(axis));
+  return result;
 }
 
 std::vector<Slot> Emitter::operand_slots(Value x) {

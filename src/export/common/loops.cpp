@@ -4,6 +4,7 @@
 
 #include "ir/builder.h"
 #include "ir/control.h"
+#include "passes/branches.h"
 
 namespace kiln::exporting {
 namespace {
@@ -40,7 +41,8 @@ std::vector<Value> unstacked_loop(const Rewriting& at, const std::optional<Dim>&
 
 }  // namespace
 
-Graph without_stacking(const Graph& graph) {
+Graph without_stacking(const Graph& given) {
+  const Graph graph = rewrite_branches(given, without_stacking);
   std::vector<std::pair<NodeId, std::vector<Value>>> loops;
   return rewrite(graph, [&](const Rewriting& at) -> std::optional<Value> {
     if (at.node.op != Op::While) return std::nullopt;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "passes/branches.h"
 #include "passes/passes.h"
 #include "passes/views.h"
 
@@ -97,11 +98,12 @@ Graph lower(Graph graph, const RewriteRule& rule, Refusals& refusals) {
     }
   };
   while (std::exchange(changed, false)) graph = merge_duplicates(rewrite(graph, step));
-  return lower_loops(merge_duplicates(simplify(graph)), rule, refusals);
+  graph = lower_loops(merge_duplicates(simplify(graph)), rule, refusals);
+  return rewrite_branches(graph, [&](const Graph& side) { return lower(side, rule, refusals); });
 }
 
 Graph with_constants_folded(const Graph& lowered) {
-  return merge_duplicates(remove_dead_nodes(fold_constants(lowered)));
+  return rewrite_branches(merge_duplicates(remove_dead_nodes(fold_constants(lowered))), with_constants_folded);
 }
 
 Value mark_legal(Op op, std::span<const Value> operands, const Attributes& attributes) {

@@ -66,6 +66,7 @@ Value checked_random(const Rewriting& at) {
 bool has_composite(const Rewriting& at, int opset) {
   const Node& node = at.node;
   switch (node.op) {
+    case Op::Cond:
     case Op::Quantize:
     case Op::Dequantize:
     case Op::Clamp:

@@ -402,7 +402,32 @@ class Translator : Emitter {
     return step("Gather", {step("Unsqueeze", {value, integers({0})}), step("Squeeze", {*checked_, integers({0})})});
   }
 
+  // The last result stands for the checks within.
+  std::vector<Slot> branch(Value x) {
+    const std::vector<Slot> operands = operand_slots(x);
+    const std::optional<Slot> checked_outside = checked_;
+    Body* outer = body_;
+    Step choice{"If", {operands[0]}};
+    for (const std::string name : {"then", "else"}) {
+      const Graph& side = *x.attributes().subgraph(name);
+      const auto body = std::make_shared<Body>();
+      body_ = body.get();
+      checked_ = checked_outside;
+      const std::vector<Slot> results = emit_subgraph(side, std::span(operands).subspan(1));
+      for (size_t i = 0; i < results.size(); ++i) output("", results[i], side[side.outputs[i]].type);
+      output("", checked_ ? *checked_ : integers({0}), {DType::Int64, {1}});
+      choice.settings.emplace_back(name + "_branch", body);
+      choice.outputs.resize(body->outputs.size());
+    }
+    body_ = outer;
+    for (Slot& result : choice.outputs) result = new_slot("If");
+    checked_ = choice.outputs.back();
+    body_->steps.push_back(choice);
+    return choice.outputs;
+  }
+
   std::vector<Slot> emit_loop(Value x) override {
+    if (x.op() == Op::Cond) return branch(x);
     const Graph& test = *x.attributes().subgraph("test");
     const Graph& round = *x.attributes().subgraph("body");
     const int64_t carried = x.attributes().integer("carried");

@@ -120,6 +120,7 @@ std::optional<Value> lower_node(const Rewriting& at) {
   if (op != Op::Pad && widened_dtype(at) != dtype) return computed_in(at, widened_dtype(at));
   if (is_seldom_built_in(op)) return decompose(at);
   switch (op) {
+    case Op::Cond: return std::nullopt;
     case Op::ArgMax:
     case Op::ArgMin:
     case Op::CumSum:

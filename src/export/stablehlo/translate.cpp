@@ -8,6 +8,7 @@
 #include "export/stablehlo/quantization.h"
 #include "export/stablehlo/translator.h"
 #include "formats/json.h"
+#include "passes/branches.h"
 
 namespace kiln::stablehlo {
 namespace {
@@ -170,7 +171,43 @@ Slot Translator::tensor_as_size(Slot tensor) {
   return function_.add("i64", message("tensor.extract {}[] : tensor<i64>", Function::name(tensor)));
 }
 
+// Values go in and out of it as they do for a loop.
+std::vector<Slot> Translator::branch(Value x) {
+  const Slot truth = slot(x.operand(0));
+  std::vector<Slot> inputs;
+  for (size_t i = 1; i < x.node().operands.size(); ++i) inputs.push_back(overwritable(x.operand(i)));
+  const Graph& first = *x.attributes().subgraph("then");
+  const Graph& second = *x.attributes().subgraph("else");
+  std::vector<Slot> results;
+  for (size_t i = 0; i < first.outputs.size(); ++i) {
+    Type type = first[first.outputs[i]].type;
+    for (int axis = 0; axis < type.rank(); ++axis) {
+      if (type.shape[axis] != second[second.outputs[i]].type.shape[axis]) type.shape[axis] = Dim::symbol(0, {});
+    }
+    results.push_back(function_.declare(tensor_text(held(type))));
+  }
+  const auto block = [&](const Graph& side) {
+    Graph graph = sink_permutations(side);
+    for (NodeId& id : graph.outputs) id = to_be_isolated({graph, id}).id();
+    return function_.region([&] {
+      std::vector<Slot> given = emit_subgraph(std::move(graph), inputs);
+      for (size_t i = 0; i < given.size(); ++i) {
+        const std::string type = function_.type(results[i]);
+        given[i] = function_.add(
+            type, message("tensor.cast {} : {} to {}", Function::name(given[i]), function_.type(given[i]), type));
+      }
+      function_.finish_block("stablehlo.return", given);
+    });
+  };
+  const std::string when_true = block(first);
+  const std::string when_false = block(second);
+  function_.add_all(results, message("\"stablehlo.if\"({}) ({{{}}}, {{{}}}) : (tensor<i1>) -> ({})",
+                                     Function::name(truth), when_true, when_false, function_.types(results)));
+  return results;
+}
+
 std::vector<Slot> Translator::emit_loop(Value x) {
+  if (x.op() == Op::Cond) return branch(x);
   std::vector<Slot> first = operand_slots(x);
   const int64_t carried = x.attributes().integer("carried");
   const bool isolates = !x.graph().symbols.empty();
@@ -246,8 +283,8 @@ void translate(const Module& module, Document& document) {
   for (Method& method : methods) {
     require<InputError>(method.name != kGetState && method.name != kSetState && !method.name.empty(),
                         "A method for IREE cannot be called '{}'.", method.name);
-    method.graph =
-        lower(without_stacking(arrange_quantization(method.graph, arrange_layer, refusals)), lower_node, refusals);
+    const auto arranged = [&](const Graph& graph) { return arrange_quantization(graph, arrange_layer, refusals); };
+    method.graph = lower(without_stacking(throughout_branches(method.graph, arranged)), lower_node, refusals);
   }
   refusals.throw_if_any();
   Translator translator(document, module.state, refusals);

@@ -37,6 +37,7 @@ class Translator : exporting::Emitter {
   std::vector<Slot> emit_sizes(Graph graph, std::span<const Slot> inputs) override;
   Slot size_as_tensor(Slot size) override;
   Slot tensor_as_size(Slot tensor) override;
+  std::vector<Slot> branch(Value x);
   std::vector<Slot> emit_loop(Value x) override;
   SizeSource size_source();
   Slot emit(Value x) override;
