@@ -1,7 +1,7 @@
 # Both libraries are used as headers alone. They come from the Python environment when it has them, else the system.
 find_package(Threads REQUIRED)
 if(KILN_PYTHON)
-  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module OPTIONAL_COMPONENTS Development.SABIModule)
 else()
   find_package(Python QUIET COMPONENTS Interpreter)
 endif()
@@ -12,11 +12,12 @@ if(Python_EXECUTABLE)
                   OUTPUT_VARIABLE python_folders)
 endif()
 
+# The folders are cached, so that a build for another Python compiles only the bindings again.
 function(kiln_header_library target header python_subfolder)
   list(TRANSFORM python_folders APPEND "/${python_subfolder}" OUTPUT_VARIABLE hints)
-  find_path(folder ${header} HINTS ${hints} NO_CACHE REQUIRED)
+  find_path(${target}_include ${header} HINTS ${hints} REQUIRED)
   add_library(${target} INTERFACE)
-  target_include_directories(${target} SYSTEM INTERFACE ${folder})
+  target_include_directories(${target} SYSTEM INTERFACE ${${target}_include})
 endfunction()
 
 kiln_header_library(kiln_fmt fmt/format.h cmeel.prefix/include)
