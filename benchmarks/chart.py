@@ -1,43 +1,43 @@
-"""Draws the manual's chart from `kiln compare --json` files: chart.py OUT.svg TITLE=FILE.json ..."""
+"""The manual's chart: a panel of bars for each set of speed-ups."""
 
 import html
-import json
-import sys
-from pathlib import Path
+import itertools
+from collections.abc import Iterator, Mapping
 
-_LABELS, _PANEL, _ROW, _TOP = 170, 290, 24, 44
-_COLOUR = "#c2571a"
-_FONT = 'font-family="sans-serif" font-size="13"'
+_COLUMNS, _LABELS, _BARS, _ROW, _TITLE, _MARGIN = 2, 190, 240, 22, 40, 30
 
 
 def _text(x: float, y: float, words: str, extra: str = "") -> str:
     return f'<text x="{x:.0f}" y="{y:.0f}" {extra}>{html.escape(words)}</text>'
 
 
-def main(output: str, *panels: str) -> None:
-    columns = {}
-    for title, _, path in (panel.rpartition("=") for panel in panels):
-        summary = json.loads(Path(path).read_text())["summaries"][0]
-        ratios = {entry["model"].partition(":")[2]: entry["speed_up"] for entry in summary["models"]}
-        columns[title] = ratios | {"geometric mean": summary["geometric_mean"]}
-    names = list(next(iter(columns.values())))
-    scale = (_PANEL - 60) / max(max(ratios.values()) for ratios in columns.values())
-    width, bottom = _LABELS + _PANEL * len(columns), _TOP + _ROW * len(names)
-    parts = [f'<rect width="{width}" height="{bottom + 30}" fill="white"/>']
-    parts += [_text(_LABELS - 10, _TOP + _ROW * row + 14, name, 'text-anchor="end"') for row, name in enumerate(names)]
-    for place, (title, ratios) in enumerate(columns.items()):
-        left = _LABELS + _PANEL * place
-        parts.append(_text(left, 26, title, 'font-weight="bold"'))
-        for row, name in enumerate(names):
-            top, length = _TOP + _ROW * row, scale * ratios[name]
-            fill = "#6b2d0a" if name == names[-1] else _COLOUR
-            parts.append(f'<rect x="{left}" y="{top}" width="{length:.0f}" height="18" fill="{fill}"/>')
-            parts.append(_text(left + max(length, scale) + 6, top + 14, f"{ratios[name]:.2f}"))
-        parts.append(f'<path d="M{left + scale:.0f} {_TOP - 6}V{bottom}" stroke="#222" stroke-dasharray="3 3"/>')
-        parts.append(_text(left + scale, bottom + 16, "fastest peer", 'text-anchor="middle"'))
-    opening = f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{bottom + 30}" {_FONT}>'
-    Path(output).write_text("\n".join([opening, *parts, "</svg>\n"]))
+def _panel(title: str, ratios: Mapping[str, float], left: int, top: int, scale: float) -> Iterator[str]:
+    yield _text(left, top + 26, title, 'font-weight="bold"')
+    for row, (label, ratio) in enumerate(ratios.items()):
+        y, fill = top + _TITLE + _ROW * row, "#6b2d0a" if row == len(ratios) - 1 else "#c2571a"
+        yield _text(left - 10, y + 13, label, 'text-anchor="end"')
+        yield f'<rect x="{left}" y="{y}" width="{scale * ratio:.0f}" height="17" fill="{fill}"/>'
+        yield _text(left + scale * max(ratio, 1) + 6, y + 13, f"{ratio:.2f}")
+    line = f"M{left + scale:.0f} {top + _TITLE - 5}v{_ROW * len(ratios) + 5}"
+    yield f'<path d="{line}" stroke="#222" stroke-dasharray="3 3"/>'
 
 
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+def draw(panels: Mapping[str, Mapping[str, float]], machine: str) -> str:
+    """Each panel ends with its mean. All have the same scale."""
+    scale = (_BARS - 45) / max([1, *(ratio for ratios in panels.values() for ratio in ratios.values())])
+    width, top, parts, remaining = _COLUMNS * (_LABELS + _BARS), 0, [], iter(panels.items())
+    while row := list(itertools.islice(remaining, _COLUMNS)):
+        for column, (title, ratios) in enumerate(row):
+            parts += _panel(title, ratios, _LABELS + column * (_LABELS + _BARS), top, scale)
+        top += _TITLE + _ROW * max(len(ratios) for _, ratios in row)
+    caption = f"Speed-up over the fastest right peer (dashed line). {machine}." if panels else "Not measured."
+    size = f'width="{width}" height="{top + _MARGIN + 10}"'
+    return "\n".join(
+        [
+            f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13">',
+            f'<rect {size} fill="white"/>',
+            *parts,
+            _text(width / 2, top + _MARGIN - 4, caption, 'text-anchor="middle" font-size="12"'),
+            "</svg>\n",
+        ]
+    )

@@ -16,7 +16,6 @@ from torchkiln.benchmark.results import figure
 
 from benchmarks import zoo
 
-MODELS = [name.partition(":")[2] for name in Path(__file__).with_name("eight_models.txt").read_text().split()]
 _CORES = _core.default_thread_count()
 _THREAD_COUNTS = sorted({min(2**power, _CORES) for power in range(_CORES.bit_length() + 1)})
 
@@ -42,7 +41,7 @@ def _cells(name: str, batch_size: int, path: Path) -> Iterator[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=MODELS)
+    parser.add_argument("models", nargs="*", default=zoo.MODELS)
     parser.add_argument("--batch-size", type=int, default=1)
     options = parser.parse_args()
     print(f"Kiln's milliseconds (its speed-up over one thread) / eager's, by threads, on {_cache.cpu_name()}.\n")

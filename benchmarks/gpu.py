@@ -22,7 +22,6 @@ from torchkiln.benchmark.runner import Comparison
 from torchkiln.benchmark.settings import Settings, choose_backends
 
 from benchmarks import zoo
-from benchmarks.cores import MODELS
 
 _ON_GPU = "eager_cuda"
 _THREADS = 2
@@ -109,7 +108,7 @@ def main() -> int:
     on_gpu = {backend.name: backend.why_not() for backend in backends.all_backends() if backend.device == "cuda"}
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("models", nargs="*", default=MODELS)
+    add("models", nargs="*", default=zoo.MODELS)
     add("--backends", nargs="+", default=[name for name in on_gpu if not on_gpu[name]], help="default: the GPU's")
     add("--batch-size", type=int, default=1)
     add("--at-once", type=int, default=_room(), help="pairs to prepare (default: as cores and GPU memory allow)")

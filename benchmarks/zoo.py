@@ -1,5 +1,6 @@
 """The benchmark's models, with seeded weights that give results of order one."""
 
+from pathlib import Path
 from typing import Any
 
 import timm
@@ -7,6 +8,7 @@ import torch
 import torchvision
 from torchkiln.models.weights import calibrate_seeded_weights, example_image, seeded
 
+MODELS = [name.partition(":")[2] for name in Path(__file__).with_name("eight_models.txt").read_text().split()]
 IMAGE = (3, 224, 224)
 
 

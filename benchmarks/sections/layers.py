@@ -1,21 +1,21 @@
-"""Single layers outside the image classifiers' usual ones, against eager PyTorch: python benchmarks/layers.py"""
+"""Single layers outside the image classifiers' usual ones, against eager."""
 
-import argparse
 import functools
-import statistics
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-import torchkiln
 import torchvision
-from paired import seconds
 from torch import nn
-from torchkiln._cache import cpu_name
+
+from benchmarks import cases, runtimes
+from benchmarks.race import Contender, Settings
+from benchmarks.report import Races, Report
+from benchmarks.section import Section
 
 
-class Function(nn.Module):
+class Function(nn.Module):  # type: ignore[misc, unused-ignore]
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__()
         self.function = function
@@ -24,11 +24,11 @@ class Function(nn.Module):
         return self.function(*args)
 
 
-def spectrogram(x: Any) -> Any:
+def _spectrogram(x: Any) -> Any:
     return torch.stft(x, 400, 160, window=torch.hann_window(400), return_complex=True).abs() ** 2
 
 
-def layers() -> dict[str, tuple[Any, ...]]:
+def _layers() -> dict[str, tuple[Any, ...]]:
     """Each layer and its arguments."""
     normal = torch.randn
     corners = torch.rand(100, 2) * 30
@@ -51,7 +51,7 @@ def layers() -> dict[str, tuple[Any, ...]]:
             torch.rand(1, 56, 56, 2) * 2 - 1,
         ),
         "roi_align": (lambda x, rois: torchvision.ops.roi_align(x, rois, 7, 1.0, 2), normal(1, 128, 50, 50), boxes),
-        "stft": (spectrogram, normal(1, 160_000)),
+        "stft": (_spectrogram, normal(1, 160_000)),
         "embedding bag": (nn.EmbeddingBag(50_000, 64), torch.randint(50_000, (512, 50))),
         "inverse": (torch.linalg.inv, normal(4, 128, 128) + 20 * torch.eye(128)),
         "cdist": (functools.partial(torch.cdist, p=1), normal(500, 128), normal(500, 128)),
@@ -65,30 +65,33 @@ def layers() -> dict[str, tuple[Any, ...]]:
         "cumsum": (lambda x: x.cumsum(-1), normal(128, 2048)),
         "sort": (lambda x: x.sort().values, normal(4, 20_000)),
         "topk": (lambda x: x.topk(50), normal(4, 50_000)),
+        "cummax": (lambda x: x.cummax(-1), normal(128, 2048)),
+        "erfc": (torch.erfc, normal(1, 64, 56, 56)),
+        "erfinv": (torch.erfinv, torch.rand(1, 64, 56, 56) * 1.8 - 0.9),
+        "sum of 3 channels": (lambda x: x.sum(1), normal(1, 3, 512, 512)),
     }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--steps", action="store_true", help="also list each layer's slowest steps")
-    options = parser.parse_args()
-    torch.set_num_threads(options.threads)
-    torch.set_grad_enabled(False)
-    print(f"{cpu_name()}, {options.threads} thread(s)\n{'':26}{'Kiln ms':>9}{'speed-up':>10}{'in reference':>14}")
-    for name, (layer, *args) in layers().items():
-        model: Any = layer.eval() if isinstance(layer, nn.Module) else Function(layer)
-        program = torchkiln.compile(model, tuple(args), threads=options.threads)
-        ours, eager = functools.partial(program, *args), functools.partial(model, *args)
-        torch.testing.assert_close(ours(), eager(), rtol=1e-3, atol=1e-3)
-        turns = [(seconds(ours), seconds(eager)) for _ in range(11)]
-        steps = program.profile(*args)
-        untuned = sum(step.seconds for step in steps if step.kernel == "reference") / sum(s.seconds for s in steps)
-        milliseconds, ratio = 1e3 * statistics.median(a for a, _ in turns), statistics.median(b / a for a, b in turns)
-        print(f"{name:26}{milliseconds:9.2f}{ratio:10.2f}{untuned:14.0%}")
-        for step in sorted(steps, key=lambda step: -step.seconds)[: 5 * options.steps]:
-            print(f"    {1e3 * step.seconds:7.2f}  {step.operators} {step.shape}: {step.kernel}")
+def _build(name: str) -> tuple[Any, ...]:
+    layer, *args = _layers()[name]
+    return layer if isinstance(layer, nn.Module) else Function(layer), *args
 
 
-if __name__ == "__main__":
-    main()
+def contenders(name: str, settings: Settings) -> dict[str, Contender]:
+    source = cases.reference(_build, name, False)
+    return {
+        "Kiln": cases.on_file(runtimes.kiln, cases.compiled(source), source, settings.threads),
+        "PyTorch eager": cases.from_module("eager", source, settings.threads),
+    }
+
+
+def report(page: Report, races: Races) -> None:
+    page.text("""Single layers against PyTorch eager, with inputs and results in PyTorch's usual layout. Their sizes are
+        in `benchmarks/sections/layers.py`.""")
+    leads = {case: page.lead(case, race) for case, race in races.items()}
+    cells = [text for case, lead in leads.items() for text in (case, str(lead))] + page.mean(leads)
+    page.table(["Layer", "Speed-up"] * 3, (cells[start : start + 6] for start in range(0, len(cells), 6)))
+
+
+with torch.device("meta"):  # this process must compute nothing
+    SECTION = Section("Layers", list(_layers()), contenders, report, 5)
