@@ -13,7 +13,7 @@ from functorch.compile import make_boxed_func
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from torchkiln._torch_internals import PlainAOTInput, TracingContext, aot_autograd, get_decompositions
-from torchkiln.dynamo import checkpoints
+from torchkiln.dynamo import checkpoints, nodes
 from torchkiln.dynamo.freezing import weight_places
 from torchkiln.dynamo.settings import Settings
 from torchkiln.dynamo.splitting import split
@@ -70,7 +70,7 @@ def backend(
 
     def for_backward(graph: Any, inputs: Sequence[Any]) -> Any:
         run = split(graph, settings)
-        reads_memory = any("as_strided" in str(node.target) for node in graph.graph.nodes)
+        reads_memory = any(map(nodes.reads_memory, graph.graph.nodes))
         return make_boxed_func(_with_traced_strides(graph, run) if reads_memory else run)
 
     compile_graph = aot_autograd(

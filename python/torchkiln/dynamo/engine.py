@@ -78,25 +78,24 @@ class EngineSegment(PreparedOnDemand):
 
     def _compile(self, module: Any, weights: Mapping[int, Any]) -> Program:
         settings = self.settings
-        run = _options.run_options(settings.threads or torch.get_num_threads(), settings.winograd, settings.low_memory)
+        run = _options.run_options(settings.thread_count, settings.winograd, settings.low_memory)
         options = _options.compile_options(run, Stages())
+        # A custom operator's decomposition may have changed since.
+        is_stable = all(getattr(node.target, "namespace", "aten") in ("aten", "prims") for node in module.graph.nodes)
         # Frozen weights would make the file as large as the model, and slower to check than to compile.
-        if weights or not settings.cache:
+        if weights or not settings.cache or not is_stable:
             return Program(_core.compile([_exported(self.segment, module, weights)], options))
         values = [nodes.value_of(node) for node in module.graph.nodes]
         kinds = pytree.tree_map_only(torch.Tensor, lambda tensor: f"{tensor.dtype}{tensor.shape}", values)
         ranges = [self.segment.example.fake_mode.shape_env.var_to_range[symbol] for symbol in self.segment.symbols]
         path = _cache.folder("graphs") / f"{_cache.key_of(module.code, kinds, ranges)}.kiln"
-        # A custom operator's decomposition may have changed since.
-        is_stable = all(getattr(node.target, "namespace", "aten") in ("aten", "prims") for node in module.graph.nodes)
-        if is_stable and path.exists():
+        if path.exists():
             with contextlib.suppress(FileError):
                 return Program(_core.compile_file(os.fspath(path), options))
         program = Program(_core.compile([_exported(self.segment, module, {})], options))
         try:
-            if is_stable:
-                path.parent.mkdir(parents=True, exist_ok=True)
-                program.save(path)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            program.save(path)
         except (OSError, FileError) as error:
             log.info("The compiled graph was not cached: %s", error)
         return program

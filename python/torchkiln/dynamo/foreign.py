@@ -112,7 +112,7 @@ class ForeignSegment(PreparedOnDemand):
 
     def prepare(self, args: Sequence[Any], kind: tuple[Any, ...]) -> Run:
         places = [place for place in self.changing if isinstance(args[place], torch.Tensor)]
-        threads = self.settings.threads or torch.get_num_threads()
+        threads = self.settings.thread_count
         folder = tempfile.TemporaryDirectory(dir=_process_folder())
         runners: list[Any] = []
 
@@ -121,7 +121,7 @@ class ForeignSegment(PreparedOnDemand):
             for node in graph.graph.nodes:
                 node.meta = {}
                 # The inputs are made contiguous, which a view may not have been traced for.
-                node.target = torch.ops.aten.reshape.default if node.target in nodes.AS_RESHAPE else node.target
+                node.target = nodes.target_for_any_layout(node)
             if self.settings.uses_gpu:
                 _on_any_device(graph, [*places, *self.frozen])
             graph.recompile()

@@ -8,8 +8,6 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from torchkiln._torch_internals import OpOverload, pytree
 
-# These need their operand laid out as in the trace. `reshape` does the same where it is, and copies where it is not.
-AS_RESHAPE = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
 _DTYPES = {
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
     *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
@@ -36,7 +34,23 @@ def call_of(node: Any) -> Any:
 def is_view(node: Any) -> bool:
     target = call_of(node).target
     is_alias = isinstance(target, OpOverload) and (target.is_view or target is torch.ops.aten._unsafe_view.default)
-    return is_alias and not writes(node) and "as_strided" not in str(target)
+    return is_alias and not writes(node) and not reads_memory(node)
+
+
+def views_under(node: Any) -> list[Any]:
+    """Those that lie between the node and what it reads, each after its own operands."""
+    return [found for view in filter(is_view, node.all_input_nodes) for found in (*views_under(view), view)]
+
+
+def reads_memory(node: Any) -> bool:
+    """Whether its result depends on how its operand is laid out."""
+    return "as_strided" in str(call_of(node).target)
+
+
+def target_for_any_layout(node: Any) -> Any:
+    """`view` needs its operand laid out as in the trace. `reshape` does the same where it is, and else copies."""
+    needs_layout = node.target in (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
+    return torch.ops.aten.reshape.default if needs_layout else node.target
 
 
 def writes(node: Any) -> bool:
@@ -54,7 +68,7 @@ def belongs_to_pytorch(node: Any) -> bool:
     draws = torch.Tag.nondeterministic_seeded in call.target.tags and (
         "dropout_p" not in names or given.get("dropout_p")
     )
-    return bool(draws) or "as_strided" in str(call.target) or call.target.name().startswith("aten::_assert")
+    return bool(draws) or reads_memory(call) or call.target.name().startswith("aten::_assert")
 
 
 def _values_around(node: Any) -> list[Any]:

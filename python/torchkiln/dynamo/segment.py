@@ -45,7 +45,7 @@ class Segment:
         frozen: Collection[Node] = (),
         orders: Mapping[Node, Order] | None = None,
     ) -> None:
-        found = dict.fromkeys(other for node in members for other in (*self.views_under(node), node))
+        found = dict.fromkeys(other for node in members for other in (*nodes.views_under(node), node))
         self.members = list(found)
         self.results = list(results)
         operands = [other for node in found for other in node.all_input_nodes if other not in found]
@@ -66,12 +66,6 @@ class Segment:
     def _traced_order(node: Node) -> Order | None:
         order = nodes.order_in_memory(nodes.value_of(node)) if nodes.is_tensor(node) else ()
         return None if list(order) == sorted(order) else order
-
-    @staticmethod
-    def views_under(node: Node) -> list[Node]:
-        """Those that lie between the node and what it reads, each after its own operands."""
-        views = filter(nodes.is_view, node.all_input_nodes)
-        return [found for view in views for found in (*Segment.views_under(view), view)]
 
     @classmethod
     def of_call(cls, call: Node, sizes: SizeSources) -> "Segment":

@@ -5,8 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from torchkiln import _core, _options, backends
 from torchkiln._stages import log
+from torchkiln.backends import Backend
 from torchkiln.errors import BackendError, InputError, UnsupportedError
 
 _said: set[str] = set()
@@ -40,15 +43,21 @@ class Settings:
             raise InputError("precision applies only to runtime='kiln'.")
         if settings.precision in ("int8", "int4") and not settings.freeze:
             raise InputError(f"precision={settings.precision!r} narrows constant weights, so it needs freeze.")
-        if settings.runtime not in ("kiln", "fastest") and (
-            reason := backends.backend_named(settings.runtime).why_not()
-        ):
+        if settings._foreign and (reason := settings._foreign.why_not()):
             raise BackendError(f"The runtime '{settings.runtime}' cannot run here: {reason}")
         return settings
 
     @property
+    def _foreign(self) -> Backend | None:
+        return None if self.runtime in ("kiln", "fastest") else backends.backend_named(self.runtime)
+
+    @property
     def uses_gpu(self) -> bool:
-        return self.runtime not in ("kiln", "fastest") and backends.backend_named(self.runtime).device == "cuda"
+        return self._foreign is not None and self._foreign.device == "cuda"
+
+    @property
+    def thread_count(self) -> int:
+        return self.threads or int(torch.get_num_threads())
 
     def warn_once(self, text: str) -> None:
         if text not in _said:

@@ -14,7 +14,7 @@ from torchkiln._torch_internals import OpOverload
 from torchkiln.dynamo import nodes
 from torchkiln.dynamo.engine import EngineSegment, can_import
 from torchkiln.dynamo.foreign import ForeignSegment
-from torchkiln.dynamo.segment import Segment
+from torchkiln.dynamo.segment import Segment, SizeSources
 from torchkiln.dynamo.settings import Settings
 
 _CHANNELS_LAST = (0, 2, 3, 1)
@@ -51,8 +51,7 @@ class _Splitter:
         self._open: dict[Node, None] = {}
 
     @staticmethod
-    def _size_sources(placeholders: list[Node]) -> dict[Any, tuple[Node, int | None]]:
-        """For each symbol, the input that gives it, and along which axis if that is a tensor."""
+    def _size_sources(placeholders: list[Node]) -> SizeSources:
         sources: dict[Any, tuple[Node, int | None]] = {}
         for node in placeholders:
             value = nodes.value_of(node)
@@ -65,16 +64,18 @@ class _Splitter:
         """Those that only the backward pass will read can stay in the engine's own order."""
         graph = self._module.graph
         convolves = graph.find_nodes(op="call_function", target=torch.ops.aten.convolution.default)
-        if first_saved is None or not convolves or self._settings.runtime != "kiln":
+        if (
+            first_saved is None
+            or not convolves
+            or self._settings.runtime != "kiln"
+            or any(map(nodes.reads_memory, graph.nodes))
+        ):
             return set()
         results = graph.output_node().args[0]
         shown = set(_bases(result for result in results[:first_saved] if isinstance(result, Node)))
         shown.update(_bases(operand for node in filter(nodes.writes, graph.nodes) for operand in node.all_input_nodes))
         saved = [node for node in _bases(results[first_saved:]) if node not in shown and nodes.is_tensor(node)]
-        has_strided = any("as_strided" in str(node.target) for node in graph.nodes)
-        return {
-            n for n in saved if nodes.value_of(n).dim() == 4 and nodes.value_of(n).is_contiguous() and not has_strided
-        }
+        return {node for node in saved if nodes.value_of(node).dim() == 4 and nodes.value_of(node).is_contiguous()}
 
     def _is_supported(self, node: Node) -> bool:
         call = nodes.call_of(node)
@@ -102,7 +103,7 @@ class _Splitter:
         if others := nodes.devices_of(node) - self._devices:
             self._settings.leave_to_pytorch(f"tensors on '{min(others)}' with runtime='{self._settings.runtime}'")
             return False
-        if all(map(self._is_supported, [node, *filter(nodes.is_view, Segment.views_under(node))])):
+        if all(map(self._is_supported, [node, *nodes.views_under(node)])):
             return True
         self._settings.leave_to_pytorch(_describe(node))
         return False
@@ -110,7 +111,7 @@ class _Splitter:
     def _copy(self, node: Node) -> Node:
         if node not in self._copies:
             copy = self._copies[node] = self._graph.node_copy(node, self._copy)
-            copy.target = torch.ops.aten.reshape.default if node.target in nodes.AS_RESHAPE else node.target
+            copy.target = nodes.target_for_any_layout(node)
         return self._copies[node]
 
     def _is_read_outside(self, node: Node) -> bool:

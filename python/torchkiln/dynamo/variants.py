@@ -1,5 +1,6 @@
 """A segment is prepared at its first call, and again for new kinds of arguments or changed constants."""
 
+import abc
 import collections
 import itertools
 import weakref
@@ -26,7 +27,7 @@ class _Variant:
     calls: int = 0
 
 
-class PreparedOnDemand:
+class PreparedOnDemand(abc.ABC):
     """Dynamo uses one graph for all the modules of a class, so frozen weights are told apart by their identity."""
 
     def __init__(self, segment: Segment, settings: Settings) -> None:
@@ -35,11 +36,13 @@ class PreparedOnDemand:
         self._early_changes: collections.Counter[int] = collections.Counter()
         self._freeze(segment.frozen)
 
+    @abc.abstractmethod
     def kind_of(self, args: Sequence[Any]) -> Any:
-        raise NotImplementedError
+        """Arguments of one kind share what is prepared."""
 
+    @abc.abstractmethod
     def prepare(self, args: Sequence[Any], kind: Any) -> Run:
-        raise NotImplementedError
+        """The frozen arguments are constants to it."""
 
     def _freeze(self, places: list[int]) -> None:
         self.frozen = places
