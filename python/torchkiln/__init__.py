@@ -9,6 +9,7 @@ from torchkiln.errors import BackendError, CaptureError, Error, FileError, Input
 from torchkiln.example import Method
 from torchkiln.exporting import ExportedFile, export
 from torchkiln.generation import generate
+from torchkiln.integrations import drop_in
 from torchkiln.loading import load
 from torchkiln.precision import PrecisionReport
 from torchkiln.profiles import Profile, ProfileStep
@@ -44,6 +45,7 @@ __all__ = [
     "compare",
     "compile",
     "compile_training",
+    "drop_in",
     "export",
     "generate",
     "instruction_sets",

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from torchkiln import _arrays, _core, structure
+from torchkiln import _arrays, _core, keywords, structure
 from torchkiln._arrays import Array
 from torchkiln.defaults import Default
 from torchkiln.errors import FileError, InputError
@@ -59,7 +59,7 @@ class Signature:
             nesting = json.loads(spec.structure)
             self._trees = {argument["name"]: argument["tree"] for argument in nesting["arguments"]}
             self._names = {a["position"]: a["name"] for a in nesting["arguments"] if a["position"] is not None}
-            self._result = nesting["result"]
+            self.result = nesting["result"]
             self._layouts = [_Layout(**layout) for layout in nesting.get("layouts", ())]
             for layout in self._layouts:
                 layout.check_against(self.inputs[layout.tensor].shape)
@@ -83,9 +83,10 @@ class Signature:
         for name, value in kwargs.items():
             if name in named:
                 raise InputError(f"{self.name}() got two values for '{name}'.")
-            if name not in self._trees:
-                raise InputError(f"{self.name}() was compiled without an argument '{name}'. It takes: {expected}.")
-            named[name] = value
+            if name in self._trees:
+                named[name] = value
+            else:
+                keywords.check(self.name, self._trees, self.result, name, value)
         for name, default in self.defaults.items():
             if named.get(name) is None and default.like in named:
                 named[name] = default.beside(named[default.like], self._dtypes[name])
@@ -148,4 +149,6 @@ class Signature:
     def call(self, runner: Callable[[list[Array]], list[Array]], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Runs the method, and gives results of the same kind as the arguments in the model's own structure."""
         tensors = self.flatten(args, kwargs)
-        return structure.build(self._result, list(map(_arrays.converter_for(tensors), self.run(runner, tensors))))
+        result = structure.build(self.result, list(map(_arrays.converter_for(tensors), self.run(runner, tensors))))
+        others = kwargs and {name: value for name, value in kwargs.items() if name not in self._trees}
+        return keywords.applied(result, others) if others else result
