@@ -16,6 +16,11 @@ _PLAIN_DTYPES = frozenset(
 )
 
 
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    """Of the arrays that a NumPy caller gives for this dtype."""
+    return np.dtype("float32" if name == "bfloat16" else name)
+
+
 def is_torch_tensor(value: object) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)

@@ -1,17 +1,16 @@
 """Complex weights, which a graph holds as pairs of reals along one more axis."""
 
-import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from torchkiln import _arrays
+from torchkiln import _arrays, _metadata
 from torchkiln.structure import as_complex
 
 
 def restored(values: Mapping[str, Any], metadata: Mapping[str, str]) -> dict[str, Any]:
-    names = json.loads(metadata.get("kiln:complex", "[]"))
+    names = _metadata.read(metadata, "kiln:complex", Sequence[str]) or ()
     return {name: as_complex(value) if name in names else value for name, value in values.items()}
 
 

@@ -23,6 +23,13 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         atomic.discard()
 
 
+def make_folder(path: Path) -> None:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise FileError(f"Cannot make the folder '{path}': {error.strerror}.") from None
+
+
 def refuse_overwriting(output: Path, inputs: Iterable[Path]) -> None:
     for given in inputs:
         with contextlib.suppress(OSError):  # one of them does not exist

@@ -6,8 +6,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from torchkiln._files import replacing
-from torchkiln.errors import FileError
+from torchkiln._files import make_folder, replacing
 
 log = logging.getLogger("torchkiln")
 
@@ -17,11 +16,8 @@ class Stages:
         self._folder = None if dump is None else Path(dump)
         self._count = 0
         self._start = time.perf_counter()
-        try:
-            if self._folder:
-                self._folder.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise FileError(f"Cannot make the folder '{dump}': {error.strerror}.") from None
+        if self._folder:
+            make_folder(self._folder)
 
     def finished(self, stage: str, describe: Callable[[], str] | None = None) -> None:
         log.info("%-18s %7.3f s", stage, time.perf_counter() - self._start)

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from torchkiln._arrays import Array
-from torchkiln.errors import FileError, InputError
+from torchkiln import _metadata
+from torchkiln._arrays import Array, numpy_dtype
+from torchkiln.errors import InputError
 from torchkiln.specs import TensorSpec
 
 _KEY = "input defaults"
@@ -26,7 +27,7 @@ class Default:
         shape = getattr(other, "shape", ())
         if len(shape) <= max(self.axes, default=-1):
             raise InputError(f"'{self.like}' must be a tensor with {max(self.axes) + 1} dimensions.")
-        return np.full([shape[axis] for axis in self.axes], self.value, dtype.replace("bfloat16", "float32"))
+        return np.full([shape[axis] for axis in self.axes], self.value, numpy_dtype(dtype))
 
 
 def filled_in(
@@ -46,10 +47,9 @@ def as_metadata(defaults: Mapping[str, Default]) -> dict[str, str]:
 
 
 def from_metadata(metadata: Mapping[str, str]) -> dict[str, Default]:
-    try:
-        return {
-            name: Default(int(bool(fields["value"])), str(fields["like"]), [abs(int(axis)) for axis in fields["axes"]])
-            for name, fields in json.loads(metadata.get(_KEY, "{}")).items()
-        }
-    except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError) as error:
-        raise FileError(f"The program's metadata '{_KEY}' is damaged: {error!r}") from None
+    defaults: dict[str, Default] = _metadata.read(metadata, _KEY, Mapping[str, Default]) or {}
+    for name, default in defaults.items():
+        is_usual = default.value in (0, 1) and all(axis >= 0 for axis in default.axes)
+        has_each_axis_once = len(set(default.axes)) == len(default.axes)
+        _metadata.require(is_usual and has_each_axis_once, _KEY, f"the value or axes of {name!r:.60} are out of range")
+    return defaults

@@ -11,7 +11,7 @@ import torchkiln
 import torchvision
 from PIL import Image
 from torchkiln.cli import main
-from torchkiln.data import image_formats
+from torchkiln.data import image_formats, labels
 
 SOURCE = """
     import torch
@@ -102,9 +102,8 @@ def test_an_image_gets_its_classes_by_name(kiln, tmp_path):
 
 def test_a_trained_file_prepares_pictures_and_names_classes(kiln):
     model = torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten())
-    described = image_formats.as_metadata(
-        image_formats.ImageFormat((3, 8, 8), deviation=(0.05,)), ["red", "lime", "blue"]
-    )
+    described = image_formats.as_metadata(image_formats.ImageFormat((3, 8, 8), deviation=(0.05,)))
+    described |= labels.as_metadata(["red", "lime", "blue"])
     torchkiln.compile(model, (torch.zeros(1, 3, 8, 8),), metadata=described).save("tuned.kiln")
     Image.new("RGB", (90, 60), "lime").save("photo.jpg")
     assert "100.0%  lime" in kiln("run tuned.kiln --input photo.jpg")

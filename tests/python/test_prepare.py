@@ -1,7 +1,6 @@
 """Raw inputs come out as the model's own library gives them, and files are read as people save them."""
 
 import argparse
-import json
 
 import huggingface_hub
 import numpy as np
@@ -17,7 +16,7 @@ from PIL import Image
 from test_hub_configs import TEXTS, save_bert
 from torchkiln import Dim, FileError, InputError, TensorSpec, UnsupportedError, models
 from torchkiln.cli import main, program_cache
-from torchkiln.data import conversion, image_formats, image_probing, images, sound_formats, text, text_files
+from torchkiln.data import conversion, image_probing, images, sound_formats, text, text_files
 from torchkiln.data.preparation import TakesRawInputs
 from torchkiln.models import formats, hub_inputs
 from torchkiln.models.named import NamedModel
@@ -89,12 +88,6 @@ def test_a_step_that_cannot_be_followed_is_refused_by_name():
     model = transformers.BertModel(transformers.BertConfig(num_hidden_layers=0, hidden_size=12, vocab_size=8))
     with pytest.raises(UnsupportedError, match="ByT5Tokenizer"):
         Described(formats.metadata_of(model, None, transformers.ByT5Tokenizer()), input_ids=("int64", ())).prepare("a")
-
-
-@pytest.mark.parametrize("fields", [{"shape": [3, 8]}, {"resize": [8, -8]}, {"resample": "x"}, {"channels": [0, 1, 3]}])
-def test_a_damaged_image_format_is_refused(fields):
-    with pytest.raises(FileError, match="damaged"):
-        image_formats.from_metadata({"image format": json.dumps({"shape": [3, 8, 8]} | fields)})
 
 
 def test_picture_files_are_read_as_each_librarys_loader_reads_them(tmp_path):
@@ -243,15 +236,29 @@ def test_text_keeps_its_characters(content, encoding, tmp_path):
     assert text_files.read_text(tmp_path / "a.txt") == content
 
 
+def test_no_utf8_is_taken_for_a_code_page(tmp_path, caplog):
+    generator = np.random.default_rng(0)
+    for end in (0x80, 0x100, 0x500, 0xD800):
+        for length in (1, 2, 5, 40, 4000) * 10:
+            content = "".join(map(chr, generator.integers(0x0E, end, length)))
+            (tmp_path / "a.txt").write_bytes(content.encode())
+            assert text_files.read_text(tmp_path / "a.txt") == content
+    assert not caplog.records
+
+
 @pytest.mark.parametrize(
     ("content", "encoding"),
     [("Это печь.", "cp1251"), ("窯は熱い。", "cp932"), ("窑炉很热", "gb18030"), ("Hot", "utf-16-le")],
 )
-def test_another_encoding_must_be_named(content, encoding, tmp_path):
+def test_another_encoding_is_read_by_name_and_never_misread_in_silence(content, encoding, tmp_path, caplog):
     (tmp_path / "a.txt").write_bytes(content.encode(encoding))
-    with pytest.raises(FileError, match="--encoding"):
-        text_files.read_text(tmp_path / "a.txt")
-    assert text_files.read_text(tmp_path / "a.txt", encoding) == content
+    assert text_files.read_text(tmp_path / "a.txt", encoding) == content and not caplog.records
+    try:
+        garbled = text_files.read_text(tmp_path / "a.txt")
+    except FileError as error:
+        assert "--encoding" in str(error)
+    else:
+        assert "--encoding" in caplog.text and garbled[:3] in caplog.text
 
 
 def test_a_revision_chooses_every_file(tmp_path, monkeypatch):

@@ -9,7 +9,7 @@ from helpers import run_without_pytorch
 from language_models import tiny
 from torchkiln import FileError, InputError
 from torchkiln.cli import main
-from torchkiln.data import image_formats, text, text_files
+from torchkiln.data import text, text_files
 from torchkiln.training import texts, token_batches
 
 ROWS = [
@@ -129,7 +129,7 @@ def test_a_classifier_learns_from_a_csv(kiln, tmp_path):
     assert "cut at 5 tokens" in kiln(f"{command} --epochs 6")
     assert "accuracy 100.00% (" in kiln(f"{command} --epochs 7 --resume")
     assert "--lora" in kiln(f"{command} --resume --lora 2", 1)
-    assert image_formats.from_metadata(torchkiln.compile("tuned.kiln").metadata)[1] == ["X", "Y", "Z"]
+    assert torchkiln.compile("tuned.kiln").labels == ["X", "Y", "Z"]
     assert kiln("run tuned.kiln --text yyy").partition("yyy\n")[2].split()[1] == "Y"
 
 

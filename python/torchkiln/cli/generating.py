@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from torchkiln.cli import terminal
+from torchkiln.data.text import GENERATION_KEY
 from torchkiln.generation import generate, texts
-from torchkiln.generation.options import KEY
 from torchkiln.program import Program
 
 # By the names that `generate` has for them.
@@ -45,7 +45,7 @@ def given_options(options: argparse.Namespace) -> dict[str, Any]:
 
 
 def is_language_model(program: Program) -> bool:
-    return KEY in program.metadata
+    return GENERATION_KEY in program.metadata
 
 
 def _to_the_end(program: Program, length: int) -> dict[str, Any]:

@@ -1,13 +1,13 @@
 """The options of `kiln train` when it starts from a checkpoint. Each one given takes effect, or is refused."""
 
 import argparse
-import json
+from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Any
 
-from torchkiln import _core
+from torchkiln import _core, _metadata
 from torchkiln.data import adapter_files
-from torchkiln.errors import FileError, InputError
+from torchkiln.errors import InputError
 from torchkiln.training.optimizers import kind_of
 from torchkiln.training.parameters import matches
 from torchkiln.training.trainer import Trainer
@@ -21,12 +21,19 @@ def fresh_progress(options: argparse.Namespace) -> dict[str, Any]:
     return {"epochs": 0, "samples": 0, "seed": options.seed or 0, "batch size": 0, **names}
 
 
+def progress_of(trainer: Trainer) -> dict[str, Any]:
+    """Empty if it is not from `kiln train`."""
+    saved: dict[str, Any] = _metadata.read(trainer.metadata, PROGRESS_KEY, Mapping[str, Any]) or {}
+    return saved
+
+
 def saved_progress(trainer: Trainer, options: argparse.Namespace) -> dict[str, Any]:
-    try:
-        saved = json.loads(trainer.metadata.get(PROGRESS_KEY, "{}"))
-        return {key: type(value)(saved.get(key, value)) for key, value in fresh_progress(options).items()}
-    except (ValueError, TypeError, AttributeError) as error:
-        raise FileError(f"The note of progress in '{options.output}' is damaged: {error}") from None
+    fresh = fresh_progress(options)
+    progress = fresh | progress_of(trainer)
+    for key, value in progress.items():
+        is_valid = key not in fresh or (type(value) is type(fresh[key]) and (isinstance(value, str) or value >= 0))
+        _metadata.require(is_valid, PROGRESS_KEY, f"'{key}' is {value!r:.60}")
+    return progress
 
 
 def with_given_numbers(optimizer: _core.Optimizer, options: argparse.Namespace) -> _core.Optimizer:

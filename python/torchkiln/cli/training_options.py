@@ -9,10 +9,10 @@ from torchkiln import _core, compiler, models
 from torchkiln._extras import is_transformer
 from torchkiln._stages import log
 from torchkiln.cli import model_options, resuming, terminal, text_training
-from torchkiln.data import image_formats, image_probing
+from torchkiln.data import image_formats, image_probing, labels
 from torchkiln.errors import FileError, InputError
 from torchkiln.example import Method
-from torchkiln.models.named import SCORING_KEY, NamedModel
+from torchkiln.models.named import NamedModel
 from torchkiln.specs import ShapeOption
 from torchkiln.training.compiler import CLASSIFY, compile_training
 from torchkiln.training.datasets import Data
@@ -118,7 +118,7 @@ def _compile_for_text(named: NamedModel, options: argparse.Namespace, texts: Tex
     if options.shape:
         raise InputError("--shape does not apply to text, which may have any length.")
     _choose_parameters(named, options, text_training.fit_to_texts(named, options, texts))
-    named.metadata |= {"source": options.model} | image_formats.as_metadata(None, named.classes)
+    named.metadata |= {"source": options.model} | labels.as_metadata(named.classes)
     rate = Optimizer.lr if options.seeded else text_training.usual_rate(named)
     with terminal.working(f"Compiling {options.model}"):
         return compile_training(named, cache_length=options.cache_length, **_settings(options, rate))
@@ -130,7 +130,7 @@ def _compile_named(options: argparse.Namespace, data: Data | None) -> Trainer:
         raise InputError(f"Training on text needs an hf: model with a tokenizer, and '{options.model}' is none.")
     task = options.task or (text_training.CLASSIFICATION if texts and texts.classes else None)
     named = model_options.open_named(options.model, task, not options.seeded, to_train=True)
-    for key in (*image_formats.KEYS, SCORING_KEY):  # training decides these
+    for key in (image_formats.KEY, labels.KEY, labels.SCORING_KEY):  # training decides these
         named.metadata.pop(key, None)
     if texts or (data is None and named.tokenizer is not None and named.labels and not options.shape):
         return _compile_for_text(named, options, texts)
@@ -175,7 +175,8 @@ def _compile_named(options: argparse.Namespace, data: Data | None) -> Trainer:
             loss=CLASSIFY if is_classifier else None,
             dynamic_shapes=None if is_classifier else example.dynamic_shapes,
             metadata={"source": options.model, **named.metadata}
-            | image_formats.as_metadata(image_format, None if data else classes),
+            | image_formats.as_metadata(image_format)
+            | labels.as_metadata(None if data else classes),
             **_settings(options),
         )
 

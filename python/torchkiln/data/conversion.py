@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from torchkiln._arrays import Array
+from torchkiln._arrays import Array, numpy_dtype
 from torchkiln.errors import InputError
 from torchkiln.specs import TensorSpec
 
@@ -28,7 +28,7 @@ def _check_picture(array: Array, name: str, dtype: str, shape: Sequence[Any]) ->
 def converted(array: Array, name: str, dtype: str, shape: Sequence[Any]) -> Array:
     """Floats may be rounded. Whatever else would change a number is refused."""
     _check_picture(array, name, dtype, shape)
-    wanted = np.dtype(dtype.replace("bfloat16", "float32"))
+    wanted = numpy_dtype(dtype)
     if array.dtype == wanted or array.dtype.kind not in "biuf":
         return array
     with np.errstate(all="ignore"):

@@ -1,20 +1,23 @@
 """How a model wants its images. Files keep it, so that a device needs no PyTorch to prepare them."""
 
 import dataclasses
+import functools
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any, get_args
+from typing import Any
 
 import numpy as np
 
+from torchkiln import _metadata
 from torchkiln._arrays import Array
 from torchkiln._extras import need
 from torchkiln.data import images, resampling
-from torchkiln.errors import FileError, InputError, UnsupportedError
+from torchkiln.errors import InputError, UnsupportedError
 
 FILTERS = ("bicubic", "bilinear", "lanczos", "box", "hamming", "nearest")
-_FORMAT_KEY, _CLASSES_KEY = "image format", "classes"
-KEYS = (_FORMAT_KEY, _CLASSES_KEY)
+KEY = "image format"
+_MOST_SIDE = 8192
+# Of a resized image, before it is cropped.
 _MOST_PIXELS = 2**27
 
 
@@ -120,34 +123,24 @@ def takes_images(shape: Sequence[Any]) -> bool:
     return len(shape) == 3 and shape[0] in (1, 3) and all(isinstance(size, int) for size in shape)
 
 
-def _checked(form: ImageFormat) -> ImageFormat:
-    sizes = (*form.shape, *(form.resize or ()), form.longest or 1)
-    if not takes_images(form.shape) or not all(type(size) is int and 0 < size <= _MOST_PIXELS for size in sizes):
-        raise ValueError("a size is out of range")
-    channels, filters = form.shape[0], resampling.FILTERS if form.rounds_as_pytorch else FILTERS
-    levels = [np.array(values, np.float32).shape for values in (form.mean, form.deviation)]
-    order = range(channels) if form.channels is None else form.channels
-    if (
-        form.shape[1] * form.shape[2] > _MOST_PIXELS
-        or (form.resize is not None and len(form.resize) != 2)
-        or not set(levels) <= {(1,), (channels,)}
-        or [type(channel) is int and 0 <= channel < channels for channel in order] != [True] * channels
-        or form.resample not in filters
-        or form.loader not in get_args(images.Loader)
-    ):
-        raise ValueError("its fields do not fit together")
+def as_metadata(form: ImageFormat | None) -> dict[str, str]:
+    return {KEY: json.dumps(dataclasses.asdict(form), ensure_ascii=False)} if form else {}
+
+
+def from_metadata(metadata: Mapping[str, str]) -> ImageFormat | None:
+    form: ImageFormat | None = _metadata.read(metadata, KEY, ImageFormat)
+    if form is None:
+        return None
+    require = functools.partial(_metadata.require, key=KEY)
+    require(takes_images(form.shape), reason="'shape' must be 1 or 3 channels, a height and a width")
+    require(form.resize is None or len(form.resize) == 2, reason="'resize' must be a height and a width")
+    sides = (*form.shape, *(form.resize or ()), 1 if form.longest is None else form.longest)
+    require(all(0 < side <= _MOST_SIDE for side in sides), reason=f"a side is outside 1 to {_MOST_SIDE}")
+    count, filters = form.shape[0], resampling.FILTERS if form.rounds_as_pytorch else FILTERS
+    require({len(form.mean), len(form.deviation)} <= {1, count}, reason="'mean' and 'deviation' must fit the channels")
+    are_moderate = max(map(abs, (*form.mean, *form.deviation))) < 1e9 and min(map(abs, form.deviation)) > 1e-9
+    require(are_moderate, reason="'mean' or 'deviation' is out of range")
+    order = range(count) if form.channels is None else form.channels
+    require(len(order) == count and set(order) <= set(range(count)), reason="'channels' must name each one's source")
+    require(form.resample in filters, reason=f"'resample' must be one of {', '.join(filters)}")
     return form
-
-
-def as_metadata(image_format: ImageFormat | None, classes: Sequence[str] | None) -> dict[str, str]:
-    values = {_FORMAT_KEY: image_format and dataclasses.asdict(image_format), _CLASSES_KEY: classes}
-    return {key: json.dumps(value, ensure_ascii=False) for key, value in values.items() if value}
-
-
-def from_metadata(metadata: Mapping[str, str]) -> tuple[ImageFormat | None, list[str] | None]:
-    try:
-        described, classes = (json.loads(metadata.get(key, "null")) for key in (_FORMAT_KEY, _CLASSES_KEY))
-        form = _checked(ImageFormat(**described)) if described else None
-        return form, list(map(str, classes)) if classes else None
-    except (ValueError, TypeError, OverflowError, RecursionError) as error:
-        raise FileError(f"The file's description of its images and classes is damaged: {error}") from None

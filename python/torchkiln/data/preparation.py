@@ -1,17 +1,16 @@
 """Text, pictures and sound as a method's tensors, by what a program's metadata says."""
 
 import functools
-import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from torchkiln import _arrays
+from torchkiln import _arrays, _metadata
 from torchkiln._arrays import Array
 from torchkiln._stages import log
-from torchkiln.data import image_formats, images, sound, sound_formats, text
-from torchkiln.errors import FileError, InputError, UnsupportedError
+from torchkiln.data import image_formats, images, labels, sound, sound_formats, text
+from torchkiln.errors import InputError, UnsupportedError
 from torchkiln.specs import Dim, TensorSpec
 
 # Each names the class of a processor that could not be kept as data.
@@ -66,7 +65,7 @@ class Preparation:
     ) -> None:
         self._metadata, self._processor, self._own_tokenizer = metadata, processor, tokenizer
         self.inputs = {spec.name: spec for spec in inputs}
-        self._image_format = image_formats.from_metadata(metadata)[0]
+        self._image_format = image_formats.from_metadata(metadata)
         self._sound_format = sound_formats.from_metadata(metadata)
         self.takes_images = bool(self._image_format or processor)
         self.takes_sound = bool(self._sound_format) or UNKNOWN_EXTRACTOR in metadata
@@ -86,14 +85,14 @@ class Preparation:
     def _refuse_unknown(self, key: str) -> None:
         if key in self._metadata:
             raise UnsupportedError(
-                f"The model's {self._metadata[key]} runs steps in Python that a file cannot keep as data. "
+                f"The model's {self._metadata[key]:.60} runs steps in Python that a file cannot keep as data. "
                 "Run it yourself, and give its arrays."
             )
 
     def _taken(self, main: TensorSpec, array: Array, others: Mapping[str, Array]) -> dict[str, Array]:
         """Those that the method takes, in its dtypes."""
         arrays = {main.name: array} | {name: value for name, value in others.items() if name in self.inputs}
-        dtypes = {name: self.inputs[name].dtype.replace("bfloat16", "float32") for name in arrays}
+        dtypes = {name: _arrays.numpy_dtype(self.inputs[name].dtype) for name in arrays}
         return {name: value.astype(dtypes[name], copy=False) for name, value in arrays.items()}
 
     def texts(
@@ -156,11 +155,12 @@ class Preparation:
         """An encoder-decoder model's first token for each row."""
         if "decoder_input_ids" not in self.inputs:
             return {}
-        try:
-            start = json.loads(self._metadata.get("generation", "{}")).get("decoder_start_token_id")
-            return {} if start is None else {"decoder_input_ids": np.full((count, 1), start, np.int64)}
-        except (ValueError, TypeError, AttributeError, OverflowError, RecursionError) as error:
-            raise FileError(f"The program's metadata 'generation' is damaged: {error}") from None
+        options = _metadata.read(self._metadata, text.GENERATION_KEY, Mapping[str, Any]) or {}
+        if (start := options.get("decoder_start_token_id")) is None:
+            return {}
+        is_token = type(start) is int and 0 <= start < 2**32
+        _metadata.require(is_token, text.GENERATION_KEY, "'decoder_start_token_id' must be one token")
+        return {"decoder_input_ids": np.full((count, 1), start, np.int64)}
 
     def samples(self, samples: Sequence[Any], truncate: bool = False) -> dict[str, Array]:
         """Of the kind that the model takes."""
@@ -198,7 +198,7 @@ class TakesRawInputs:
     @property
     def labels(self) -> list[str] | None:
         """The name of each class, in the order of the model's scores. None if the model names none."""
-        return image_formats.from_metadata(self.metadata)[1]
+        return labels.from_metadata(self.metadata)
 
     def prepare(
         self,

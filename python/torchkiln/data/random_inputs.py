@@ -5,7 +5,7 @@ from typing import Protocol
 
 import numpy as np
 
-from torchkiln._arrays import Array
+from torchkiln._arrays import Array, numpy_dtype
 from torchkiln.errors import InputError
 from torchkiln.signature import Signature
 from torchkiln.specs import Dim, TensorSpec
@@ -28,9 +28,7 @@ def made_up(dtype: str, shape: Sequence[int], generator: np.random.Generator) ->
     if np.prod(shape, dtype=float) > _MAX_MADE_UP_ELEMENTS:
         raise InputError(f"An input of {list(shape)} is too large to make up.")
     if "float" in dtype:
-        return np.asarray(generator.standard_normal(tuple(shape), np.float32)).astype(
-            dtype.replace("bfloat16", "float32")
-        )
+        return np.asarray(generator.standard_normal(tuple(shape), np.float32)).astype(numpy_dtype(dtype))
     return np.asarray(generator.integers(0, 2, tuple(shape))).astype(dtype)
 
 

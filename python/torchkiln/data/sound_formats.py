@@ -7,12 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from torchkiln import _metadata
 from torchkiln._arrays import Array
-from torchkiln.errors import FileError
 
 _KEY = "sound format"
 _FRAMES_AT_ONCE = 4096
-_MOST_SIZE = 2**24
+# The least and the most of each size. Together they keep a window's spectrogram within some hundred megabytes.
+_RANGES = {"rate": (1000, 384_000), "least_samples": (0, 2**22)}
+_SPECTROGRAM_RANGES = {"fft_size": (2, 4096), "hop": (32, 4096), "least_samples": (4096, 2**22)}
+_MOST_MEL_BINS = 512
 # Below the loudest, in powers of ten.
 _DYNAMIC_RANGE = 8
 
@@ -88,14 +91,13 @@ def as_metadata(form: SoundFormat | None) -> dict[str, str]:
 
 
 def from_metadata(metadata: Mapping[str, str]) -> SoundFormat | None:
-    if _KEY not in metadata:
+    form: SoundFormat | None = _metadata.read(metadata, _KEY, SoundFormat)
+    if form is None:
         return None
-    try:
-        form = SoundFormat(**json.loads(metadata[_KEY]))
-        sizes = (form.rate, *((form.least_samples, form.fft_size, form.hop) if form.filters else ()))
-        if not all(type(size) is int and 0 < size <= _MOST_SIZE for size in (*sizes, form.least_samples + 1)):
-            raise ValueError(f"a size is outside 1 to {_MOST_SIZE}")
-        form._filter_bank()
-    except (TypeError, ValueError, RecursionError) as error:
-        raise FileError(f"The program's metadata '{_KEY}' is damaged: {error}") from None
+    for name, (least, most) in (_RANGES | (_SPECTROGRAM_RANGES if form.filters else {})).items():
+        _metadata.require(least <= getattr(form, name) <= most, _KEY, f"'{name}' is outside {least} to {most}")
+    _metadata.require(len(form.filters) <= _MOST_MEL_BINS, _KEY, f"it has over {_MOST_MEL_BINS} mel bins")
+    for first, weights in form.filters:
+        fits = 0 <= first <= form.fft_size // 2 + 1 - len(weights) and all(0 <= weight < 1e9 for weight in weights)
+        _metadata.require(fits, _KEY, "a filter's frequencies or weights are out of range")
     return form

@@ -18,8 +18,6 @@ _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", *_JSON_SUFFIXES)
 # Code pages are too alike to tell apart, so any but the commonest must be named.
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
-# What another script, or UTF-8 with a stray byte, looks like in Windows-1252.
-_GARBLED = re.compile("[^\0-\x7f\xa0\u2014\u2022\u2026]{4}|[\xc2\xc3\xe2\xef][^\0-\x7f\xa0]")
 _DELIMITERS = ",;\t|"
 _UNIT_SEPARATOR = "\x1f"
 # A title or a note may stand above the header.
@@ -52,14 +50,19 @@ def read_text(path: Path, encoding: str | None = None) -> str:
         )
         .best()
     )
-    text, is_guess = str(found), not encoding and found is not None and found.encoding == "cp1252"
-    if found is None or "\0" in text or (is_guess and _GARBLED.search(text)):
+    if found is None or "\0" in (text := str(found)):
         raise FileError(
             f"'{path}' is not text in {encoding or 'UTF-8, Windows-1252, or UTF-16 with a byte-order mark'}. "
             "Save it as UTF-8, or name its encoding, as in --encoding cp1251."
         )
-    if is_guess and not text.isascii():
-        log.warning("'%s' is not UTF-8, so it is read as Windows-1252. --encoding names another encoding.", path)
+    if not encoding and found.encoding == "cp1252":
+        sample = next((line for line in text.splitlines() if not line.isascii()), "")
+        log.warning(
+            "'%s' is not UTF-8, so it is read as Windows-1252, which gives %r. If that is garbled, save it as UTF-8, "
+            "or name its encoding, as in --encoding cp1251.",
+            path,
+            " ".join(word for word in sample.split() if not word.isascii())[:60],
+        )
     return re.sub(r"\r\n?", "\n", text)
 
 

@@ -5,9 +5,6 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-# In a program's metadata.
-KEY = "generation"
-
 
 def _plain(value: Any) -> Any:
     """A mapping, such as that from phrases to biases, becomes a list of pairs."""

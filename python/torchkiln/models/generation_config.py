@@ -6,7 +6,8 @@ import torch
 import transformers
 from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
-from torchkiln.generation.options import KEY, as_json
+from torchkiln.data.text import GENERATION_KEY
+from torchkiln.generation.options import as_json
 from torchkiln.models import adapters
 from torchkiln.models.hub_inputs import position_limit
 
@@ -75,4 +76,4 @@ def metadata_of(model: Any) -> dict[str, str]:
     elif model.config.is_encoder_decoder and not options["own_method"]:
         options["adds_start_token"] = _adds_start_token(model)
     # Options that Kiln lacks are kept too, so that a saved program refuses them as a fresh one does.
-    return {KEY: as_json({name: value for name, value in options.items() if value is not None})}
+    return {GENERATION_KEY: as_json({name: value for name, value in options.items() if value is not None})}

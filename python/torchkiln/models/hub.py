@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 from torchkiln import defaults
 from torchkiln._extras import need
 from torchkiln.capture.dynamic import name_of
-from torchkiln.data import adapter_files, image_formats, text
+from torchkiln.data import adapter_files, labels, text
 from torchkiln.errors import Error, FileError, InputError, UnsupportedError
 from torchkiln.models import sentence_config
 from torchkiln.models.hub_files import Repository, local_repository
-from torchkiln.models.named import NamedModel, Scoring
+from torchkiln.models.named import NamedModel
 from torchkiln.models.sentence_config import SentenceConfig
 from torchkiln.models.weights import pretrained_or_seeded, seeded
 from torchkiln.models.zoos import describe_timm_model, timm_shape
@@ -100,7 +100,7 @@ def _size_text(sizes: dict[int, Any], tensor: Any) -> str:
     return ", ".join(name_of(sizes.get(axis)) or str(size) for axis, size in enumerate(tensor.shape))
 
 
-def _scoring(config: Any, sentences: SentenceConfig | None) -> Scoring:
+def _scoring(config: Any, sentences: SentenceConfig | None) -> labels.Scoring:
     """As a cross-encoder names it, or else as the library's pipelines choose."""
     activation = (
         (sentences and sentences.activation)
@@ -138,7 +138,7 @@ def describe_transformer(
     if kind.endswith(_CLASSIFIERS):
         named.classes, named.scoring = classes, _scoring(model.config, sentences)
     elif kind.endswith(_LABELLERS):
-        named.metadata |= image_formats.as_metadata(None, classes)
+        named.metadata |= labels.as_metadata(classes)
     named.keep_formats(None if pixels is None else pixels.shape[1:], "transformers")
     named.labels = hub_inputs.labels_for(model, inputs)
     if model.can_generate() and adapters.is_all_in_layers(whole):

@@ -2,18 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any
 
-from torchkiln.data import image_formats, image_probing, images
+from torchkiln.data import image_formats, image_probing, images, labels
+from torchkiln.data.labels import Scoring
 from torchkiln.errors import InputError
 from torchkiln.example import Method
 
 # The metadata that marks a program whose weights are not the model's.
 SEEDED = {"weights": "seeded random, not pretrained"}
-
-# How a classifier's results become the scores that people read.
-Scoring = Literal["softmax", "sigmoid", "none"]
-SCORING_KEY = "scoring"
 
 
 @dataclass
@@ -43,8 +40,7 @@ class NamedModel:
         form = None
         if self.preprocess and image_shape and image_formats.takes_images(image_shape):
             form = replace(image_probing.measure(tuple(image_shape), self.preprocess), loader=loader)
-        self.metadata |= image_formats.as_metadata(form, self.classes)
-        self.metadata |= {} if self.scoring == "softmax" else {SCORING_KEY: self.scoring}
+        self.metadata |= image_formats.as_metadata(form) | labels.as_metadata(self.classes, self.scoring)
         return self
 
     def require_example(self) -> Method:

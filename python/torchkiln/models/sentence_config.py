@@ -1,7 +1,6 @@
 """What a sentence-transformers model's files say. A field that is not known here is refused."""
 
 import dataclasses
-import json
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -59,8 +58,7 @@ class SentenceConfig:
 
     def as_metadata(self, max_length: int | None) -> dict[str, str]:
         """`max_length` is the least of its own and the transformer's."""
-        fields = {name: getattr(self, name) for name in ("prompt", "lower_case", "prompts", "include_prompt")}
-        return {text.FORMAT_KEY: json.dumps(fields | {"max_length": max_length})}
+        return text.TextFormat(self.prompt, self.prompts, self.include_prompt, max_length).as_metadata()
 
 
 def _steps(repository: Repository) -> list[tuple[str, str]]:

@@ -8,7 +8,7 @@ from typing import Any
 from torchkiln._extras import is_transformer
 from torchkiln.capture.eager import evaluating
 from torchkiln.capture.tracing import example_call, positional_parameters
-from torchkiln.data import image_formats
+from torchkiln.data import labels as class_names
 from torchkiln.example import Method
 from torchkiln.models import adapters
 from torchkiln.models.named import NamedModel
@@ -64,7 +64,7 @@ def tuning_of(
     tuning = Tuning(dict(named.metadata))
     if not is_transformer(model):
         return tuning
-    tuning.metadata = image_formats.as_metadata(None, named.classes) | tuning.metadata
+    tuning.metadata = class_names.as_metadata(named.classes) | tuning.metadata
     args, kwargs = example_call(example)
     given = _by_name(model, Method(args[: len(args) - has_target], kwargs))
     labels = {

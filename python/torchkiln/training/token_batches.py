@@ -1,16 +1,15 @@
 """Texts as a step's arguments, by the tokenizer that the trainer carries."""
 
-import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from torchkiln import _metadata
 from torchkiln._arrays import Array
 from torchkiln._stages import log
 from torchkiln.data import text
 from torchkiln.errors import InputError
-from torchkiln.generation.options import KEY as GENERATION_KEY
 from torchkiln.specs import Dim
 from torchkiln.training.epochs import Samples
 from torchkiln.training.progress import Progress, silent
@@ -34,7 +33,7 @@ class LanguageRows:
 
     def __init__(self, metadata: Mapping[str, str], has_encoder: bool) -> None:
         self._tokenizer, self._has_encoder = text.Tokenizer(metadata), has_encoder
-        self.options = json.loads(metadata[GENERATION_KEY])
+        self.options = _metadata.read(metadata, text.GENERATION_KEY, Mapping[str, Any])
         ends = self.options.get("eos_token_id", [])
         self._ends = ends if isinstance(ends, list) else [ends]
 
@@ -98,7 +97,7 @@ def _padded_labels(rows: Sequence[Sequence[int]]) -> Array:
 def samples_of(texts: Texts, trainer: Trainer, max_length: int | None, progress: Progress = silent) -> Samples:
     """Every text is tokenized now, so that a bad one stops the run before it starts."""
     limit, metadata, taken = _length_limit(trainer, max_length), trainer.metadata, {s.name: s for s in trainer.inputs}
-    generates = len(taken["labels"].shape) == 2 and GENERATION_KEY in metadata
+    generates = len(taken["labels"].shape) == 2 and text.GENERATION_KEY in metadata
     if generates and texts.classes:
         raise InputError("The data have labels, but this is a language model. Start from its hf: name.")
     if not generates and not texts.classes:

@@ -11,9 +11,10 @@ from typing import Any
 
 from torchkiln import models
 from torchkiln._extras import need
+from torchkiln._files import make_folder
 from torchkiln.cli import model_options, terminal
 from torchkiln.cli.shapes import parse_shape
-from torchkiln.errors import Error, FileError, InputError
+from torchkiln.errors import Error, InputError
 from torchkiln.example import Method
 from torchkiln.exporting import targets
 from torchkiln.exporting.source import Reduction, Source, Training
@@ -39,7 +40,7 @@ def _names(text: str) -> list[str]:
 
 
 def _formats(text: str) -> list[str]:
-    suffixes = [f".{name.lstrip('.')}" for name in _names(text)]
+    suffixes = [f".{name.lstrip('.').lower()}" for name in _names(text)]
     if not suffixes or not set(suffixes) <= set(targets.SUFFIXES):
         known = ", ".join(suffix[1:] for suffix in targets.SUFFIXES)
         raise argparse.ArgumentTypeError(f"'{text}' is not a list of formats. Choose among: {known}.")
@@ -266,10 +267,7 @@ def execute(options: argparse.Namespace) -> None:
     if options.output:
         check_request(options.output, options.optimizer is not None, {})
         return _report(_export_model(options.models[0], [options.output], options))
-    try:
-        options.outdir.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise FileError(f"Cannot make the folder '{options.outdir}': {error.strerror}.") from None
+    make_folder(options.outdir)
     if options.modules is not None:
         return _export_modules(options)
     stem, rows = "train" if options.train else "inf", []

@@ -11,8 +11,8 @@ from torchkiln import defaults
 from torchkiln._arrays import Array
 from torchkiln.cli import check, generating, inputs, model_options, profiling, program_cache, terminal, timing
 from torchkiln.data import images, random_inputs, sound_formats, tensor_files
+from torchkiln.data.labels import SCORING_KEY
 from torchkiln.errors import InputError
-from torchkiln.models.named import SCORING_KEY
 from torchkiln.program import CompiledMethod, Program
 from torchkiln.verify.arrays import as_numpy
 

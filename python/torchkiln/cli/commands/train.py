@@ -12,7 +12,7 @@ import numpy as np
 from torchkiln import _arrays, compiler
 from torchkiln._stages import log
 from torchkiln.cli import model_options, resuming, terminal, text_training, training_options
-from torchkiln.data import adapter_files, image_formats, image_probing, text, text_files
+from torchkiln.data import adapter_files, image_formats, image_probing, labels, text, text_files
 from torchkiln.errors import Error, FileError, InputError
 from torchkiln.training import data_parallel, datasets, texts, token_batches
 from torchkiln.training.datasets import Data
@@ -139,19 +139,19 @@ def _prepare(trainer: Trainer, parts: list[Data], keeps_classes: bool) -> list[S
             f"kiln train gives samples and labels, but the step takes: {', '.join(map(str, trainer.inputs))}."
         )
     spec = trainer.inputs[0]
-    image_format, classes = image_formats.from_metadata(trainer.metadata)
+    image_format, classes = image_formats.from_metadata(trainer.metadata), trainer.labels
     if image_format is None and parts[0].holds_images:
         shape = [size if isinstance(size, int) else None for size in spec.shape[1:]]
         image_format = image_probing.format_to_train((parts[0].sample_shape or ()) if None in shape else shape)  # type: ignore[arg-type]
     if parts[0].classes and not (classes and (keeps_classes or set(parts[0].classes) <= set(classes))):
         classes = parts[0].classes
-    for key, value in image_formats.as_metadata(image_format, classes).items():
+    for key, value in (image_formats.as_metadata(image_format) | labels.as_metadata(classes)).items():
         trainer.set_metadata(key, value)
     if classes:
         parts = [part.numbered_as(classes) for part in parts]
     for part in parts:
         _check_labels(trainer, part)
-    dtype, label_dtype = (given.dtype.replace("bfloat16", "float32") for given in trainer.inputs)
+    dtype, label_dtype = (_arrays.numpy_dtype(given.dtype).name for given in trainer.inputs)
     return [
         Samples.of_pairs(part.reader(image_format, dtype, terminal.progress), part.labels.astype(label_dtype))
         for part in parts
@@ -160,13 +160,11 @@ def _prepare(trainer: Trainer, parts: list[Data], keeps_classes: bool) -> list[S
 
 def _prepare_texts(trainer: Trainer, parts: list[Any], max_length: int | None) -> list[Samples]:
     """A checkpoint keeps its limit of length. One that has no names for its classes yet takes the data's."""
-    saved = trainer.metadata.get(text.MAX_LENGTH_KEY, "")
-    max_length = max_length or (int(saved) if saved.isdecimal() else None)
-    classes = image_formats.from_metadata(trainer.metadata)[1]
+    max_length, classes = max_length or text.trained_length(trainer.metadata), trainer.labels
     if parts[0].classes and classes:
         if text_training.are_unnamed(classes) and len(classes) == len(parts[0].classes):
             classes = parts[0].classes
-            for key, value in image_formats.as_metadata(None, classes).items():
+            for key, value in labels.as_metadata(classes).items():
                 trainer.set_metadata(key, value)
         parts = [part.numbered_as(classes) for part in parts]
     return [token_batches.samples_of(part, trainer, max_length, terminal.progress) for part in parts]

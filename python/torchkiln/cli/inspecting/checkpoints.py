@@ -1,19 +1,20 @@
 """How a checkpoint trains, and how far it has come."""
 
 import contextlib
-import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torchkiln.cli import resuming, terminal
 from torchkiln.cli.inspecting.summaries import counted
+from torchkiln.errors import FileError
 from torchkiln.training.optimizers import kind_of
 from torchkiln.training.trainer import Trainer
 
 
 def _epochs(trainer: Trainer) -> int | None:
-    with contextlib.suppress(ValueError, LookupError, TypeError):  # it is not from `kiln train`
-        return int(json.loads(trainer.metadata[resuming.PROGRESS_KEY])["epochs"])
+    with contextlib.suppress(FileError):  # the user's own note under that key
+        if type(epochs := resuming.progress_of(trainer).get("epochs")) is int:
+            return epochs
     return None
 
 

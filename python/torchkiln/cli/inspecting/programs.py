@@ -4,11 +4,11 @@ import argparse
 import contextlib
 import dataclasses
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from torchkiln import compiler
+from torchkiln import _metadata, compiler
 from torchkiln._arrays import Array
 from torchkiln.cli import resuming, terminal
 from torchkiln.cli.inspecting import checkpoints
@@ -66,22 +66,20 @@ def _facts(path: Path, opened: Program | Trainer) -> dict[str, Any]:
     )
 
 
-def _metadata_text(value: str) -> str:
-    if len(value) <= _LONGEST_SHOWN:
-        return value
-    with contextlib.suppress(ValueError, TypeError, RecursionError):
-        if (
-            value.startswith("[")
-            and len(first := ", ".join((items := json.loads(value))[:_FIRST_ITEMS])) <= _LONGEST_SHOWN
-        ):
-            return f"{first}, ... ({len(items):,} in all)"
-    return terminal.size_text(len(value))
+def _metadata_text(metadata: Mapping[str, str], key: str) -> str:
+    if len(metadata[key]) <= _LONGEST_SHOWN:
+        return metadata[key]
+    with contextlib.suppress(FileError):  # it is no list of names
+        names = _metadata.read(metadata, key, Sequence[str]) if metadata[key].startswith("[") else []
+        if 0 < len(first := ", ".join(names[:_FIRST_ITEMS])) <= _LONGEST_SHOWN:
+            return f"{first}, ... ({len(names):,} in all)"
+    return terminal.size_text(len(metadata[key]))
 
 
 def _show_metadata(metadata: Mapping[str, str]) -> None:
     for key, value in metadata.items():
         if value and key != resuming.PROGRESS_KEY and not key.startswith("kiln:precision"):
-            terminal.say(f"{key}: {_metadata_text(value)}")
+            terminal.say(f"{key}: {_metadata_text(metadata, key)}")
 
 
 def _show_methods(signatures: Mapping[str, Signature]) -> None:
