@@ -72,7 +72,7 @@ def compile(
     def at_precision(program: Program) -> Program:
         if precision == "fp32":
             return program
-        name = "forward" if "forward" in program.methods else next(iter(program.methods))
+        name = program._main_method().name
         has_inputs = example.args is not None or example.kwargs is not None
         given = example if has_inputs else (methods or {}).get(name)
         return program.with_precision(precision, calibration, max_error=max_error, example=given, method=name)

@@ -73,8 +73,11 @@ class Program(TakesRawInputs):
             raise AttributeError(f"This program has no method or attribute '{name}'.")
         return method
 
+    def _main_method(self) -> CompiledMethod:
+        return self.methods.get("forward") or next(iter(self.methods.values()))
+
     def _inputs_to_prepare(self) -> Sequence[TensorSpec]:
-        return self.methods.get("forward", next(iter(self.methods.values()))).inputs
+        return self._main_method().inputs
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
@@ -125,8 +128,7 @@ class Program(TakesRawInputs):
             method: The method that the batches are for. By default `forward`, or else the first.
         """
         precisions.check(precision, calibration, max_error)
-        name = method or ("forward" if "forward" in self.methods else next(iter(self.methods)))
-        signature = self.method(name).signature
+        signature = (self.method(method) if method else self._main_method()).signature
         return Program(precisions.reduce(self._core, signature, precision, calibration, example, max_error))
 
     def graph_text(self) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 from torchkiln import _arrays
 from torchkiln._arrays import Array
 from torchkiln.cli import terminal
-from torchkiln.cli.model_options import CompiledModel
+from torchkiln.cli.compiling import CompiledModel
 from torchkiln.errors import Error
 from torchkiln.precision import BFLOAT16_RTOL, BFLOAT16X3_RTOL, FLOAT16_RTOL, INT4_RTOL, INT8_RTOL
 from torchkiln.program import CompiledMethod

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from torchkiln.cli import terminal
+from torchkiln.cli import model_options, terminal
 from torchkiln.data.text import GENERATION_KEY
 from torchkiln.generation import generate, texts
 from torchkiln.program import Program
@@ -30,7 +30,7 @@ _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 
 
 def flag_of(name: str) -> str:
-    return _FLAGS.get(name, f"--{name.replace('_', '-')}")
+    return _FLAGS.get(name, model_options.flag_of(name))
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> Any:

@@ -8,10 +8,9 @@ from pathlib import Path
 from torchkiln import _cache, compiler
 from torchkiln._extras import need
 from torchkiln._stages import log
-from torchkiln.cli import model_options, terminal
+from torchkiln.cli import compiling, model_options, terminal
 from torchkiln.errors import FileError
 from torchkiln.models.hub_files import Repository
-from torchkiln.models.named import SEEDED
 from torchkiln.program import Program
 
 _CHOICES = ("task", "seeded", "cache_length", "precision", "max_error", "method")
@@ -39,15 +38,13 @@ def _path_for(options: argparse.Namespace) -> Path | None:
 
 
 def _kept(path: Path, options: argparse.Namespace) -> Program | None:
-    settings = {key: getattr(options, key) for key in ("threads", "winograd", "low_memory") if key in options}
     try:
         with terminal.working(f"Loading {options.model}"):
-            program: Program = compiler.load(path, **settings)
+            program: Program = compiler.load(path, **model_options.engine_settings(options))
     except FileError as error:
         log.info("The compile cache is of no use: %s", error)
         return None
-    if SEEDED.items() <= program.metadata.items():
-        log.warning("%s has seeded random weights, not pretrained ones.", options.model)
+    compiling.warn_if_seeded(options.model, program.metadata)
     return program
 
 
@@ -62,18 +59,18 @@ def _keep(program: Program, path: Path) -> None:
         log.warning("The compiled model could not be kept for the next run: %s", error)
 
 
-def compile_to_generate(options: argparse.Namespace) -> model_options.CompiledModel:
+def compile_to_generate(options: argparse.Namespace) -> compiling.CompiledModel:
     """As `compile_model`. A language model is compiled for any text, and not for the one given."""
     if (path := _path_for(options)) and path.exists() and (program := _kept(path, options)):
-        return model_options.CompiledModel(program, {})
+        return compiling.CompiledModel(program, {})
     if not options.model.startswith("hf:"):
-        return model_options.compile_model(options)
-    named = model_options.open_for(options)
+        return compiling.compile_model(options)
+    named = compiling.open_for(options)
     if named.generation_methods is None:
-        return model_options.compile_model(options, named=named)
-    found = model_options.compile_model(
+        return compiling.compile_model(options, named=named)
+    found = compiling.compile_model(
         argparse.Namespace(**vars(options) | {"text": [], "text_pair": [], "input": []}), named=named
     )
     if path:
         _keep(found.program, path)
-    return model_options.CompiledModel(found.program, {})
+    return compiling.CompiledModel(found.program, {})

@@ -8,7 +8,7 @@ from torchkiln._arrays import Array
 from torchkiln._timing import call_times
 from torchkiln.benchmark.results import figure, verdict
 from torchkiln.cli import check, terminal
-from torchkiln.cli.model_options import CompiledModel
+from torchkiln.cli.compiling import CompiledModel
 from torchkiln.verify.calls import call_with
 
 SECONDS = 0.5

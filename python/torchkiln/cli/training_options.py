@@ -1,40 +1,20 @@
-"""The model that `kiln train` and `kiln compile --train` work on, and the options that say how to train it."""
+"""The options of `kiln train` and `kiln compile --train` that say how to train."""
 
 import argparse
 import dataclasses
-import math
 from typing import Any
 
-from torchkiln import _core, compiler, models
-from torchkiln._extras import is_transformer
-from torchkiln._stages import log
-from torchkiln.cli import model_options, resuming, terminal, text_training
-from torchkiln.data import image_formats, image_probing, labels
-from torchkiln.errors import FileError, InputError
-from torchkiln.example import Method
-from torchkiln.models.named import NamedModel
-from torchkiln.specs import ShapeOption
-from torchkiln.training.compiler import CLASSIFY, compile_training
-from torchkiln.training.datasets import Data
-from torchkiln.training.optimizers import Optimizer, kind_of
-from torchkiln.training.texts import Texts
-from torchkiln.training.trainer import Trainer
+from torchkiln.cli import model_options, option_types
+from torchkiln.errors import InputError
+from torchkiln.training.optimizers import Optimizer
 
 _ARGUMENTS = ("classes", "trainable", "lora", "optimizer", "lr", "momentum", "weight_decay", "seed")
-_USUAL_IMAGE = (3, 224, 224)
-
-
-def at_least(least: float, kind: type = int) -> Any:
-    def number(text: str) -> Any:
-        if not least <= (value := kind(text)) < math.inf:
-            raise argparse.ArgumentTypeError(f"must be at least {least}")
-        return value
-
-    return number
 
 
 def add_arguments(parser: Any) -> None:
-    parser.add_argument("--classes", type=at_least(2), metavar="N", help="give the model a new head with N classes")
+    parser.add_argument(
+        "--classes", type=option_types.at_least(2), metavar="N", help="give the model a new head with N classes"
+    )
     parser.add_argument(
         "--trainable",
         action="extend",
@@ -43,190 +23,37 @@ def add_arguments(parser: Any) -> None:
         help="train only these parameters, as in 'fc.*', and freeze the BatchNorm statistics of the rest",
     )
     parser.add_argument(
-        "--lora", type=at_least(1), metavar="RANK", help="freeze an hf: model, and train adapters on its linear layers"
+        "--lora",
+        type=option_types.at_least(1),
+        metavar="RANK",
+        help="freeze an hf: model, and train adapters on its linear layers",
     )
     parser.add_argument("--optimizer", choices=("adamw", "adam", "sgd"), help="default: adamw")
     parser.add_argument(
         "--lr",
-        type=at_least(0, float),
+        type=option_types.at_least(0, float),
         metavar="X",
         help="the learning rate (default: 0.001; on text 0.00005, or 0.0005 with adapters)",
     )
-    parser.add_argument("--momentum", type=at_least(0, float), metavar="X", help="for sgd (default: 0.9)")
-    parser.add_argument("--weight-decay", type=at_least(0, float), metavar="X", help="default: 0.01 for adamw, else 0")
-    parser.add_argument("--seed", type=at_least(0), metavar="N", help="for dropout and the data's order (default: 0)")
+    parser.add_argument("--momentum", type=option_types.at_least(0, float), metavar="X", help="for sgd (default: 0.9)")
+    parser.add_argument(
+        "--weight-decay", type=option_types.at_least(0, float), metavar="X", help="default: 0.01 for adamw, else 0"
+    )
+    parser.add_argument(
+        "--seed", type=option_types.at_least(0), metavar="N", help="for dropout and the data's order (default: 0)"
+    )
 
 
 def given_arguments(options: argparse.Namespace) -> list[str]:
-    return [f"--{name.replace('_', '-')}" for name in _ARGUMENTS if getattr(options, name) is not None]
+    return [model_options.flag_of(name) for name in _ARGUMENTS if getattr(options, name) is not None]
 
 
-def _settings(options: argparse.Namespace, rate: float = Optimizer.lr) -> dict[str, Any]:
+def settings(options: argparse.Namespace, rate: float = Optimizer.lr) -> dict[str, Any]:
+    """As keywords of `compile_training`."""
     kind: Any = options.optimizer or "adamw"
     if options.momentum is not None and kind != "sgd":
         raise InputError("--momentum applies only with --optimizer sgd.")
     chosen = {key: value for key in ("lr", "momentum", "weight_decay") if (value := getattr(options, key)) is not None}
     usual = Optimizer(kind, rate, momentum=0.9 * (kind == "sgd"))
-    engine = {key: getattr(options, key) for key in ("threads", "winograd", "precision", "dump") if key in options}
-    engine["precision"] = options.precision or "fp32"
+    engine = model_options.engine_settings(options) | {"precision": options.precision or "fp32", "dump": options.dump}
     return engine | {"optimizer": dataclasses.replace(usual, **chosen), "seed": options.seed or 0}
-
-
-def _example(named: NamedModel, options: argparse.Namespace, data: Data | None) -> Method:
-    """A model that brings its own image size keeps it; any other takes the data as they are."""
-    from torchkiln.models import examples
-
-    shapes = options.shape
-    if data and not shapes and not (data.holds_images and named.example):
-        is_whole = not data.holds_images and getattr(data.samples, "dtype", None) in ("int32", "int64")
-        shapes = [ShapeOption(None, (2, *(data.sample_shape or _USUAL_IMAGE)), "int64" if is_whole else "float32")]
-    return examples.example_for(named, "forward", shapes, {})
-
-
-def _classes_wanted(options: argparse.Namespace, data: Data | None, present: int) -> int | None:
-    """None if the model's own head will do."""
-    if data is None or data.classes is None:
-        return None if options.classes in (None, present) else int(options.classes)
-    if options.classes is not None and options.classes < len(data.classes):
-        raise InputError(f"--classes is {options.classes}, but the data have {len(data.classes)} class folders.")
-    wanted = options.classes or len(data.classes)
-    return None if wanted == present else wanted
-
-
-def _choose_parameters(named: NamedModel, options: argparse.Namespace, fresh: list[str]) -> None:
-    """Puts the model in training mode. `fresh` are its parameters that start from nothing."""
-    from torchkiln.models import adapters, tuning
-    from torchkiln.training import classifiers
-
-    present = dict(named.module.named_parameters())
-    fresh = [name for name in fresh if name in present]
-    if options.lora:
-        if options.trainable or not is_transformer(named.module):
-            raise InputError("--lora applies only to an hf: model from transformers, and not with --trainable.")
-        # peft's own forward() has its parameters in another order.
-        named.example = named.example and tuning.by_keywords(named.module, named.example)
-        named.module = adapters.with_lora(named.module, options.lora, fresh, options.seed or 0, named.revision).train()
-        return
-    named.module.train()
-    if options.trainable:
-        classifiers.train_only(named.module, options.trainable)
-    if frozen := [name for name in fresh if not present[name].requires_grad]:
-        raise InputError(f"--trainable leaves out '{frozen[0]}', which is new and so would stay random.")
-
-
-def _compile_for_text(named: NamedModel, options: argparse.Namespace, texts: Texts | None) -> Trainer:
-    if options.shape:
-        raise InputError("--shape does not apply to text, which may have any length.")
-    _choose_parameters(named, options, text_training.fit_to_texts(named, options, texts))
-    named.metadata |= {"source": options.model} | labels.as_metadata(named.classes)
-    rate = Optimizer.lr if options.seeded else text_training.usual_rate(named)
-    with terminal.working(f"Compiling {options.model}"):
-        return compile_training(named, cache_length=options.cache_length, **_settings(options, rate))
-
-
-def _compile_named(options: argparse.Namespace, data: Data | None) -> Trainer:
-    texts = data if isinstance(data, Texts) else None
-    if texts and not options.model.startswith("hf:"):
-        raise InputError(f"Training on text needs an hf: model with a tokenizer, and '{options.model}' is none.")
-    task = options.task or (text_training.CLASSIFICATION if texts and texts.classes else None)
-    named = model_options.open_named(options.model, task, not options.seeded, to_train=True)
-    for key in (image_formats.KEY, labels.KEY, labels.SCORING_KEY):  # training decides these
-        named.metadata.pop(key, None)
-    if texts or (data is None and named.tokenizer is not None and named.labels and not options.shape):
-        return _compile_for_text(named, options, texts)
-    if options.cache_length is not None:
-        raise InputError("--cache-length applies only to a language model that is trained on text.")
-    import torch
-
-    from torchkiln.capture.diagnosis import explain
-    from torchkiln.capture.tracing import example_call
-    from torchkiln.training import classifiers
-
-    example = _example(named, options, data)
-    args, kwargs = example_call(example)
-    try:
-        with torch.no_grad():
-            scores = classifiers.scores_of(named.module(*args, **kwargs))
-    except Exception as error:  # whatever the user's model raises
-        raise explain("forward", error) from error
-    is_classifier = isinstance(scores, torch.Tensor) and scores.dim() == 2
-    if not is_classifier and options.classes:
-        raise InputError(f"--classes needs a model that gives [batch, classes] scores, and '{named.name}' does not.")
-
-    classes, fresh = named.classes if named.scoring == "softmax" else None, []
-    if is_classifier and (wanted := _classes_wanted(options, data, scores.shape[1])):
-        classes, fresh = None, classifiers.replace_head(named.module, scores.shape[1], wanted)
-        log.warning("A new head with %d classes takes the place of the model's own: %s.", wanted, ", ".join(fresh))
-        if is_transformer(named.module):
-            named.module.config.num_labels = wanted
-    _choose_parameters(named, options, [*fresh, *named.new_weights])
-
-    is_image = bool(args) and image_formats.takes_images(args[0].shape[1:])
-    image_format = image_probing.format_to_train(tuple(args[0].shape[1:]), named.preprocess) if is_image else None
-    if is_classifier:
-        if len(scores) == 1 and len(args) == 1 and not kwargs:  # BatchNorm cannot train on one value
-            args = (torch.cat([args[0]] * 2),)
-        args = (*args, torch.zeros(len(args[0]) if args else len(scores), dtype=torch.int64))
-    with terminal.working(f"Compiling {options.model}"):
-        return compile_training(
-            named.module,
-            args,
-            kwargs,
-            loss=CLASSIFY if is_classifier else None,
-            dynamic_shapes=None if is_classifier else example.dynamic_shapes,
-            metadata={"source": options.model, **named.metadata}
-            | image_formats.as_metadata(image_format)
-            | labels.as_metadata(None if data else classes),
-            **_settings(options),
-        )
-
-
-def _compile_file(options: argparse.Namespace) -> Trainer:
-    """A checkpoint brings its own optimiser and precision, for the options to amend."""
-    saved = _saved_settings(options.model)
-    if saved is None:
-        return compile_training(options.model, loss=CLASSIFY, **_settings(options))
-    optimizer, precision = saved
-    kind, precision = options.optimizer or kind_of(optimizer), options.precision or precision
-    amended = argparse.Namespace(**vars(options) | {"optimizer": kind, "precision": precision})
-    trainer = compile_training(options.model, loss=CLASSIFY, **_settings(amended))
-    if kind != kind_of(optimizer):
-        chosen = trainer._core.optimizer()
-        group = chosen.groups[0]
-        group.parameters = [name for old in optimizer.groups for name in old.parameters]
-        optimizer.kind, optimizer.groups = chosen.kind, [group]
-    trainer._core.set_optimizer(resuming.with_given_numbers(optimizer, options))
-    return trainer
-
-
-def _saved_settings(path: str) -> tuple[_core.Optimizer, str] | None:
-    try:
-        saved = compiler.load(path, 1, data_parallel=False)
-    except FileError:  # another format, or a fault that compiling names
-        return None
-    if not isinstance(saved, Trainer):
-        return None
-    return saved._core.optimizer(), saved.metadata.get("kiln:precision", "fp32")
-
-
-def refuse_inference_options(options: argparse.Namespace) -> None:
-    if options.calibration or options.max_error is not None:
-        raise InputError(f"{'--calibration' if options.calibration else '--max-error'} does not apply to training.")
-    if options.method != "forward":
-        raise InputError("Only forward() can be trained from the command line.")
-
-
-def compile_trainer(options: argparse.Namespace, data: Data | None = None) -> Trainer:
-    refuse_inference_options(options)
-    models.check_task(options.model, options.task)
-    models.check_seeded(options.model, options.seeded)
-    if not models.is_file(options.model):
-        return _compile_named(options, data)
-    for name in ("classes", "trainable", "lora", "shape", "cache_length"):
-        if getattr(options, name) not in (None, []):
-            raise InputError(
-                f"'{options.model}' is already captured, so --{name.replace('_', '-')} cannot change it. "
-                "Give that option with the model's name or its Python file."
-            )
-    with terminal.working(f"Compiling {options.model}"):
-        return _compile_file(options)

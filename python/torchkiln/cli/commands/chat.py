@@ -11,10 +11,12 @@ from torchkiln.generation import texts
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    model_options.add_model_arguments(parser)
+    model_options.add_model_arguments(parser, "hf:OWNER/NAME[@REVISION], or a .kiln file that was compiled from one")
+    model_options.add_precision_arguments(parser)
     parser.add_argument("--system", metavar="TEXT", help="the system message (default: as the chat template says)")
     model_options.add_engine_arguments(parser)
     generating.add_arguments(parser)
+    parser.set_defaults(shape=[], method="forward")
 
 
 def _lines(is_live: bool) -> Iterator[str]:

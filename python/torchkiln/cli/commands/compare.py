@@ -17,9 +17,8 @@ from torchkiln.benchmark.page import save_html
 from torchkiln.benchmark.report import Report
 from torchkiln.benchmark.results import COLUMNS
 from torchkiln.benchmark.settings import Settings, choose_backends, thread_count
-from torchkiln.cli import model_options, terminal
-from torchkiln.cli.shapes import parse_shape
-from torchkiln.cli.training_options import at_least
+from torchkiln.cli import compiling, model_options, terminal
+from torchkiln.cli.option_types import at_least
 from torchkiln.errors import Error
 from torchkiln.example import Method
 
@@ -29,13 +28,17 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("models", nargs="+", metavar="MODEL", help="torchvision:NAME, timm:NAME, hf:OWNER/NAME, or file.py:Class")
+    add(
+        "models",
+        nargs="+",
+        metavar="MODEL",
+        help="torchvision:NAME, timm:NAME, hf:OWNER/NAME[@REVISION], or file.py:Class",
+    )
     add("--backends", metavar="A,B", help="names from `kiln backends`, or all (default: those ready and quick)")
     add("--train", action="store_true", help="time a step of SGD; a classifier gets a cross-entropy loss")
-    add("--shape", action="append", default=[], type=parse_shape, metavar="[NAME=]SIZES[:DTYPE]", help="set an input")
+    model_options.add_shape_argument(parser)
     add("--batch-size", type=at_least(1), metavar="N", help="the first size of every input (default: the example's)")
-    model_options.add_seeded_argument(parser)
-    add("--task", metavar="NAME", help="chooses the class of an hf: model, as for kiln run")
+    model_options.add_loading_arguments(parser)
     add("--threads", type=int, metavar="N", help="for every back end (default: as for kiln run)")
     add("--atol", type=at_least(0, float), default=0.0, metavar="X", help="absolute tolerance (default: 0)")
     add("--rtol", type=at_least(0, float), metavar="X", help="of the largest expected value (default: 1e-4)")
@@ -72,7 +75,7 @@ def _case_for(name: str, options: argparse.Namespace) -> "Case":
 
     if models.is_file(name):
         return case.make_case(name, Method(), options.train, None)  # which refuses it
-    named = model_options.open_named(name, options.task, not options.seeded, options.train)
+    named = compiling.open_named(name, options.task, not options.seeded, options.train)
     return named_cases.case_for(named, options.shape, options.batch_size, options.train)
 
 

@@ -1,7 +1,6 @@
 """Write models for ExecuTorch, IREE, ONNX or LiteRT."""
 
 import argparse
-import copy
 import re
 import time
 from collections.abc import Iterator
@@ -10,20 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from torchkiln import models
-from torchkiln._extras import need
 from torchkiln._files import make_folder
-from torchkiln.cli import model_options, terminal
-from torchkiln.cli.shapes import parse_shape
-from torchkiln.errors import Error, InputError
-from torchkiln.example import Method
+from torchkiln.cli import export_sources, model_options, terminal
+from torchkiln.errors import Error
 from torchkiln.exporting import targets
-from torchkiln.exporting.source import Reduction, Source, Training
+from torchkiln.exporting.source import Source
 from torchkiln.exporting.written import check_request, write_file
-from torchkiln.models.named import NamedModel
-from torchkiln.program import CompiledMethod, Program
-from torchkiln.training.compiler import CLASSIFY
 from torchkiln.training.optimizers import Optimizer
-from torchkiln.verify.calls import copy_of
 
 
 @dataclass
@@ -55,11 +47,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     where.add_argument("--outdir", type=Path, metavar="DIR", help="write DIR/<model>/inf.* or train.*")
     where.add_argument("-o", "--output", type=Path, metavar="FILE", help="write one file, in its suffix's format")
     add("--modules", type=_names, metavar="A,B", help="write DIR/<Class>.pte for these classes of FILE.py")
-    add("--shape", action="append", default=[], type=parse_shape, metavar="[NAME=]SIZES[:DTYPE]", help="set an input")
+    model_options.add_shape_argument(parser)
     add("--max-size", type=int, metavar="N", help="bound each dynamic size that has no bound, as .pte needs")
-    add("--task", metavar="NAME", help="for hf:, the task to load the model for")
-    model_options.add_seeded_argument(parser)
-    model_options.add_cache_and_precision_arguments(parser)
+    model_options.add_loading_arguments(parser)
+    model_options.add_cache_argument(parser)
+    model_options.add_precision_arguments(parser)
     add("--check", action="store_true", help="run each file in its own runtime against PyTorch")
     add("--dump", action="store_true", help="also write the graph, and the target's own stages")
     add = parser.add_argument_group("training").add_argument
@@ -70,9 +62,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="'own' takes the model's first result (default: cross_entropy if that result is [batch, classes])",
     )
     add("--optimizer", choices=("sgd", "adam", "adamw"), help="update the parameters in place of returning gradients")
-    add("--lr", type=float, default=Optimizer.lr, metavar="X", help="default: %(default)s")
-    add("--momentum", type=float, default=0.0, metavar="X", help="for sgd")
-    add("--weight-decay", type=float, metavar="X", help="default: 0.01 for adamw, else 0")
+    add("--lr", type=float, default=Optimizer.lr, metavar="X", help="for --optimizer (default: %(default)s)")
+    add("--momentum", type=float, default=0.0, metavar="X", help="for --optimizer sgd (default: 0)")
+    add("--weight-decay", type=float, metavar="X", help="for --optimizer (default: 0.01 for adamw, else 0)")
     for target in targets.all_targets():
         title = (target.__doc__ or "").partition(".")[0]
         target.add_arguments(parser.add_argument_group(title, argument_default=argparse.SUPPRESS))
@@ -82,80 +74,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _options_for(suffix: str, options: argparse.Namespace) -> dict[str, Any]:
     names = targets.option_names(targets.target_for(suffix))
     return {name: getattr(options, name) for name in names if name in options}
-
-
-def _gives_scores(module: Any, example: Method) -> bool:
-    """Whether the first result is a row of scores for each sample, rather than a loss."""
-    torch = need("torch", "Training")
-    from torchkiln.capture.diagnosis import explain
-    from torchkiln.capture.tracing import example_call
-    from torchkiln.training.classifiers import scores_of
-
-    args, kwargs = copy.deepcopy(example_call(example))
-    try:
-        with torch.no_grad():
-            scores = scores_of(copy_of(module)[0](*args, **kwargs))
-    except Exception as error:  # whatever the user's model raises
-        raise explain("forward", error) from error
-    return isinstance(scores, torch.Tensor) and scores.dim() == 2 and scores.shape[1] > 1
-
-
-def _with_labels(example: Method) -> Method:
-    """BatchNorm cannot train on one value, so a batch of one becomes two."""
-    torch = need("torch", "Training")
-    from torchkiln.capture.tracing import example_call
-
-    args, kwargs = example_call(example)
-    batch = len((*args, *kwargs.values())[0])
-    if batch == 1 and example.dynamic_shapes is None and len(args) == 1 and not kwargs:
-        args, batch = (torch.cat([args[0], args[0].flip(-1)]),), 2
-    shapes = example.dynamic_shapes
-    labels = torch.zeros(batch, dtype=torch.int64)
-    if isinstance(shapes, torch.export.ShapesCollection):
-        shapes[labels] = {axis: dim for axis, dim in (shapes[args[0]] or {}).items() if axis == 0}
-    elif shapes is not None:
-        shapes = "auto"
-    return Method((*args, labels), kwargs, shapes)
-
-
-def _reduction(options: argparse.Namespace, named: NamedModel | None, example: Method | None) -> Reduction | None:
-    def batches(program: Program, method: CompiledMethod) -> tuple[Any, Method]:
-        return model_options.batches_for(model_options.CompiledModel(program, {}, named, example), options, method)
-
-    return None if options.precision == "fp32" else Reduction(options.precision, options.max_error, batches)
-
-
-def _source(name: str, suffixes: list[str], options: argparse.Namespace) -> Source:
-    optimizer = options.optimizer and Optimizer(options.optimizer, options.lr, options.momentum, options.weight_decay)
-    training = Training(None if options.loss == "own" else CLASSIFY, optimizer) if options.train else None
-    models.check_seeded(name, options.seeded)
-    if models.is_file(name):
-        if options.shape or options.cache_length is not None:
-            flag = "--shape" if options.shape else "--cache-length"
-            raise InputError(f"'{name}' is already captured, so {flag} cannot change it.")
-        reduction = _reduction(options, None, None)
-        return Source(
-            name, Method(None), None, training, reduction=reduction, suffixes=suffixes, max_size=options.max_size
-        )
-    named = model_options.open_named(name, options.task, not options.seeded, options.train, options.precision)
-    from torchkiln.models import examples  # needs PyTorch, which a file does not
-
-    example = examples.example_for(named, "forward", options.shape, {})
-    if training and options.loss is None and not _gives_scores(named.module, example):
-        training = Training(None, optimizer)
-    if training and training.loss:
-        example = _with_labels(example)
-    named.module.train(options.train)
-    return Source(
-        named.module if training else named,
-        example,
-        training=training,
-        metadata={"source": name, **named.metadata},
-        reduction=_reduction(options, named, example),
-        cache_length=options.cache_length,
-        suffixes=suffixes,
-        max_size=options.max_size,
-    )
 
 
 def _folder_names(names: list[str]) -> Iterator[str]:
@@ -188,7 +106,7 @@ def _export_model(name: str, paths: list[Path], options: argparse.Namespace) -> 
     """Whatever goes wrong is kept in its row, so that the other files are still written."""
     rows = [Row(name, path) for path in paths]
     try:
-        source = _source(name, [path.suffix for path in paths], options)
+        source = export_sources.source_for(name, [path.suffix for path in paths], options)
         with terminal.working(f"Capturing {name}"):
             _ = source.model
     except Exception as error:

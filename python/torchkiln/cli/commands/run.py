@@ -9,7 +9,17 @@ import numpy as np
 
 from torchkiln import defaults
 from torchkiln._arrays import Array
-from torchkiln.cli import check, generating, inputs, model_options, profiling, program_cache, terminal, timing
+from torchkiln.cli import (
+    check,
+    compiling,
+    generating,
+    inputs,
+    model_options,
+    profiling,
+    program_cache,
+    terminal,
+    timing,
+)
 from torchkiln.data import images, random_inputs, sound_formats, tensor_files
 from torchkiln.data.labels import SCORING_KEY
 from torchkiln.errors import InputError
@@ -21,6 +31,9 @@ _TOP_CLASSES = 5
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     model_options.add_model_arguments(parser)
+    model_options.add_shape_argument(parser)
+    model_options.add_method_argument(parser)
+    model_options.add_precision_arguments(parser)
     parser.add_argument(
         "--input",
         action="extend",
@@ -52,7 +65,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--timestamps", action="store_true", help="show when each part of the speech starts and ends")
 
 
-def _first_inputs(found: model_options.CompiledModel, method: CompiledMethod) -> list[Array]:
+def _first_inputs(found: compiling.CompiledModel, method: CompiledMethod) -> list[Array]:
     if found.example is not None:
         from torchkiln.capture.tracing import example_call
 
@@ -133,9 +146,7 @@ def execute(options: argparse.Namespace) -> None:
     examines = options.check or options.profile or options.trace or options.output or options.method != "forward"
     only_prompts = (options.text or sounds) and len(sounds) == len(options.input) and not examines
     found = (
-        program_cache.compile_to_generate(options)
-        if only_prompts
-        else model_options.compile_model(options, bool(flags))
+        program_cache.compile_to_generate(options) if only_prompts else compiling.compile_model(options, bool(flags))
     )
     if flags or (only_prompts and generating.is_language_model(found.program)):
         _show_generation(found.program, options, sounds)

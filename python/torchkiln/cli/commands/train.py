@@ -11,18 +11,26 @@ import numpy as np
 
 from torchkiln import _arrays, compiler
 from torchkiln._stages import log
-from torchkiln.cli import model_options, resuming, terminal, text_training, training_options
-from torchkiln.data import adapter_files, image_formats, image_probing, labels, text, text_files
+from torchkiln.cli import (
+    model_options,
+    option_types,
+    resuming,
+    terminal,
+    trainers,
+    training_data,
+    training_options,
+)
+from torchkiln.data import adapter_files
 from torchkiln.errors import Error, FileError, InputError
-from torchkiln.training import data_parallel, datasets, texts, token_batches
+from torchkiln.precision import PRECISIONS
+from torchkiln.training import data_parallel, texts, token_batches
 from torchkiln.training.datasets import Data
-from torchkiln.training.epochs import Epochs, Samples
+from torchkiln.training.epochs import Epochs
 from torchkiln.training.trainer import Trainer
 
 _BATCH_SIZE = 32
 # A language model holds scores for every token.
 _LANGUAGE_BATCH_SIZE = 4
-_HELD_OUT_SHARE = 10
 
 
 def _column(option: str) -> tuple[str, str]:
@@ -34,6 +42,12 @@ def _column(option: str) -> tuple[str, str]:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     model_options.add_model_arguments(parser)
+    model_options.add_shape_argument(parser)
+    parser.add_argument(
+        "--precision",
+        choices=PRECISIONS,
+        help="of the products; int8 and int4 are for frozen weights, as with --lora (default: fp32, or a checkpoint's)",
+    )
     parser.add_argument(
         "--data",
         required=True,
@@ -44,9 +58,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--column", action="append", default=[], type=_column, metavar="ROLE=NAME", help="for text, as in label=stars"
     )
+    model_options.add_encoding_argument(parser, "--data and --val")
     parser.add_argument(
         "--max-length",
-        type=training_options.at_least(4),
+        type=option_types.at_least(4),
         metavar="N",
         help=f"cut texts to this many tokens (default: {token_batches.USUAL_MAX_LENGTH})",
     )
@@ -55,47 +70,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("-o", "--output", required=True, type=Path, metavar="FILE", help="the checkpoint to write")
     parser.add_argument("--save-adapter", type=Path, metavar="DIR", help="also write the adapter alone, for peft")
-    parser.add_argument(
-        "--epochs", type=training_options.at_least(1), default=5, metavar="N", help="in all (default: 5)"
-    )
+    parser.add_argument("--epochs", type=option_types.at_least(1), default=5, metavar="N", help="in all (default: 5)")
     parser.add_argument(
         "--batch-size",
-        type=training_options.at_least(1),
+        type=option_types.at_least(1),
         metavar="N",
         help=f"default: {_BATCH_SIZE}, or {_LANGUAGE_BATCH_SIZE} for a language model",
     )
     parser.add_argument("--resume", action="store_true", help="go on from the checkpoint in FILE, if there is one")
     training_options.add_arguments(parser)
     model_options.add_engine_arguments(parser)
-    parser.set_defaults(precision=None)  # a checkpoint has its own
-
-
-def _read_one(path: Path, options: argparse.Namespace) -> tuple[Data, Data | None]:
-    if path.suffix.lower() in text_files.TABLE_SUFFIXES and not path.is_dir():
-        classifies = options.task and options.task == text_training.CLASSIFICATION
-        return texts.read_texts(path, dict(options.column), classifies, options.encoding), None
-    if options.column or options.max_length:
-        raise InputError(f"--column and --max-length apply only to text, and '{path}' is no CSV or JSON Lines file.")
-    return datasets.read_data(path)
-
-
-def _read(options: argparse.Namespace) -> tuple[Data, Data | None]:
-    with terminal.working(f"Reading {options.data}"):
-        data, held = _read_one(options.data, options)
-        held = _read_one(options.val, options)[0] if options.val else held
-    is_text = isinstance(data, texts.Texts)
-    if held and (type(held) is not type(data) or (is_text and (held.classes is None) != (data.classes is None))):
-        raise InputError(f"'{options.val}' is not the same kind of data as '{options.data}'.")
-    if data.classes is not None and len(data.classes) < 2:
-        kind = "label" if is_text else "class folder"
-        raise InputError(f"'{options.data}' has only the {kind} '{data.classes[0]}'; a classifier needs two.")
-    if held is not None or len(data.labels) < _HELD_OUT_SHARE:
-        return data, held
-    # Every tenth of a shuffle sorted by class, so that each class gives its share.
-    order = np.random.default_rng(0).permutation(len(data.labels))
-    order = order[np.argsort(data.labels[order], kind="stable")]
-    chosen = np.arange(len(order)) % _HELD_OUT_SHARE == _HELD_OUT_SHARE - 1
-    return data.subset(np.sort(order[~chosen])), data.subset(np.sort(order[chosen]))
 
 
 def _has_content(path: Path) -> bool:
@@ -107,7 +91,7 @@ def _open(options: argparse.Namespace, data: Data, checkpoint: Path | None) -> t
     if checkpoint is None:
         if options.resume:
             log.warning("There is no '%s' to resume from, so training starts afresh.", options.output)
-        return training_options.compile_trainer(options, data), resuming.fresh_progress(options)
+        return trainers.compile_trainer(options, data), resuming.fresh_progress(options)
     trainer = compiler.load(checkpoint, options.threads, winograd=options.winograd)
     if not isinstance(trainer, Trainer):
         raise FileError(f"'{options.output}' is a program for inference, so there is nothing to resume.")
@@ -121,53 +105,6 @@ def _not_finite(trainer: Trainer) -> set[str]:
     moments = {f"{name} ({role})": value for (name, role), value in trainer._core.optimizer_state().items()}
     values = trainer._core.state_dict(with_frozen=False) | moments
     return {name for name, value in values.items() if not np.isfinite(_arrays.to_numpy(value)).all()}
-
-
-def _check_labels(trainer: Trainer, data: Data) -> None:
-    scores = trainer.signatures["predict"].outputs[0].shape if "predict" in trainer.signatures else ()
-    count = scores[1] if len(scores) == 2 else None
-    if isinstance(count, int) and len(wrong := data.labels[(data.labels < 0) | (data.labels >= count)]):
-        raise InputError(
-            f"The data have the label {wrong[0]}, but the model's classes are 0 to {count - 1}. "
-            "--classes gives it a new head."
-        )
-
-
-def _prepare(trainer: Trainer, parts: list[Data], keeps_classes: bool) -> list[Samples]:
-    if len(trainer.inputs) != 2:
-        raise InputError(
-            f"kiln train gives samples and labels, but the step takes: {', '.join(map(str, trainer.inputs))}."
-        )
-    spec = trainer.inputs[0]
-    image_format, classes = image_formats.from_metadata(trainer.metadata), trainer.labels
-    if image_format is None and parts[0].holds_images:
-        shape = [size if isinstance(size, int) else None for size in spec.shape[1:]]
-        image_format = image_probing.format_to_train((parts[0].sample_shape or ()) if None in shape else shape)  # type: ignore[arg-type]
-    if parts[0].classes and not (classes and (keeps_classes or set(parts[0].classes) <= set(classes))):
-        classes = parts[0].classes
-    for key, value in (image_formats.as_metadata(image_format) | labels.as_metadata(classes)).items():
-        trainer.set_metadata(key, value)
-    if classes:
-        parts = [part.numbered_as(classes) for part in parts]
-    for part in parts:
-        _check_labels(trainer, part)
-    dtype, label_dtype = (_arrays.numpy_dtype(given.dtype).name for given in trainer.inputs)
-    return [
-        Samples.of_pairs(part.reader(image_format, dtype, terminal.progress), part.labels.astype(label_dtype))
-        for part in parts
-    ]
-
-
-def _prepare_texts(trainer: Trainer, parts: list[Any], max_length: int | None) -> list[Samples]:
-    """A checkpoint keeps its limit of length. One that has no names for its classes yet takes the data's."""
-    max_length, classes = max_length or text.trained_length(trainer.metadata), trainer.labels
-    if parts[0].classes and classes:
-        if text_training.are_unnamed(classes) and len(classes) == len(parts[0].classes):
-            classes = parts[0].classes
-            for key, value in labels.as_metadata(classes).items():
-                trainer.set_metadata(key, value)
-        parts = [part.numbered_as(classes) for part in parts]
-    return [token_batches.samples_of(part, trainer, max_length, terminal.progress) for part in parts]
 
 
 def _epochs(trainer: Trainer, processes: data_parallel.ProcessGroup, wanted: int, seed: int, count: int) -> Epochs:
@@ -190,7 +127,7 @@ def _epochs(trainer: Trainer, processes: data_parallel.ProcessGroup, wanted: int
 
 def _train(options: argparse.Namespace, processes: data_parallel.ProcessGroup) -> None:
     say = terminal.say if processes.rank == 0 else lambda text: None
-    data, held = _read(options)
+    data, held = training_data.read(options)
     if isinstance(data, texts.Texts) and data.classes:
         counts = np.bincount(data.labels, minlength=len(data.classes))
         rarest = [f"{data.classes[index]} ({counts[index]})" for index in np.argsort(counts, kind="stable")[:10]]
@@ -204,10 +141,10 @@ def _train(options: argparse.Namespace, processes: data_parallel.ProcessGroup) -
         raise InputError("--save-adapter needs --lora, or a model that has an adapter.")
     parts, batch_size = [data, held] if held else [data], options.batch_size or progress["batch size"]
     if isinstance(data, texts.Texts):
-        training, *validation = _prepare_texts(trainer, parts, options.max_length)
+        training, *validation = training_data.text_samples_of(trainer, parts, options.max_length)
         batch_size = batch_size or (0 if data.classes else _LANGUAGE_BATCH_SIZE * processes.size)
     else:
-        training, *validation = _prepare(trainer, parts, keeps_classes=progress["batch size"] > 0)
+        training, *validation = training_data.samples_of(trainer, parts, keeps_classes=progress["batch size"] > 0)
     epochs = _epochs(trainer, processes, batch_size, progress["seed"], len(training.labels))
     checked = "".join(f", validating on {len(part.labels)}" for part in validation)
     say(f"Training on {len(training.labels)} samples{checked}")
@@ -243,7 +180,6 @@ def _train(options: argparse.Namespace, processes: data_parallel.ProcessGroup) -
 
 
 def execute(options: argparse.Namespace) -> None:
-    training_options.refuse_inference_options(options)
     if _has_content(options.output) and not options.resume:
         raise FileError(f"'{options.output}' exists. Go on from it with --resume, or remove it, or choose another -o.")
     with data_parallel.launched_group() as processes:

@@ -1,12 +1,31 @@
-"""The --shape option, such as `input_ids=batch:1..64,len:1..256:int64`."""
+"""Parses the values of options."""
 
 import argparse
+import codecs
+import math
 import re
+from typing import Any
 
 from torchkiln.specs import Dim, ShapeOption
 
 _DTYPES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64")
 _DYNAMIC = re.compile(r"(?P<name>[A-Za-z_]\w*)(:(?P<min>[0-9]{1,12})?\.\.(?P<max>[0-9]{1,12})?)?")
+
+
+def at_least(least: float, kind: type = int) -> Any:
+    def number(text: str) -> Any:
+        if not least <= (value := kind(text)) < math.inf:
+            raise argparse.ArgumentTypeError(f"must be at least {least}")
+        return value
+
+    return number
+
+
+def encoding(name: str) -> str:
+    try:
+        return codecs.lookup(name).name.removesuffix("-sig")
+    except LookupError:
+        raise argparse.ArgumentTypeError(f"'{name}' is no encoding, as cp1251, shift_jis and gb18030 are") from None
 
 
 def _size(text: str) -> int | Dim:
@@ -23,7 +42,8 @@ def _size(text: str) -> int | Dim:
     return dim.min if dim.min == dim.max else dim
 
 
-def parse_shape(text: str) -> ShapeOption:
+def shape(text: str) -> ShapeOption:
+    """Such as `input_ids=batch:1..64,len:1..256:int64`."""
     name, _, sizes = text.rpartition("=")
     rest, _, dtype = sizes.rpartition(":")
     has_dtype = dtype in _DTYPES
