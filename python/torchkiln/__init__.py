@@ -1,7 +1,6 @@
 """Kiln compiles PyTorch models and runs them on its own CPU engine."""
 
 from torchkiln import _pickling  # noqa: F401 (it registers how programs are pickled)
-from torchkiln._core import instruction_sets
 from torchkiln.backends import Job, register_backend
 from torchkiln.benchmark import Report, compare
 from torchkiln.compiler import compile
@@ -13,7 +12,7 @@ from torchkiln.integrations import drop_in
 from torchkiln.loading import load
 from torchkiln.precision import PrecisionReport
 from torchkiln.profiles import Profile, ProfileStep
-from torchkiln.program import Program
+from torchkiln.program import Program, instruction_sets
 from torchkiln.specs import Dim, TensorSpec
 from torchkiln.structure import Output
 from torchkiln.training.compiler import compile_training

@@ -52,9 +52,9 @@ def compile(
             or the model's own limit if that is less; 0 for no cache.
         threads: By default KILN_THREADS, or else the cores that the process may use.
         precision: "bf16x3", "bf16", "fp16", "int8" or "int4". The error is logged, and is `program.precision_report`.
-        calibration: For "int8", typical batches: each a tensor, a tuple of arguments or a dict of keyword arguments.
-            With them, the layers multiply in 8 bits too. A model that can `prepare` also takes texts, pictures and
-            sounds, and any model the path of a file or a folder of samples.
+        calibration: For "int8" or "int4", typical batches: each a tensor, a tuple of arguments or a dict of keyword
+            arguments. They make int8 static, and guide int4's rounding. A model that can `prepare` also takes texts,
+            pictures and sounds, and any model the path of a file or a folder of samples.
         max_error: Keeps the most sensitive layers wider until the relative root mean square error on held-out
             calibration batches is within it. The report names them.
         metadata: Strings to keep with the program and its file.

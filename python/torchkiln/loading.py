@@ -22,6 +22,11 @@ def load(
 
     An exported .onnx or .tflite file, or a language model's .pte file, opens in its own runtime, as with
     `ExportedFile.load`.
+
+    Args:
+        path: The file to open.
+        threads, winograd, low_memory: As for `torchkiln.compile`, since a file holds nothing about kernels.
+        data_parallel: For a checkpoint, as for `torchkiln.compile_training`.
     """
     if Path(path).suffix.lower() not in targets.FORMATS:
         return compiler.load(path, threads, winograd=winograd, low_memory=low_memory, data_parallel=data_parallel)

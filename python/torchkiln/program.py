@@ -16,6 +16,11 @@ from torchkiln.signature import Signature
 from torchkiln.specs import TensorSpec
 
 
+def instruction_sets() -> list[str]:
+    """The instruction sets that the engine can use on this CPU, the best last."""
+    return _core.instruction_sets()
+
+
 class CompiledMethod:
     """One method of a program. Call it as you would the model's."""
 
@@ -59,6 +64,7 @@ class Program(TakesRawInputs):
         self.methods = {spec.name: CompiledMethod(core, spec) for spec in core.methods()}
 
     def method(self, name: str = "forward") -> CompiledMethod:
+        """The compiled method of that name."""
         try:
             return self.methods[name]
         except KeyError:
@@ -81,30 +87,37 @@ class Program(TakesRawInputs):
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
+        """The flat input tensors of `forward`, with their dtypes and shapes."""
         return self.method().inputs
 
     @property
     def outputs(self) -> tuple[TensorSpec, ...]:
+        """The flat output tensors of `forward`."""
         return self.method().outputs
 
     @property
     def metadata(self) -> dict[str, str]:
+        """The strings that are kept with the program and its file."""
         return self._core.metadata()
 
     @property
     def threads(self) -> int:
+        """How many threads a call uses."""
         return self._core.threads()
 
     @property
     def instruction_set(self) -> str:
+        """Which of `instruction_sets()` the kernels use."""
         return self._core.instruction_set()
 
     @property
     def weight_bytes(self) -> int:
+        """The size of the weights, as they are stored."""
         return self._core.weight_bytes()
 
     @property
     def precision(self) -> str:
+        """The precision of the weights, such as "fp32" or "int8"."""
         return _core.precision_of(self._core)
 
     @property
@@ -132,6 +145,7 @@ class Program(TakesRawInputs):
         return Program(precisions.reduce(self._core, signature, precision, calibration, example, max_error))
 
     def graph_text(self) -> str:
+        """The graph of each method, as text."""
         return self._core.graph_text()
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:

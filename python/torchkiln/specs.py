@@ -19,6 +19,8 @@ class Dim:
 
 @dataclass(frozen=True)
 class TensorSpec:
+    """An input or output of a method. Each size in `shape` is an int, or a `Dim` if it may vary."""
+
     name: str
     dtype: str
     shape: tuple[int | Dim, ...]

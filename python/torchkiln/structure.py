@@ -53,12 +53,15 @@ class Output:
         return key in self._fields
 
     def keys(self) -> tuple[Any, ...]:
+        """The fields' names."""
         return tuple(self._fields)
 
     def values(self) -> tuple[Any, ...]:
+        """The fields' values, in order."""
         return tuple(self._fields.values())
 
     def items(self) -> tuple[tuple[Any, Any], ...]:
+        """Each field's name and value."""
         return tuple(self._fields.items())
 
     def __repr__(self) -> str:

@@ -12,19 +12,27 @@ from torchkiln.backends.artifact_cache import ArtifactCache, Write
 
 @dataclass
 class Job:
-    """One model for a back end to prepare. The back end may change or keep anything in it."""
+    """One model for a back end to prepare. The back end may change or keep anything in it.
 
-    # An `nn.Module` that takes tensors by position and gives a tuple of tensors.
+    Attributes:
+        model: An `nn.Module` that takes tensors by position and gives a tuple of tensors.
+        inputs: Its example tensors.
+        threads: How many to run on.
+        folder: A temporary folder, which lasts as long as the prepared function does.
+        learning_rate: Of a training step.
+        options: Those given to `compare` or `torch.compile`.
+        shipped: The files that count towards the reported size.
+        processes: The ids of other processes that it runs the model in, so that their memory is counted.
+        artifacts: The cache behind `kept_files`, if there is one.
+    """
+
     model: Any
     inputs: tuple[Any, ...]
     threads: int
-    # It lasts as long as the prepared function does.
     folder: Path
-    # For training.
     learning_rate: float = 0.0
     options: Mapping[str, Any] = field(default_factory=dict)
     shipped: list[Path] = field(default_factory=list)
-    # The ids of other processes that it runs the model in, so that their memory is counted.
     processes: list[int] = field(default_factory=list)
     artifacts: ArtifactCache | None = None
 

@@ -39,6 +39,8 @@ def verdict(ours: float, theirs: float) -> str:
 
 @dataclass
 class Row:
+    """One back end's line in a `Report`. A figure is None if it was not measured."""
+
     backend: str
     status: Status = "waiting"
     # Why it is not ok, or that it is too close to the fastest to tell.
@@ -67,17 +69,20 @@ class Row:
 
     @property
     def is_kiln(self) -> bool:
+        """Whether the back end is Kiln's engine."""
         return self.backend.partition("_")[0] == "kiln"
 
     @property
     def remarks(self) -> str:
+        """The note, and whether cached files were reused."""
         return "; ".join(filter(None, [self.note, "reused: the compile time is an earlier run's" * self.reused]))
 
     def cell(self, column: str) -> str:
+        """The text in one column of the printed table."""
         return self.cells()[COLUMNS.index(column)]
 
     def cells(self) -> list[str]:
-        """For `COLUMNS`."""
+        """The text in each column of the printed table."""
 
         def shown(value: float | None, unit: float = 1) -> str:
             return "" if value is None else figure(value / unit)
@@ -111,7 +116,7 @@ class Results:
         raise InputError(f"This report has no row '{backend}'. It has: {', '.join(row.backend for row in self.rows)}.")
 
     def speed_ups(self, backend: str, over: str = BASELINE) -> list[float]:
-        """In each round. Two that ran in different groups are related through eager."""
+        """The speed-up in each round. Two that ran in different groups are related through eager."""
         for group in reversed(self.groups):
             if backend in group and over in group:
                 return [theirs / ours for theirs, ours in zip(group[over], group[backend], strict=False)]
@@ -127,7 +132,7 @@ class Results:
         return theirs / ours
 
     def in_order(self) -> list[Row]:
-        """The right ones from the fastest down, and then the rest."""
+        """The rows that are right, from the fastest down, and then the rest."""
         return sorted(
             self.rows, key=lambda row: (row.status != "ok", row.status == "unavailable", row.median_ms or math.inf)
         )
@@ -139,6 +144,7 @@ class Results:
 
     @property
     def fastest(self) -> str | None:
+        """The fastest back end that is right, if any is."""
         return next(iter(self.ranking), None)
 
     @property
@@ -157,10 +163,12 @@ class Results:
 
     @property
     def setting(self) -> str:
+        """What was measured, on which inputs, threads and CPU."""
         work = "a training step" if self.train else "inference"
         return f"{work} on {', '.join(self.inputs)}; {self.threads} thread{'s' * (self.threads > 1)}; {self.cpu}"
 
     def to_dict(self) -> dict[str, Any]:
+        """The report as values that JSON can hold."""
         facts: dict[str, Any] = dataclasses.asdict(self) | {"fastest": self.fastest}
         for row in facts["rows"]:  # JSON has no infinity
             row["error"] = row["error"] if row["error"] is not None and math.isfinite(row["error"]) else None

@@ -39,6 +39,7 @@ class LoadedFile(ExternalProgram, TakesRawInputs):
         return self._signatures.get("forward", next(iter(self._signatures.values()))).inputs
 
     def run(self, method: str, inputs: list[Array]) -> list[Array]:
+        """A call with one array for each flat input, which gives one for each flat output."""
         self.call_count += 1
         return self.runner.run(method, inputs)
 
@@ -47,6 +48,7 @@ class LoadedFile(ExternalProgram, TakesRawInputs):
         self.runner = self._open_runner()
 
     def call(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
+        """Calls the method of that name, with the model's own arguments."""
         if method not in self._signatures:
             raise InputError(f"This file has no method '{method}'. It has: {', '.join(self._signatures)}.")
         return self._signatures[method].call(functools.partial(self.run, method), args, kwargs)

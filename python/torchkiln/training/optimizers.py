@@ -20,12 +20,18 @@ _SWITCHES = ("maximize", "nesterov", "amsgrad", "decoupled_weight_decay")
 
 @dataclass(frozen=True)
 class Optimizer:
-    """An optimiser over every trainable parameter, for a model that is a file or a name and so has none to hand."""
+    """An optimiser over every trainable parameter, for a model that is a file or a name and so has none to hand.
+
+    Attributes:
+        kind: "sgd" (the default), "adam" or "adamw".
+        lr: The learning rate, by default 0.001.
+        momentum: For "sgd" only, by default 0.
+        weight_decay: By default as in `torch.optim`: 0.01 for "adamw", and otherwise none.
+    """
 
     kind: Literal["sgd", "adam", "adamw"] = "sgd"
     lr: float = 1e-3
     momentum: float = 0.0
-    # By default as in `torch.optim`: 0.01 for "adamw", and otherwise none.
     weight_decay: float | None = None
 
 

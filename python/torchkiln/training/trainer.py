@@ -95,10 +95,12 @@ class Trainer(TakesRawInputs):
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
+        """The flat input tensors of `step`, with their dtypes and shapes."""
         return self.signatures["step"].inputs
 
     @property
     def outputs(self) -> tuple[TensorSpec, ...]:
+        """The flat output tensors of `step`."""
         return self.signatures["step"].outputs
 
     @property
@@ -108,10 +110,12 @@ class Trainer(TakesRawInputs):
 
     @property
     def threads(self) -> int:
+        """How many threads a step uses."""
         return self._core.threads()
 
     @property
     def metadata(self) -> dict[str, str]:
+        """The strings that are kept with the checkpoint."""
         return self._core.metadata()
 
     def set_metadata(self, key: str, value: str) -> None:
