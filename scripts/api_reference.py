@@ -63,7 +63,7 @@ def _paragraphs(value: Any) -> Iterator[str]:
             rows = (f"| `{names.replace(', ', '`, `')}` | {' '.join(text.split())} |" for names, text in entries)
             yield "\n".join([f"| {column} | Meaning |", "|---|---|", *rows])
         else:
-            yield paragraph
+            yield paragraph.replace(":\n    ", ": ")
 
 
 def _section(name: str, value: Any, owners: dict[Any, str]) -> Iterator[str]:
