@@ -136,7 +136,17 @@ def test_a_refusal_is_one_message(kiln, tmp_path, command, complaint):
     assert complaint in printed and printed.startswith("kiln: ") and "Traceback" not in printed
 
 
-@pytest.mark.parametrize("command", ["", "run", "run net.py:Net --shape x=3,,4", "run net.py:Net --shape x=n:5..2"])
+@pytest.mark.parametrize(
+    "command",
+    [
+        "",
+        "run",
+        "run net.py:Net --shape x=3,,4",
+        "run net.py:Net --shape x=n:5..2",
+        "chat m.kiln --shape x=3",
+        "train net.py:Net --data d -o m.kiln --max-error 1",
+    ],
+)
 def test_wrong_usage_exits_with_two(kiln, command):
     with pytest.raises(SystemExit) as caught:
         kiln(command)

@@ -90,7 +90,7 @@ def test_a_fault_in_a_table_is_named(name, content, complaint, tmp_path):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_lines_keep_their_characters(encoding, tmp_path):
-    (tmp_path / "a.txt").write_bytes("A kiln.\r\n\r\nHot 👨\u200d🔧 ✅".encode(encoding))
+    (tmp_path / "a.txt").write_bytes("A kiln. \r\n\r\nHot 👨\u200d🔧 ✅".encode(encoding))
     assert text_files.read_lines(tmp_path / "a.txt") == ["A kiln.", "Hot 👨\u200d🔧 ✅"]
 
 

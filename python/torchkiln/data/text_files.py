@@ -50,10 +50,15 @@ def read_text(path: Path, encoding: str | None = None) -> str:
         )
         .best()
     )
-    if found is None or "\0" in (text := str(found)):
+    if found is None:
         raise FileError(
             f"'{path}' is not text in {encoding or 'UTF-8, Windows-1252, or UTF-16 with a byte-order mark'}. "
             "Save it as UTF-8, or name its encoding, as in --encoding cp1251."
+        )
+    if "\0" in (text := str(found)):
+        raise FileError(
+            f"'{path}' has a NUL character, which text does not. Remove it or, if the file is UTF-16 without a "
+            "byte-order mark, give --encoding utf-16-le."
         )
     if not encoding and found.encoding == "cp1252":
         sample = next((line for line in text.splitlines() if not line.isascii()), "")
@@ -67,8 +72,8 @@ def read_text(path: Path, encoding: str | None = None) -> str:
 
 
 def read_lines(path: Path, encoding: str | None = None) -> list[str]:
-    """Those that are not blank."""
-    if lines := [line for line in read_text(path, encoding).split("\n") if line.strip()]:
+    """Those that are not blank, without spaces at their ends."""
+    if lines := [line.rstrip() for line in read_text(path, encoding).split("\n") if line.strip()]:
         return lines
     raise FileError(f"'{path}' has no text.")
 

@@ -40,14 +40,14 @@ def open_model(
     have a head that its checkpoint lacks. One that is bound for a narrow `precision` keeps 16-bit weights as they are.
     """
     need("torch", f"Loading '{name}'")
-    from torchkiln.models import hub, source_file, zoos
+    from torchkiln.models import hub_loading, source_file, zoos
 
     check_task(name, task)
     if not name.startswith(_ZOOS):
         return source_file.open_class(name)
     prefix, _, rest = name.partition(":")
     if prefix == "hf":
-        named = hub.open_hub_model(rest, task, pretrained, to_train, precision in _NARROW)
+        named = hub_loading.open_hub_model(rest, task, pretrained, to_train, precision in _NARROW)
     else:
         named = (zoos.open_timm if prefix == "timm" else zoos.open_torchvision)(rest, pretrained)
     if not pretrained:

@@ -22,7 +22,6 @@ from torchkiln.cli import (
 )
 from torchkiln.data import adapter_files
 from torchkiln.errors import Error, FileError, InputError
-from torchkiln.precision import PRECISIONS
 from torchkiln.training import data_parallel, texts, token_batches
 from torchkiln.training.datasets import Data
 from torchkiln.training.epochs import Epochs
@@ -45,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     model_options.add_shape_argument(parser)
     parser.add_argument(
         "--precision",
-        choices=PRECISIONS,
+        choices=("fp32", "bf16", "int8", "int4"),
         help="of the products; int8 and int4 are for frozen weights, as with --lora (default: fp32, or a checkpoint's)",
     )
     parser.add_argument(
