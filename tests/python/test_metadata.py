@@ -103,3 +103,10 @@ def test_the_users_own_note_of_classes_does_not_hinder_calibration():
     x = torch.randn(4, 64)
     program = torchkiln.compile(torch.nn.Linear(64, 64), (x,), metadata={"classes": "cats and dogs"})
     assert program.with_precision("int8", [x]).precision == "int8"
+
+
+def test_a_tokenizers_package_of_another_interface_is_not_blamed_on_the_file(tmp_path, monkeypatch):
+    metadata = text.as_metadata(save_bert(tmp_path)[1])
+    monkeypatch.setattr("tokenizers.__version__", "1.0.1")
+    with pytest.raises(torchkiln.Error, match="pip install 'tokenizers<1'"):
+        text.Tokenizer(metadata)

@@ -13,7 +13,7 @@ from torchkiln import _metadata
 from torchkiln._arrays import Array
 from torchkiln._extras import need
 from torchkiln.data import chat_template, labels
-from torchkiln.errors import InputError, UnsupportedError
+from torchkiln.errors import Error, InputError, UnsupportedError
 
 # The `tokenizers` package's own JSON, and what `transformers` keeps beside it.
 KEY = "tokenizer"
@@ -110,6 +110,8 @@ class Tokenizer:
         self._cut = min(own_length or _NO_LIMIT, trained or _NO_LIMIT)
         self.chat_template = config.chat_template
         tokenizers = need("tokenizers", "Text")
+        if not tokenizers.__version__.startswith("0."):  # 1.0 has another interface
+            raise Error(f"Text needs tokenizers below 1.0, not {tokenizers.__version__}: pip install 'tokenizers<1'")
         with _blaming_the_file():
             self._core = tokenizers.Tokenizer.from_str(metadata[KEY])
             self._core.encode_special_tokens = config.splits_special_tokens
