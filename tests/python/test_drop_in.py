@@ -141,12 +141,13 @@ def test_classification_from_a_file(classifier, is_assigned):
     assert_alike(results(), expected)
 
 
+@slow
 @pytest.mark.parametrize(
     ("task", "head", "inputs", "options"),
     [
         ("token-classification", "ForTokenClassification", TEXTS, {"aggregation_strategy": "simple", "stride": 4}),
-        pytest.param("fill-mask", "ForMaskedLM", ["[MASK]", "a [MASK] is [MASK]", "it gets [MASK]"], {}, marks=slow),
-        pytest.param("feature-extraction", "Model", TEXTS, {"truncation": True}, marks=slow),
+        ("fill-mask", "ForMaskedLM", ["[MASK]", "a [MASK] is [MASK]", "it gets [MASK]"], {}),
+        ("feature-extraction", "Model", TEXTS, {"truncation": True}),
     ],
 )
 def test_text_pipelines(task, head, inputs, options):
@@ -170,9 +171,10 @@ def vision_models():
     yield "image-segmentation", lambda: transformers.SegformerForSemanticSegmentation(segformer), planes, {}
 
 
+@slow
 @pytest.mark.parametrize(
     ("task", "make", "processor", "options"),
-    [pytest.param(*case, id=case[0], marks=[slow] * bool(place)) for place, case in enumerate(vision_models())],
+    [pytest.param(*case, id=case[0]) for case in vision_models()],
 )
 def test_image_pipelines(task, make, processor, options):
     batch_sizes = (1,) if task == "object-detection" else (1, 3)  # the library cannot stack different sizes
