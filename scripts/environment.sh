@@ -29,3 +29,14 @@ install_kiln() {
   wait $installer
   uv pip install --quiet --no-deps --reinstall build/dist/*.whl
 }
+
+# Builds a wheel for the Python in the environment $1, in the build folder $2, into $3. If the folder holds a build for
+# another Python, only the bindings compile again.
+build_wheel_for() (
+  local record=$2/.skbuild-info.json # by which scikit-build-core would see another environment, and start afresh
+  trap 'rm -f "$record"' EXIT
+  rm -rf "$record" "$3"
+  uv pip install --quiet --python "$1" --group build
+  CMAKE_EXECUTABLE=$VIRTUAL_ENV/bin/cmake NINJA_STATUS='[%f/%t, %es] ' \
+    uv build --wheel --python "$1" --no-build-isolation "-Cbuild-dir=$2" --out-dir "$3"
+)
