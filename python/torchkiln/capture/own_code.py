@@ -7,7 +7,10 @@ import types
 from pathlib import Path
 from typing import Any, NamedTuple
 
-_NOT_OWN = (str(Path(dis.__file__).parent) + "/", str(Path(__file__).parent.parent) + "/", "<frozen")
+import torch
+
+# PyTorch may lie outside site-packages, as a source build or after `pip install --target`.
+_NOT_OWN = (*(f"{Path(file).parent}/" for file in (dis.__file__, torch.__file__, Path(__file__).parent)), "<frozen")
 
 
 def is_own_file(file: str) -> bool:
