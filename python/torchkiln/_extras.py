@@ -1,6 +1,7 @@
 """Optional dependencies, imported on first use."""
 
 import importlib
+import re
 import sys
 from types import ModuleType
 from typing import Any
@@ -17,15 +18,29 @@ _EXTRAS = {
     "cloudpickle": "torch",
     "onnxruntime": "onnx",
 }
+# Users bring their own copies of these, which no installer has held to the bounds of the extras.
+OLDEST = {"torch": "2.11", "transformers": "5.5", "peft": "0.18"}
+
+
+def is_older(module: ModuleType, release: str) -> bool:
+    """By the first two numbers, so that a nightly build counts as its release."""
+    found, wanted = ([int(part) for part in re.findall(r"\d+", text)[:2]] for text in (module.__version__, release))
+    return found < wanted
 
 
 def need(module: str, purpose: str) -> ModuleType:
     """Imports `module`, or says how to install it."""
     package = module.partition(".")[0]
     try:
-        return importlib.import_module(module)
+        found = importlib.import_module(module)
     except ModuleNotFoundError as error:
         raise Error(f"{purpose} needs {error.name or package}: pip install 'torchkiln[{_EXTRAS[package]}]'") from None
+    if (oldest := OLDEST.get(module)) and is_older(found, oldest):
+        raise Error(
+            f"{purpose} needs {module} {oldest} or later, but this is {found.__version__}: "
+            f"pip install '{module}>={oldest}'"
+        )
+    return found
 
 
 def is_adapted(model: Any) -> bool:

@@ -26,7 +26,7 @@ _ONLY_IF_READ = "kiln_only_if_read"
 @contextlib.contextmanager
 def _only_if_read() -> Iterator[None]:
     mode: Any = get_proxy_mode()
-    last = next(reversed(mode.tracer.graph.nodes))
+    last = next(iter(reversed(mode.tracer.graph.nodes)))
     yield
     for node in reversed(mode.tracer.graph.nodes):
         if node is last:

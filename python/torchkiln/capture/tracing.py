@@ -13,7 +13,7 @@ import torch
 
 from torchkiln import _core
 from torchkiln._stages import log
-from torchkiln._torch_internals import pytree, shape_config
+from torchkiln._torch_internals import as_in_the_newest_release, pytree, shape_config
 from torchkiln.capture import dynamic, packed, size_branches, size_conditions, size_copies, size_of_one, size_paths
 from torchkiln.capture.assignments import Effects, Held, export_watched
 from torchkiln.capture.audit import Audit
@@ -109,6 +109,7 @@ class _Exporter:
         earlier = len(self.decisions or ())
         with (
             _quiet_failures(),
+            as_in_the_newest_release(),
             _stand_ins(self.model, self._is_below_autograd),
             recording_layouts(),
             shape_config.patch(backed_size_oblivious=is_oblivious),
