@@ -19,7 +19,7 @@ _EXTRAS = {
     "onnxruntime": "onnx",
 }
 # Users bring their own copies of these, which no installer has held to the bounds of the extras.
-OLDEST = {"torch": "2.11", "transformers": "5.5", "peft": "0.18"}
+OLDEST = {"torch": "2.11", "transformers": "5.5", "peft": "0.19"}
 
 
 def is_older(module: ModuleType, release: str) -> bool:

@@ -50,7 +50,7 @@ try:
     from torch.utils.checkpoint import _checkpoint_hook as CheckpointHook
 except ImportError as error:
     raise ImportError(
-        f"Kiln works with PyTorch 2.11 to 2.16, but this is {torch.__version__}, which lacks a part that Kiln uses: {error}"
+        f"Kiln works with PyTorch 2.11 to 2.16, but this is {torch.__version__}, which has changed: {error}"
     ) from error
 
 __all__ = [

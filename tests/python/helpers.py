@@ -9,6 +9,7 @@ import torch
 import torchkiln
 import torchvision
 from torch.utils._pytree import tree_leaves, tree_map_only
+from torchkiln._extras import is_older
 from torchkiln.models.weights import calibrate_seeded_weights
 
 MODELS = [
@@ -30,6 +31,10 @@ def each_model(slow):
 def each_of(cases, quick):
     """All but those at these positions are slow."""
     return [case if i in quick else pytest.param(case, marks=pytest.mark.slow) for i, case in enumerate(cases)]
+
+
+def since(library, release, reason):
+    return pytest.mark.skipif(is_older(library, release), reason=f"Before {library.__name__} {release}, {reason}.")
 
 
 def zoo_model(name):

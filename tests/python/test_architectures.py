@@ -6,9 +6,12 @@ import torchkiln
 import transformers
 from helpers import assert_same
 from language_models import ARCHITECTURES, tiny
+from torchkiln._extras import is_older
 from torchkiln.models import open_model
+from torchkiln.models.decoders import RECURRENT_RELEASE
 
 QUICK = ("mistral", "jamba")
+RECURRENT = ("falcon_h1", "jamba", "lfm2", "mamba", "mamba2", "qwen3_5_text")
 # They take a token's place in the cache for its position.
 ONE_ROW_AT_A_TIME = ("bloom",)
 
@@ -16,6 +19,10 @@ ONE_ROW_AT_A_TIME = ("bloom",)
 @pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * (n not in QUICK)) for n in ARCHITECTURES])
 def test_greedy_and_beams_give_the_same_tokens(name):
     model = tiny(name)
+    if name in RECURRENT and is_older(transformers, RECURRENT_RELEASE):
+        with pytest.raises(torchkiln.UnsupportedError, match=f"need transformers {RECURRENT_RELEASE} or later"):
+            torchkiln.compile(model, cache_length=48)
+        return
     program = torchkiln.compile(model, cache_length=48)
     assert "decode" in program.methods and ("arrange" in program.methods) == (name not in ONE_ROW_AT_A_TIME)
     for shape in ((1, 1), (3, 19)):

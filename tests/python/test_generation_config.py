@@ -7,6 +7,7 @@ import pytest
 import torch
 import torchkiln
 import transformers
+from helpers import since
 from language_models import reconfigured, with_metadata
 from torchkiln import UnsupportedError
 from torchkiln.cli import main
@@ -91,6 +92,7 @@ def random_options(chance, given):
 
 @pytest.mark.parametrize("kind", ["causal", "bart"])
 @pytest.mark.parametrize("count", [8, pytest.param(200, marks=pytest.mark.slow)])
+@since(transformers, "5.19", "the length penalty turned a banned end token's score into NaN")
 def test_random_configurations_give_the_same_tokens(kind, count, request, tmp_path):
     program, model = request.getfixturevalue(kind)
     chance, given = np.random.default_rng(count), model.generate(PROMPT, max_new_tokens=8)[0, 1:].numpy()

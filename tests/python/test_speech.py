@@ -7,7 +7,7 @@ import tokenizers
 import torch
 import torchkiln
 import transformers
-from helpers import run_without_pytorch
+from helpers import run_without_pytorch, since
 from language_models import reconfigured
 from torchkiln import FileError, InputError
 from torchkiln.cli import main
@@ -61,6 +61,7 @@ def whisper(tmp_path_factory):
     ],
     ids=str,
 )
+@since(transformers, "5.15", "Whisper left its first tokens out of max_length")
 def test_it_detects_the_language_and_names_its_task(whisper, options, tmp_path):
     program, model = reconfigured(*whisper, tmp_path, options | {"max_length": 5, "suppress_tokens": [*range(30, 91)]})
     features = 9 * torch.randn(6, 8, WINDOW)

@@ -5,14 +5,16 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+import transformers
 from transformers import cache_utils
 
+from torchkiln._extras import is_older
 from torchkiln._stages import log
 from torchkiln.capture.dynamic import suggested_dim
 from torchkiln.capture.eager import one_at_a_time
 from torchkiln.capture.stand_ins import recurrences_as_scans
 from torchkiln.capture.wrappers import WRAPPED, OtherModule
-from torchkiln.errors import InputError
+from torchkiln.errors import InputError, UnsupportedError
 from torchkiln.example import Method
 from torchkiln.models import cache_layers
 from torchkiln.models.cache_store import ARRANGED, CacheStore
@@ -27,6 +29,8 @@ _ROWS = 32
 _RECURRENT_ROWS = 16
 # Another runtime plans its memory for the most tokens that one call can read.
 _DEVICE_CHUNK = 128
+# The first release of `transformers` whose recurrent layers share the functions that Kiln stands in for.
+RECURRENT_RELEASE = "5.25"
 
 
 def _parameters(model: Any) -> Any:
@@ -118,6 +122,16 @@ def _cache_length(model: Any, wanted: int | None) -> int:
         most = f"to the model's limit of {limit}" if limit else "up"
         raise InputError(f"cache_length is {wanted!r}, but must be a whole number from {_LEAST_CACHE_LENGTH} {most}.")
     return wanted
+
+
+def _require_release(model: Any, layers: Any) -> None:
+    if is_older(transformers, RECURRENT_RELEASE) and (
+        getattr(model, "_is_stateful", False) or any(hasattr(layer, "update_recurrent_state") for layer in layers or ())
+    ):
+        raise UnsupportedError(
+            f"{type(model).__name__} has recurrent layers, which need transformers {RECURRENT_RELEASE} or later, "
+            f"and so Python 3.11 or later. This is transformers {transformers.__version__}."
+        )
 
 
 def _arrangement(cells: Any, spans: list[range], count: int) -> tuple[Any, ...]:
@@ -229,6 +243,7 @@ def generation_methods(
         results = encode.first_step(source) if has_encoder else model(source[:, :2], use_cache=True)
         cache = results.get(_cache_parameter(model))
         layers = getattr(getattr(cache, "self_attention_cache", cache), "layers", None)
+        _require_release(model, layers)
         if cache_layers.are_known(layers):
             encoded = encode.parts_of(results, source) if has_encoder else []
             decode = _decoder(model, layers, length, _Trial(model, encoded), for_devices)
