@@ -10,8 +10,9 @@ from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDe
 
 from torchkiln import _arrays, _core
 from torchkiln._arrays import Array
+from torchkiln.data.text import GENERATION_KEY
 from torchkiln.errors import InputError, UnsupportedError
-from torchkiln.generation.options import KEY, as_json
+from torchkiln.generation.options import as_json
 from torchkiln.program import Program
 
 # The library's, where neither the call nor the model says.
@@ -95,7 +96,7 @@ def _listener(prompt: Any, streamer: Any, criteria: Any) -> Callable[[int, int],
 
 def _speech_prompts(program: Program, features: Any, options: Mapping[str, Any]) -> Any:
     """The library detects each row's language on a whole window, also where the row's mask ends sooner."""
-    window = json.loads(program.metadata[KEY])["window_frames"]
+    window = json.loads(program.metadata[GENERATION_KEY])["window_frames"]
     if len(features) == 1 or features.shape[-1] <= window or options.get("language"):
         return None
     first = {**options, "max_new_tokens": 0, "return_timestamps": False}
