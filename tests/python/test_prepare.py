@@ -248,17 +248,21 @@ def test_no_utf8_is_taken_for_a_code_page(tmp_path, caplog):
 
 @pytest.mark.parametrize(
     ("content", "encoding"),
-    [("Это печь.", "cp1251"), ("窯は熱い。", "cp932"), ("窑炉很热", "gb18030"), ("Hot", "utf-16-le")],
+    [
+        ("Это печь.", "cp1251"),
+        ("Η ταινία", "cp1253"),
+        ("To było dobre", "cp1250"),
+        ("これはとても", "cp932"),
+        ("窑炉很热", "gb18030"),
+        ("영화는", "cp949"),
+        ("Hot", "utf-16-le"),
+    ],
 )
-def test_another_encoding_is_read_by_name_and_never_misread_in_silence(content, encoding, tmp_path, caplog):
+def test_another_encoding_is_read_by_name_and_otherwise_refused(content, encoding, tmp_path, caplog):
     (tmp_path / "a.txt").write_bytes(content.encode(encoding))
     assert text_files.read_text(tmp_path / "a.txt", encoding) == content and not caplog.records
-    try:
-        garbled = text_files.read_text(tmp_path / "a.txt")
-    except FileError as error:
-        assert "--encoding" in str(error)
-    else:
-        assert "--encoding" in caplog.text and garbled[:3] in caplog.text
+    with pytest.raises(FileError, match="--encoding"):
+        text_files.read_text(tmp_path / "a.txt")
 
 
 def test_a_revision_chooses_every_file(tmp_path, monkeypatch):

@@ -18,6 +18,8 @@ _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", *_JSON_SUFFIXES)
 # Code pages are too alike to tell apart, so any but the commonest must be named.
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+# What other scripts become in Windows-1252: runs of accents and signs, or a sign inside a word.
+_GARBLED = re.compile(r"[^\0-\x7f\xa0«»\u2013\u2014\u2018\u2019“”„•…€£]{4,}|[a-z][³¹¿£¥¯¾][a-z]")
 _DELIMITERS = ",;\t|"
 _UNIT_SEPARATOR = "\x1f"
 # A title or a note may stand above the header.
@@ -61,6 +63,11 @@ def read_text(path: Path, encoding: str | None = None) -> str:
             "byte-order mark, give --encoding utf-16-le."
         )
     if not encoding and found.encoding == "cp1252":
+        if garbled := _GARBLED.search(text):
+            raise FileError(
+                f"'{path}' is not UTF-8, and in Windows-1252 it would read {garbled[0][:30]!r}. "
+                "Save it as UTF-8, or name its encoding, as in --encoding cp1251."
+            )
         sample = next((line for line in text.splitlines() if not line.isascii()), "")
         log.warning(
             "'%s' is not UTF-8, so it is read as Windows-1252, which gives %r. If that is garbled, save it as UTF-8, "
