@@ -19,7 +19,7 @@ _EXTRAS = {
     "onnxruntime": "onnx",
 }
 # Users bring their own copies of these, which no installer has held to the bounds of the extras.
-OLDEST = {"torch": "2.11", "transformers": "5.5", "peft": "0.19"}
+OLDEST = {"torch": "2.11", "transformers": "5.5", "peft": "0.19", "executorch.version": "1.6"}
 
 
 def is_older(module: ModuleType, release: str) -> bool:
@@ -37,8 +37,8 @@ def need(module: str, purpose: str) -> ModuleType:
         raise Error(f"{purpose} needs {error.name or package}: pip install 'torchkiln[{_EXTRAS[package]}]'") from None
     if (oldest := OLDEST.get(module)) and is_older(found, oldest):
         raise Error(
-            f"{purpose} needs {module} {oldest} or later, but this is {found.__version__}: "
-            f"pip install '{module}>={oldest}'"
+            f"{purpose} needs {package} {oldest} or later, but this is {found.__version__}: "
+            f"pip install '{package}>={oldest}'"
         )
     return found
 

@@ -14,7 +14,7 @@ from torchkiln._extras import OLDEST
 
 def test_the_extras_declare_the_bounds_that_are_checked():
     declared = dict(re.findall(r'"(\w+)>=([\d.]+)', (Path(__file__).parents[2] / "pyproject.toml").read_text()))
-    assert {name: declared[name] for name in OLDEST} == OLDEST
+    assert {name: declared[name.partition(".")[0]] for name in OLDEST} == OLDEST
 
 
 @pytest.mark.parametrize("version", ["2.10.0+cpu", "2.9.1", "1.13.0"])

@@ -101,6 +101,7 @@ class _Method:
 def _runtime() -> Iterator[Any]:
     purpose = "Running a .pte file in ExecuTorch"
     need("torch", purpose)
+    need("executorch.version", purpose)  # an older runtime may crash on the file
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that its interface may change
         with failures_of(_RUNTIME):
