@@ -195,6 +195,10 @@ def test_bad_options_are_named(options, complaint):
 
 @pytest.mark.parametrize("runtime", ["onnxruntime", "torchscript"])
 def test_another_runtime_infers_and_trains(runtime, programs):
+    if runtime == "torchscript" and not hasattr(torch.jit, "trace"):
+        with pytest.raises(Exception, match="needs TorchScript"):
+            compiled(torch.sin, runtime=runtime)(torch.ones(1))
+        return
     model, x = nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 2)), torch.randn(3, 4)
     ours, theirs = compiled(model, runtime=runtime)(x), model(x)
     gradients = [torch.autograd.grad(y.square().sum(), list(model.parameters())) for y in (ours, theirs)]

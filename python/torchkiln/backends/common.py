@@ -16,6 +16,10 @@ def extra(name: str) -> str:
     return f"pip install 'torchkiln[{name}]'"
 
 
+def no_torchscript() -> str | None:
+    return None if hasattr(torch.jit, "trace") else "it needs TorchScript, which PyTorch 2.16 removed"
+
+
 def no_compiler() -> str | None:
     return None if shutil.which("g++") or shutil.which("clang++") else "it needs a C++ compiler"
 

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from torchkiln.backends.backend import Backend, Job, Runner
-from torchkiln.backends.common import arrays
+from torchkiln.backends.common import arrays, no_torchscript
 from torchkiln.errors import BackendError
 
 
@@ -63,4 +63,6 @@ def _prepare(job: Job) -> Runner:
     return call
 
 
-BACKENDS = [Backend("ncnn", "ncnn through pnnx", _prepare, None, ("ncnn", "pnnx"), "pip install ncnn pnnx")]
+BACKENDS = [
+    Backend("ncnn", "ncnn through pnnx", _prepare, None, ("ncnn", "pnnx"), "pip install ncnn pnnx", no_torchscript)
+]

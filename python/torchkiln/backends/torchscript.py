@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from torchkiln.backends.backend import Backend, Job, Runner
-from torchkiln.backends.common import listed, sgd_step
+from torchkiln.backends.common import listed, no_torchscript, sgd_step
 
 # TorchScript profiles this many calls before it optimises.
 _PROFILING_CALLS = 3
@@ -49,23 +49,28 @@ def _static(job: Job) -> Runner:
 
 
 BACKENDS = [
-    Backend("torchscript", "a TorchScript trace", _plain, lambda job: sgd_step(job, _traced(job))),
+    Backend(
+        "torchscript", "a TorchScript trace", _plain, lambda job: sgd_step(job, _traced(job)), obstacle=no_torchscript
+    ),
     Backend(
         "torchscript_frozen",
         "TorchScript with optimize_for_inference",
         lambda job: torch.jit.optimize_for_inference(_frozen(job)),
+        obstacle=no_torchscript,
     ),
     Backend(
         "nnc",
         "TorchScript with the NNC fuser",
         functools.partial(_fused, fuser="fuser1"),
-        obstacle=lambda: None if torch._C._llvm_enabled() else "this PyTorch has no LLVM; inductor succeeds NNC",
+        obstacle=lambda: (
+            no_torchscript() if torch._C._llvm_enabled() else "this PyTorch has no LLVM; inductor succeeds NNC"
+        ),
     ),
     Backend(
         "onednn",
         "TorchScript with the oneDNN Graph fuser",
         functools.partial(_fused, fuser="fuser3"),
-        obstacle=lambda: None if torch.backends.mkldnn.is_available() else "this PyTorch has no oneDNN",
+        obstacle=lambda: no_torchscript() if torch.backends.mkldnn.is_available() else "this PyTorch has no oneDNN",
     ),
-    Backend("static_runtime", "TorchScript's static runtime", _static),
+    Backend("static_runtime", "TorchScript's static runtime", _static, obstacle=no_torchscript),
 ]
