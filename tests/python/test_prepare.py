@@ -250,7 +250,7 @@ def test_no_utf8_is_taken_for_a_code_page(tmp_path, caplog):
     ("content", "encoding"),
     [
         ("Это печь.", "cp1251"),
-        ("Η ταινία", "cp1253"),
+        ("Καλή ταινία", "cp1253"),
         ("To było dobre", "cp1250"),
         ("これはとても", "cp932"),
         ("窑炉很热", "gb18030"),

@@ -5,6 +5,9 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+# What `transformers` samples from where a configuration does not say.
+USUAL_TOP_K = 50
+
 
 def _plain(value: Any) -> Any:
     """A mapping, such as that from phrases to biases, becomes a list of pairs."""

@@ -12,12 +12,11 @@ from torchkiln import _arrays, _core
 from torchkiln._arrays import Array
 from torchkiln.data.text import GENERATION_KEY
 from torchkiln.errors import InputError, UnsupportedError
-from torchkiln.generation.options import as_json
+from torchkiln.generation.options import USUAL_TOP_K, as_json
 from torchkiln.program import Program
 
 # The library's, where neither the call nor the model says.
 _USUAL_NEW_TOKENS = 20
-_USUAL_TOP_K = 50
 _OF_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "top_h", "typical_p", "epsilon_cutoff", "eta_cutoff")
 _REPORTS = ("output_scores", "output_logits", "output_attentions", "output_hidden_states")
 
@@ -38,7 +37,7 @@ def _stated(config: Any) -> dict[str, Any]:
 def _options(model: Any, config: Any, given: Mapping[str, Any], is_speech: bool) -> dict[str, Any]:
     """Every option is named, since None is what takes away one that the program was compiled with."""
     options: dict[str, Any] = {name: None for name in vars(GenerationConfig()) if not name.startswith("_")}
-    options |= {"top_k": _USUAL_TOP_K} | _stated(model.generation_config) | _stated(config)
+    options |= {"top_k": USUAL_TOP_K} | _stated(model.generation_config) | _stated(config)
     options |= {name: value for name, value in given.items() if value is not None or not is_speech}
     if is_speech:  # it samples only at a temperature from the call, and then without beams
         options["do_sample"] = bool(given.get("temperature"))

@@ -7,12 +7,9 @@ import transformers
 from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
 from torchkiln.data.text import GENERATION_KEY
-from torchkiln.generation.options import as_json
+from torchkiln.generation.options import USUAL_TOP_K, as_json
 from torchkiln.models import adapters
 from torchkiln.models.hub_inputs import position_limit
-
-# What `transformers` samples from where a configuration does not say.
-_USUAL_TOP_K = 50
 
 
 def rope_thresholds(config: Any) -> list[int]:
@@ -62,7 +59,7 @@ def metadata_of(model: Any) -> dict[str, str]:
     model = adapters.transformer_of(model) if adapters.is_all_in_layers(model) else model
     stated = vars(model.generation_config).items()
     options = {name: value for name, value in stated if value is not None and not name.startswith("_")}
-    options.setdefault("top_k", _USUAL_TOP_K)
+    options.setdefault("top_k", USUAL_TOP_K)
     options.setdefault("decoder_start_token_id", options.pop("bos_token_id", None))
     if options.get("cache_implementation") != "quantized":
         options.pop("cache_config", None)
