@@ -3,6 +3,7 @@
 #include "api/exportable.h"
 #include "api/program_parts.h"
 #include "engine/rewrites/kv_cache.h"
+#include "engine/rewrites/rewrites.h"
 #include "export/executorch/executorch.h"
 #include "formats/executorch/listing.h"
 

@@ -6,8 +6,8 @@
 
 #include "core/elements.h"
 #include "core/strides.h"
+#include "engine/nodes.h"
 #include "engine/plan/views.h"
-#include "engine/rewrites/kv_cache.h"
 #include "ir/builder.h"
 #include "ir/strided.h"
 #include "ir/verifier.h"
@@ -30,8 +30,7 @@ StateSlots choose_slots(const Module& module) {
   StateSlots slots;
   for (const auto& [name, entry] : module.state) {
     const Type type{entry.value.dtype(), to_shape(entry.value.shape())};
-    const Sizes order =
-        std::ranges::count(weight_types, type) > 0 ? taps_first(type.rank()) : axis_range(0, type.rank());
+    const Sizes order = std::ranges::count(weight_types, type) > 0 ? taps_first(type.rank()) : row_major(type.rank());
     slots.emplace(name, StateSlot{static_cast<int>(slots.size()), type, order});
   }
   for (const Method& method : module.methods) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "engine/nodes.h"
 #include "ir/control.h"
 
 namespace kiln::engine {
@@ -12,10 +13,7 @@ constexpr int kGiven = -1;
 // Each stage that needs one of these makes its own, so that no weight or cache is copied to pass it on.
 bool is_free(Op op) { return op != Op::Input && (info(op).kind == OpKind::Source || info(op).kind == OpKind::View); }
 
-bool is_view_of_constant(const Graph& graph, NodeId id) {
-  while (info(graph[id].op).kind == OpKind::View) id = graph[id].operands[0];
-  return graph[id].op == Op::Constant;
-}
+bool is_view_of_constant(const Graph& graph, NodeId id) { return graph[beneath_views(graph, id)].op == Op::Constant; }
 
 Value copy_view_of_constant(const Graph& from, NodeId id, Graph& to) {
   std::vector<NodeId> views;

@@ -2,6 +2,7 @@
 
 #include <optional>
 
+#include <algorithm>
 #include "api/turn.h"
 #include "kiln/generate.h"
 
@@ -47,5 +48,11 @@ class LanguageModel {
   std::optional<Program> program_;
   const ExternalProgram* external_ = nullptr;
 };
+
+/// Null if there is none.
+inline const MethodSpec* method_named(const std::vector<MethodSpec>& methods, std::string_view name) {
+  const auto found = std::ranges::find(methods, name, &MethodSpec::name);
+  return found == methods.end() ? nullptr : &*found;
+}
 
 }  // namespace kiln::generation

@@ -25,9 +25,4 @@ Tensor vector_of(std::span<const int64_t> values) {
 
 Tensor scalar_of(int64_t value) { return vector_of({&value, 1}).reshaped({}); }
 
-const MethodSpec* method_named(const std::vector<MethodSpec>& methods, std::string_view name) {
-  const auto found = std::ranges::find(methods, name, &MethodSpec::name);
-  return found == methods.end() ? nullptr : &*found;
-}
-
 }  // namespace kiln::generation

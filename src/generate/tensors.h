@@ -2,7 +2,7 @@
 
 #include <span>
 
-#include "kiln/program.h"
+#include "kiln/tensor.h"
 
 namespace kiln::generation {
 
@@ -14,8 +14,5 @@ Tensor row_of(const Tensor& tensor, int64_t index);
 
 Tensor vector_of(std::span<const int64_t> values);
 Tensor scalar_of(int64_t value);
-
-/// Null if there is none.
-const MethodSpec* method_named(const std::vector<MethodSpec>& methods, std::string_view name);
 
 }  // namespace kiln::generation

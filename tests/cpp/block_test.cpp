@@ -1,8 +1,6 @@
-// What the engine makes of the patterns in image models and hand-written attention.
-#include <cmath>
+// What the engine makes of the patterns in image models.
 
 #include "harness.h"
-#include "ir/windows.h"
 
 namespace kiln::testing {
 namespace {
@@ -11,8 +9,7 @@ Value conv(Case& test, Value x, int64_t outputs, int64_t taps, int64_t stride = 
            int64_t pad = -1) {
   pad = pad < 0 ? taps / 2 : pad;
   const Value weights = constant(test.graph, test.reals({outputs, x.size(1).constant() / groups, taps, taps}, 0.3));
-  const Value y = test.graph.add(
-      Op::Conv, {x, weights}, attributes_of({{stride, stride}, {1, 1}, {pad, pad}, {pad, pad}}).with("groups", groups));
+  const Value y = test.graph.add(Op::Conv, {x, weights}, square_window(stride, pad, groups));
   return y + spread(constant(test.graph, test.reals({outputs})), 1, 4);
 }
 
@@ -47,7 +44,7 @@ TEST(Blocks, NarrowGroupsShareAVector) {
     const int64_t width = test.pick({2, 4, 8, 16});
     const int64_t groups = test.pick({2, 3, 9});
     const int64_t stride = test.pick(1, 2);
-    const Attributes window = attributes_of({{stride, stride}, {1, 1}, {1, 1}, {1, 1}}).with("groups", groups);
+    const Attributes window = square_window(stride, 1, groups);
     const Shape size{test.pick(1, 9), test.pick({1, 7, 23})};
     const Value x = test.scrambled_input({2, groups * width, size[0].constant(), size[1].constant()});
     const Value weights = test.weights({groups * width, width, 3, 3});
@@ -107,24 +104,6 @@ TEST(GroupNorm, KeepsAConvolutionsLayout) {
     const Value normal =
         test.graph.add(Op::LayerNorm, {reshape(x, {2, groups, length}), row(1), row(0)}, {{"epsilon", 1e-5}});
     EXPECT_FALSE(test.expect_match({sum(exp(reshape(normal, x.shape())), {2, 3})}, 3e-5).contains("layer_norm_rows"));
-  }
-}
-
-TEST(WrittenAttention, BecomesOneStepAndKeepsItsNaN) {
-  for (int seed = 0; seed < 40; ++seed) {
-    Case test(seed);
-    const int64_t keys = test.pick({5, 49});
-    const auto heads = [&](int64_t rows) { return test.input(test.reals({4, 3, rows, 20}, 1)); };
-    Value scores = matmul(heads(9), transpose(heads(keys)));
-    if (test.coin()) scores = scores * (test.coin() ? 0.3 : -0.3);
-    const Tensor bias = test.reals({1, 3, 9, keys});
-    if (test.coin()) std::fill_n(bias.data<float>(), keys, -INFINITY);
-    if (test.coin()) scores = test.input(bias) + scores;
-    if (test.coin())
-      scores = reshape(reshape(scores, {2, 2, 3, 9, keys}) + test.input(test.reals({2, 1, 9, keys})), scores.shape());
-    if (test.coin()) scores = scores / 4;
-    const Value weights = along(Op::Softmax, scores, -1, {{"safe", flag(test.coin())}});
-    EXPECT_TRUE(test.expect_match({matmul(weights, heads(keys))}, 3e-6).contains("attention"));
   }
 }
 

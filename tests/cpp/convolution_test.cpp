@@ -50,7 +50,7 @@ Convolution winograd_candidate(Case& test) {
   const int64_t inputs = side > 13 ? test.pick({29, 64, 67}) : test.pick({37, 64, 83});
   return {{test.pick(1, 2), inputs, side, side + test.pick(0, 3)},
           {test.pick({31, 48, 70}), inputs, taps, taps},
-          attributes_of({{1, 1}, {1, 1}, {pad, pad}, {pad, pad}}).with("groups", int64_t{1})};
+          square_window(1, pad)};
 }
 
 Value forward(Case& test, const Convolution& conv) {
@@ -152,7 +152,7 @@ TEST(Winograd, EveryVariantMatchesDirectConvolution) {
   const Tensor dy = test.whole_numbers(image);
   x.data<float>()[0] = NAN;
   for (const kernels::Microkernels& set : all_instruction_sets()) {
-    const kernels::CpuContext machine{&set, ThreadPool(2)};
+    const kernels::CpuContext cpu{&set, ThreadPool(2)};
     for (const kernels::WinogradKernels& variant : set.winograd) {
       const int64_t taps = variant.taps;
       const auto axis = [&](int64_t pixel_step, int64_t tap_step) {
@@ -174,14 +174,13 @@ TEST(Winograd, EveryVariantMatchesDirectConvolution) {
                                      .w_input = kChannels};
       const Tensor weights = test.whole_numbers({taps, taps, kChannels, kChannels});
       const kernels::LayerOptions direct{.winograd = false};
-      EXPECT_LE(relative_error(
-                    result_of(*plan_winograd(shape, {&set.float_kernel(), &variant}, {}, machine), x, weights, image),
-                    result_of(*plan_convolution(shape, direct, machine), x, weights, image)),
-                1e-4);
       EXPECT_LE(
-          relative_error(result_of(*plan_winograd_weight_gradient(shape, variant, machine), x, dy, weights.shape()),
-                         result_of(*plan_weight_gradient(shape, direct, machine), x, dy, weights.shape())),
+          relative_error(result_of(*plan_winograd(shape, {&set.float_kernel(), &variant}, {}, cpu), x, weights, image),
+                         result_of(*plan_convolution(shape, direct, cpu), x, weights, image)),
           1e-4);
+      EXPECT_LE(relative_error(result_of(*plan_winograd_weight_gradient(shape, variant, cpu), x, dy, weights.shape()),
+                               result_of(*plan_weight_gradient(shape, direct, cpu), x, dy, weights.shape())),
+                1e-4);
     }
   }
 }

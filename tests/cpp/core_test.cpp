@@ -55,13 +55,13 @@ TEST(Cores, TheTightestCgroupQuotaWins) {
 bool runs_each_task_once(const ThreadPool& pool, int64_t count) {
   std::vector<int> runs(count);
   std::vector<std::atomic<int>> occupants(pool.threads());
-  std::atomic<bool> slots_apart = true;
+  std::atomic<bool> threads_apart = true;
   pool.run(count, [&](int64_t index, int thread) {
-    if (++occupants[thread] != 1) slots_apart = false;
+    if (++occupants[thread] != 1) threads_apart = false;
     ++runs[index];
     --occupants[thread];
   });
-  return slots_apart && std::ranges::count(runs, 1) == count;
+  return threads_apart && std::ranges::count(runs, 1) == count;
 }
 
 TEST(ThreadPool, ServesSeveralCallersAtOnce) {

@@ -151,5 +151,18 @@ TEST(Fusion, AChainOfReshapesAndPermutesIsOneCopy) {
   EXPECT_EQ(test.expect_match({reshape(patches, {8, 16, 6})}, 0), std::set<std::string>{"copy"});
 }
 
+TEST(Fusion, LoopsOfTwoPrecisionsKeepTheirRoundings) {
+  for (int64_t columns : {1, 3, 16, 100, 4100}) {
+    Case test(static_cast<int>(columns));
+    const Value narrow = test.input(test.reals({7, columns}));
+    const Value row = test.input(test.whole_numbers({1, columns}, DType::Int32));
+    const Value across = transpose(test.input(test.whole_numbers({columns, 7}, DType::Float64)));
+    const Value wide = cast(narrow * 3, DType::Float64) / 7 - cast(row, DType::Float64) + across;
+    const Value chosen = where((wide > 0.1) & ~(narrow > 1), wide, cast(cast(wide, DType::Float32), DType::Float64));
+    const auto kernels = test.expect_match({chosen, sum(chosen, {0}), sum(wide, {1}), cast(wide, DType::Int16)}, 1e-14);
+    EXPECT_FALSE(kernels.contains("reference"));
+  }
+}
+
 }  // namespace
 }  // namespace kiln::testing

@@ -1,7 +1,6 @@
 #include <cmath>
 
 #include "core/elements.h"
-#include "ir/windows.h"
 #include "narrow_layers.h"
 
 namespace kiln::testing {
@@ -35,15 +34,6 @@ TEST(Halves, VectorsConvertAsScalarsDo) {
   }
 }
 
-// A constant, or an input whose axes lie in any order.
-Value halves(Case& test, DType dtype, const Sizes& shape) {
-  if (test.coin()) return constant(test.graph, test.whole_numbers(shape, dtype));
-  const Sizes order = test.shuffled_axes(static_cast<int>(shape.size()));
-  Sizes stored;
-  for (int64_t axis : order) stored.push_back(shape[axis]);
-  return permute(test.input(test.whole_numbers(stored, dtype)), inverse_order(order));
-}
-
 TEST(Halves, ProductsReadWeightsAsTheyLie) {
   std::set<std::string> kernels;
   for (int seed = 0; seed < 120; ++seed) {
@@ -54,8 +44,8 @@ TEST(Halves, ProductsReadWeightsAsTheyLie) {
     const Value x = test.input(test.whole_numbers({2, test.pick({1, 7, 70}), depth}, dtype));
     const int64_t step = test.pick({1, 1, 2});
     const Value weights = test.coin()
-                              ? halves(test, dtype, {2, depth, outputs})
-                              : transpose(slice(halves(test, dtype, {outputs + 3, step * depth}), 1, 0, depth, step));
+                              ? test.weights({2, depth, outputs}, dtype)
+                              : transpose(slice(test.weights({outputs + 3, step * depth}, dtype), 1, 0, depth, step));
     kernels.merge(test.expect_match(
         {matmul(weights.rank() == 2 && test.coin() ? slice(slice(x, 0, 1, 1), 1, 0, 1) : x, weights)}, 0));
   }
@@ -67,7 +57,7 @@ TEST(Halves, ProductsReadWeightsAsTheyLie) {
 TEST(Halves, ANormAfterAConvolutionBecomesItsScale) {
   for (const DType dtype : kHalves) {
     Case test(0);
-    const Attributes window = attributes_of({{2, 2}, {1, 1}, {1, 1}, {1, 1}}).with("groups", int64_t{1});
+    const Attributes window = square_window(2, 1);
     const Value weights = constant(test.graph, test.whole_numbers({24, 4, 3, 3}, dtype));
     const Value y = test.graph.add(Op::Conv, {test.input(test.whole_numbers({1, 4, 9, 9}, dtype)), weights}, window);
     const auto row = [&] { return constant(test.graph, test.reals({1, 24, 1, 1})); };

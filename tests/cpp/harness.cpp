@@ -7,6 +7,7 @@
 #include "engine/cpu/backend.h"
 #include "engine/engine.h"
 #include "ir/printer.h"
+#include "ir/windows.h"
 #include "reference/interpreter.h"
 
 // clang-format off
@@ -65,6 +66,10 @@ double relative_error(const Tensor& got, const Tensor& expected) {
   return scale > 0 ? difference / scale : difference;
 }
 
+Attributes square_window(int64_t stride, int64_t pad, int64_t groups) {
+  return attributes_of({{stride, stride}, {1, 1}, {pad, pad}, {pad, pad}}).with("groups", groups);
+}
+
 Sizes Case::shuffled_axes(int rank) {
   Sizes order = axis_range(0, rank);
   for (int i = rank - 1; i > 0; --i) std::swap(order[i], order[pick(0, i)]);
@@ -88,15 +93,15 @@ Value Case::input(const Tensor& value) {
   return graph.add_input({value.dtype(), to_shape(value.shape())});
 }
 
-Value Case::scrambled_input(const Sizes& shape) {
+Value Case::scrambled_input(const Sizes& shape, DType dtype) {
   const Sizes order = shuffled_axes(static_cast<int>(shape.size()));
   Sizes stored;
   for (int64_t axis : order) stored.push_back(shape[axis]);
-  return permute(input(whole_numbers(stored)), inverse_order(order));
+  return permute(input(whole_numbers(stored, dtype)), inverse_order(order));
 }
 
-Value Case::weights(const Sizes& shape) {
-  return coin() ? constant(graph, whole_numbers(shape)) : scrambled_input(shape);
+Value Case::weights(const Sizes& shape, DType dtype) {
+  return coin() ? constant(graph, whole_numbers(shape, dtype)) : scrambled_input(shape, dtype);
 }
 
 Value Case::with_epilogue(Value x, int axis) {
@@ -143,6 +148,12 @@ std::set<std::string> Case::expect_match(const std::vector<Value>& outputs, doub
     }
   }
   return kernels;
+}
+
+void Case::expect_kernel(const std::vector<Value>& outputs, const std::string& kernel, double tolerance) {
+  const std::set<std::string> kernels = expect_match(outputs, tolerance);
+  EXPECT_TRUE(kernels.contains(kernel));
+  EXPECT_FALSE(kernels.contains("reference"));
 }
 
 }  // namespace kiln::testing

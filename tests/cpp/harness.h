@@ -23,6 +23,9 @@ inline bool any_has(const std::set<std::string>& kernels, const std::string& par
   return std::ranges::any_of(kernels, [&](const std::string& name) { return name.find(part) != std::string::npos; });
 }
 
+/// The attributes of a convolution over two axes that have one stride and one padding.
+Attributes square_window(int64_t stride, int64_t pad, int64_t groups = 1);
+
 /// A graph under construction, with seeded values for its inputs.
 class Case {
  public:
@@ -39,15 +42,17 @@ class Case {
 
   Value input(const Tensor& value);
   /// An input of this shape that lies in memory with its axes in a random order.
-  Value scrambled_input(const Sizes& shape);
+  Value scrambled_input(const Sizes& shape, DType dtype = DType::Float32);
   /// A constant, or an input that kernels must pack on each call.
-  Value weights(const Sizes& shape);
+  Value weights(const Sizes& shape, DType dtype = DType::Float32);
   /// Perhaps a bias along `axis`, an addend and a clamp.
   Value with_epilogue(Value x, int axis);
 
   /// Runs the graph on the engine, with every instruction set and several thread counts, against the reference.
   /// Returns the kernels that ran.
   std::set<std::string> expect_match(const std::vector<Value>& outputs, double tolerance, bool winograd = false);
+  /// The same, where `kernel` must run and the reference interpreter must not.
+  void expect_kernel(const std::vector<Value>& outputs, const std::string& kernel, double tolerance);
 
   Graph graph;
   State state;

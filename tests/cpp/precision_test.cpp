@@ -52,7 +52,7 @@ TEST(Precision, ConvolutionsAreExact) {
 TEST(Precision, WinogradTakesNarrowWeights) {
   for (int form : {0, 1}) {
     Case test(form);
-    const Attributes window = attributes_of({{1, 1}, {1, 1}, {1, 1}, {1, 1}}).with("groups", int64_t{1});
+    const Attributes window = square_window(1, 1);
     const Value y = quantized(test, Op::Conv, form, test.scrambled_input({1, 32, 24, 24}), {48, 32, 3, 3}, window);
     EXPECT_TRUE(any_has(test.expect_match({y}, 1e-5, true), "winograd"));
   }
@@ -84,7 +84,7 @@ TEST(Precision, IntegerWinogradLeavesSumsThatItCannotHold) {
                          0, all(DType::Float32, {32, 1, 1, 1}, 1));
     const Value weights =
         dequantize(constant(test.graph, all(DType::Int8, {32, inputs, 3, 3}, -128)), Format::Int8, scales);
-    const Attributes window = attributes_of({{1, 1}, {1, 1}, {1, 1}, {1, 1}}).with("groups", int64_t{1});
+    const Attributes window = square_window(1, 1);
     EXPECT_EQ(any_has(test.expect_match({test.graph.add(Op::Conv, {x, weights}, window)}, 1e-6), "int16_winograd"),
               inputs == 112);
   }
@@ -185,7 +185,7 @@ TEST(Precision, FusedBlocksTakeEveryForm) {
     Case test(seed);
     const int form = seed % 3;
     const auto window = [&](int64_t pad, int64_t groups) {
-      const Attributes plain = attributes_of({{1, 1}, {1, 1}, {pad, pad}, {pad, pad}}).with("groups", groups);
+      const Attributes plain = square_window(1, pad, groups);
       return with_products(plain, form == 0 ? Format::BFloat16 : (form == 1 ? Format::Int8 : Format::Float32));
     };
     const int64_t inputs = test.pick({18, 64});
@@ -235,14 +235,14 @@ TEST(Precision, ExpertsRunInEveryFormat) {
 TEST(Precision, AGateJoinsTheInputsFactors) {
   Case test(0);
   const Value gate = test.input(powers_of_two(test, {1, 32, 1, 1}, {-1, 0, 1}));
-  const Attributes window = attributes_of({{1, 1}, {1, 1}, {0, 0}, {0, 0}}).with("groups", int64_t{1});
+  const Attributes window = square_window(1, 0);
   const Value y = quantized(test, Op::Conv, 2, gate * test.scrambled_input({1, 32, 5, 7}), {40, 32, 1, 1}, window);
   test.expect_match({y}, 0);
 }
 
 TEST(Precision, NoPairOfQuantizedWeightsSaturates) {
   Case test(0);
-  const Attributes window = attributes_of({{1, 1}, {1, 1}, {0, 0}, {0, 0}}).with("groups", int64_t{1});
+  const Attributes window = square_window(1, 0);
   test.graph.outputs = {
       test.graph
           .add(Op::Conv, {test.scrambled_input({1, 33, 5, 5}), constant(test.graph, test.reals({40, 33, 3, 3}))},

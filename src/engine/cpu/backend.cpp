@@ -7,37 +7,10 @@
 namespace kiln::engine::cpu {
 namespace {
 
-bool has_operator(Op op, DType dtype) {
-  if (data_binder(op, dtype) != nullptr) return true;
-  switch (op) {
-    case Op::Softmax:
-    case Op::LogSoftmax:
-    case Op::LayerNorm:
-    case Op::RmsNorm:
-    case Op::LayerNormGrad:
-    case Op::Recurrence:
-    case Op::RecurrenceGrad:
-    case Op::Attention:
-    case Op::AttentionLogSum:
-    case Op::AttentionGrad: return dtype == DType::Float32;
-    case Op::MaxPool:
-    case Op::MaxPoolIndex:
-    case Op::MaxPoolGrad:
-    case Op::AvgPool:
-    case Op::AvgPoolGrad:
-    case Op::SearchSorted:
-    case Op::TruePositions: return true;
-    case Op::MatMul:
-    case Op::Conv:
-    case Op::ConvWeightGrad: return dtype == DType::Float64 || dtype == DType::Int64;
-    default: return false;
-  }
-}
-
 bool takes(const LayerStep& step, DType dtype) {
   return dtype == DType::Float32 && has_trait(step.op, Trait::Contraction);
 }
-bool takes(const OperatorStep& step, DType dtype) { return has_operator(step.op, dtype); }
+bool takes(const OperatorStep& step, DType dtype) { return binder_for(step.op, dtype) != nullptr; }
 bool takes(const CachedAttentionStep& /*step*/, DType dtype) { return dtype == DType::Float32; }
 bool takes(const IntegerStep& step, DType dtype) { return has_integer_loop(step.op, dtype); }
 bool takes(const ReductionStep& step, DType /*dtype*/) { return has_reduction(step.op); }
@@ -50,7 +23,7 @@ class CpuBackend : public Backend {
 
   bool keeps_whole(const Node& node) const override {
     return has_instruction(node.op, node.type.dtype) || has_reduction(node.op) ||
-           has_operator(node.op, node.type.dtype);
+           binder_for(node.op, node.type.dtype) != nullptr;
   }
   bool has_instruction(Op op, DType dtype) const override { return has_arithmetic(op, dtype); }
   bool has_kernel(const Work& work, DType dtype) const override {

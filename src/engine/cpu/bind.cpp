@@ -17,31 +17,35 @@ BoundKernel bind(const Step& step, const BindContext& context) {
   return std::visit([&](const auto& work) { return cpu::bind(work, context); }, step.work);
 }
 
-BoundKernel bind(const OperatorStep& step, const BindContext& context) {
-  if (const Binder binder = data_binder(step.op, context[0].dtype)) return binder(step, context);
-  switch (step.op) {
-    case Op::Softmax:
-    case Op::LogSoftmax:
-    case Op::LayerNorm:
-    case Op::RmsNorm:
-    case Op::LayerNormGrad: return bind_rows(step, context);
+Binder binder_for(Op op, DType dtype) {
+  for (const auto family : {data_binder, resampling_binder, linalg_binder, normalization_binder}) {
+    if (const Binder binder = family(op, dtype)) return binder;
+  }
+  const bool is_float32 = dtype == DType::Float32;
+  switch (op) {
+    case Op::Attention:
+    case Op::AttentionLogSum: return is_float32 ? bind_attention : nullptr;
+    case Op::AttentionGrad: return is_float32 ? bind_attention_gradient : nullptr;
+    case Op::Recurrence:
+    case Op::RecurrenceGrad: return is_float32 ? bind_recurrence : nullptr;
     case Op::SearchSorted:
-    case Op::TruePositions: return bind_search(step, context);
+    case Op::TruePositions: return bind_search;
     case Op::MaxPool:
     case Op::MaxPoolIndex:
     case Op::MaxPoolGrad:
     case Op::AvgPool:
-    case Op::AvgPoolGrad: return bind_pool(step, context);
+    case Op::AvgPoolGrad: return bind_pool;
     case Op::MatMul:
     case Op::Conv:
-    case Op::ConvWeightGrad: return bind_wide_product(step, context);
-    case Op::Recurrence:
-    case Op::RecurrenceGrad: return bind_recurrence(step, context);
-    case Op::AttentionLogSum:
-    case Op::Attention: return bind_attention(step, context);
-    case Op::AttentionGrad: return bind_attention_gradient(step, context);
-    default: fail<UnsupportedError>("The CPU has no kernel for '{}'.", step.op);
+    case Op::ConvWeightGrad: return dtype == DType::Float64 || dtype == DType::Int64 ? bind_wide_product : nullptr;
+    default: return nullptr;
   }
+}
+
+BoundKernel bind(const OperatorStep& step, const BindContext& context) {
+  const Binder binder = binder_for(step.op, context[0].dtype);
+  require<UnsupportedError>(binder != nullptr, "The CPU has no kernel for '{}'.", step.op);
+  return binder(step, context);
 }
 
 BoundKernel bind(const ReferenceStep& step, const BindContext& context) {

@@ -80,9 +80,12 @@ BoundKernel bind(const BandedStep& step, const BindContext& context);
 
 // The kinds of OperatorStep.
 using Binder = BoundKernel (*)(const OperatorStep& step, const BindContext& context);
-/// For the operators that make, look up, resample, transform or factorise. Null if there is none for that dtype.
+/// Null if no kernel takes the operator in that dtype. It asks the families below.
+Binder binder_for(Op op, DType dtype);
 Binder data_binder(Op op, DType dtype);
-BoundKernel bind_rows(const OperatorStep& step, const BindContext& context);
+Binder resampling_binder(Op op, DType dtype);
+Binder linalg_binder(Op op, DType dtype);
+Binder normalization_binder(Op op, DType dtype);
 BoundKernel bind_search(const OperatorStep& step, const BindContext& context);
 BoundKernel bind_pool(const OperatorStep& step, const BindContext& context);
 BoundKernel bind_wide_product(const OperatorStep& step, const BindContext& context);
@@ -96,5 +99,8 @@ bool has_arithmetic(Op op, DType dtype);
 bool has_integer_loop(Op op, DType dtype);
 bool has_reduction(Op op);
 bool has_update(const OperatorStep& step, DType dtype);
+
+/// An imported graph has checked its indices already, but a file may hold any graph.
+inline void require_in_range(bool holds) { require<InputError>(holds, "An index is out of range"); }
 
 }  // namespace kiln::engine::cpu

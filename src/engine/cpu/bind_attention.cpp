@@ -1,4 +1,5 @@
 #include "engine/cpu/bind_layer.h"
+#include "kernels/attention/attention_gradient.h"
 #include "kernels/attention/cached_attention.h"
 
 namespace kiln::engine::cpu {

@@ -1,11 +1,10 @@
 // Steps that move or make elements, with no arithmetic on them.
-#include "engine/cpu/bind_data.h"
-
 #include <cstring>
 #include <numeric>
 
 #include "core/elements.h"
 #include "core/random.h"
+#include "engine/cpu/bind.h"
 #include "engine/cpu/packed_weights.h"
 #include "kernels/data/copy.h"
 #include "kernels/data/indexing.h"
@@ -15,8 +14,8 @@
 namespace kiln::engine::cpu {
 namespace {
 
-kernels::Meeting meeting_of(const OperatorStep& step) {
-  using enum kernels::Meeting;
+kernels::ScatterOp scatter_op_of(const OperatorStep& step) {
+  using enum kernels::ScatterOp;
   if (step.op != Op::ScatterReduce) return step.attributes.flag("accumulate") ? Add : Replace;
   const std::string& reduction = step.attributes.text("reduction");
   return reduction == "prod" ? Multiply : (reduction == "max" ? Max : Min);
@@ -112,7 +111,7 @@ BoundKernel bind(const CopyStep& /*step*/, const BindContext& context) {
   return {"copy", [copy](const KernelArguments& arguments) { copy.run(arguments.arrays[0], arguments.arrays[1]); }};
 }
 
-Binder data_binder(Op op, DType dtype) {
+Binder data_binder(Op op, DType /*dtype*/) {
   switch (op) {
     case Op::Take:
     case Op::Gather: return bind_gather;
@@ -120,14 +119,12 @@ Binder data_binder(Op op, DType dtype) {
     case Op::Iota:
     case Op::Size:
     case Op::Random: return bind_source;
-    default: break;
+    default: return nullptr;
   }
-  const Binder resampler = resampling_binder(op, dtype);
-  return resampler != nullptr ? resampler : linalg_binder(op, dtype);
 }
 
 bool has_update(const OperatorStep& step, DType dtype) {
-  return kernels::Indexing::can_scatter(dtype, meeting_of(step));
+  return kernels::Indexing::can_scatter(dtype, scatter_op_of(step));
 }
 
 BoundKernel bind(const UpdateStep& step, const BindContext& context) {
@@ -150,7 +147,7 @@ BoundKernel bind(const UpdateStep& step, const BindContext& context) {
   const int64_t axis = step.attributes.integer("axis");
   const kernels::Indexing indexing({elements.dtype, elements.shape, axis, window.shape[axis].evaluate(context.symbols),
                                     strides, context[1].strides, elements.strides},
-                                   meeting_of(step), context.cpu());
+                                   scatter_op_of(step), context.cpu());
   return {"scatter", [prepare, indexing](const KernelArguments& arguments) {
             require_in_range(indexing.run(prepare(arguments), arguments.at<int64_t>(1), arguments.arrays[2]));
           }};

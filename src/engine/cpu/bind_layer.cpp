@@ -185,10 +185,8 @@ BoundKernel bind(const LayerStep& step, const BindContext& context) {
     kernels::LayerCall call = call_of(step, result, arguments, packed);
     if (step.experts >= 0) {
       call.experts = arguments.at<int64_t>(step.experts);
-      // An imported graph has checked them already, but a file may hold any graph.
-      require<InputError>(
-          std::all_of(call.experts, call.experts + rows, [&](int64_t i) { return i >= 0 && i < experts; }),
-          "An index is out of range");
+      require_in_range(
+          std::all_of(call.experts, call.experts + rows, [&](int64_t i) { return i >= 0 && i < experts; }));
     }
     layer->run(call);
   };

@@ -1,11 +1,12 @@
 // Fourier transforms, linear systems, products of small matrices, distances and box overlaps.
 #include <cmath>
 
-#include "engine/cpu/bind_data.h"
+#include "engine/cpu/bind.h"
 #include "ir/linalg.h"
 #include "kernels/fft/fourier.h"
 #include "kernels/linalg/distances.h"
 #include "kernels/linalg/factorization.h"
+#include "kernels/linalg/non_max_suppression.h"
 #include "kernels/linalg/small_products.h"
 
 namespace kiln::engine::cpu {
@@ -93,13 +94,13 @@ BoundKernel bind_distances(const OperatorStep& step, const BindContext& context)
   return {"distances", run, 0, 3.0 * static_cast<double>(context[2].size()) * static_cast<double>(shape.depth)};
 }
 
-BoundKernel bind_suppression(const OperatorStep& step, const BindContext& context) {
+BoundKernel bind_non_max_suppression(const OperatorStep& step, const BindContext& context) {
   const int64_t count = context[1].size();
   return {
       "non_max_suppression",
       [count, threshold = step.attributes.real("threshold"), cpu = context.cpu()](const KernelArguments& arguments) {
-        kernels::suppress_boxes(arguments.at(0), count, threshold, arguments.at<uint8_t>(1),
-                                reinterpret_cast<float*>(arguments.scratch), cpu);
+        kernels::non_max_suppression(arguments.at(0), count, threshold, arguments.at<uint8_t>(1),
+                                     reinterpret_cast<float*>(arguments.scratch), cpu);
       },
       round_up(5 * count * kernels::kFloatBytes, kCacheLine)};
 }
@@ -116,7 +117,7 @@ Binder linalg_binder(Op op, DType dtype) {
     case Op::MatMul: return bind_small_products;
     case Op::Distances:
     case Op::DistancesGrad: return bind_distances;
-    case Op::NonMaxSuppression: return bind_suppression;
+    case Op::NonMaxSuppression: return bind_non_max_suppression;
     default: return nullptr;
   }
 }

@@ -1,6 +1,6 @@
 // Resizing, padding from the edges, sampling, overlapping windows and sparse products.
 #include "core/elements.h"
-#include "engine/cpu/bind_data.h"
+#include "engine/cpu/bind.h"
 #include "ir/resize.h"
 #include "ir/sampling.h"
 #include "kernels/data/sparse_product.h"

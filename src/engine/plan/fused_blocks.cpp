@@ -28,11 +28,7 @@ bool is_bare_sum(const Step& step) {
 
 class BlockFinder {
  public:
-  explicit BlockFinder(const Plan& plan) : plan_(plan), reads_(plan.buffers.size()) {
-    for (const Step& step : plan.steps) {
-      for (const View& view : step.reads) ++reads_[view.buffer];
-    }
-  }
+  explicit BlockFinder(const Plan& plan) : plan_(plan), reads_(read_counts(plan)) {}
 
   bool is_depthwise(const Step& step) const {
     return is_convolution(step) && step.layer()->addend < 0 && !step.layer()->input &&

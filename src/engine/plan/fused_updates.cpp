@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "engine/plan/in_place.h"
 #include "engine/plan/views.h"
 
 namespace kiln::engine {
@@ -42,10 +43,7 @@ Step joined(const Step& product, const Step& loop, size_t gradient) {
 }  // namespace
 
 void fuse_updates(Plan& plan) {
-  std::vector<int> reads(plan.buffers.size());
-  for (const Step& step : plan.steps) {
-    for (const View& view : step.reads) ++reads[view.buffer];
-  }
+  const std::vector<int> reads = read_counts(plan);
   std::vector<Step> steps;
   for (Step& step : plan.steps) {
     if (const auto gradient = steps.empty() ? std::nullopt : joining_read(plan, steps.back(), step, reads)) {

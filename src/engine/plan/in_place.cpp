@@ -96,6 +96,14 @@ bool covers_arena_buffer(const Plan& plan, const View& view) {
   return buffer.storage == Storage::Arena && view.offset == 0 && product(view.shape) == product(buffer.type.shape);
 }
 
+std::vector<int> read_counts(const Plan& plan) {
+  std::vector<int> reads(plan.buffers.size());
+  for (const Step& step : plan.steps) {
+    for (const View& view : step.reads) ++reads[view.buffer];
+  }
+  return reads;
+}
+
 std::vector<Store> write_state_in_place(Plan& plan, const std::vector<Store>& stores) {
   const InPlaceWriter writer(plan, stores);
   std::vector<Store> left;

@@ -8,6 +8,9 @@ namespace kiln::engine {
 /// Whether a dense view is the whole of a buffer in the arena.
 bool covers_arena_buffer(const Plan& plan, const View& view);
 
+/// How many times each buffer is read.
+std::vector<int> read_counts(const Plan& plan);
+
 /// A value that must end up in state or in one of the caller's inputs.
 struct Store {
   NodeId node;

@@ -2,8 +2,8 @@
 // the array's place.
 #include <algorithm>
 
+#include "engine/nodes.h"
 #include "engine/plan/lowering.h"
-#include "engine/rewrites/kv_cache.h"
 #include "ir/builder.h"
 
 namespace kiln::engine {

@@ -22,7 +22,7 @@ void lower_loop(Lowering& lowering, NodeId id) {
   }
   const auto is_whole = [&](const View& view) { return std::ranges::count(view.strides, Dim(0)) == 0; };
   const auto leader = std::ranges::find_if(reads, is_whole);
-  const Sizes order = leader == reads.end() ? axis_range(0, type.rank()) : lowering.order_of(*leader);
+  const Sizes order = leader == reads.end() ? row_major(type.rank()) : lowering.order_of(*leader);
   const View result = lowering.allocate(type, order);
   for (View& view : reads) view = permuted(view, order);
   lowering.emit(id, reads, {permuted(result, order)}, IntegerStep{{node.op, node.attributes}});
@@ -36,7 +36,7 @@ bool lower_integers(Lowering& lowering, NodeId id) {
   if (node.op == Op::Iota || node.op == Op::Size) {
     const OperatorStep work{node.op, node.attributes};
     if (!lowering.support().has_kernel(work, node.type.dtype)) return false;
-    lowering.emit(id, {}, {lowering.allocate(node.type, axis_range(0, node.type.rank()))}, work);
+    lowering.emit(id, {}, {lowering.allocate(node.type, row_major(node.type.rank()))}, work);
   } else if (!node.operands.empty() &&
              lowering.support().has_kernel(IntegerStep{{node.op, node.attributes}},
                                            lowering.graph()[node.operands.back()].type.dtype)) {

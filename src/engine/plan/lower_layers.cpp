@@ -92,7 +92,7 @@ void read_weights(Lowering& lowering, NodeId id, Operands& operands) {
   const Graph& graph = lowering.graph();
   LayerStep& layer = operands.layer;
   const bool is_transposed = is_part_of_a_layer(graph, graph[id]) && graph[id].op == Op::Permute;
-  const Sizes order = is_transposed ? graph[id].attributes.integers("order") : axis_range(0, graph[id].type.rank());
+  const Sizes order = is_transposed ? graph[id].attributes.integers("order") : row_major(graph[id].type.rank());
   const auto turned = [&](const View& view) { return permuted(view, order); };
   if (is_transposed) id = graph[id].operands[0];
   if (graph[id].attributes.flag("experts")) {
@@ -106,7 +106,7 @@ void read_weights(Lowering& lowering, NodeId id, Operands& operands) {
   WeightType& type = layer.weights;
   if (stored.op == Op::Constant) {
     values.shape = node.type.shape;
-    values.strides = dense_strides(values.shape, axis_range(0, node.type.rank()));
+    values.strides = dense_strides(values.shape, row_major(node.type.rank()));
     const Tensor& tensor = stored.attributes.tensor("value");
     if (layer.op == Op::Conv) type.facts = facts_of(tensor, false);
     if (layer.op == Op::MatMul && (is_transposed || tensor.rank() == 2) && tensor.size() > 0)
@@ -133,7 +133,7 @@ Operands operands_of(Lowering& lowering, const Node& node) {
   if (!is_rounded) return operands;
   const Node& rounding = graph[graph[operands.input].operands[0]];
   const Tensor& zero_point = graph[rounding.operands[2]].attributes.tensor("value");
-  const View factors = lowering.dense(rounding.operands[1], axis_range(0, rounding.type.rank()));
+  const View factors = lowering.dense(rounding.operands[1], row_major(rounding.type.rank()));
   operands.layer.input = {operands.add(factors), static_cast<int>(elements_of<float>(zero_point)[0])};
   operands.input = rounding.operands[0];
   return operands;
@@ -217,7 +217,7 @@ bool lower_wide_product(Lowering& lowering, NodeId id) {
   Sizes order = node.op == Op::Conv ? channels_last(rank) : taps_first(rank);
   if (node.op == Op::MatMul) {
     for (View& read : reads) read = with_batch_of(node, read);
-    order = axis_range(0, rank);
+    order = row_major(rank);
   }
   lowering.emit(id, reads, {lowering.allocate(node.type, order)}, step);
   return true;

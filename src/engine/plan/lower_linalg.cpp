@@ -7,8 +7,7 @@
 namespace kiln::engine {
 namespace {
 
-Sizes by_rows(size_t rank) { return axis_range(0, static_cast<int64_t>(rank)); }
-Sizes by_columns(size_t rank) { return with_innermost(by_rows(rank), static_cast<int64_t>(rank) - 2); }
+Sizes column_major(size_t rank) { return with_innermost(row_major(rank), static_cast<int64_t>(rank) - 2); }
 
 // The kernel sees the axes in the order of memory. Vectors run across the axes inside the transformed one, so if
 // those are short it goes innermost.
@@ -49,7 +48,7 @@ View small_matrices(Lowering& lowering, NodeId id, Shape shape) {
   View view = lowering.view(id);
   const View matrix{view.buffer, view.dtype, 0, view.shape.without_first(view.shape.size() - 2),
                     view.strides.without_first(view.shape.size() - 2)};
-  if (!is_dense(matrix, {0, 1}) && !is_dense(matrix, {1, 0})) view = lowering.dense(id, by_rows(view.shape.size()));
+  if (!is_dense(matrix, {0, 1}) && !is_dense(matrix, {1, 0})) view = lowering.dense(id, row_major(view.shape.size()));
   std::ranges::copy(matrix.shape, shape.end() - 2);
   return broadcasted(view, shape);
 }
@@ -64,7 +63,7 @@ bool lower_linalg(Lowering& lowering, NodeId id) {
   const auto dense = [&](NodeId operand, Sizes (*order)(size_t)) {
     return lowering.dense(operand, order(graph[operand].type.shape.size()));
   };
-  const auto emit = [&](std::vector<View> reads, Sizes (*order)(size_t) = by_rows) {
+  const auto emit = [&](std::vector<View> reads, Sizes (*order)(size_t) = row_major) {
     lowering.emit(id, std::move(reads), {lowering.allocate(node.type, order(node.type.shape.size()))}, work);
     return true;
   };
@@ -76,12 +75,12 @@ bool lower_linalg(Lowering& lowering, NodeId id) {
     case Op::MatMul:
       return is_small_product(graph, node) && emit({small_matrices(lowering, operands[0], node.type.shape),
                                                     small_matrices(lowering, operands[1], node.type.shape)});
-    case Op::Distances: return emit({dense(operands[0], by_rows), dense(operands.back(), by_columns)});
+    case Op::Distances: return emit({dense(operands[0], row_major), dense(operands.back(), column_major)});
     case Op::DistancesGrad:
-      return emit({dense(operands[0], by_columns), dense(operands[1], by_rows), dense(operands[2], by_columns),
-                   dense(operands[3], by_columns)},
-                  by_columns);
-    case Op::NonMaxSuppression: return emit({dense(operands[0], by_rows)});
+      return emit({dense(operands[0], column_major), dense(operands[1], row_major), dense(operands[2], column_major),
+                   dense(operands[3], column_major)},
+                  column_major);
+    case Op::NonMaxSuppression: return emit({dense(operands[0], row_major)});
     default: return false;
   }
 }

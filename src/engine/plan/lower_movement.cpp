@@ -1,4 +1,4 @@
-// Operators that move elements of any dtype, and the way out for those that have no kernel.
+// Operators that move or make elements of any dtype.
 
 #include "engine/plan/lowering.h"
 #include "ir/builder.h"
@@ -36,8 +36,7 @@ void lower_flip(Lowering& lowering, NodeId id, const Node& node) {
 
 void lower_random(Lowering& lowering, NodeId id, const Node& node) {
   lowering.emit(id, {lowering.dense(node.operands[0], {0})},
-                {lowering.allocate(node.type, axis_range(0, node.type.rank()))},
-                OperatorStep{node.op, node.attributes});
+                {lowering.allocate(node.type, row_major(node.type.rank()))}, OperatorStep{node.op, node.attributes});
 }
 
 }  // namespace
@@ -54,16 +53,6 @@ bool lower_movement(Lowering& lowering, NodeId id) {
       return true;
     default: return false;
   }
-}
-
-void lower_to_reference(Lowering& lowering, NodeId id) {
-  const Node& node = lowering.graph()[id];
-  std::vector<View> reads;
-  reads.reserve(node.operands.size());
-  for (NodeId operand : node.operands)
-    reads.push_back(lowering.dense(operand, axis_range(0, lowering.graph()[operand].type.rank())));
-  lowering.emit(id, reads, {lowering.allocate(node.type, axis_range(0, node.type.rank()))},
-                ReferenceStep{{node.op, node.attributes}});
 }
 
 }  // namespace kiln::engine

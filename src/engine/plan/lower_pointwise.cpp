@@ -92,12 +92,12 @@ class LoopGroup : public FusionGroup {
     }
     const auto is_output = [&](NodeId id) { return std::ranges::count(lowering.graph().outputs, id) > 0; };
     if (std::ranges::any_of(results, is_output) && std::ranges::all_of(reads, is_cheap_in_row_major_order))
-      return axis_range(0, std::ssize(domain_));
+      return row_major(domain_.size());
     std::vector<Sizes> orders;
     for (const View& view : reads) {
       if (!is_stretched(view)) orders.push_back(lowering.order_of(view));
     }
-    if (orders.empty()) return axis_range(0, std::ssize(domain_));
+    if (orders.empty()) return row_major(domain_.size());
     return *std::ranges::max_element(orders, {}, [&](const Sizes& order) { return std::ranges::count(orders, order); });
   }
 

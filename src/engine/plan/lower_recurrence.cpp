@@ -13,9 +13,9 @@ bool lower_recurrence(Lowering& lowering, NodeId id) {
   for (NodeId operand : node.operands) {
     const int rank = graph[operand].type.rank();
     const bool is_weights = rank == 2;
-    reads.push_back(is_weights ? lowering.view(operand) : lowering.dense(operand, axis_range(0, rank)));
+    reads.push_back(is_weights ? lowering.view(operand) : lowering.dense(operand, row_major(rank)));
   }
-  lowering.emit(id, reads, {lowering.allocate(node.type, axis_range(0, node.type.rank()))}, step);
+  lowering.emit(id, reads, {lowering.allocate(node.type, row_major(node.type.rank()))}, step);
   return true;
 }
 

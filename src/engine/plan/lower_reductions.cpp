@@ -96,7 +96,7 @@ bool lower_reductions(Lowering& lowering, NodeId id) {
   const OperatorStep work{node.op, node.attributes};
   if (node.op == Op::SearchSorted || node.op == Op::TruePositions) {
     if (!lowering.support().has_kernel(work, lowering.graph()[node.operands[0]].type.dtype)) return false;
-    const Sizes order = axis_range(0, node.type.rank());
+    const Sizes order = row_major(node.type.rank());
     std::vector<View> reads;
     reads.reserve(node.operands.size());
     for (NodeId operand : node.operands) reads.push_back(lowering.dense(operand, order));

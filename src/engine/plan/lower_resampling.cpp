@@ -7,9 +7,7 @@ namespace {
 
 bool has_channels_last(const View& x) { return x.shape.size() > 2 && x.shape[1] != 1 && x.strides[1] == 1; }
 
-Sizes image_order(int rank, bool is_channels_last) {
-  return is_channels_last ? channels_last(rank) : axis_range(0, rank);
-}
+Sizes image_order(int rank, bool is_channels_last) { return is_channels_last ? channels_last(rank) : row_major(rank); }
 
 void lower_filter(Lowering& lowering, NodeId id, const Node& node) {
   const Sizes order = image_order(node.type.rank(), has_channels_last(lowering.view(node.operands[0])));
@@ -51,7 +49,7 @@ void lower_unfold(Lowering& lowering, NodeId id, const Node& node) {
 void lower_sparse_product(Lowering& lowering, NodeId id, const Node& node) {
   std::vector reads{lowering.contiguous_along(node.operands[0], 1)};
   for (size_t i = 1; i < node.operands.size(); ++i)
-    reads.push_back(lowering.dense(node.operands[i], axis_range(0, lowering.graph()[node.operands[i]].type.rank())));
+    reads.push_back(lowering.dense(node.operands[i], row_major(lowering.graph()[node.operands[i]].type.rank())));
   lowering.emit(id, reads, {lowering.allocate(node.type, {0, 1})}, OperatorStep{node.op, node.attributes});
 }
 
@@ -70,8 +68,8 @@ bool lower_resampling(Lowering& lowering, NodeId id) {
     case Op::SampleGrad: lower_samples(lowering, id, node); return true;
     case Op::Unfold: lower_unfold(lowering, id, node); return true;
     case Op::Fold:
-      lowering.emit(id, {lowering.view(node.operands[0])},
-                    {lowering.allocate(node.type, axis_range(0, node.type.rank()))}, work);
+      lowering.emit(id, {lowering.view(node.operands[0])}, {lowering.allocate(node.type, row_major(node.type.rank()))},
+                    work);
       return true;
     case Op::SparseMatMul: lower_sparse_product(lowering, id, node); return true;
     default: return false;

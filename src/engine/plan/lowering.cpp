@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "engine/nodes.h"
 #include "engine/plan/fused_blocks.h"
 #include "engine/plan/fused_updates.h"
 #include "engine/plan/in_place.h"
@@ -10,11 +11,6 @@
 #include "ir/strided.h"
 
 namespace kiln::engine {
-namespace {
-
-Sizes row_major(size_t rank) { return axis_range(0, static_cast<int64_t>(rank)); }
-
-}  // namespace
 
 Lowering::Lowering(const Graph& graph, const StateSlots& state, const Support& support, ConstantPool& constants)
     : graph_(graph),
@@ -64,10 +60,9 @@ void Lowering::define(NodeId id, View view) { values_[id].view = std::move(view)
 void Lowering::emit(NodeId id, std::vector<View> reads, std::vector<View> writes, Work work,
                     std::vector<int> overwritable) {
   const Node& node = graph_[id];
-  const bool divides_integers = (node.op == Op::Div || node.op == Op::Rem) && !is_floating(node.type.dtype);
   define(id, writes.back());
   emit({to_text(node.op), node.origin, std::move(reads), std::move(writes), std::move(work), std::move(overwritable),
-        node.op == Op::CheckIndex || divides_integers});
+        can_refuse(node)});
 }
 
 void Lowering::emit_copy(const View& from, const View& to, NodeId cause) {
@@ -225,6 +220,14 @@ void Lowering::close_stores() {
   for (NodeId id : std::exchange(open_stores_, {})) settle(id);
 }
 
+void Lowering::lower_to_reference(NodeId id) {
+  const Node& node = graph_[id];
+  std::vector<View> reads;
+  reads.reserve(node.operands.size());
+  for (NodeId operand : node.operands) reads.push_back(dense(operand, row_major(graph_[operand].type.rank())));
+  emit(id, reads, {allocate(node.type, row_major(node.type.rank()))}, ReferenceStep{{node.op, node.attributes}});
+}
+
 void Lowering::lower(NodeId id) {
   const Node& node = graph_[id];
   if (values_[id].view) return;  // an earlier node's step computed it too
@@ -239,11 +242,11 @@ void Lowering::lower(NodeId id) {
   if (fuse_into_layer(*this, id) || fuse_into_reduction(*this, id) || lower_pointwise(*this, id)) return;
   close_stores();
   for (const auto lower_kind :
-       {lower_linalg, lower_resampling, lower_cached_attention, lower_layer, lower_wide_product, lower_recurrence,
-        lower_rows, lower_movement, lower_indexing, lower_integers, lower_reductions}) {
+       {lower_linalg, lower_resampling, lower_attention, lower_layer, lower_wide_product, lower_recurrence,
+        lower_normalization, lower_pooling, lower_movement, lower_indexing, lower_integers, lower_reductions}) {
     if (lower_kind(*this, id)) return;
   }
-  lower_to_reference(*this, id);
+  lower_to_reference(id);
 }
 
 void Lowering::deliver_outputs() {

@@ -81,6 +81,7 @@ class Lowering {
 
   void lower(NodeId id);
   void lower_view(NodeId id);
+  void lower_to_reference(NodeId id);
 
   View add_buffer(Buffer buffer, const Sizes& order);
   View gather(NodeId id, const Sizes& order);
@@ -115,13 +116,13 @@ bool lower_resampling(Lowering& lowering, NodeId id);
 bool lower_layer(Lowering& lowering, NodeId id);
 bool lower_wide_product(Lowering& lowering, NodeId id);
 bool lower_recurrence(Lowering& lowering, NodeId id);
-bool lower_cached_attention(Lowering& lowering, NodeId id);
+bool lower_attention(Lowering& lowering, NodeId id);
 bool lower_indexing(Lowering& lowering, NodeId id);
 bool lower_integers(Lowering& lowering, NodeId id);
 bool lower_reductions(Lowering& lowering, NodeId id);
-bool lower_rows(Lowering& lowering, NodeId id);
+bool lower_normalization(Lowering& lowering, NodeId id);
+bool lower_pooling(Lowering& lowering, NodeId id);
 bool lower_movement(Lowering& lowering, NodeId id);
-void lower_to_reference(Lowering& lowering, NodeId id);
 
 /// Whether the layer that reads this node does its work, as for quantised weights.
 bool is_part_of_a_layer(const Graph& graph, const Node& node);

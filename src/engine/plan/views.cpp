@@ -49,7 +49,9 @@ std::optional<std::vector<std::vector<Factor>>> factors_by_axis(const Regrouped&
 
 }  // namespace
 
-Sizes channels_last(int rank) { return with_innermost(axis_range(0, rank), 1); }
+Sizes row_major(size_t rank) { return axis_range(0, static_cast<int64_t>(rank)); }
+
+Sizes channels_last(int rank) { return with_innermost(row_major(rank), 1); }
 
 Sizes taps_first(int rank) { return with_innermost(channels_last(rank), 0); }
 
@@ -108,7 +110,7 @@ std::optional<View> reshaped(const View& view, const Shape& shape) {
 }
 
 std::optional<Regrouped> permuted(const Regrouped& value, const Sizes& order) {
-  if (order == axis_range(0, std::ssize(order))) return value;
+  if (order == row_major(order.size())) return value;
   const auto groups = factors_by_axis(value);
   if (!groups) return std::nullopt;
   Regrouped result{{value.source.buffer, value.source.dtype, value.source.offset, {}, {}}, {}};

@@ -6,6 +6,8 @@
 
 namespace kiln::engine {
 
+/// [0, 1, 2, ...]
+Sizes row_major(size_t rank);
 /// [0, 2, 3, ..., 1]: the order that convolution and pooling work in.
 Sizes channels_last(int rank);
 /// [2, 3, ..., 1, 0]: the order in which kernels best read convolution weights, and write their gradients.

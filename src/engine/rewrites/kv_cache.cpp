@@ -1,16 +1,10 @@
 #include "engine/rewrites/kv_cache.h"
 
 #include <algorithm>
-
-#include "ir/builder.h"
-#include "ir/rewrite.h"
+#include "engine/nodes.h"
 
 namespace kiln::engine {
 namespace {
-
-bool can_refuse(const Node& node) {
-  return node.op == Op::CheckIndex || ((node.op == Op::Div || node.op == Op::Rem) && !is_floating(node.type.dtype));
-}
 
 // By the check on the positions that are written.
 std::map<NodeId, std::string> filled_state(const Graph& graph) {
@@ -27,31 +21,7 @@ std::map<NodeId, std::string> filled_state(const Graph& graph) {
   return names;
 }
 
-// [..., groups, repeats, keys, depth], if `x` is that with its heads joined.
-std::optional<Value> repeated_heads(Value x) {
-  if (x.op() != Op::Reshape || x.rank() < 3 || x.operand(0).op() != Op::Broadcast) return std::nullopt;
-  Shape joined = x.operand(0).shape();
-  if (std::ssize(joined) != x.rank() + 1) return std::nullopt;
-  *(joined.end() - 4) = *(joined.end() - 4) * *(joined.end() - 3);
-  joined.erase(joined.end() - 3);
-  return joined == x.shape() ? std::optional(x.operand(0)) : std::nullopt;
-}
-
-Value with_groups(Value x, Value like) {
-  if (x.rank() < 3) return x;
-  if (x.size(-3) == 1) return unsqueeze(x, -3);
-  Shape shape = x.shape();
-  *(shape.end() - 3) = like.size(-3);
-  shape.insert(shape.end() - 3, like.size(-4));
-  return reshape(x, shape);
-}
-
 }  // namespace
-
-NodeId beneath_views(const Graph& graph, NodeId id) {
-  while (info(graph[id].op).kind == OpKind::View) id = graph[id].operands[0];
-  return id;
-}
 
 bool updates_a_cache(const Graph& graph) {
   const auto is_partial = [&](const auto& write) { return is_update(graph[beneath_views(graph, write.second)].op); };
@@ -85,18 +55,6 @@ Graph with_checks_first(const Graph& graph) {
   for (const auto& [name, id] : graph.state_writes) result.state_writes[name] = moved[id].id();
   for (const auto& [index, id] : graph.input_writes) result.input_writes[index] = moved[id].id();
   return result;
-}
-
-Graph share_grouped_heads(const Graph& graph) {
-  return rewrite(graph, [](const Rewriting& at) -> std::optional<Value> {
-    if (at.node.op != Op::Attention) return std::nullopt;
-    const std::optional<Value> key = repeated_heads(at.operands[1]);
-    const std::optional<Value> value = repeated_heads(at.operands[2]);
-    if (!key || !value || key->size(-3) != value->size(-3)) return std::nullopt;
-    std::vector operands{with_groups(at.operands[0], *key), *key, *value};
-    if (at.operands.size() == 4) operands.push_back(with_groups(at.operands[3], *key));
-    return reshape(at.graph.add(Op::Attention, operands, at.node.attributes), at.node.type.shape);
-  });
 }
 
 }  // namespace kiln::engine

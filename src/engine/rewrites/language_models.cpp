@@ -1,30 +1,13 @@
 // Layers that language models write out in several operators.
+#include "engine/rewrites/matcher.h"
 #include "engine/rewrites/rewrites.h"
 #include "ir/builder.h"
-#include "ir/rewrite.h"
 
 namespace kiln::engine {
 namespace {
 
-// Looks down from a node of the old graph, through nodes that nothing else reads, and knows what each has become.
-class LanguageMatcher {
- public:
-  explicit LanguageMatcher(const Graph& graph) : graph_(graph), uses_(graph.use_counts()), made_(graph.size()) {}
-
-  void note(const Rewriting& at) {
-    for (size_t i = 0; i < at.operands.size(); ++i) made_[at.node.operands[i]] = at.operands[i];
-  }
-  Value made(NodeId id) const { return made_[id]; }
-  const Node* inner(NodeId id, Op op) const { return graph_[id].op == op && uses_[id] == 1 ? &graph_[id] : nullptr; }
-
- private:
-  const Graph& graph_;
-  std::vector<int> uses_;
-  std::vector<Value> made_;
-};
-
 // If `factor` is `rsqrt(mean(x * x) + epsilon)` along the last axis.
-std::optional<double> epsilon_of(const LanguageMatcher& old, NodeId x, NodeId factor) {
+std::optional<double> epsilon_of(const Matcher& old, NodeId x, NodeId factor) {
   const Node* root = old.inner(factor, Op::Rsqrt);
   const Node* shifted = root != nullptr ? old.inner(root->operands[0], Op::Add) : nullptr;
   const Node* mean = shifted != nullptr ? old.inner(shifted->operands[0], Op::Div) : nullptr;
@@ -39,7 +22,7 @@ std::optional<double> epsilon_of(const LanguageMatcher& old, NodeId x, NodeId fa
   return uniform_value(old.made(shifted->operands[1]));
 }
 
-std::optional<Value> as_rms_norm(const LanguageMatcher& old, const Rewriting& at, size_t side) {
+std::optional<Value> as_rms_norm(const Matcher& old, const Rewriting& at, size_t side) {
   const Value x = at.operands[side];
   const Value other = at.operands[1 - side];
   if (x.type() != at.node.type || x.rank() == 0) return std::nullopt;
@@ -52,7 +35,7 @@ std::optional<Value> as_rms_norm(const LanguageMatcher& old, const Rewriting& at
 }
 
 // `turned` is `concat(-second, first) * sin`, and `straight` any product of the same shape.
-std::optional<Value> as_halves(const LanguageMatcher& old, const Rewriting& at, NodeId straight, NodeId turned) {
+std::optional<Value> as_halves(const Matcher& old, const Rewriting& at, NodeId straight, NodeId turned) {
   const Node* plain = old.inner(straight, Op::Mul);
   const Node* scaled = old.inner(turned, Op::Mul);
   const Node* joined = scaled != nullptr ? old.inner(scaled->operands[0], Op::Concat) : nullptr;
@@ -84,7 +67,7 @@ std::optional<Value> as_halves(const LanguageMatcher& old, const Rewriting& at, 
 
 template <class Rule>
 Graph rewrite_pairs(const Graph& graph, Op op, const Rule& rule) {
-  LanguageMatcher old(graph);
+  Matcher old(graph);
   return rewrite(graph, [&](const Rewriting& at) -> std::optional<Value> {
     old.note(at);
     if (at.node.op != op || at.node.type.dtype != DType::Float32) return std::nullopt;
@@ -98,7 +81,7 @@ Graph rewrite_pairs(const Graph& graph, Op op, const Rule& rule) {
 Graph find_rms_norms(const Graph& graph) { return rewrite_pairs(graph, Op::Mul, as_rms_norm); }
 
 Graph fuse_rotary_embeddings(const Graph& graph) {
-  return rewrite_pairs(graph, Op::Add, [](const LanguageMatcher& old, const Rewriting& at, size_t side) {
+  return rewrite_pairs(graph, Op::Add, [](const Matcher& old, const Rewriting& at, size_t side) {
     return as_halves(old, at, at.node.operands[side], at.node.operands[1 - side]);
   });
 }

@@ -1,4 +1,3 @@
-#include "engine/rewrites/kv_cache.h"
 #include "engine/rewrites/rewrites.h"
 #include "ir/control.h"
 #include "ir/rewrite.h"

@@ -2,10 +2,10 @@
 #include <cmath>
 
 #include "core/elements.h"
+#include "engine/rewrites/matcher.h"
 #include "engine/rewrites/rewrites.h"
 #include "ir/builder.h"
 #include "ir/quantized.h"
-#include "ir/rewrite.h"
 #include "passes/layer_weights.h"
 #include "passes/quantize.h"
 #include "reference/interpreter.h"
@@ -74,12 +74,12 @@ struct RoundedInput {
   std::optional<NodeId> gate;
 };
 
-class QuantizedMatcher {
+class QuantizedMatcher : Matcher {
  public:
-  explicit QuantizedMatcher(const Graph& graph) : graph_(graph), made_(graph.size()) {}
+  explicit QuantizedMatcher(const Graph& graph) : Matcher(graph) {}
 
   std::optional<Value> operator()(const Rewriting& at) {
-    for (size_t i = 0; i < at.operands.size(); ++i) made_[at.node.operands[i]] = at.operands[i];
+    note(at);
     switch (at.node.op) {
       case Op::Quantize: return info(at.node.op).expand(at.operands, at.node.attributes);
       case Op::Dequantize: return expand_dequantize(at);
@@ -109,7 +109,7 @@ class QuantizedMatcher {
   std::vector<Value> operands_of(const Node& node) const {
     std::vector<Value> operands;
     operands.reserve(node.operands.size());
-    for (NodeId id : node.operands) operands.push_back(made_[id]);
+    for (NodeId id : node.operands) operands.push_back(made(id));
     return operands;
   }
 
@@ -203,7 +203,7 @@ class QuantizedMatcher {
     const Node& node = graph_[id];
     if (node.op != Op::Dequantize || node.operands.size() > 1 || !is_half(graph_[node.operands[0]].type.dtype))
       return std::nullopt;
-    Value x = made_[node.operands[0]];
+    Value x = made(node.operands[0]);
     for (size_t i = views.size(); i-- > 0;) x = x.graph().add(views[i]->op, {x}, views[i]->attributes);
     return dequantize(x, format_in(node.attributes));
   }
@@ -233,8 +233,8 @@ class QuantizedMatcher {
       std::vector<float> inverses = input->scales;
       for (float& each : inverses) each = 1 / each;
       Value factors = spread_out(inverses, at.node.op == Op::Conv ? 1 : x.rank() - 1, x.rank());
-      if (input->gate) factors = factors * made_[*input->gate];
-      x = dequantize(quantize(made_[input->source], Format::UInt8, factors, zero_point), Format::UInt8,
+      if (input->gate) factors = factors * made(*input->gate);
+      x = dequantize(quantize(made(input->source), Format::UInt8, factors, zero_point), Format::UInt8,
                      scalar(at.graph, DType::Float32, 1.0), zero_point);
       for (float& scale : *scales) scale *= input->step;
     }
@@ -299,7 +299,7 @@ class QuantizedMatcher {
       stack = dequantize(stack, format, scales);
     }
     const Value chosen =
-        at.graph.add(Op::Take, {stack, made_[choice->operands[1]]}, choice->attributes.with("experts", flag(true)));
+        at.graph.add(Op::Take, {stack, made(choice->operands[1])}, choice->attributes.with("experts", flag(true)));
     return at.graph.add(at.node.op, {at.operands[0], is_transposed ? transpose(chosen) : chosen}, at.node.attributes);
   }
 
@@ -371,10 +371,6 @@ class QuantizedMatcher {
         x.id() == at.operands[0].id() ? product_of_bytes(at, *stored, *weights) : std::nullopt;
     return whole ? *whole : at.graph.add(at.node.op, {x, *weights}, at.node.attributes);
   }
-
-  const Graph& graph_;
-  /// What each node that has been an operand so far became.
-  std::vector<Value> made_;
 };
 
 }  // namespace

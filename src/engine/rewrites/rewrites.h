@@ -13,6 +13,10 @@ Graph prepare(const Graph& graph, const std::function<bool(const Node&)>& keeps_
 /// Makes one node of `softmax(q k * scale + terms) v`, where a model has written it out.
 Graph find_attention(const Graph& graph);
 
+/// Attention whose key and value heads are repeated for groups of query heads gets an axis for the group, along which
+/// they are broadcast rather than copied.
+Graph share_grouped_heads(const Graph& graph);
+
 /// Rows that are looked up, perhaps weighted, and added up or maximised by index become one sparse product, which never
 /// stores them.
 Graph find_sparse_products(const Graph& graph);

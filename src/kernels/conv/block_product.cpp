@@ -55,8 +55,8 @@ int64_t BlockProduct::row_words() const {
 }
 
 int64_t BlockProduct::scratch_words(int64_t rows) const {
-  const int64_t starts = dynamic_ != nullptr ? dynamic_->scratch_words(depth()) * weights_.panels().width() : 0;
-  return rows * row_words() + starts;
+  const int64_t kernel_scratch = dynamic_ != nullptr ? dynamic_->scratch_words(depth()) * weights_.panels().width() : 0;
+  return rows * row_words() + kernel_scratch;
 }
 
 bool BlockProduct::round_rows(const LayerCall& call, PanelProduct& product, float* to) const {

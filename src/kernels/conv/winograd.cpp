@@ -27,8 +27,8 @@ class Winograd : public Layer {
     const int64_t block_tiles = divide_up(tiles_.count(), blocks_);
     streams_inputs_ = block_tiles * tiles_.points() * tile_stride_ > l2_floats() / 3;
     choose_groups();
-    input_stride_ = WinogradTiles::point_stride((shares_inputs_ ? tiles_.count() : block_tiles) * tile_stride_);
-    sum_stride_ = WinogradTiles::point_stride(block_tiles * sum_width());
+    input_stride_ = odd_stride((shares_inputs_ ? tiles_.count() : block_tiles) * tile_stride_);
+    sum_stride_ = odd_stride(block_tiles * sum_width());
     unsafe_ = scratch_.add<bool>(tiles_.count());
     // The direct pass comes last, and takes over the memory of all that follows here.
     direct_scratch_ = scratch_.add<std::byte>(0);
@@ -111,7 +111,7 @@ class Winograd : public Layer {
   }
 
   int64_t transformed_floats() const { return panels_.count() * tiles_.points() * packed_stride(); }
-  int64_t packed_stride() const { return WinogradTiles::point_stride(shape_.inputs * panels_.width()); }
+  int64_t packed_stride() const { return odd_stride(shape_.inputs * panels_.width()); }
   const float* packed_at(const float* packed, int64_t panel, int64_t point) const {
     return packed + (panel * tiles_.points() + point) * packed_stride();
   }
@@ -120,7 +120,7 @@ class Winograd : public Layer {
   }
   Range panels_of(int64_t group) const { return share(panels_.count(), groups_, group); }
   int64_t sum_width() const { return divide_up(panels_.count(), groups_) * panels_.width(); }
-  int64_t slice_stride() const { return WinogradTiles::point_stride(weights_.slice_inputs() * panels_.width()); }
+  int64_t slice_stride() const { return odd_stride(weights_.slice_inputs() * panels_.width()); }
 
   // Many tiles: each task transforms a block of them and keeps it in L2 while all the weights stream by.
   // Few tiles: they are transformed once for everyone, and each thread reads only its own panels' weights.

@@ -25,9 +25,6 @@ class WinogradTiles {
   int64_t count() const { return shape_.batch * down_ * across_; }
   int64_t points() const { return int64_t{variant_.points} * variant_.points; }
 
-  /// A distance between points that holds `floats` and spreads them over the cache's sets.
-  static int64_t point_stride(int64_t floats) { return round_up(floats, kMaxLanes) | kMaxLanes; }
-
   template <class T>
   Pixels<T> at_points(T* first, int64_t point_stride) const {
     return {first, variant_.points * point_stride, point_stride};

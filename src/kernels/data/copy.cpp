@@ -1,28 +1,11 @@
 #include "kernels/data/copy.h"
 
-#include <numeric>
-
 #include "kernels/runtime/strided_loop.h"
 
 namespace kiln::kernels {
 namespace {
 
 constexpr int64_t kBlockElements = 8192;
-
-LoopNest reordered(const LoopNest& nest, const std::vector<size_t>& order) {
-  LoopNest result{{}, {{}, {}}};
-  for (size_t axis : order) {
-    result.sizes.push_back(nest.sizes[axis]);
-    for (size_t array = 0; array < 2; ++array) result.strides[array].push_back(nest.strides[array][axis]);
-  }
-  return result;
-}
-
-std::vector<size_t> axes_of(const LoopNest& nest) {
-  std::vector<size_t> axes(nest.sizes.size());
-  std::iota(axes.begin(), axes.end(), 0);
-  return axes;
-}
 
 // Follows the destination's order, but brings the source's contiguous axis next to it so that blocks can transpose.
 // Every other element is quicker to pick out than that.

@@ -48,38 +48,38 @@ bool gather_run(const Run& run) {
   return each_pair<T>(run, [](const T& stored, T& element) { element = stored; });
 }
 
-template <Meeting kMeeting, class T>
+template <ScatterOp kOp, class T>
 bool scatter_run(const Run& run) {
   using Wrapping = std::conditional_t<std::is_integral_v<T>, uint64_t, T>;
   return each_pair<T>(run, [](T& old, T arriving) {
     const bool is_nan = arriving != arriving;  // NOLINT(misc-redundant-expression): only a NaN differs from itself
-    if constexpr (kMeeting == Meeting::Replace) old = arriving;
-    if constexpr (kMeeting == Meeting::Add) old = static_cast<T>(Wrapping(old) + Wrapping(arriving));
-    if constexpr (kMeeting == Meeting::Multiply) old = static_cast<T>(Wrapping(old) * Wrapping(arriving));
-    if constexpr (kMeeting == Meeting::Max) old = is_nan ? arriving : std::max(old, arriving);
-    if constexpr (kMeeting == Meeting::Min) old = is_nan ? arriving : std::min(old, arriving);
+    if constexpr (kOp == ScatterOp::Replace) old = arriving;
+    if constexpr (kOp == ScatterOp::Add) old = static_cast<T>(Wrapping(old) + Wrapping(arriving));
+    if constexpr (kOp == ScatterOp::Multiply) old = static_cast<T>(Wrapping(old) * Wrapping(arriving));
+    if constexpr (kOp == ScatterOp::Max) old = is_nan ? arriving : std::max(old, arriving);
+    if constexpr (kOp == ScatterOp::Min) old = is_nan ? arriving : std::min(old, arriving);
   });
 }
 
 template <class T>
-RunKernel kernel_for(std::optional<Meeting> meeting) {
-  using enum Meeting;
-  if (!meeting) return gather_run<T>;
+RunKernel kernel_for(std::optional<ScatterOp> op) {
+  using enum ScatterOp;
+  if (!op) return gather_run<T>;
   constexpr RunKernel kKernels[] = {scatter_run<Replace, T>, scatter_run<Add, T>, scatter_run<Multiply, T>,
                                     scatter_run<Max, T>, scatter_run<Min, T>};
-  return kKernels[static_cast<int>(*meeting)];
+  return kKernels[static_cast<int>(*op)];
 }
 
-RunKernel kernel_for(DType dtype, std::optional<Meeting> meeting) {
+RunKernel kernel_for(DType dtype, std::optional<ScatterOp> op) {
   switch (dtype) {
-    case DType::Bool: return kernel_for<uint8_t>(meeting == Meeting::Add ? Meeting::Max : meeting);
-    case DType::UInt8: return kernel_for<uint8_t>(meeting);
-    case DType::Int8: return kernel_for<int8_t>(meeting);
-    case DType::Int32: return kernel_for<int32_t>(meeting);
-    case DType::Int64: return kernel_for<int64_t>(meeting);
-    case DType::Float32: return kernel_for<float>(meeting);
-    case DType::Float64: return kernel_for<double>(meeting);
-    default: return kernel_for<int16_t>(meeting);  // 16-bit floats are only moved
+    case DType::Bool: return kernel_for<uint8_t>(op == ScatterOp::Add ? ScatterOp::Max : op);
+    case DType::UInt8: return kernel_for<uint8_t>(op);
+    case DType::Int8: return kernel_for<int8_t>(op);
+    case DType::Int32: return kernel_for<int32_t>(op);
+    case DType::Int64: return kernel_for<int64_t>(op);
+    case DType::Float32: return kernel_for<float>(op);
+    case DType::Float64: return kernel_for<double>(op);
+    default: return kernel_for<int16_t>(op);  // 16-bit floats are only moved
   }
 }
 
@@ -107,21 +107,21 @@ std::optional<int64_t> find_outside(const int64_t* indices, const LoopNest& nest
   return is_found ? search({0, count}) : std::nullopt;
 }
 
-Indexing::Indexing(const IndexedShape& shape, std::optional<Meeting> meeting, const CpuContext& cpu)
+Indexing::Indexing(const IndexedShape& shape, std::optional<ScatterOp> op, const CpuContext& cpu)
     : cpu_(cpu),
-      meeting_(meeting),
+      op_(op),
       dtype_(shape.dtype),
       count_(element_count(shape.shape)),
       extent_(shape.extent),
       axis_stride_(shape.table_strides[shape.axis]),
       nest_{{}, {{}, {}, {}}},
-      move_run_(kernel_for(shape.dtype, meeting)) {
-  const Sizes& written = meeting ? shape.table_strides : shape.element_strides;
+      move_run_(kernel_for(shape.dtype, op)) {
+  const Sizes& written = op ? shape.table_strides : shape.element_strides;
   Sizes order(shape.shape.size());
   std::iota(order.begin(), order.end(), 0);
   std::ranges::stable_sort(order, [&](int64_t a, int64_t b) { return written[a] > written[b]; });
   for (int64_t axis : order) {
-    if (axis == shape.axis) blocks_ = meeting ? element_count(nest_.sizes) : count_;
+    if (axis == shape.axis) blocks_ = op ? element_count(nest_.sizes) : count_;
     nest_.sizes.push_back(shape.shape[axis]);
     nest_.strides[0].push_back(axis == shape.axis ? 0 : shape.table_strides[axis]);
     nest_.strides[1].push_back(shape.index_strides[axis]);
@@ -130,8 +130,8 @@ Indexing::Indexing(const IndexedShape& shape, std::optional<Meeting> meeting, co
   nest_ = nest_.merged(1);
 }
 
-bool Indexing::can_scatter(DType dtype, Meeting meeting) {
-  return meeting == Meeting::Replace || size_of(dtype) != 2 || !is_floating(dtype);
+bool Indexing::can_scatter(DType dtype, ScatterOp op) {
+  return op == ScatterOp::Replace || size_of(dtype) != 2 || !is_floating(dtype);
 }
 
 // Of the runs that have one index, it moves only those whose index it owns.
@@ -140,7 +140,7 @@ bool Indexing::run_part(std::byte* table, const int64_t* indices, std::byte* ele
   const auto step = [&](size_t array) { return nest_.strides[array].back(); };
   Run run{nullptr, nullptr, nullptr, 0, step(0), step(1), step(2), axis_stride_, static_cast<uint64_t>(extent_)};
   const bool is_contiguous = run.index_step == 0 && run.table_step == 1 && run.element_step == 1;
-  const bool copies = is_contiguous && meeting_.value_or(Meeting::Replace) == Meeting::Replace;
+  const bool copies = is_contiguous && op_.value_or(ScatterOp::Replace) == ScatterOp::Replace;
   const bool has_vectors = is_contiguous && dtype_ == DType::Float32 && nest_.sizes.back() >= cpu_.micro->lanes;
   bool is_in_range = true;
   for_each_run<3>(nest_, range, [&](const auto& at, int64_t count) {
@@ -150,9 +150,9 @@ bool Indexing::run_part(std::byte* table, const int64_t* indices, std::byte* ele
     std::byte* row = table + (at[0] + index * axis_stride_) * width;
     std::byte* own = elements + at[2] * width;
     if (copies) {
-      std::memcpy(meeting_ ? row : own, meeting_ ? own : row, count * width);
+      std::memcpy(op_ ? row : own, op_ ? own : row, count * width);
     } else if (has_vectors) {
-      cpu_.micro->lookups->meet_row(*meeting_, reinterpret_cast<float*>(own), count, reinterpret_cast<float*>(row));
+      cpu_.micro->lookups->scatter_row(*op_, reinterpret_cast<float*>(own), count, reinterpret_cast<float*>(row));
     } else {
       run.table = table + at[0] * width;
       run.indices = indices + at[1];
@@ -171,7 +171,7 @@ bool Indexing::run(void* table, const int64_t* indices, void* elements) const {
   const double cycles =
       static_cast<double>(count_) * ((has_one_index ? 0.25 : 1.5) + 10.0 / static_cast<double>(nest_.sizes.back()));
   // With too few blocks, each thread looks at every index and keeps to its own part of the table.
-  const int64_t owners = meeting_ && has_one_index && nest_.sizes.back() >= kLeastOwnedRun
+  const int64_t owners = op_ && has_one_index && nest_.sizes.back() >= kLeastOwnedRun
                              ? cpu_.tasks_for(divide_up(cpu_.threads(), blocks_), cycles)
                              : 1;
   const int64_t parts = cpu_.tasks_for(blocks_, cycles);

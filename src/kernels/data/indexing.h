@@ -4,7 +4,6 @@
 
 #include "core/strides.h"
 #include "kernels/runtime/cpu_context.h"
-#include "kernels/runtime/lookup_microkernels.h"
 
 namespace kiln::kernels {
 
@@ -27,10 +26,10 @@ std::optional<int64_t> find_outside(const int64_t* indices, const LoopNest& nest
 /// Gathers and scatters in any layout. Where one index serves a whole run of elements, the run is moved at once.
 class Indexing {
  public:
-  /// A gather, or with a meeting a scatter. The loops follow the layout of whichever side is written.
-  Indexing(const IndexedShape& shape, std::optional<Meeting> meeting, const CpuContext& cpu);
+  /// A gather, or with an `op` a scatter. The loops follow the layout of whichever side is written.
+  Indexing(const IndexedShape& shape, std::optional<ScatterOp> op, const CpuContext& cpu);
 
-  static bool can_scatter(DType dtype, Meeting meeting);
+  static bool can_scatter(DType dtype, ScatterOp op);
 
   /// Returns false, with the work half done, if an index is out of range. Where a scatter's index repeats, the
   /// elements arrive in order.
@@ -42,7 +41,7 @@ class Indexing {
   bool run_part(std::byte* table, const int64_t* indices, std::byte* elements, Range range, Range owned) const;
 
   CpuContext cpu_;
-  std::optional<Meeting> meeting_;
+  std::optional<ScatterOp> op_;
   DType dtype_;
   int64_t count_;
   int64_t extent_;

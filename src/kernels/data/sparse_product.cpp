@@ -3,8 +3,6 @@
 #include <cmath>
 #include <numeric>
 
-#include "kernels/runtime/lookup_microkernels.h"
-
 namespace kiln::kernels {
 
 SparseProduct::SparseProduct(const SparseShape& shape, const CpuContext& cpu)

@@ -3,8 +3,6 @@
 #include <bit>
 #include <numbers>
 
-#include "kernels/runtime/fourier_microkernels.h"
-
 namespace kiln::kernels {
 namespace {
 

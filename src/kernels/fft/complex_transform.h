@@ -11,7 +11,7 @@ namespace kiln::kernels {
 /// exp(-2 pi i turns / period), exact on the axes.
 std::complex<double> root_of_unity(int64_t turns, int64_t period);
 
-/// The forward transform of complex numbers in the elements of fourier_microkernels.h, for any length: by mixed radix
+/// The forward transform of complex numbers in the elements of microkernels/fourier.h, for any length: by mixed radix
 /// where that is cheaper, and else by Bluestein's algorithm.
 class ComplexTransform {
  public:

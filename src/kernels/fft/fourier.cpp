@@ -1,7 +1,5 @@
 #include "kernels/fft/fourier.h"
 
-#include "kernels/runtime/fourier_microkernels.h"
-
 namespace kiln::kernels {
 
 ComplexTransform::Shape Fourier::complex_shape(const FourierShape& shape, Method method) {

@@ -38,7 +38,7 @@ class DynamicGemm : public Layer {
     words_ = scratch_.add(is_rounded ? 0 : rows() * row_words_);
     a_offsets_ = scratch_.add<int64_t>(a_rows_.is_linear() ? 0 : rows(), cpu.threads());
     c_offsets_ = scratch_.add<int64_t>(c_rows_.is_linear() ? 0 : rows(), cpu.threads());
-    starts_ =
+    kernel_scratch_ =
         scratch_.add<int32_t>(kernel.scratch_words(run_) * std::ssize(segments_) * panels_.width(), cpu.threads());
   }
 
@@ -84,7 +84,7 @@ class DynamicGemm : public Layer {
                                        .segment_count = std::ssize(segments_),
                                        .depth = run_,
                                        .c = c},
-                           .scratch = starts_.in(call.scratch, thread)};
+                           .scratch = kernel_scratch_.in(call.scratch, thread)};
     PanelProduct& product = request.product;
     for (int64_t panel = panels.begin; panel < panels.end; ++panel) {
       request.panel = weights_.panel_of(call.weights, type_, 0, panel);
@@ -113,7 +113,7 @@ class DynamicGemm : public Layer {
   int64_t column_groups_;
   Area<> words_;
   Area<int64_t> a_offsets_, c_offsets_;
-  Area<int32_t> starts_;
+  Area<int32_t> kernel_scratch_;
 };
 
 }  // namespace

@@ -163,9 +163,7 @@ class Gemm : public Layer {
   int64_t columns() const { return panels_.total(); }
   bool splits() const { return kernel_.parts > 1; }
   bool rounds_a() const { return kernel_.pack_input != nullptr && !takes_words_ && !splits(); }
-  int64_t parts_stride(int64_t depth) const {
-    return round_up(divide_up(depth, 2) * kernel_.parts, kMaxLanes) | kMaxLanes;
-  }
+  int64_t parts_stride(int64_t depth) const { return odd_stride(divide_up(depth, 2) * kernel_.parts); }
   bool widens() const { return weights_.format() != kernel_.weights || type_.group_size > 0; }
   Range weight_depths(const DepthBlock& block) const {
     const int64_t unit = takes_words_ ? kernel_.depth_alignment : 1;
@@ -337,8 +335,7 @@ class Gemm : public Layer {
         }
         product.next_b = next_source(call, index, thread, task, number, panel);
         const Range pieces = share(ahead.count, task.panels.size(), panel - task.panels.begin);
-        product.next_a = {static_cast<const char*>(ahead.first) + pieces.begin * ahead.stride, ahead.bytes,
-                          pieces.size(), ahead.stride};
+        product.next_a = pieces_of(ahead, pieces);
         splits() ? multiply_parts(call, product, has_parts, thread) : kernel_.multiply(product);
       }
     }

@@ -135,6 +135,16 @@ inline Epilogue shifted(Epilogue epilogue, int64_t column, int64_t offset) {
   return epilogue;
 }
 
+/// A distance between rows that holds `floats` in an odd count of cache lines, and so spreads them over the cache's
+/// sets.
+inline int64_t odd_stride(int64_t floats) { return round_up(floats, kMaxLanes) | kMaxLanes; }
+
+/// Some of its pieces.
+inline Prefetch pieces_of(const Prefetch& whole, Range pieces) {
+  return {static_cast<const char*>(whole.first) + pieces.begin * whole.stride, whole.bytes, pieces.size(),
+          whole.stride};
+}
+
 constexpr int64_t kMaxPanelWidth = 4 * int64_t{kMaxLanes};
 
 /// How a matrix's columns divide into panels: equal ones where that avoids a thin, slow one at the end.

@@ -1,9 +1,8 @@
 #pragma once
 
 #include "kernels/runtime/cpu_context.h"
-#include "kernels/runtime/linalg_microkernels.h"
 
-// Distances between points, and overlaps between boxes. All arrays are dense.
+// Distances between points. All arrays are dense.
 namespace kiln::kernels {
 
 struct DistanceShape {
@@ -23,9 +22,5 @@ void find_distances(const DistanceShape& shape, bool is_condensed, const float* 
 /// distances [batch, others, rows].
 void find_distance_gradient(const DistanceShape& shape, const float* rows, const float* others, const float* factors,
                             const float* distances, float* gradient, const CpuContext& cpu);
-
-/// Whether each box overlaps no earlier one that stays. `scratch` has room for five floats a box.
-void suppress_boxes(const float* boxes, int64_t count, double threshold, uint8_t* stays, float* scratch,
-                    const CpuContext& cpu);
 
 }  // namespace kiln::kernels

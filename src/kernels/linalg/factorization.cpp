@@ -4,8 +4,6 @@
 #include <array>
 #include <cmath>
 
-#include "kernels/runtime/linalg_microkernels.h"
-
 namespace kiln::kernels {
 namespace {
 

@@ -1,6 +1,5 @@
 #include "kernels/linalg/small_products.h"
 
-#include "kernels/runtime/linalg_microkernels.h"
 #include "kernels/runtime/strided_loop.h"
 
 namespace kiln::kernels {

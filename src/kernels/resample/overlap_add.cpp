@@ -1,26 +1,20 @@
 #include "kernels/resample/overlap_add.h"
 
-#include <numeric>
-
-#include "kernels/runtime/lookup_microkernels.h"
+#include "kernels/runtime/strided_loop.h"
 
 namespace kiln::kernels {
 
 OverlapAdd::OverlapAdd(LoopNest planes, const LoopNest& windows, int64_t plane_size, const CpuContext& cpu)
-    : cpu_(cpu), planes_(std::move(planes)), plane_size_(plane_size), windows_{{}, {{}, {}}} {
+    : cpu_(cpu), planes_(std::move(planes)), plane_size_(plane_size) {
   // The longest axes go innermost, but first of all one that is whole vectors on both sides.
   const auto merit = [&](size_t axis) {
     const bool is_vector =
         windows.strides[0][axis] == 1 && windows.strides[1][axis] == 1 && windows.sizes[axis] >= cpu.micro->lanes;
     return is_vector ? kMaxElements : windows.sizes[axis];
   };
-  std::vector<size_t> order(windows.sizes.size());
-  std::iota(order.begin(), order.end(), 0);
+  std::vector<size_t> order = axes_of(windows);
   std::ranges::stable_sort(order, {}, merit);
-  for (size_t axis : order) {
-    windows_.sizes.push_back(windows.sizes[axis]);
-    for (size_t array = 0; array < 2; ++array) windows_.strides[array].push_back(windows.strides[array][axis]);
-  }
+  windows_ = reordered(windows, order);
 }
 
 void OverlapAdd::run(const float* windows, float* planes) const {

@@ -1,7 +1,6 @@
 #pragma once
 
 #include "kernels/runtime/cpu_context.h"
-#include "kernels/runtime/lookup_microkernels.h"
 
 namespace kiln::kernels {
 

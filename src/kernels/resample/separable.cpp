@@ -3,8 +3,6 @@
 #include <array>
 #include <numeric>
 
-#include "kernels/runtime/lookup_microkernels.h"
-
 namespace kiln::kernels {
 namespace {
 

@@ -30,6 +30,16 @@ namespace neon { Microkernels make_table(Extensions); }
 namespace {
 
 #if defined(__x86_64__)
+struct CpuidRegisters {
+  unsigned eax, ebx, ecx, edx;
+};
+
+CpuidRegisters extended_features(unsigned subleaf) {
+  CpuidRegisters found{};
+  __get_cpuid_count(7, subleaf, &found.eax, &found.ebx, &found.ecx, &found.edx);
+  return found;
+}
+
 // The tables' rates are for two full-width instructions a cycle.
 Microkernels with_this_cpus_rates(Microkernels table) {
   for (MatrixKernel& kernel : std::span(table.matrix_kernels, table.matrix_kernel_count)) {
@@ -44,11 +54,7 @@ Microkernels with_this_cpus_rates(Microkernels table) {
 }
 
 void add_vector_sets(std::vector<Microkernels>& sets, bool extended) {
-  unsigned eax = 0;
-  unsigned ebx = 0;
-  unsigned ecx = 0;
-  unsigned edx = 0;
-  __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx);
+  const unsigned eax = extended_features(1).eax;
   const bool has_avx_vnni = (eax >> 4 & 1) != 0;
   const bool has_avx512_bf16 = (eax >> 5 & 1) != 0;
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
@@ -65,11 +71,7 @@ bool may_use_tiles() {
   constexpr unsigned kBFloat16TilesAndBytes = 1U << 22 | 1U << 24 | 1U << 25;
   constexpr int kRequestPermission = 0x1023;
   constexpr int kTileData = 18;
-  unsigned eax = 0;
-  unsigned ebx = 0;
-  unsigned ecx = 0;
-  unsigned edx = 0;
-  __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx);
+  const unsigned edx = extended_features(0).edx;
   return (edx & kBFloat16TilesAndBytes) == kBFloat16TilesAndBytes && __builtin_cpu_supports("avx512vnni") &&
          syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
 #else

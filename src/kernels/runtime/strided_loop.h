@@ -2,10 +2,29 @@
 
 #include <array>
 
+#include <numeric>
+#include <vector>
 #include "core/integers.h"
 #include "core/strides.h"
 
 namespace kiln::kernels {
+
+/// Its axes in their own order, to be sorted for `reordered`.
+inline std::vector<size_t> axes_of(const LoopNest& nest) {
+  std::vector<size_t> axes(nest.sizes.size());
+  std::iota(axes.begin(), axes.end(), 0);
+  return axes;
+}
+
+inline LoopNest reordered(const LoopNest& nest, const std::vector<size_t>& order) {
+  LoopNest result = nest;
+  for (size_t i = 0; i < order.size(); ++i) {
+    result.sizes[i] = nest.sizes[order[i]];
+    for (size_t array = 0; array < nest.strides.size(); ++array)
+      result.strides[array][i] = nest.strides[array][order[i]];
+  }
+  return result;
+}
 
 /// Calls `body(offsets, count)` for each stretch of the innermost loop within `range`, which counts the nest's
 /// positions in row-major order. `offsets` has the start of the stretch in each array. The nest needs an axis.

@@ -1,5 +1,6 @@
 // Products on AMX tiles: of bytes, of bfloat16, and of float32 as sums of bfloat16 parts. A panel's rows of words are
 // already the layout that a tile of B wants, and A is read where it lies.
+#include "kernels/simd/table.h"
 #include "kernels/simd/tiles.h"
 
 #if defined(KILN_AVX512) || defined(KILN_IMITATE_AMX)
@@ -28,7 +29,7 @@ struct Strip {
 };
 
 Strip strip_at(const PanelProduct& product, int64_t first) {
-  const Rows<const float> a{static_cast<const float*>(product.a.first), product.a.stride, product.a.offsets};
+  const Rows<const float> a = rows_of_a(product);
   Strip strip{{first, first}, nullptr, 0, {}};
   if (first == product.rows) return strip;
   const int64_t pair = smaller(first, product.rows - 2);
@@ -69,10 +70,10 @@ class TileProduct {
         steps_((product.depth + kWords - 1) / kWords),
         // Equal steps seldom leave a rest.
         step_words_(steps_ > 0 ? (product.depth + steps_ - 1) / steps_ : 1),
-        cursor_(product.next_b, product.next_a,
-                (product.rows + 2 * kRows - 1) / (2 * kRows) * ((product.columns + kBlockColumns - 1) / kBlockColumns) *
-                    product.segment_count * steps_,
-                1, 1) {}
+        prefetcher_(product.next_b, product.next_a,
+                    (product.rows + 2 * kRows - 1) / (2 * kRows) *
+                        ((product.columns + kBlockColumns - 1) / kBlockColumns) * product.segment_count * steps_,
+                    1, 1) {}
 
   void run() {
     // Another library may have used this thread's tiles since the last call.
@@ -97,7 +98,7 @@ class TileProduct {
   template <int kTile>
   KILN_INLINE void load_a(const Strip& strip, int64_t at, int64_t words) {
     if (strip.stride != 0 && words == step_words_) return amx::load<kTile>(strip.first + at, strip.stride);
-    const Rows<const float> a{static_cast<const float*>(product_.a.first), product_.a.stride, product_.a.offsets};
+    const Rows<const float> a = rows_of_a(product_);
     for (int64_t row = strip.rows.begin; row < strip.rows.end; ++row) {
       store(copy_ + strip.places[row - strip.rows.begin] / kBlockColumns * kWords,
             Part(words).load(row_at(a, row) + at));
@@ -121,7 +122,7 @@ class TileProduct {
     amx::clear<0>(), amx::clear<1>(), amx::clear<2>(), amx::clear<3>();
     for (int64_t segment = 0; segment < product_.segment_count; ++segment) {
       for (int64_t first = 0; first < depth; first += step_words_) {
-        cursor_.advance();
+        prefetcher_.advance();
         const int64_t words = smaller(step_words_, depth - first);
         KILN_UNROLL
         for (int i = 0; i < kTermCount; ++i) {
@@ -155,7 +156,7 @@ class TileProduct {
   const PanelProduct& product_;
   int64_t steps_;
   int64_t step_words_;
-  Cursor cursor_;
+  Prefetcher prefetcher_;
 };
 
 template <bool kTakesBytes, int kParts>
@@ -264,11 +265,8 @@ void add_amx_kernels(Microkernels& table, Extensions extensions) {
         quantize_to_bytes;
   }
   if (!extensions.bf16_matrices) return;
-  MatrixKernel& kernel =
-      describe_tiles(table, "amx_bf16_", Format::BFloat16, Format::BFloat16, multiply<false, 1>, kBFloat16Rate);
-  kernel.pack_input = round_to_pairs;
-  kernel.pack_weights = round_weights_to_pairs;
-  kernel.widen_weights = widen_to_bfloat16;
+  use_bfloat16_packers(
+      describe_tiles(table, "amx_bf16_", Format::BFloat16, Format::BFloat16, multiply<false, 1>, kBFloat16Rate));
   add_split_kernel<2>(table, "amx_bf16x3_");
   add_split_kernel<3>(table, "amx_bf16x6_");
 }

@@ -1,4 +1,5 @@
 // Products of bfloat16 pairs with float32 sums. The tests' generic vectors imitate the instruction.
+#include "kernels/simd/table.h"
 #include "kernels/simd/tiles.h"
 
 namespace kiln::kernels::KILN_ISA {
@@ -26,10 +27,7 @@ struct BFloat16Compute {
 
 void add_bf16_kernels(Microkernels& table, Extensions extensions) {
   if (!extensions.bf16_products) return;
-  MatrixKernel& kernel = describe(table, "bf16_", Format::BFloat16, Format::BFloat16, multiply_panel<BFloat16Compute>);
-  kernel.pack_input = round_to_pairs;
-  kernel.pack_weights = round_weights_to_pairs;
-  kernel.widen_weights = widen_to_bfloat16;
+  use_bfloat16_packers(describe(table, "bf16_", Format::BFloat16, Format::BFloat16, multiply_panel<BFloat16Compute>));
 }
 #else
 void add_bf16_kernels(Microkernels& /*table*/, Extensions /*extensions*/) {}

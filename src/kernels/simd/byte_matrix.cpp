@@ -1,5 +1,6 @@
 // Products of 8-bit integers.
 #include "kernels/simd/dot_products.h"
+#include "kernels/simd/table.h"
 #include "kernels/simd/tiles.h"
 
 namespace kiln::kernels::KILN_ISA {

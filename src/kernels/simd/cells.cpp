@@ -1,5 +1,6 @@
 // What a recurrent layer does between its products.
 #include "kernels/simd/functions.h"
+#include "kernels/simd/table.h"
 
 namespace kiln::kernels::KILN_ISA {
 namespace {

@@ -1,5 +1,6 @@
 // Between floats and the narrow formats, a block at a time.
 #include "kernels/simd/formats.h"
+#include "kernels/simd/table.h"
 
 namespace kiln::kernels::KILN_ISA {
 namespace {
@@ -70,7 +71,6 @@ KILN_INLINE bool quantize_long_rows(const InputRows block) {
 #endif
 
 [[gnu::flatten]] bool round_rows(const InputRows& request) {
-  constexpr float kRounder = 0x1.8p23F;
   const InputRows block = request;
   for (int64_t row = 0; row < block.rows; ++row) {
     const float* from = row_at(block.from, row);

@@ -1,6 +1,6 @@
 // Copies and transposes.
+#include "kernels/simd/table.h"
 #include "kernels/simd/transpose.h"
-#include "kernels/simd/vector_runs.h"
 
 namespace kiln::kernels::KILN_ISA {
 namespace {

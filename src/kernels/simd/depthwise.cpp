@@ -1,6 +1,7 @@
 // Depthwise convolution, and convolution in groups narrower than a vector, with a vector running across the channels.
 #include "kernels/simd/functions.h"
 #include "kernels/simd/strips.h"
+#include "kernels/simd/table.h"
 
 namespace kiln::kernels::KILN_ISA {
 namespace {

@@ -1,5 +1,6 @@
 // The way back through depthwise convolution, to its weights.
 #include "kernels/simd/strips.h"
+#include "kernels/simd/table.h"
 
 namespace kiln::kernels::KILN_ISA {
 namespace {

@@ -1,6 +1,7 @@
 // Products whose input is rounded as it comes, to bytes with a scale for each row and group of depths. The weights are
 // read in the one packing that all kernels share, so a few rows cost little more than one.
 #include "kernels/simd/dot_products.h"
+#include "kernels/simd/table.h"
 #include "kernels/simd/tiles.h"
 
 namespace kiln::kernels::KILN_ISA {
@@ -25,7 +26,7 @@ struct ByteDot {
   static constexpr uint32_t kInputOffset = kByteInput == Format::UInt8 ? 128 : 0;
 
   KILN_INLINE static Vec part_of(Vec word, int /*part*/) { return word; }
-  KILN_INLINE static int32_t start_for(int32_t /*input_sum*/) { return 0; }
+  KILN_INLINE static int32_t compensation_for(int32_t /*input_sum*/) { return 0; }
   KILN_INLINE static Ints add(Ints sums, Vec x, Vec weights) { return kAdd(sums, x, weights); }
   KILN_INLINE static Ints total_of(Ints sums) { return sums; }
 };
@@ -42,15 +43,15 @@ struct NibbleDot {
   KILN_INLINE static Vec part_of(Vec word, int part) {
     return __builtin_bit_cast(Vec, (__builtin_bit_cast(Unsigned, word) ^ 0x88888888) >> (4 * part) & 0x0f0f0f0f);
   }
-  KILN_INLINE static int32_t start_for(int32_t input_sum) { return -8 * input_sum; }
+  KILN_INLINE static int32_t compensation_for(int32_t input_sum) { return -8 * input_sum; }
   KILN_INLINE static Ints add(Ints sums, Vec x, Vec weights) { return add_byte_products(sums, weights, x); }
   KILN_INLINE static Ints total_of(Ints sums) { return sums; }
 };
 
 #if defined(KILN_X86)
-// Without VNNI, a whole group's products fit in the two 16-bit halves of a word, which share the start.
+// Without VNNI, a whole group's products fit in the two 16-bit halves of a word, which share the compensation.
 struct ShortNibbleDot : NibbleDot {
-  KILN_INLINE static int32_t start_for(int32_t input_sum) {
+  KILN_INLINE static int32_t compensation_for(int32_t input_sum) {
     return static_cast<int32_t>((static_cast<uint32_t>(-4 * input_sum) & 0xffff) * 0x10001);
   }
   KILN_INLINE static Ints add(Ints sums, Vec x, Vec weights) {
@@ -64,8 +65,6 @@ struct ShortNibbleDot : NibbleDot {
   }
 };
 #endif
-
-constexpr float kRounder = 0x1.8p23F;
 
 // A group that holds signed bytes already is taken as it is, so that a model's own rounding is the only one.
 template <int kVectors>
@@ -117,9 +116,10 @@ KILN_INLINE void quantize_group(const float* from, int64_t count, float* to) {
   }
   // A group that is not finite gets a scale of NaN, which then reaches all that it should.
   const bool is_finite = largest < kInfinity;
-  const int32_t start = Dot::start_for(Dot::kParts > 1 && is_finite ? static_cast<int32_t>(sum_of_lanes(total)) : 0);
+  const int32_t compensation =
+      Dot::compensation_for(Dot::kParts > 1 && is_finite ? static_cast<int32_t>(sum_of_lanes(total)) : 0);
   to[0] = is_finite ? largest * (1.0F / 127) : __builtin_nanf("");
-  __builtin_memcpy(to + 1, &start, sizeof start);
+  __builtin_memcpy(to + 1, &compensation, sizeof compensation);
 }
 
 template <class Dot>
@@ -161,13 +161,13 @@ KILN_INLINE void each_group(const PanelProduct& product, Body body) {
 
 // What the input's offset adds to each group's sums, negated.
 template <class Dot, int kVectors>
-void find_starts(const DynamicProduct& request, Cursor& cursor) {
+void find_compensations(const DynamicProduct& request, Prefetcher& prefetcher) {
   const PanelProduct& product = request.product;
   const Vec offsets = __builtin_bit_cast(Vec, Unsigned{} + Dot::kInputOffset * 0x01010101);
   const auto* b = static_cast<const float*>(product.b);
   auto* to = reinterpret_cast<float*>(request.scratch);
   each_group<Dot>(product, [&](int64_t /*first*/, int64_t left) {
-    cursor.advance();
+    prefetcher.advance();
     Ints sums[kVectors] = {};
     for (int64_t steps = steps_in<Dot>(left); steps > 0; --steps, b += product.b_stride) {
       KILN_UNROLL
@@ -197,29 +197,28 @@ DynamicProduct unpacked(DynamicProduct request) {
 }
 
 template <class Dot, int kRows, int kVectors>
-[[gnu::flatten]] void multiply_tile(const DynamicProduct& request, int64_t first_row, Cursor& cursor, float* totals) {
+[[gnu::flatten]] void multiply_tile(const DynamicProduct& request, int64_t first_row, Prefetcher& prefetcher,
+                                    float* totals) {
   constexpr int64_t kWidth = int64_t{kVectors} * kLanes;
   const PanelProduct& product = request.product;
   const PackedPanel panel = request.panel;
   const int64_t b_stride = product.b_stride;
   const float* a[kRows];
   KILN_UNROLL
-  for (int row = 0; row < kRows; ++row)
-    a[row] = row_at(Rows<const float>{static_cast<const float*>(product.a.first), product.a.stride, product.a.offsets},
-                    first_row + row);
+  for (int row = 0; row < kRows; ++row) a[row] = row_at(rows_of_a(product), first_row + row);
   KILN_UNROLL
   for (int64_t i = 0; i < kRows * kWidth; i += kLanes) store(totals + i, Vec{});
   const auto* b = static_cast<const float*>(product.b);
-  const auto* starts = reinterpret_cast<const float*>(request.scratch);
+  const auto* compensations = reinterpret_cast<const float*>(request.scratch);
   int64_t group = 0;
   int64_t within = 0;
   each_group<Dot>(product, [&](int64_t first, int64_t left) __attribute__((always_inline)) {
-    cursor.advance();
+    prefetcher.advance();
     Ints sums[kRows][kVectors];
     each_sum(sums, Part(kLanes), [&](Ints& sum, int row, int column, Part) {
-      sum = bits_of(Dot::kInputOffset != 0 ? load(starts + column) : repeat_word(a[row] + first + 1));
+      sum = bits_of(Dot::kInputOffset != 0 ? load(compensations + column) : repeat_word(a[row] + first + 1));
     });
-    starts += kWidth;
+    compensations += kWidth;
     int64_t at = opaque(first + kHeader);
     const auto take = [&]() __attribute__((always_inline)) {
       KILN_UNROLL
@@ -257,7 +256,7 @@ template <class Dot, int kRows, int kVectors>
   });
 }
 
-using DynamicTile = void (*)(const DynamicProduct&, int64_t, Cursor&, float*);
+using DynamicTile = void (*)(const DynamicProduct&, int64_t, Prefetcher&, float*);
 
 template <class Dot, int kVectors, int kRows = kTileRows>
 DynamicTile tile_for(int64_t rows) {
@@ -276,9 +275,9 @@ void multiply(const DynamicProduct& request) {
   constexpr int64_t kWidth = int64_t{kVectors} * kLanes;
   constexpr int64_t kStoredRows = 4 * int64_t{kTileRows};
   const int64_t passes = (product.rows + kTileRows - 1) / kTileRows + (Dot::kInputOffset != 0 ? 1 : 0);
-  Cursor cursor(product.next_b, product.next_a,
-                passes * product.segment_count * ((product.depth + Dot::kGroup - 1) / Dot::kGroup), 1, 1);
-  if constexpr (Dot::kInputOffset != 0) find_starts<Dot, kVectors>(request, cursor);
+  Prefetcher prefetcher(product.next_b, product.next_a,
+                        passes * product.segment_count * ((product.depth + Dot::kGroup - 1) / Dot::kGroup), 1, 1);
+  if constexpr (Dot::kInputOffset != 0) find_compensations<Dot, kVectors>(request, prefetcher);
   alignas(64) float totals[kStoredRows * kWidth];
   // Unpacking once pays where several whole tiles would each do it.
   constexpr bool kMayUnpack = Dot::kParts > 1 && kVectors == kPanelVectors;
@@ -289,10 +288,10 @@ void multiply(const DynamicProduct& request) {
     int64_t row = first;
     if constexpr (kMayUnpack) {
       for (; unpacks && row + kTileRows <= end; row += kTileRows)
-        multiply_tile<Unpacked<Dot>, kTileRows, kVectors>(as_bytes, row, cursor, totals + (row - first) * kWidth);
+        multiply_tile<Unpacked<Dot>, kTileRows, kVectors>(as_bytes, row, prefetcher, totals + (row - first) * kWidth);
     }
     for (; row < end; row += kTileRows)
-      tile_for<Dot, kVectors>(end - row)(request, row, cursor, totals + (row - first) * kWidth);
+      tile_for<Dot, kVectors>(end - row)(request, row, prefetcher, totals + (row - first) * kWidth);
     store_sums(product, {first, end}, {0, product.columns}, {totals, kWidth}, false);
   }
 }

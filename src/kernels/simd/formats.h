@@ -157,7 +157,7 @@ KILN_INLINE Unsigned round_to_bfloat16(Vec x) {
   const auto bits = __builtin_bit_cast(Unsigned, x);
   return is_nan(x) ? Unsigned{} + 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
-KILN_INLINE Unsigned round_to_integer(Vec x) { return __builtin_bit_cast(Unsigned, x + 0x1.8p23F); }
+KILN_INLINE Unsigned round_to_integer(Vec x) { return __builtin_bit_cast(Unsigned, x + kRounder); }
 
 // The packers of the kernels that take bytes, 16-bit integers and bfloat16.
 bool quantize_to_bytes(const InputRows& request);

@@ -1,5 +1,5 @@
 // The butterflies of Fourier transforms, with one transform in each lane.
-#include "kernels/runtime/fourier_microkernels.h"
+#include "kernels/simd/table.h"
 #include "kernels/simd/transpose.h"
 
 namespace kiln::kernels::KILN_ISA {

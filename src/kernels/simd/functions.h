@@ -15,7 +15,7 @@ KILN_INLINE Vec polynomial(Vec x, float highest, Coefficients... rest) {
 constexpr float kLog2E = 1.44269504F;
 // Adding it to a number leaves the nearest whole number plus 127, the exponent field of that power of two, in the low
 // bits.
-constexpr float kRounder = 0x1.8p23F + 127;
+constexpr float kExponentRounder = kRounder + 127;
 
 /// 2^(field - 127), from the field's low bits.
 KILN_INLINE Vec power_of_two(Ints field) { return __builtin_bit_cast(Vec, __builtin_bit_cast(Unsigned, field) << 23); }
@@ -23,8 +23,8 @@ KILN_INLINE Vec power_of_two(Ints field) { return __builtin_bit_cast(Vec, __buil
 /// Within 3e-7: e^x = 2^n e^r, where n is the whole number nearest x / ln 2.
 KILN_INLINE Vec exponential(Vec x) {
   x = clamp(x, splat(-104.0F), splat(89.0F));
-  const Vec rounded = x * kLog2E + kRounder;
-  const Vec n = rounded - kRounder;
+  const Vec rounded = x * kLog2E + kExponentRounder;
+  const Vec n = rounded - kExponentRounder;
   const Vec r = x - n * 0.693359375F + n * 2.12194440e-4F;  // ln 2 in two parts, the first exact in a product
   const Vec power = polynomial(r, 8.29031473e-3F, 4.18979300e-2F, 1.66676362e-1F, 4.99991495e-1F, 9.99999707e-1F, 1.0F);
 #if defined(KILN_AVX512)
@@ -49,8 +49,8 @@ KILN_INLINE Vec two_to_or_zero(Vec t, Vec guard, float least) {
 }
 #else
 KILN_INLINE Vec two_to_within_range(Vec t) {
-  const Vec rounded = t + kRounder;
-  const Vec r = t - (rounded - kRounder);
+  const Vec rounded = t + kExponentRounder;
+  const Vec r = t - (rounded - kExponentRounder);
   return polynomial(r, 1.32647387e-3F, 9.67151667e-3F, 5.55073375e-2F, 2.40222420e-1F, 6.93146978e-1F, 1.0F) *
          power_of_two(bits_of(rounded));
 }

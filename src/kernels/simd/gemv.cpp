@@ -1,5 +1,6 @@
 // Products with a single row, which memory bounds and not arithmetic.
 #include "kernels/simd/formats.h"
+#include "kernels/simd/table.h"
 
 namespace kiln::kernels::KILN_ISA {
 namespace {

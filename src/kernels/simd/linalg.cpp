@@ -1,35 +1,34 @@
 // The inner loops of factorisations, small products, distances and box overlaps.
-#include "kernels/runtime/linalg_microkernels.h"
+#include "kernels/simd/numbers.h"
+#include "kernels/simd/table.h"
 #include "kernels/simd/vector_runs.h"
 
 namespace kiln::kernels::KILN_ISA {
 namespace {
 
-using Doubles = double __attribute__((vector_size(sizeof(Vec))));
-
-template <class Vector>
-KILN_INLINE Vector vector_at(const void* from) {
-  Vector v;
+template <class V>
+KILN_INLINE V vector_at(const void* from) {
+  V v;
   __builtin_memcpy(&v, from, sizeof v);
   return v;
 }
 
-template <class Vector>
-KILN_INLINE void store_vector(void* to, Vector v) {
+template <class V>
+KILN_INLINE void store_vector(void* to, V v) {
   __builtin_memcpy(to, &v, sizeof v);
 }
 
-template <class Vector, int kRows, int kVectors, class Real>
+template <class V, int kRows, int kVectors, class Real>
 KILN_INLINE void update_tile(const MatrixUpdate<Real>& job, int64_t row, int64_t column) {
-  constexpr int64_t kWidth = sizeof(Vector) / sizeof(Real);
-  Vector sums[kRows][kVectors] = {};
+  constexpr int64_t kWidth = sizeof(V) / sizeof(Real);
+  V sums[kRows][kVectors] = {};
   const Real* a = job.a.first + row * job.a.row_stride;
   const Real* b = job.b + column;
   for (int64_t k = 0; k < job.depth; ++k, a += job.a.column_stride, b += job.stride) {
     KILN_UNROLL
     for (int i = 0; i < kRows; ++i) {
       KILN_UNROLL
-      for (int j = 0; j < kVectors; ++j) sums[i][j] += a[i * job.a.row_stride] * vector_at<Vector>(b + j * kWidth);
+      for (int j = 0; j < kVectors; ++j) sums[i][j] += a[i * job.a.row_stride] * vector_at<V>(b + j * kWidth);
     }
   }
   KILN_UNROLL
@@ -37,37 +36,36 @@ KILN_INLINE void update_tile(const MatrixUpdate<Real>& job, int64_t row, int64_t
     KILN_UNROLL
     for (int j = 0; j < kVectors; ++j) {
       Real* c = job.c + (row + i) * job.stride + column + j * kWidth;
-      store_vector(c, vector_at<Vector>(c) - sums[i][j]);
+      store_vector(c, vector_at<V>(c) - sums[i][j]);
     }
   }
 }
 
-template <class Vector, class Real>
+template <class V, class Real>
 void update(const MatrixUpdate<Real>& request) {
-  constexpr int64_t kWidth = sizeof(Vector) / sizeof(Real);
+  constexpr int64_t kWidth = sizeof(V) / sizeof(Real);
   constexpr int kRows = 4;
   const MatrixUpdate<Real> job = request;
   const int64_t tiled_rows = job.rows / kRows * kRows;
   int64_t column = 0;
   for (; tiled_rows > 0 && column + 2 * kWidth <= job.columns; column += 2 * kWidth) {
-    for (int64_t row = 0; row < tiled_rows; row += kRows) update_tile<Vector, kRows, 2>(job, row, column);
+    for (int64_t row = 0; row < tiled_rows; row += kRows) update_tile<V, kRows, 2>(job, row, column);
   }
   for (int64_t row = 0; column < job.columns && row < tiled_rows; row += kRows)
-    update_tile<Vector, kRows, 1>(job, row, column);
+    update_tile<V, kRows, 1>(job, row, column);
   for (int64_t row = tiled_rows; row < job.rows; ++row) {
-    for (column = 0; column + 4 * kWidth <= job.columns; column += 4 * kWidth)
-      update_tile<Vector, 1, 4>(job, row, column);
-    for (; column < job.columns; column += kWidth) update_tile<Vector, 1, 1>(job, row, column);
+    for (column = 0; column + 4 * kWidth <= job.columns; column += 4 * kWidth) update_tile<V, 1, 4>(job, row, column);
+    for (; column < job.columns; column += kWidth) update_tile<V, 1, 1>(job, row, column);
   }
 }
 
-template <class Vector, class Real>
+template <class V, class Real>
 void eliminate(const Elimination<Real>& request) {
-  constexpr int64_t kWidth = sizeof(Vector) / sizeof(Real);
+  constexpr int64_t kWidth = sizeof(V) / sizeof(Real);
   const Elimination<Real> job = request;
   const int64_t own = job.pivot_column / kWidth * kWidth;
   const Real pivot = job.pivot_row[job.pivot_column];
-  Vector places{};
+  V places{};
   KILN_UNROLL
   for (int i = 0; i < kWidth; ++i) places[i] = static_cast<Real>(i);
   places -= static_cast<Real>(job.pivot_column - own);
@@ -76,22 +74,21 @@ void eliminate(const Elimination<Real>& request) {
     row += job.stride;
     const Real multiplier = row[job.pivot_column] / pivot;
     const auto reduced = [&](int64_t at) {
-      return vector_at<Vector>(row + at) - multiplier * vector_at<Vector>(job.pivot_row + at);
+      return vector_at<V>(row + at) - multiplier * vector_at<V>(job.pivot_row + at);
     };
     for (int64_t at = own + kWidth; at < job.columns; at += kWidth) store_vector(row + at, reduced(at));
-    store_vector(row + own,
-                 places > 0 ? reduced(own) : (places < 0 ? vector_at<Vector>(row + own) : multiplier - Vector{}));
+    store_vector(row + own, places > 0 ? reduced(own) : (places < 0 ? vector_at<V>(row + own) : multiplier - V{}));
   }
 }
 
-template <class Vector, class Real>
+template <class V, class Real>
 void divide(Real* row, int64_t count, Real divisor) {
-  for (int64_t at = 0; at < count; at += sizeof(Vector) / sizeof(Real))
-    store_vector(row + at, vector_at<Vector>(row + at) / divisor);
+  for (int64_t at = 0; at < count; at += sizeof(V) / sizeof(Real))
+    store_vector(row + at, vector_at<V>(row + at) / divisor);
 }
 
-template <class Vector, class Real>
-constexpr FactorKernels<Real> kFactorKernels{update<Vector, Real>, eliminate<Vector, Real>, divide<Vector, Real>};
+template <class V, class Real>
+constexpr FactorKernels<Real> kFactorKernels{update<V, Real>, eliminate<V, Real>, divide<V, Real>};
 
 void multiply_lanes(const LaneProduct& request) {
   const LaneProduct job = request;
@@ -180,47 +177,12 @@ bool overlaps_any(const float* box, Rows<const float> others, int64_t count, flo
   return false;
 }
 
-// Both sums come from one pass, about the mean of a sixteenth of the group, so that a large mean cancels first.
-[[gnu::flatten]] void normalize_group(const ChannelGroup& request) {
-  const ChannelGroup group = request;
-  const int64_t length = group.channels * group.pixels;
-  const int64_t some = (length + 15) / 16;
-  float rough[1];
-  sum_along(some, rough, [&](int64_t i, Part part, Vec* sums) { sums[0] += part.load(group.x + i); });
-  const float origin = rough[0] / static_cast<float>(some);
-  // Two halves at once, since each sum is a chain of additions that wait for one another.
-  const int64_t half = length / 2;
-  float totals[4];
-  sum_along(half, totals, [&](int64_t i, Part part, Vec* sums) {
-    KILN_UNROLL
-    for (int side = 0; side < 2; ++side) {
-      const Vec centred = part.keep(part.load(group.x + side * half + i) - origin, 0);
-      sums[side] += centred;
-      sums[2 + side] += centred * centred;
-    }
-  });
-  const float odd = length % 2 != 0 ? group.x[length - 1] - origin : 0;
-  const float offset = (totals[0] + totals[1] + odd) / static_cast<float>(length);
-  const float variance = (totals[2] + totals[3] + odd * odd) / static_cast<float>(length) - offset * offset;
-  const float inverse_deviation = 1 / __builtin_sqrtf((variance < 0 ? 0 : variance) + group.epsilon);
-  for (int64_t channel = 0; channel < group.channels; ++channel) {
-    const float factor = inverse_deviation * group.weights[channel];
-    const float* x = group.x + channel * group.pixels;
-    float* y = group.y + channel * group.pixels;
-    const float bias = group.biases[channel];
-    for_each_vector(group.pixels, [&](int64_t i, Part part) {
-      part.store(y + i, (part.load(x + i) - origin - offset) * factor + bias);
-    });
-  }
-}
-
 constexpr LinalgKernels kKernels{kFactorKernels<Vec, float>,
                                  kFactorKernels<Doubles, double>,
                                  multiply_lanes,
                                  distance_row,
                                  distance_gradient_row,
-                                 overlaps_any,
-                                 normalize_group};
+                                 overlaps_any};
 
 }  // namespace
 

@@ -1,5 +1,5 @@
 // Sums and writes of rows at indices, and picks of columns.
-#include "kernels/runtime/lookup_microkernels.h"
+#include "kernels/simd/table.h"
 #include "kernels/simd/vector_runs.h"
 
 namespace kiln::kernels::KILN_ISA {
@@ -63,18 +63,19 @@ void sparse_rows(const SparseRows& job) {
   job.is_far ? sparse_vectors<true>(job) : sparse_vectors<false>(job);
 }
 
-void meet_row(Meeting meeting, const float* arriving, int64_t count, float* row) {
-  const auto each = [&](auto meet) {
-    for_each_part(
-        count, [&](int64_t i, Part part) { part.store(row + i, meet(part.load(row + i), part.load(arriving + i))); });
+void scatter_row(ScatterOp op, const float* arriving, int64_t count, float* row) {
+  const auto each = [&](auto combine) {
+    for_each_part(count, [&](int64_t i, Part part) {
+      part.store(row + i, combine(part.load(row + i), part.load(arriving + i)));
+    });
   };
   // A tie keeps the old element, and so the sign of its zero.
-  switch (meeting) {
-    case Meeting::Replace: return each([](Vec, Vec fresh) { return fresh; });
-    case Meeting::Add: return each([](Vec old, Vec fresh) { return old + fresh; });
-    case Meeting::Multiply: return each([](Vec old, Vec fresh) { return old * fresh; });
-    case Meeting::Max: return each([](Vec old, Vec fresh) { return maximum(old, fresh); });
-    case Meeting::Min: return each([](Vec old, Vec fresh) { return minimum(old, fresh); });
+  switch (op) {
+    case ScatterOp::Replace: return each([](Vec, Vec fresh) { return fresh; });
+    case ScatterOp::Add: return each([](Vec old, Vec fresh) { return old + fresh; });
+    case ScatterOp::Multiply: return each([](Vec old, Vec fresh) { return old * fresh; });
+    case ScatterOp::Max: return each([](Vec old, Vec fresh) { return maximum(old, fresh); });
+    case ScatterOp::Min: return each([](Vec old, Vec fresh) { return minimum(old, fresh); });
   }
 }
 
@@ -107,7 +108,7 @@ void add_block(const BlockSum& request) {
   }
 }
 
-constexpr LookupKernels kKernels{are_below, sparse_rows, meet_row, select_columns, add_block};
+constexpr LookupKernels kKernels{are_below, sparse_rows, scatter_row, select_columns, add_block};
 
 }  // namespace
 

@@ -1,4 +1,5 @@
 // Magnitudes are compared as integers, which puts NaN above infinity.
+#include "kernels/simd/table.h"
 #include "kernels/simd/vector.h"
 
 namespace kiln::kernels::KILN_ISA {

@@ -1,5 +1,6 @@
 // Operations as loops over memory: the long ones in float32, and all in float64.
 #include "kernels/simd/arithmetic.h"
+#include "kernels/simd/table.h"
 
 namespace kiln::kernels::KILN_ISA {
 namespace {

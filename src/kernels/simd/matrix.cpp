@@ -1,3 +1,4 @@
+#include "kernels/simd/table.h"
 #include "kernels/simd/tiles.h"
 
 namespace kiln::kernels::KILN_ISA {

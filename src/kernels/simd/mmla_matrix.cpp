@@ -1,5 +1,6 @@
 // Arm's matrix instructions (i8mm and BFMMLA), which multiply two rows by two columns over two words of depth. Zipping
 // two rows of a panel gives their operand, so the packing is the other kernels' too.
+#include "kernels/simd/table.h"
 #include "kernels/simd/tiles.h"
 
 namespace kiln::kernels::KILN_ISA {
@@ -22,8 +23,8 @@ KILN_INLINE Vec add_block(Vec sums, Vec rows, Vec columns) {
 
 // The last row stands in for those past it.
 template <bool kTakesBytes, int kPairs, int kVectors>
-[[gnu::flatten]] void multiply_tile(const PanelProduct& product, int64_t first_row, Cursor& cursor) {
-  const Rows<const float> rows{static_cast<const float*>(product.a.first), product.a.stride, product.a.offsets};
+[[gnu::flatten]] void multiply_tile(const PanelProduct& product, int64_t first_row, Prefetcher& prefetcher) {
+  const Rows<const float> rows = rows_of_a(product);
   const float* a[2 * kPairs];
   KILN_UNROLL
   for (int row = 0; row < 2 * kPairs; ++row) a[row] = row_at(rows, smaller(first_row + row, product.rows - 1));
@@ -52,8 +53,8 @@ template <bool kTakesBytes, int kPairs, int kVectors>
   for (int64_t segment = 0; segment < product.segment_count; ++segment) {
     int64_t at = product.segments[segment];
     for (const int64_t end = at + product.depth; at < end;) {
-      cursor.advance();
-      const int64_t stop = smaller(at + cursor.chunk(), end);
+      prefetcher.advance();
+      const int64_t stop = smaller(at + prefetcher.chunk(), end);
       for (; at + 2 <= stop; at += 2) take(at, true);
       if (at < stop) take(at++, false);
     }
@@ -77,12 +78,12 @@ void multiply(const PanelProduct& product) {
     if (product.columns <= int64_t{kVectors - 1} * kLanes) return multiply<kTakesBytes, kVectors - 1>(product);
   }
   constexpr int64_t kHeight = 2 * int64_t{kRowPairs};
-  Cursor cursor(product.next_b, product.next_a, (product.rows + kHeight - 1) / kHeight * product.segment_count,
-                product.depth, kLeastChunk);
+  Prefetcher prefetcher(product.next_b, product.next_a, (product.rows + kHeight - 1) / kHeight * product.segment_count,
+                        product.depth, kLeastChunk);
   int64_t row = 0;
   for (; row + kHeight - 1 <= product.rows; row += kHeight)
-    multiply_tile<kTakesBytes, kRowPairs, kVectors>(product, row, cursor);
-  for (; row < product.rows; row += 2) multiply_tile<kTakesBytes, 1, kVectors>(product, row, cursor);
+    multiply_tile<kTakesBytes, kRowPairs, kVectors>(product, row, prefetcher);
+  for (; row < product.rows; row += 2) multiply_tile<kTakesBytes, 1, kVectors>(product, row, prefetcher);
 }
 
 // An instruction does the work of two dot products, and every three need a zip.
@@ -100,10 +101,7 @@ void add_mmla_kernels(Microkernels& table, Extensions extensions) {
   if (extensions.byte_matrices)
     describe_blocks(table, "mmla_int8_", Format::Int8, multiply<true>).pack_input = quantize_to_bytes;
   if (!extensions.bf16_matrices) return;
-  MatrixKernel& kernel = describe_blocks(table, "mmla_bf16_", Format::BFloat16, multiply<false>);
-  kernel.pack_input = round_to_pairs;
-  kernel.pack_weights = round_weights_to_pairs;
-  kernel.widen_weights = widen_to_bfloat16;
+  use_bfloat16_packers(describe_blocks(table, "mmla_bf16_", Format::BFloat16, multiply<false>));
 }
 #else
 void add_mmla_kernels(Microkernels& /*table*/, Extensions /*extensions*/) {}

@@ -1,5 +1,6 @@
 // Products of 16-bit integers, which take any 8-bit numbers, and Winograd's transforms of them.
 #include "kernels/simd/dot_products.h"
+#include "kernels/simd/table.h"
 #include "kernels/simd/tiles.h"
 
 namespace kiln::kernels::KILN_ISA {

@@ -1,5 +1,6 @@
 // Pooling over one channel and the way back through it, with a vector running along the row.
 #include "kernels/simd/numbers.h"
+#include "kernels/simd/table.h"
 
 namespace kiln::kernels::KILN_ISA {
 namespace {

@@ -1,4 +1,6 @@
+// The interpreter of a fused loop's formula.
 #include "kernels/simd/arithmetic.h"
+#include "kernels/simd/table.h"
 
 namespace kiln::kernels::KILN_ISA {
 namespace {
@@ -126,92 +128,12 @@ void add_transfers(Microkernels& table) {
    ...);
 }
 
-template <Vec kFunction(Vec)>
-[[gnu::flatten]] void map_in_place(Rows<float> values, int64_t rows, int64_t columns) {
-  if (values.offsets == nullptr && values.stride == columns) {
-    columns *= rows;
-    rows = 1;
-  }
-  // A narrow tile's rows are too short to pay for a loop each.
-  const bool is_narrow = columns == 2 * int64_t{kLanes} && values.offsets == nullptr;
-  for (float* first = values.first; is_narrow && rows > 0; --rows, first += values.stride) {
-    const Vec left = kFunction(load(first));
-    const Vec right = kFunction(load(first + kLanes));
-    store(first, left);
-    store(first + kLanes, right);
-  }
-  for (int64_t row = 0; row < rows; ++row) {
-    float* first = row_at(values, row);
-    for_each_vector(columns, [&](int64_t i, Part part) { part.store(first + i, kFunction(part.load(first + i))); });
-  }
-}
-
-// Sums every `stride`th vector in four chains, which hides latency and shortens the path of rounding errors.
-KILN_INLINE Vec sum_vectors(const float* first, int64_t count, int64_t stride, Part part) {
-  Vec sums[4] = {};
-  int64_t i = 0;
-  for (; i + 4 <= count; i += 4) {
-    KILN_UNROLL
-    for (int chain = 0; chain < 4; ++chain) sums[chain] += part.load(first + (i + chain) * stride);
-  }
-  for (; i < count; ++i) sums[0] += part.load(first + i * stride);
-  return (sums[0] + sums[1]) + (sums[2] + sums[3]);
-}
-
-void add_row_sums(const float* block, int64_t rows, int64_t columns, double* totals, int64_t totals_step) {
-  const int64_t whole = columns / kLanes;
-  for (int64_t row = 0; row < rows; ++row, block += columns) {
-    const Vec rest = Part(columns % kLanes).load(block + whole * kLanes);
-    totals[row * totals_step] += sum_of_lanes(sum_vectors(block, whole, kLanes, Part(kLanes)) + rest);
-  }
-}
-
-void add_up_rows(Rows<const float> block, int64_t rows, int64_t columns, float* totals) {
-  for_each_vector(columns, [&](int64_t i, Part part) {
-    part.store(totals + i, part.load(totals + i) + sum_vectors(block.first + i, rows, block.stride, part));
-  });
-}
-
-void add_column_sums(const float* block, int64_t rows, int64_t columns, double* totals) {
-  using Totals = double __attribute__((vector_size(kLanes * 8)));
-  int64_t column = 0;
-  for (; column + kLanes <= columns; column += kLanes) {
-    const Vec sums = sum_vectors(block + column, rows, columns, Part(kLanes));
-    Totals total;
-    __builtin_memcpy(&total, totals + column, sizeof total);
-    total += __builtin_convertvector(sums, Totals);
-    __builtin_memcpy(totals + column, &total, sizeof total);
-  }
-  if (column == columns) return;
-  const Vec sums = sum_vectors(block + column, rows, columns, Part(columns - column));
-  for (int i = 0; column + i < columns; ++i) totals[column + i] += sums[i];
-}
-
 }  // namespace
-
-void activate(Activation activation, Rows<float> values, int64_t rows, int64_t columns) {
-  switch (activation) {
-    case Activation::Sigmoid: return map_in_place<sigmoid>(values, rows, columns);
-    case Activation::Silu:
-#if defined(KILN_AVX512)
-      // AMD's divider is fast, and works beside the FMA pipes.
-      if (__builtin_cpu_is("amd")) return map_in_place<silu_by_division>(values, rows, columns);
-#endif
-      return map_in_place<silu>(values, rows, columns);
-    case Activation::Gelu: return map_in_place<gelu>(values, rows, columns);
-    case Activation::GeluTanh: return map_in_place<gelu_tanh>(values, rows, columns);
-    case Activation::HardSwish: return map_in_place<hardswish>(values, rows, columns);
-    default: return;
-  }
-}
 
 void add_pointwise_kernels(Microkernels& table) {
   add_arithmetic(table);
   add_transfers<Transfer::Load, Transfer::Store, Transfer::Sum, Transfer::SumFloat64, Transfer::End>(table);
   table.run_formula = run_formula;
-  table.add_row_sums = add_row_sums;
-  table.add_up_rows = add_up_rows;
-  table.add_column_sums = add_column_sums;
 }
 
 }  // namespace kiln::kernels::KILN_ISA

@@ -1,4 +1,5 @@
 // Pooling and the way back through it, with a vector running across the channels.
+#include "kernels/simd/table.h"
 #include "kernels/simd/vector.h"
 
 namespace kiln::kernels::KILN_ISA {

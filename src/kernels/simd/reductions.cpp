@@ -1,5 +1,6 @@
 // Sums, products, extremes and their positions, along the rows or the columns of a tile.
 #include "kernels/simd/numbers.h"
+#include "kernels/simd/table.h"
 
 namespace kiln::kernels::KILN_ISA {
 namespace {

@@ -1,20 +1,10 @@
 // Reading an image between its pixels, and the way back.
-#include "kernels/runtime/lookup_microkernels.h"
+#include "kernels/simd/elementary.h"
+#include "kernels/simd/table.h"
 #include "kernels/simd/vector_runs.h"
 
 namespace kiln::kernels::KILN_ISA {
 namespace {
-
-// Halves go to even. From 2^23 on, every float is whole.
-KILN_INLINE Vec nearest_whole(Vec x) {
-  const Vec size = magnitude(x);
-  return size < 0x1p23F ? with_sign_of(x, (size + 0x1p23F) - 0x1p23F) : x;
-}
-
-KILN_INLINE Vec whole_below(Vec x) {
-  const Vec nearest = nearest_whole(x);
-  return nearest > x ? nearest - 1 : nearest;
-}
 
 KILN_INLINE Vec padded(const SampleFilter& filter, Vec at, float size) {
   if (filter.padding == TapPadding::Reflection) {
@@ -41,7 +31,7 @@ void find_bilinear_taps(const SampleFilter filter, const float* points, bool kee
     KILN_UNROLL
     for (int axis = 0; axis < 2; ++axis) {
       const Vec at = load(points + axis * kSampleBlock + first);
-      const Vec base = whole_below(at);
+      const Vec base = rounded_down(at);
       const int32_t stride = axis == 0 ? 1 : filter.sizes[0];
       const Ints place = __builtin_convertvector(base >= -1 ? at_most(base, splat(0x1p24F)) : splat(-2), Ints);
       KILN_UNROLL
@@ -77,7 +67,7 @@ void find_taps(const SampleFilter& filter, const float* points, bool keeps_nan, 
       const int shift = tap - (filter.taps - 1) / 2;
       for (int64_t first = 0; first < taps.count; first += kLanes) {
         const Vec at = load(points + axis * kSampleBlock + first);
-        const Vec base = filter.taps == 1 ? nearest_whole(at) : whole_below(at);
+        const Vec base = filter.taps == 1 ? nearest_whole(at) : rounded_down(at);
         const Vec t = filter.taps == 1 ? Vec{} : at - base;
         const Vec weight = ((factors[3] * t + factors[2]) * t + factors[1]) * t + factors[0];
         const Vec place = padded(filter, base + static_cast<float>(shift), size);

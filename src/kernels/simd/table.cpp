@@ -1,3 +1,4 @@
+#include "kernels/simd/table.h"
 #include "kernels/simd/vector.h"
 
 #define KILN_QUOTE(name) #name
@@ -35,7 +36,9 @@ Microkernels make_table(Extensions extensions) {
   add_map_kernels(table);
   add_reduction_kernels(table);
   add_planar_pooling_kernels(table);
-  add_row_kernels(table);
+  add_sum_kernels(table);
+  add_softmax_kernels(table);
+  add_norm_kernels(table);
   return table;
 }
 

@@ -2,7 +2,7 @@
 
 #include "kernels/simd/formats.h"
 #include "kernels/simd/functions.h"
-#include "kernels/simd/prefetching.h"
+#include "kernels/simd/prefetcher.h"
 
 // The register tile of a matrix product. Its `Compute` type says how one word of A and a vector of B's add to a vector
 // of sums: `Sums`, which is `Vec` or `Ints`, `repeat(word)` and `add(sums, a, b)`.
@@ -24,6 +24,10 @@ constexpr int kPlainSteps = 4;
 
 KILN_INLINE bool is_plain(const PanelProduct& product, int64_t width) {
   return product.columns == width && product.b_stride == width && product.a_step == 1 && product.c.offsets == nullptr;
+}
+
+KILN_INLINE Rows<const float> rows_of_a(const PanelProduct& product) {
+  return {static_cast<const float*>(product.a.first), product.a.stride, product.a.offsets};
 }
 
 /// The epilogue of a kernel whose sums are in memory: those of some rows and columns of C, in whole vectors. Integer
@@ -93,7 +97,7 @@ KILN_INLINE Sums first_sums(const PanelProduct& product, int64_t column) {
 }
 
 template <class Compute, bool kIsPlain, int kRows, int kVectors>
-KILN_INLINE void sum_tile(const PanelProduct& product, int64_t first_row, Cursor& cursor,
+KILN_INLINE void sum_tile(const PanelProduct& product, int64_t first_row, Prefetcher& prefetcher,
                           typename Compute::Sums (&sums)[kRows][kVectors]) {
   const float* a[kRows];
   const auto point = [&](int row, int64_t offset) { a[row] = static_cast<const float*>(product.a.first) + offset; };
@@ -131,8 +135,8 @@ KILN_INLINE void sum_tile(const PanelProduct& product, int64_t first_row, Cursor
   const int64_t* const last = segment + product.segment_count;
   if (product.depth == 1) {
     while (segment < last) {
-      cursor.advance();
-      const int64_t* const end = segment + smaller(cursor.chunk(), last - segment);
+      prefetcher.advance();
+      const int64_t* const end = segment + smaller(prefetcher.chunk(), last - segment);
       do {
         at = *segment;
         take(1);
@@ -142,8 +146,8 @@ KILN_INLINE void sum_tile(const PanelProduct& product, int64_t first_row, Cursor
     for (; segment < last; ++segment) {
       at = *segment;
       for (int64_t left = product.depth; left > 0;) {
-        cursor.advance();
-        int64_t steps = opaque(smaller(left, cursor.chunk()));
+        prefetcher.advance();
+        int64_t steps = opaque(smaller(left, prefetcher.chunk()));
         left -= steps;
         for (; kIsPlain && steps >= kPlainSteps; steps = opaque(steps - kPlainSteps)) take(kPlainSteps);
         for (; steps > 0; steps = opaque(steps - 1)) take(1);
@@ -166,7 +170,8 @@ KILN_INLINE void store_integers(const PanelProduct& product, EachRow each_c, Int
 }
 
 template <class Compute, bool kIsPlain, int kRows, int kVectors>
-[[gnu::flatten]] void multiply_tiles(const PanelProduct& product, int64_t first_row, int64_t count, Cursor& cursor) {
+[[gnu::flatten]] void multiply_tiles(const PanelProduct& product, int64_t first_row, int64_t count,
+                                     Prefetcher& prefetcher) {
   constexpr int64_t kWidth = int64_t{kVectors} * kLanes;
   // So that a call of the activation has as many vectors to work on, whatever their width.
   constexpr int64_t kActivatedRows = int64_t{kRows} * (16 / (kPanelVectors * kPanelVectors));
@@ -188,7 +193,7 @@ template <class Compute, bool kIsPlain, int kRows, int kVectors>
       });
     }
     typename Compute::Sums totals[kRows][kVectors];
-    sum_tile<Compute, kIsPlain>(product, first_row, cursor, totals);
+    sum_tile<Compute, kIsPlain>(product, first_row, prefetcher, totals);
     if constexpr (requires { Compute::kMayKeepIntegers; }) {
       if (product.keeps_integers) {
         store_integers(product, each_c, totals);
@@ -224,7 +229,7 @@ template <class Compute, bool kIsPlain, int kRows, int kVectors>
   }
 }
 
-using Tile = void (*)(const PanelProduct&, int64_t, int64_t, Cursor&);
+using Tile = void (*)(const PanelProduct&, int64_t, int64_t, Prefetcher&);
 
 template <class Compute, int kVectors, int kRows = tile_rows(kVectors)>
 Tile tile_of(int64_t rows, bool plain) {
@@ -249,10 +254,10 @@ void multiply_panel(const PanelProduct& product) {
   const int64_t taller = product.rows % tiles;
   const bool plain = is_plain(product, int64_t{kVectors} * kLanes);
   const bool gathers = product.depth == 1;
-  Cursor cursor(product.next_b, product.next_a, gathers ? tiles : tiles * product.segment_count,
-                gathers ? product.segment_count : product.depth, kLeastChunk);
-  if (taller > 0) tile_of<Compute, kVectors>(height + 1, plain)(product, 0, taller, cursor);
-  tile_of<Compute, kVectors>(height, plain)(product, taller * (height + 1), tiles - taller, cursor);
+  Prefetcher prefetcher(product.next_b, product.next_a, gathers ? tiles : tiles * product.segment_count,
+                        gathers ? product.segment_count : product.depth, kLeastChunk);
+  if (taller > 0) tile_of<Compute, kVectors>(height + 1, plain)(product, 0, taller, prefetcher);
+  tile_of<Compute, kVectors>(height, plain)(product, taller * (height + 1), tiles - taller, prefetcher);
 }
 
 /// How many vector instructions start in a cycle, where a step of a product takes several.
@@ -277,6 +282,12 @@ KILN_INLINE MatrixKernel& describe(Microkernels& table, const char* name, Format
                                                               .depth_alignment = depths,
                                                               .rate = steps_per_cycle(instructions) * kLanes * depths,
                                                               .multiply = multiply};
+}
+
+KILN_INLINE void use_bfloat16_packers(MatrixKernel& kernel) {
+  kernel.pack_input = round_to_pairs;
+  kernel.pack_weights = round_weights_to_pairs;
+  kernel.widen_weights = widen_to_bfloat16;
 }
 
 }  // namespace kiln::kernels::KILN_ISA

@@ -38,6 +38,8 @@ constexpr int kRegisters = kLanes == 16 ? 32 : 16;
 #endif
 
 constexpr float kInfinity = __builtin_inff();
+/// Adding it to a small number leaves the nearest whole number in the low bits.
+constexpr float kRounder = 0x1.8p23F;
 
 KILN_INLINE int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 KILN_INLINE Vec splat(float x) { return x - Vec{}; }
@@ -201,14 +203,17 @@ KILN_INLINE Vec zip_low(Vec a, Vec b) { return __builtin_shufflevector(a, b, 0, 
 KILN_INLINE Vec zip_high(Vec a, Vec b) { return __builtin_shufflevector(a, b, 2, 6, 3, 7); }
 #endif
 
-/// Lane `i` gets lane `i ^ turn`.
-KILN_INLINE Vec exchange_lanes(Vec v, int turn) {
+/// Lane `i` gets lane `picks[i]`.
+KILN_INLINE Vec pick_lanes(Vec v, Ints picks) {
 #if defined(__clang__)
-  return __builtin_shufflevector(v, lane_numbers() ^ turn);
+  return __builtin_shufflevector(v, picks);
 #else
-  return __builtin_shuffle(v, lane_numbers() ^ turn);
+  return __builtin_shuffle(v, picks);
 #endif
 }
+
+/// Lane `i` gets lane `i ^ turn`.
+KILN_INLINE Vec exchange_lanes(Vec v, int turn) { return pick_lanes(v, lane_numbers() ^ turn); }
 
 template <class Combine>
 KILN_INLINE float fold_lanes(Vec v, Combine combine) {
@@ -240,12 +245,6 @@ KILN_INLINE void sum_along(int64_t length, float (&totals)[kCount], Add add) {
   for (int i = 0; i < kCount; ++i) totals[i] = static_cast<float>(carried[i]);
 }
 
-template <class Function>
-KILN_INLINE Vec each_lane(Vec x, Function function) {
-  for (int i = 0; i < kLanes; ++i) x[i] = function(x[i]);
-  return x;
-}
-
 KILN_INLINE Vec square_root(Vec x) {
 #if defined(KILN_AVX512)
   return _mm512_maskz_sqrt_ps(0xffff, x);
@@ -254,7 +253,8 @@ KILN_INLINE Vec square_root(Vec x) {
 #elif defined(KILN_NEON)
   return vsqrtq_f32(x);
 #else
-  return each_lane(x, [](float value) { return __builtin_sqrtf(value); });
+  for (int i = 0; i < kLanes; ++i) x[i] = __builtin_sqrtf(x[i]);
+  return x;
 #endif
 }
 
@@ -262,34 +262,5 @@ template <class T>
 KILN_INLINE T* row_at(const Rows<T>& rows, int64_t row) {
   return rows.first + (rows.offsets != nullptr ? rows.offsets[row] : row * rows.stride);
 }
-
-// Each file in this folder fills its own part of the table.
-void add_matrix_kernels(Microkernels& table);
-void add_pair_kernels(Microkernels& table, Extensions extensions);
-void add_byte_kernels(Microkernels& table, Extensions extensions);
-void add_bf16_kernels(Microkernels& table, Extensions extensions);
-void add_dynamic_kernels(Microkernels& table, Extensions extensions);
-void add_amx_kernels(Microkernels& table, Extensions extensions);
-void add_mmla_kernels(Microkernels& table, Extensions extensions);
-void add_wide_kernels(Microkernels& table);
-void add_cell_kernels(Microkernels& table);
-void add_conversion_kernels(Microkernels& table);
-void add_copy_kernels(Microkernels& table);
-void add_lookup_kernels(Microkernels& table);
-void add_sampling_kernels(Microkernels& table);
-void add_fourier_kernels(Microkernels& table);
-void add_linalg_kernels(Microkernels& table);
-void add_gemv_kernels(Microkernels& table);
-void add_epilogue_kernels(Microkernels& table);
-void add_magnitude_kernels(Microkernels& table);
-void add_winograd_kernels(Microkernels& table);
-void add_depthwise_kernels(Microkernels& table);
-void add_pooling_kernels(Microkernels& table);
-void add_depthwise_gradient_kernels(Microkernels& table);
-void add_pointwise_kernels(Microkernels& table);
-void add_map_kernels(Microkernels& table);
-void add_reduction_kernels(Microkernels& table);
-void add_planar_pooling_kernels(Microkernels& table);
-void add_row_kernels(Microkernels& table);
 
 }  // namespace kiln::kernels::KILN_ISA

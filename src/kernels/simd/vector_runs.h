@@ -21,15 +21,6 @@ KILN_INLINE void for_each_run_of_vectors(int64_t count, Body body) {
   for (; first < count; first += kLanes) body(Vectors<1>(), first, Part(count - first));
 }
 
-/// Lane `i` gets lane `picks[i]`.
-KILN_INLINE Vec pick_lanes(Vec v, Ints picks) {
-#if defined(__clang__)
-  return __builtin_shufflevector(v, picks);
-#else
-  return __builtin_shuffle(v, picks);
-#endif
-}
-
 KILN_INLINE Ints load_ints(const int32_t* from) {
   Ints v;
   __builtin_memcpy(&v, from, sizeof v);

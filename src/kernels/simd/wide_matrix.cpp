@@ -1,14 +1,13 @@
 // The register tile of a product in float64, or in 64-bit integers that wrap.
-#include "kernels/simd/vector.h"
+#include "kernels/simd/numbers.h"
+#include "kernels/simd/table.h"
 
 namespace kiln::kernels::KILN_ISA {
 namespace {
 
-using Doubles = double __attribute__((vector_size(sizeof(Vec))));
-using Longs = uint64_t __attribute__((vector_size(sizeof(Vec))));
-
-template <class Number, class Numbers>
+template <class Number>
 void multiply_wide(const WideTile& request) {
+  using Numbers = Vector<Number>;
   const WideTile tile = request;
   const Number* a[kWideTileRows];
   KILN_UNROLL
@@ -31,8 +30,8 @@ void multiply_wide(const WideTile& request) {
 }  // namespace
 
 void add_wide_kernels(Microkernels& table) {
-  table.multiply_doubles = multiply_wide<double, Doubles>;
-  table.multiply_integers = multiply_wide<uint64_t, Longs>;
+  table.multiply_doubles = multiply_wide<double>;
+  table.multiply_integers = multiply_wide<uint64_t>;
 }
 
 }  // namespace kiln::kernels::KILN_ISA

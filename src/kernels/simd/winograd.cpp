@@ -1,5 +1,6 @@
 // Toom-Cook transforms at zero, infinity and pairs of opposite points, which share their even and odd sums.
 #include "kernels/simd/functions.h"
+#include "kernels/simd/table.h"
 
 namespace kiln::kernels::KILN_ISA {
 namespace {

@@ -1,6 +1,7 @@
-// Kernels that normalise contiguous rows, or their columns.
+// Softmax along rows, down columns and over tiles of attention's scores.
 #include "kernels/simd/elementary.h"
 #include "kernels/simd/functions.h"
+#include "kernels/simd/table.h"
 
 namespace kiln::kernels::KILN_ISA {
 namespace {
@@ -126,87 +127,6 @@ namespace {
   }
 }
 
-// A row's statistics. Its mean is `rough_mean + correction`, kept apart so that a large offset costs no accuracy.
-struct Moments {
-  float rough_mean;
-  float correction;
-  float inverse_deviation;
-
-  KILN_INLINE Vec normal(Vec x) const { return (x - rough_mean - correction) * inverse_deviation; }
-};
-
-// Several rows at once, since each is a chain of sums that wait for one another.
-template <int kRows>
-KILN_INLINE void find_moments(const float* x, int64_t length, float epsilon, Moments (&moments)[kRows]) {
-  const float share = 1 / static_cast<float>(length);
-  float totals[kRows];
-  sum_along(length, totals, [&](int64_t i, Part part, Vec* sums) {
-    KILN_UNROLL
-    for (int row = 0; row < kRows; ++row) sums[row] += part.load(x + row * length + i);
-  });
-  KILN_UNROLL
-  for (int row = 0; row < kRows; ++row) moments[row].rough_mean = totals[row] * share;
-  float errors_and_squares[2 * kRows];
-  sum_along(length, errors_and_squares, [&](int64_t i, Part part, Vec* sums) {
-    KILN_UNROLL
-    for (int row = 0; row < kRows; ++row) {
-      __builtin_prefetch(x + (kRows + row) * length + i);
-      const Vec centred = part.keep(part.load(x + row * length + i) - moments[row].rough_mean, 0);
-      sums[row] += centred;
-      sums[kRows + row] += centred * centred;
-    }
-  });
-  KILN_UNROLL
-  for (int row = 0; row < kRows; ++row) {
-    const float correction = moments[row].correction = errors_and_squares[row] * share;
-    const float variance = errors_and_squares[kRows + row] * share - correction * correction;
-    moments[row].inverse_deviation = 1 / __builtin_sqrtf((variance < 0 ? 0 : variance) + epsilon);
-  }
-}
-
-template <int kRows>
-KILN_INLINE void normalize_some(const LayerNormRows& block, int64_t first) {
-  const float* x = block.x + first * block.length;
-  float* y = block.y + first * block.length;
-  Moments moments[kRows];
-  find_moments(x, block.length, block.epsilon, moments);
-  for_each_vector(block.length, [&](int64_t i, Part part) {
-    const Vec weight = part.load(block.weight + i);
-    const Vec bias = part.load(block.bias + i);
-    Vec results[kRows];
-    KILN_UNROLL
-    for (int row = 0; row < kRows; ++row) {
-      __builtin_prefetch(y + (kRows + row) * block.length + i);
-      results[row] = moments[row].normal(part.load(x + row * block.length + i)) * weight + bias;
-    }
-    KILN_UNROLL
-    for (int row = 0; row < kRows; ++row) part.store(y + row * block.length + i, results[row]);
-  });
-}
-
-[[gnu::flatten]] void layer_norm_rows(const LayerNormRows& request) {
-  constexpr int kTogether = 4;
-  const LayerNormRows block = request;
-  int64_t row = 0;
-  for (; row + kTogether <= block.rows; row += kTogether) normalize_some<kTogether>(block, row);
-  for (; row < block.rows; ++row) normalize_some<1>(block, row);
-}
-
-[[gnu::flatten]] void rms_norm_rows(const LayerNormRows& request) {
-  const LayerNormRows block = request;
-  for (int64_t row = 0; row < block.rows; ++row) {
-    const float* x = block.x + row * block.length;
-    float* y = block.y + row * block.length;
-    float squares[1];
-    sum_along(block.length, squares,
-              [&](int64_t i, Part part, Vec* sums) { sums[0] += part.load(x + i) * part.load(x + i); });
-    const float factor = 1 / __builtin_sqrtf(squares[0] / static_cast<float>(block.length) + block.epsilon);
-    for_each_vector(block.length, [&](int64_t i, Part part) {
-      part.store(y + i, part.load(x + i) * factor * part.load(block.weight + i));
-    });
-  }
-}
-
 [[gnu::flatten]] void softmax_gradient_row(const float* y, float* gradient, int64_t length, float scale) {
   float total[1];
   sum_along(length, total,
@@ -217,36 +137,13 @@ KILN_INLINE void normalize_some(const LayerNormRows& block, int64_t first) {
   });
 }
 
-[[gnu::flatten]] void layer_norm_gradient_row(const LayerNormGradientRow& request) {
-  const LayerNormGradientRow row = request;
-  Moments found[1];
-  find_moments(row.x, row.length, row.epsilon, found);
-  const Moments moments = found[0];
-  float totals[2];
-  sum_along(row.length, totals, [&](int64_t i, Part part, Vec* sums) {
-    const Vec gradient = part.load(row.dy + i) * part.load(row.weight + i);
-    sums[0] += gradient;
-    sums[1] += gradient * part.keep(moments.normal(part.load(row.x + i)), 0);
-  });
-  const float mean = totals[0] / static_cast<float>(row.length);
-  const float projection = totals[1] / static_cast<float>(row.length);
-  for_each_vector(row.length, [&](int64_t i, Part part) {
-    const Vec gradient = part.load(row.dy + i) * part.load(row.weight + i);
-    part.store(row.dx + i,
-               (gradient - mean - moments.normal(part.load(row.x + i)) * projection) * moments.inverse_deviation);
-  });
-}
-
 }  // namespace
 
-void add_row_kernels(Microkernels& table) {
+void add_softmax_kernels(Microkernels& table) {
   table.softmax_row = softmax_row;
   table.softmax_columns = softmax_columns;
   table.exponentiate_scores = exponentiate_scores;
-  table.layer_norm_rows = layer_norm_rows;
-  table.rms_norm_rows = rms_norm_rows;
   table.softmax_gradient_row = softmax_gradient_row;
-  table.layer_norm_gradient_row = layer_norm_gradient_row;
 }
 
 }  // namespace kiln::kernels::KILN_ISA

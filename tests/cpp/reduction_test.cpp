@@ -1,31 +1,10 @@
-// Reductions, scans, sorts and searches along any axis, and the loops in float64 and in integers.
+// Reductions, scans, sorts and searches along any axis.
 #include <cmath>
 
-#include "core/elements.h"
-#include "harness.h"
-#include "ir/windows.h"
+#include "random_inputs.h"
 
 namespace kiln::testing {
 namespace {
-
-DType any_dtype(Case& test) {
-  constexpr DType kDTypes[] = {DType::Float32, DType::Float32, DType::Float32, DType::Float64, DType::Int64,
-                               DType::Int32,   DType::Int8,    DType::UInt8,   DType::Bool};
-  return kDTypes[test.pick(0, std::ssize(kDTypes) - 1)];
-}
-
-// With many ties or with few, and perhaps special values.
-Tensor awkward_numbers(Case& test, const Sizes& shape, DType dtype) {
-  const int64_t spread = test.pick({2, 100, 1'000'000'000});
-  const int64_t rarity = is_floating(dtype) ? test.pick({0, 0, 8, 3000}) : 0;
-  constexpr double kSpecial[] = {NAN, -NAN, HUGE_VAL, -HUGE_VAL, -0.0};
-  std::vector<double> values(element_count(shape));
-  for (double& value : values) {
-    const bool is_special = rarity > 0 && test.pick(1, rarity) == 1;
-    value = is_special ? kSpecial[test.pick(0, 4)] : static_cast<double>(test.pick(-spread, spread));
-  }
-  return tensor_of(dtype, shape, values);
-}
 
 // The middle axis is the long one.
 Sizes lanes_shape(Case& test, int64_t most_elements) {
@@ -124,67 +103,25 @@ TEST(Searches, MatchTheirExpansions) {
   }
 }
 
-TEST(Softmax, RunsAcrossColumnsWithAnyValues) {
-  for (int seed = 0; seed < 30 && !HasFailure(); ++seed) {
+TEST(Reductions, InAnyLayoutMatchTheReferenceWithTiesAndNaN) {
+  for (int seed = 0; seed < 60; ++seed) {
     Case test(seed);
-    const int64_t length = test.pick({2, 21, 1100});
-    const Sizes shape{test.pick(1, 2), length, test.pick({8, 19, length > 100 ? 40 : 700})};
-    const Value x = test.input(awkward_numbers(test, shape, DType::Float32));
-    const Value masked = where(spread(equal(iota(test.graph, shape[2]), 3), 2, 3), -HUGE_VAL, x);
-    EXPECT_TRUE(test.expect_match({along(Op::Softmax, x, 1), along(Op::LogSoftmax, masked, 1),
-                                   along(Op::Softmax, masked, 1, {{"safe", flag(true)}})},
-                                  1e-5)
-                    .contains("softmax_columns"));
-  }
-}
-
-TEST(Pooling, RunsAlongTheRowsOfAnyDType) {
-  for (int seed = 0; seed < 100 && !HasFailure(); ++seed) {
-    Case test(seed);
-    const int64_t taps = test.pick(1, 4);
-    const Sizes pads{test.pick(0, 1), test.pick(0, taps / 2)};
-    Attributes window = attributes_of({{test.pick(1, 2), test.pick(1, 3)}, {1, test.pick(1, 2)}, pads, pads})
-                            .with("kernel", Shape{2, taps})
-                            .with("ceil", flag(test.coin()))
-                            .with("count_padding", flag(test.coin()));
-    if (test.pick(0, 4) == 0) window = {{"adaptive", Shape{2, test.pick({1, 17, 40})}}};
-    const Sizes shape{2, test.pick(1, 3), test.pick(2, 6), test.pick({8, 35, 80, 101})};
-    const Value x = test.input(awkward_numbers(test, shape, any_dtype(test)));
-    std::vector results{test.graph.add(Op::MaxPool, {x}, window), test.graph.add(Op::MaxPoolIndex, {x}, window)};
-    EXPECT_TRUE(test.expect_match(results, 0).contains("pool_planes"));
-    if (!is_floating(x.dtype())) continue;
-    const Value dy = test.input(test.whole_numbers(evaluate(results[0].shape(), {}), x.dtype()));
-    test.expect_match({test.graph.add(Op::AvgPool, {x}, window), test.graph.add(Op::MaxPoolGrad, {x, dy}, window),
-                       test.graph.add(Op::AvgPoolGrad, {dy}, window.with("size", x.shape().without_first(2)))},
-                      1e-6);
-  }
-}
-
-TEST(Fusion, LoopsOfTwoPrecisionsKeepTheirRoundings) {
-  for (int64_t columns : {1, 3, 16, 100, 4100}) {
-    Case test(static_cast<int>(columns));
-    const Value narrow = test.input(test.reals({7, columns}));
-    const Value row = test.input(test.whole_numbers({1, columns}, DType::Int32));
-    const Value across = transpose(test.input(test.whole_numbers({columns, 7}, DType::Float64)));
-    const Value wide = cast(narrow * 3, DType::Float64) / 7 - cast(row, DType::Float64) + across;
-    const Value chosen = where((wide > 0.1) & ~(narrow > 1), wide, cast(cast(wide, DType::Float32), DType::Float64));
-    const auto kernels = test.expect_match({chosen, sum(chosen, {0}), sum(wide, {1}), cast(wide, DType::Int16)}, 1e-14);
-    EXPECT_FALSE(kernels.contains("reference"));
-  }
-}
-
-TEST(IntegerLoops, WrapInEveryWidthAndLayout) {
-  for (int seed = 0; seed < 40 && !HasFailure(); ++seed) {
-    Case test(seed);
-    const auto dtype = static_cast<DType>(test.pick(1, 5));
-    const int64_t columns = test.pick({1, 5, 1100});
-    const Value a = test.input(awkward_numbers(test, {9, columns}, dtype));
-    const Value b =
-        transpose(test.input(awkward_numbers(test, {test.coin() ? columns : 1, test.coin() ? 9 : 1}, dtype)));
-    const Value odd = b | full_like(b, 1);
-    test.expect_match({a * b - a, abs(-a), a / odd, binary(Op::Rem, a, odd), pow(a, b), where(a < b, ~a, b),
-                       where(b <= 0, b, maximum(a, b)), cast(a, DType::Int8)},
-                      0);
+    const DType dtype = kCommonDTypes[seed % std::size(kCommonDTypes)];
+    const Sizes shape = some_shape(test);
+    Value x = any_array(test, shape, dtype);
+    if (dtype == DType::Float32 && test.coin()) x = where(equal(x, 1.0), std::nan(""), x);
+    Sizes axes = test.shuffled_axes(x.rank());
+    axes.resize(test.pick(1, x.rank()));
+    const int64_t axis = axes[0];
+    const auto sorted = [&](bool descending) {
+      return along(Op::ArgSort, x, axis, {{"descending", flag(descending)}});
+    };
+    const bool descending = test.coin();
+    std::vector results{reduce(Op::Max, x, axes), reduce(Op::Min, x, axes), along(Op::ArgMax, x, axis),
+                        along(Op::ArgMin, x, axis), sorted(descending)};
+    results.push_back(slice(sorted(!descending), axis, 0, test.pick(1, shape[axis])));
+    if (dtype != DType::Bool) results.insert(results.end(), {along(Op::CumSum, x, axis), sum(x, axes)});
+    EXPECT_FALSE(test.expect_match(results, 0).contains("reference")) << seed;
   }
 }
 

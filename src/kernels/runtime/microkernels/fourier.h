@@ -1,9 +1,9 @@
 #pragma once
 
-#include "kernels/runtime/microkernels.h"
+#include <cstdint>
 
-// The vector code of Fourier transforms. See microkernels.h. An element is a vector of real parts and then one of
-// imaginary parts, and each lane is transformed on its own. A scalar in a table is a real and an imaginary part.
+// The vector code of Fourier transforms. An element is a vector of real parts and then one of imaginary parts, and
+// each lane is transformed on its own. A scalar in a table is a real and an imaginary part.
 namespace kiln::kernels {
 
 /// A pass takes 2, 4, 8, or an odd radix up to this.

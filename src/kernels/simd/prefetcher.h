@@ -7,10 +7,11 @@ namespace kiln::kernels::KILN_ISA {
 constexpr int64_t kLineBytes = 64;
 
 /// Asks for the next call's memory a few lines at a time, so that its traffic is spread under this call's arithmetic.
-class Cursor {
+class Prefetcher {
  public:
   /// For `runs` runs of `steps` steps each, with a call of `advance` before each chunk of a run.
-  KILN_INLINE Cursor(const Prefetch& first, const Prefetch& second, int64_t runs, int64_t steps, int64_t least_chunk)
+  KILN_INLINE Prefetcher(const Prefetch& first, const Prefetch& second, int64_t runs, int64_t steps,
+                         int64_t least_chunk)
       : now_(first), later_(second), chunk_(least_chunk) {
     const int64_t lines = (now_.bytes * now_.pieces + later_.bytes * later_.pieces) / kLineBytes;
     while (chunk_ < steps && lines * 2 * chunk_ <= kTurnLines * runs * steps) chunk_ *= 2;

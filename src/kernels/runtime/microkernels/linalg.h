@@ -1,9 +1,8 @@
 #pragma once
 
-#include "kernels/runtime/microkernels.h"
+#include "kernels/runtime/microkernels/operands.h"
 
-// The vector code of factorisations, small products, distances, box overlaps and group normalisation. See
-// microkernels.h.
+// The vector code of factorisations, small products, distances and box overlaps.
 namespace kiln::kernels {
 
 /// `C -= A B`, where the rows of B and C are whole vectors, `stride` apart.
@@ -74,17 +73,6 @@ struct DistanceGradientRow {
   float* gradient;
 };
 
-/// Normalises dense channels together, and then gives each its own weight and bias.
-struct ChannelGroup {
-  const float* x;
-  const float* weights;
-  const float* biases;
-  float* y;
-  int64_t channels;
-  int64_t pixels;
-  float epsilon;
-};
-
 struct LinalgKernels {
   FactorKernels<float> floats;
   FactorKernels<double> doubles;
@@ -94,7 +82,6 @@ struct LinalgKernels {
   /// Whether a box's intersection over union with any of `count` others is above the threshold. A box is two corners
   /// and its area, and `others` has a row for each of those five.
   bool (*overlaps_any)(const float* box, Rows<const float> others, int64_t count, float threshold);
-  void (*normalize_group)(const ChannelGroup&);
 };
 
 }  // namespace kiln::kernels
