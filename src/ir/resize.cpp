@@ -172,8 +172,9 @@ Filter AxisResize::antialiasing_filter() const {
   const Value centre = unsqueeze((counting(size) + 0.5) * scale, 1);
   const Value positions = maximum(unary(Op::Floor, centre - stretch * Dim(radius()) + 0.5), 0) + counting(taps);
   const Value distance = abs((positions - centre + 0.5) / stretch);
-  const Value inside = (positions < extent) & (distance < Dim(radius()));
-  const Value weights = where(inside, weight_at(distance, -0.5), 0);
+  // PyTorch's window may end in a tap of no weight, which still passes a NaN on.
+  const Value inside = positions < minimum(unary(Op::Floor, centre + stretch * Dim(radius()) + 0.5), extent);
+  const Value weights = where(inside & (distance < Dim(radius())), weight_at(distance, -0.5), 0);
   const Value total = sum(weights, {1});
   return {cast(minimum(positions, extent - 1), DType::Int64), weights / where(equal(total, 0), 1, total), inside};
 }

@@ -137,7 +137,8 @@ Value padded_coordinate(Value at, Value size, const std::string& padding, bool a
     const Value extra = binary(Op::Rem, distance, span);
     at = where(equal(binary(Op::Rem, floor_of(distance / span), 2), 0), extra, span - extra) + edge;
   }
-  return where(at <= 0, 0, where(at >= size - 1, size - 1, at));
+  // A NaN goes to the first pixel, as `grid_sample` documents.
+  return where(at > 0, where(at >= size - 1, size - 1, at), 0);
 }
 
 Value sizes_by_coordinate(Graph& graph, DType dtype, const Shape& spatial) {

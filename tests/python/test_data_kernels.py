@@ -241,6 +241,21 @@ def test_a_nan_or_a_loud_line_stays_in_its_own_transform():
     assert_same((got[0], got[2], got[3:]), (spectrum(x[0]), spectrum(x[2]), spectrum(x[3:])))
 
 
+@pytest.mark.parametrize("odd", [math.nan, math.inf])
+def test_what_is_not_finite_spreads_through_resampling_as_in_eager(odd):
+    def resampled(x, grid):
+        options = [(mode, antialias) for mode in ("bilinear", "bicubic") for antialias in (False, True)]
+        sizes = [(3, 4), (6, 14), (18, 21)]
+        resized = [F.interpolate(x, size, mode=mode, antialias=aa) for mode, aa in options for size in sizes]
+        paddings = ["border", "reflection"]
+        return resized + [F.grid_sample(x[:, :1], grid, padding_mode=p, align_corners=False) for p in paddings]
+
+    x, grid = randn(1, 2, 6, 7), rand(1, 3, 3, 2) * 2 - 1
+    x[0, 1, 2, 3] = x[0, 1, 0, 6] = grid[0, 0, 0, 0] = grid[0, 1, 0, 1] = odd
+    got = torchkiln.compile(Function(resampled), (x, grid), verify=False)(x, grid)
+    torch.testing.assert_close(got, resampled(x, grid), equal_nan=True, atol=1e-4, rtol=0)
+
+
 def test_integers_and_truth_values_are_moved_and_combined_by_kernels():
     def moves(x, index):
         reduced = [x.scatter_reduce(0, index, x, how) for how in ("sum", "prod", "amax", "amin")]
