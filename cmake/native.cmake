@@ -5,6 +5,7 @@ include(GNUInstallDirs)
 
 add_library(kiln_c_api OBJECT src/native/c_api.cpp)
 target_include_directories(kiln_c_api PRIVATE include)
+set_target_properties(kiln_c_api PROPERTIES UNITY_BUILD OFF) # GCC warns of its private types in an included file
 
 get_target_property(parts kiln_generate KILN_ALLOWED)
 list(TRANSFORM KILN_INSTRUCTION_SETS PREPEND simd_ OUTPUT_VARIABLE vector_parts)
