@@ -76,8 +76,7 @@ int64_t narrow_frozen_weights(Module& module, Format format, const ThreadPool& p
           at.node.op == Op::Constant ? others.find(at.node.attributes.tensor("value").bytes()) : others.end();
       return found == others.end() ? std::nullopt : std::optional(at.graph.read_state(found->second, at.node.type));
     });
-    if (!getenv("INTS") && (method.name == "step" || method.name == "evaluate"))
-      method.graph = rewrite(method.graph, multiply_in_floats);
+    if (method.name == "step" || method.name == "evaluate") method.graph = rewrite(method.graph, multiply_in_floats);
   }
   module.methods = std::move(frozen.methods);
   return changed;

@@ -1,4 +1,5 @@
 #include <cmath>
+#include <tuple>
 
 #include "harness.h"
 
@@ -59,6 +60,30 @@ TEST(MatMul, SkipsAZeroInputOnlyWhenTheWeightsAreFinite) {
     const Tensor weights = test.whole_numbers({40, 21});
     weights.data<float>()[100] = odd;
     test.expect_match({matmul(test.input(Tensor::zeros(DType::Float32, {1, 40})), constant(test.graph, weights))}, 0);
+  }
+}
+
+// Several chunks of the depth, blocks of rows and groups of panels, with runs of zero rows across their edges.
+TEST(MatMul, AStreamedTransposedProductIsExact) {
+  const std::vector<Sizes> sizes{{230, 790, 45}, {21, 1543, 131}, {60, 77, 430}, {9, 811, 64}};
+  for (int seed = 0; seed < 12; ++seed) {
+    Case test(seed);
+    test.least_parts = 0;
+    const Sizes& size = sizes[seed % sizes.size()];
+    const auto [rows, depth, columns] = std::tuple(size[0], size[1], size[2]);
+    const Tensor gradient = test.whole_numbers({rows, depth});
+    for (int64_t row = test.pick(0, 3); row < rows; row += test.pick(1, 30)) {
+      const int64_t zeros = std::min(test.pick({1, 8, 70}), rows - row);
+      std::fill_n(gradient.data<float>() + row * depth, zeros * depth, 0.0F);
+      row += zeros;
+      if (test.coin()) gradient.data<float>()[row * depth - 1] = 1;
+    }
+    const Tensor stored = test.whole_numbers({depth, columns});
+    if (seed % 3 == 2) stored.data<float>()[stored.size() - 1] = INFINITY;
+    const Value weights = constant(test.graph, stored);
+    const Value forward = matmul(test.input(test.whole_numbers({2, columns})), transpose(weights));
+    const Value backward = test.with_epilogue(matmul(test.input(gradient), weights), 1);
+    EXPECT_TRUE(any_has(test.expect_match({forward, backward}, 0), "transposed_gemm"));
   }
 }
 
