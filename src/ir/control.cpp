@@ -29,9 +29,9 @@ void expect_truth(const Type& type) { expect(type == Type{DType::Bool, {}}, "its
 
 // Both branches run. The one that is not `taken` must neither refuse the call nor pass a NaN to a gradient.
 Value select_branch(std::span<const Value> operands, const Attributes& attributes, std::optional<Value> reached) {
-  constexpr std::string_view kOnlyOnEngine = "needs Kiln's engine, ONNX or IREE.";
-  require<UnsupportedError>(!attributes.has("finds"), "A torch.cond whose branches give different shapes {}",
-                            kOnlyOnEngine);
+  constexpr std::string_view kOnlyOnEngine =
+      "needs Kiln's engine, ONNX or IREE. For an `if` on a size, export the module itself, once for each side.";
+  require<UnsupportedError>(!attributes.has("finds"), "A branch whose sides give different shapes {}", kOnlyOnEngine);
   const auto result_of = [&](std::string_view branch, Value taken) {
     if (reached) taken = taken & *reached;
     std::vector<Value> inputs;
@@ -39,7 +39,7 @@ Value select_branch(std::span<const Value> operands, const Attributes& attribute
       inputs.push_back(is_floating(x.dtype()) ? binary(Op::Overwrite, where(taken, x, 0), x) : x);
     const auto disarm = [&](const Rewriting& at) -> std::optional<Value> {
       const Op op = at.node.op;
-      require<UnsupportedError>(op != Op::While, "A loop inside a torch.cond {}", kOnlyOnEngine);
+      require<UnsupportedError>(op != Op::While, "A loop inside a branch {}", kOnlyOnEngine);
       if (op == Op::Cond) return select_branch(at.operands, at.node.attributes, taken);
       if (op == Op::CheckIndex) return at.graph.add(op, {where(taken, at.operands[0], 0)}, at.node.attributes);
       if ((op != Op::Div && op != Op::Rem) || is_floating(at.node.type.dtype)) return std::nullopt;

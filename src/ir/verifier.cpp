@@ -68,7 +68,7 @@ void solve_symbols(const Method& method, size_t index, const Sizes& sizes, Sizes
     if (value < symbol.min || value > symbol.max) {
       fail<InputError>(
           "{}(): dimension {} of '{}' is {}, but this program takes {}. Compile it with a wider range in "
-          "dynamic_shapes.",
+          "dynamic_shapes or, if the model branches on that size, with an example of this one.",
           method.name, axis, method.input_names[index], sizes[axis],
           describe_range(size_at(symbol.min), symbol.max == kUnbounded ? kUnbounded : size_at(symbol.max)));
     }

@@ -87,6 +87,25 @@ def test_a_detector_finds_what_pytorch_finds_and_nothing_in_a_blank_image(build)
         assert_same(program(images), expected, 1e-4)
 
 
+@pytest.mark.slow
+def test_pictures_may_change_their_size_if_the_detector_resizes_them_alike():
+    options = {"dynamic_shapes": ([{1: torch.export.Dim.AUTO, 2: torch.export.Dim.AUTO}],), "tolerance": 1e-4}
+    check(ssd().eval(), ([torch.randn(3, 30, 40)],), ([torch.randn(3, 34, 28)],), **options)
+    program = check(retinanet().eval(), ([torch.randn(3, 30, 40)],), **options)
+    with pytest.raises(torchkiln.InputError, match="Compile it with an example of this size"):
+        program([torch.randn(3, 34, 28)])
+
+
+@pytest.mark.slow
+def test_the_advice_for_training_a_detector_works():
+    model = ssd().train()
+    batch = [torch.rand(3, 30, 40)], [{"boxes": torch.tensor([[2.0, 3, 20, 22]]), "labels": torch.tensor([1])}]
+    with pytest.raises(torchkiln.CaptureError, match=r"installed library. torch.compile\(model, backend=.kiln.\)"):
+        torchkiln.compile_training(model, batch)
+    runs = (torch.compile(model, backend="kiln"), model)
+    assert_same(*(torch.autograd.grad(sum(run(*batch).values()), model.backbone.fine.weight) for run in runs), 1e-4)
+
+
 def test_suppression_by_class_of_few_boxes_and_of_many():
     def boxes(count):
         corners = torch.randint(-20, 20, (count, 2)).float()

@@ -74,13 +74,15 @@ def test_a_file_holds_each_side_of_a_branch_on_a_size(case, tmp_path):
 
 
 @pytest.mark.parametrize("suffix", each_of(["tflite", "pte"], quick=[]))
-def test_a_file_with_one_side_refuses_the_sizes_of_the_other(suffix, tmp_path):
-    model = Net(lambda self, x: x.sin() if x.shape[0] % 3 else x.cos())
-    x, shapes = torch.randn(8, 3), (({0: Dim.AUTO},),)
-    file = torchkiln.export(model, (x,), tmp_path / f"m.{suffix}", dynamic_shapes=shapes, max_size=16).load(threads=1)
-    assert_same(file(x[:4]), x[:4].sin())
-    with pytest.raises(torchkiln.Error):
-        file(x[:6])
+def test_a_file_with_one_side_refuses_the_sizes_of_the_other(suffix, tmp_path, caplog):
+    model, x = Net(lambda self, x: x.sin() if x.shape[0] % 3 else x.cos()), torch.randn(9, 3)
+    options = {"dynamic_shapes": (({0: Dim.AUTO},),), "max_size": 16}
+    for example, same, other in ((8, 4, 6), (9, 6, 4)):
+        file = torchkiln.export(model, (x[:example],), tmp_path / f"{example}.{suffix}", **options).load(threads=1)
+        assert_same(file(x[:same]), model(x[:same]))
+        with pytest.raises(torchkiln.Error):
+            file(x[:other])
+    assert "refuse inputs such as [9, 3]. Export a second file" in caplog.text
 
 
 def test_the_layers_around_a_branch_stay_outside_it():

@@ -199,8 +199,20 @@ class Source:
 
     def _capture(self, model: Any, example: Method, for_training: bool = False) -> "Capture":
         from torchkiln.capture import capture_methods
+        from torchkiln.capture.dynamic import tensors_of
 
-        return capture_methods(model, example, self.methods, for_training, every_path=self._suffixes <= _BRANCHING)
+        captured = capture_methods(model, example, self.methods, for_training, every_path=True)
+        branching = next((call for call in captured.calls if call.other_examples), None)
+        if branching is None or self._suffixes <= _BRANCHING:
+            return captured
+        log.warning(
+            "%s() branches on a size, and a %s file holds only the example's side, and will refuse inputs such as %s. "
+            "Export a second file from an example of that size, or write .kiln, .onnx or .vmfb, which hold every side.",
+            branching.name,
+            " or ".join(sorted(self._suffixes - _BRANCHING)),
+            ", ".join(str(list(tensor.shape)) for tensor in tensors_of(branching.other_examples[0])),
+        )
+        return capture_methods(model, example, self.methods, for_training)
 
     def _captured_with_cache(self, named: NamedModel) -> "Capture":
         from torchkiln.capture import capture_methods
