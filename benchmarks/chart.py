@@ -25,7 +25,8 @@ def _panel(title: str, ratios: Mapping[str, float], left: int, top: int, scale: 
 def draw(panels: Mapping[str, Mapping[str, float]], machine: str) -> str:
     """Each panel ends with its mean. All have the same scale."""
     scale = (_BARS - 45) / max([1, *(ratio for ratios in panels.values() for ratio in ratios.values())])
-    width, top, parts, remaining = _COLUMNS * (_LABELS + _BARS), 0, [], iter(panels.items())
+    width, top, remaining = _COLUMNS * (_LABELS + _BARS), 0, iter(panels.items())
+    parts: list[str] = []
     while row := list(itertools.islice(remaining, _COLUMNS)):
         for column, (title, ratios) in enumerate(row):
             parts += _panel(title, ratios, _LABELS + column * (_LABELS + _BARS), top, scale)

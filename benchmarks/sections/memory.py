@@ -40,7 +40,8 @@ def report(page: Report, races: Races) -> None:
         size = cell(race, "Kiln", file_megabytes)
         rows.append([case, size, *(cell(race, name, megabytes) for name in names)])
     page.table(["Model", "Kiln's file", *names], rows)
-    if race := races.get(_LANGUAGE):
+    if _LANGUAGE in races:
+        race = races[_LANGUAGE]
         page.text(f"The same for {_LANGUAGE}, generating 32 tokens after a prompt of 32:")
         rows = [[name, cell(race, name, file_megabytes), cell(race, name, megabytes)] for name in race]
         page.table(["Form", "File", "Peak"], rows)

@@ -9,7 +9,7 @@ from torchkiln.program import Program
 
 
 def _model_in(target: Any) -> Any:
-    holder = target if hasattr(target, "modules") else getattr(target, "model", None)
+    holder: Any = target if hasattr(target, "modules") else getattr(target, "model", None)
     found = [module for module in holder.modules() if is_transformer(module)] if hasattr(holder, "modules") else []
     if not found:
         raise InputError(

@@ -100,7 +100,7 @@ def _speech_prompts(program: Program, features: Any, options: Mapping[str, Any])
         return None
     first = {**options, "max_new_tokens": 0, "return_timestamps": False}
     prompts = _core.generate(program._core, _array(features[..., :window]), None, None, as_json(first), None).sequences
-    return torch.from_numpy(prompts[:, :-1])  # without the token that forbids timestamps
+    return torch.from_numpy(prompts)[:, :-1]  # without the token that forbids timestamps
 
 
 def _transcripts(result: _core.Generation, options: Mapping[str, Any]) -> Any:
