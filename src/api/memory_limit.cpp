@@ -41,10 +41,7 @@ void limit_memory(Checkpoint& checkpoint, const TrainingOptions& training, const
     module = freeze(std::move(module));
     optimize(module);
     const auto engine = make_engine(std::move(module), options);
-    const size_t index = engine->method_index("step");
-    Sizes all = symbols;
-    all.resize(engine->outline().methods[index].graph.symbols.size());  // a chunked loss adds one from the data
-    return engine->bytes_needed(index, all);
+    return engine->bytes_needed(engine->method_index("step"), symbols);
   };
   if (bytes_needed() <= limit) return;
 

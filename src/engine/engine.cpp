@@ -210,8 +210,10 @@ std::vector<Tensor> Engine::run(size_t method, std::span<const Tensor> inputs, c
 }
 
 int64_t Engine::bytes_needed(size_t method, Sizes symbols) const {
+  const std::vector<Symbol>& declared = outline_.methods[method].graph.symbols;
+  symbols.resize(declared.size());  // compiling adds sizes that come from the data, as for a chunked loss
   for (size_t i = 0; i < symbols.size(); ++i) {
-    const Symbol& symbol = outline_.methods[method].graph.symbols.at(i);
+    const Symbol& symbol = declared[i];
     require<UnsupportedError>(
         !symbol.from_data || symbol.max != kUnbounded,
         "The memory cannot be known beforehand: the size {} comes from the data, and has no bound.", symbol.name);
