@@ -85,6 +85,14 @@ def test_a_file_with_one_side_refuses_the_sizes_of_the_other(suffix, tmp_path, c
     assert "refuse inputs such as [9, 3]. Export a second file" in caplog.text
 
 
+def test_a_range_over_both_sides_is_refused_by_a_file_with_one(tmp_path):
+    model, x = Net(lambda self, x: x.sin() if x.shape[0] > 6 else x.cos()), torch.randn(4, 3)
+    with pytest.raises(torchkiln.UnsupportedError, match=r"branches on a size.*Narrow it to one side"):
+        torchkiln.export(model, (x,), tmp_path / "m.tflite", dynamic_shapes=(({0: Dim("n", max=12)},),))
+    file = torchkiln.export(model, (x,), tmp_path / "m.tflite", dynamic_shapes=(({0: Dim("n", max=6)},),)).load()
+    assert_same(file(x[:3]), model(x[:3]))
+
+
 def test_the_layers_around_a_branch_stay_outside_it():
     model, shapes = Net(three_ways, layer=nn.Linear(16, 16)), (({1: Dim("steps", max=9)},),)
     calls = [(torch.randn(4, n, 16),) for n in (8, 5, 2)]

@@ -205,14 +205,19 @@ class Source:
         branching = next((call for call in captured.calls if call.other_examples), None)
         if branching is None or self._suffixes <= _BRANCHING:
             return captured
-        log.warning(
-            "%s() branches on a size, and a %s file holds only the example's side, and will refuse inputs such as %s. "
-            "Export a second file from an example of that size, or write .kiln, .onnx or .vmfb, which hold every side.",
-            branching.name,
-            " or ".join(sorted(self._suffixes - _BRANCHING)),
-            ", ".join(str(list(tensor.shape)) for tensor in tensors_of(branching.other_examples[0])),
-        )
-        return capture_methods(model, example, self.methods, for_training)
+        kinds = " or ".join(sorted(self._suffixes - _BRANCHING))
+        cause = f"{branching.name}() branches on a size, and a {kinds} file holds only the example's side"
+        shapes = ", ".join(str(list(tensor.shape)) for tensor in tensors_of(branching.other_examples[0]))
+        advice = "Export a second file from an example of that size, or write .kiln, .onnx or .vmfb for every side."
+        try:
+            captured = capture_methods(model, example, self.methods, for_training)
+        except CaptureError as error:
+            raise UnsupportedError(
+                f"{cause}, but dynamic_shapes also asks for inputs such as {shapes}. Narrow it to one side, or use "
+                f"Dim.AUTO. {advice}"
+            ) from error
+        log.warning("%s, so it will refuse inputs such as %s. %s", cause, shapes, advice)
+        return captured
 
     def _captured_with_cache(self, named: NamedModel) -> "Capture":
         from torchkiln.capture import capture_methods
