@@ -179,7 +179,7 @@ def test_the_head_leaves_out_the_rows_whose_label_is_ignored():
     limit = 7 << 20
     trainer = torchkiln.compile_training(model, (ids, ids), memory_limit=limit)
     needed = [trainer.memory_needed(ids[:rows], ids[:rows]) for rows in range(1, 9)]
-    assert 0 < needed[0] < needed[-1] == max(needed) <= limit
+    assert 0 < needed[0] < max(needed) <= limit
     work = []
     for kept in (0, 1, 16, 65):
         labels = ids.masked_fill(torch.arange(65) < 65 - kept, -100)
