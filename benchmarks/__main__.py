@@ -69,6 +69,8 @@ def _measure(name: str, case: str, options: argparse.Namespace, results: Results
         return
     found = race.run(contenders, options.rounds or section.rounds, section.fresh)
     print("    ms:", "; ".join(f"{contender} {cell(found, contender)}" for contender in found), flush=True)
+    if disturbed := sum(result.disturbed_turns for result in found.values()):
+        print(f"    Another process was running after {disturbed} turns.", flush=True)
     results.sections.setdefault(name, {})[case] = Measurement(str(datetime.date.today()), cache.versions(), found)
     results.save(_RESULTS)
 

@@ -92,7 +92,7 @@ def scored_positions(length: int) -> slice:
 def divergence(model: Path, reference: Path, length: int) -> float:
     """It also refuses a build without this CPU's vector instructions, such as conda-forge's, which is easy to beat."""
     files, sizes = ("--model", model, "--kl-divergence-base", reference), ("--ctx-size", length, "--batch-size", length)
-    done = _run("llama-perplexity", *files, *sizes, *_ON_CPU, "--kl-divergence")
+    done = _run("llama-perplexity", *files, *sizes, *_ON_CPU, "--threads", 1, "--kl-divergence")
     output = done.stdout + done.stderr
     if "avx2" in torchkiln.instruction_sets() and "AVX2 = 1" not in output:
         raise Failure("missing", "the llama.cpp on PATH was built without AVX2")

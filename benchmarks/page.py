@@ -1,18 +1,21 @@
 """The manual's page of figures, from the results."""
 
 import re
+import statistics
 import textwrap
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from benchmarks import chart
-from benchmarks.race import FLOAT32_TOLERANCE, TURN_SECONDS
+from benchmarks.race import FLOAT32_TOLERANCE, TURN_SECONDS, Race
 from benchmarks.report import TIE, Races, Report
 from benchmarks.results import Results
 from benchmarks.section import Section
 
 _WIDTH = 130
 _MAX_NOTE = 120
+# Medians hide fewer disturbed turns than this.
+_DISTURBED_SHARE = 0.2
 
 _CPU_KINDS = {"AVX2": "AVX2 alone", "AVX512": "AVX-512", "AMX": "AMX", "NEON": "Arm"}
 
@@ -52,7 +55,7 @@ this CPU: conda-forge's x86 build has no AVX2, and is refused."""
 def _wrapped(block: str) -> str:
     if block.startswith(("|", "```")):
         return block
-    indent = "  " * block.startswith("- ")
+    indent = "    " * block.startswith("- ")
     wrapper = textwrap.TextWrapper(_WIDTH, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False)
     return "\n".join(map(wrapper.fill, block.splitlines()))
 
@@ -71,6 +74,16 @@ def _absences(races: Races) -> Iterator[str]:
         yield f"- {name} {'failed' if status == 'failed' else 'is missing'}{where}: `{note}`"
 
 
+def _noise(timings: Sequence[Sequence[float]]) -> str:
+    shares = [abs(t / statistics.median(seconds) - 1) for seconds in timings if len(seconds) > 1 for t in seconds]
+    return f", which were {statistics.mean(shares):.0%} from their medians on average" if shares else ""
+
+
+def _is_disturbed(race: Race) -> bool:
+    turns = sum(len(result.seconds) for result in race.values())
+    return sum(result.disturbed_turns for result in race.values()) > _DISTURBED_SHARE * turns
+
+
 def _report(name: str, section: Section, results: Results) -> Report:
     report, measured = Report(), results.sections.get(name, {})
     races = {case: measured[case].race for case in section.cases if case in measured}
@@ -80,8 +93,11 @@ def _report(name: str, section: Section, results: Results) -> Report:
     section.report(report, races)
     if absences := list(_absences(races)):
         report.blocks.append("\n".join(absences))
-    rounds = sorted({len(result.seconds) for race in races.values() for result in race.values()} - {0})
-    report.text(f"`scripts/benchmark {name}`; rounds: {', '.join(map(str, rounds)) or 'none'}.")
+    timings = [result.seconds for race in races.values() for result in race.values() if result.seconds]
+    rounds = ", ".join(map(str, sorted({len(seconds) for seconds in timings})))
+    report.text(f"`scripts/benchmark {name}`; rounds: {rounds or 'none'}{_noise(timings)}.")
+    if section.is_timed and (disturbed := [case for case, race in races.items() if _is_disturbed(race)]):
+        report.blocks[-1] += f" **Another process ran during some turns of these, so trust them less:** {'; '.join(disturbed)}."
     if others := [case for case in section.cases if case not in races]:
         report.blocks[-1] += f" Not measured: {'; '.join(others)}."
     return report
@@ -93,7 +109,8 @@ def _link(title: str) -> str:
 
 def _losses(reports: Mapping[str, Report]) -> Iterator[str]:
     yield "## Where Kiln loses"
-    losses = [f"- {_link(title)}, {loss}." for title, report in reports.items() for loss in report.losses]
+    losing = [(title, report) for title, report in reports.items() if report.losses]
+    losses = [f"- {_link(title)}" + "".join(f"\n  - {loss}" for loss in report.losses) for title, report in losing]
     yield "\n".join(losses) or "In nothing that was measured."
     if ties := [f"- {_link(title)}: {'; '.join(report.ties)}." for title, report in reports.items() if report.ties]:
         yield f"It only ties, with a lead of under {TIE - 1:.0%}, in these:"

@@ -14,6 +14,7 @@ from benchmarks.worker import Failure, Worker
 
 TURN_SECONDS = 0.1
 FLOAT32_TOLERANCE = 1e-4
+_BUSY_SAMPLES = 5
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,8 @@ class Result:
     peak_bytes: int = 0
     # Each round's median call.
     seconds: list[float] = field(default_factory=list)
+    # After how many of its turns something else was using the CPU.
+    disturbed_turns: int = 0
 
 
 # By contender. The name of one that runs on Kiln's engine starts with "Kiln", and all others are peers.
@@ -89,6 +92,15 @@ def _steps(contender: Contender) -> Iterator[Result]:
         result.seconds.append(trial.work() if trial.times_itself else _turn(trial.work))
 
 
+def _is_machine_busy() -> bool:
+    """For when every worker is stopped. A process that only wakes for a moment does not count."""
+    for _ in range(_BUSY_SAMPLES):
+        time.sleep(0.003)
+        if Path("/proc/loadavg").read_text().split()[3].startswith("1/"):
+            return False
+    return True
+
+
 def run(contenders: Mapping[str, Contender], rounds: int, fresh: bool = False) -> Race:
     """They get ready one at a time, and then each has a turn in every round."""
     race: Race = {}
@@ -96,7 +108,9 @@ def run(contenders: Mapping[str, Contender], rounds: int, fresh: bool = False) -
 
     def advance(name: str) -> None:
         try:
-            race[name] = workers[name].ask()
+            result = workers[name].ask()
+            result.disturbed_turns = race[name].disturbed_turns + _is_machine_busy() if name in race else 0
+            race[name] = result
         except Failure as failure:
             race[name] = Result(failure.status, failure.note)
             workers.pop(name).close()

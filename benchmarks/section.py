@@ -20,3 +20,5 @@ class Section:
     imports: Sequence[str] = ()
     # Whether each contender starts in a process that has imported nothing.
     fresh: bool = False
+    # Whether its figures depend on having the CPU to themselves.
+    is_timed: bool = True

@@ -20,7 +20,7 @@ from benchmarks.section import Section
 from benchmarks.sections import training
 
 _LORA, _VIT = "SmolLM2-135M with LoRA", "ViT-B/16 at batch 16"
-_ROWS, _LENGTH, _RANK, _RATE = 4, 128, 8, 5e-4
+_ROWS, _LENGTH, _RANK, _RATE = 4, 64, 8, 2e-3
 _EAGER, _LIMITED = "PyTorch eager", "Kiln, `memory_limit`"
 # For each precision of the frozen base, how far its losses may be from those of eager in float32.
 _TOLERANCES = {"fp32": FLOAT32_TOLERANCE, "bf16": 0.01, "int8": 0.05, "int4": 0.25}
@@ -72,7 +72,7 @@ def lora_reference(folder: Path, name: str, revision: str) -> list[float]:
 @recipe
 def lora_checkpoint(folder: Path, name: str, revision: str) -> None:
     adamw = torchkiln.Optimizer("adamw", _RATE)
-    trainer = torchkiln.compile_training(_with_adapters(name), optimizer=adamw, cache_length=0, verify=False)
+    trainer = torchkiln.compile_training(_with_adapters(name), optimizer=adamw, verify=False)
     trainer.save(folder / "model.kiln")
 
 

@@ -46,4 +46,4 @@ def report(page: Report, races: Races) -> None:
     page.slow_peers(races, {"ExecuTorch": "ExecuTorch's own exporter", "AOTInductor": "AOTInductor", "IREE": "IREE"})
 
 
-SECTION = Section("Inference", zoo.MODELS, contenders, report, imports=runtimes.MODULES)
+SECTION = Section("Inference", zoo.MODELS, contenders, report, 5, runtimes.MODULES)

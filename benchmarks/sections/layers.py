@@ -94,4 +94,4 @@ def report(page: Report, races: Races) -> None:
 
 
 with torch.device("meta"):  # this process must compute nothing
-    SECTION = Section("Layers", list(_layers()), contenders, report, 5)
+    SECTION = Section("Layers", list(_layers()), contenders, report, 3)

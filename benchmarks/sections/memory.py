@@ -47,4 +47,4 @@ def report(page: Report, races: Races) -> None:
         page.table(["Form", "File", "Peak"], rows)
 
 
-SECTION = Section("Memory", [*zoo.MODELS, _LANGUAGE], contenders, report, 1, fresh=True)
+SECTION = Section("Memory", [*zoo.MODELS, _LANGUAGE], contenders, report, 1, fresh=True, is_timed=False)

@@ -20,10 +20,10 @@ from benchmarks.section import Section
 _MODELS = {
     "resnet18": "timm/resnet18.a1_in1k",
     "mobilenet_v2": "timm/mobilenetv2_100.ra_in1k",
-    "ViT-B/16": "google/vit-base-patch16-224",
+    "vit_tiny": "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k",
     "DistilBERT": hub.DISTILBERT,
 }
-_CALIBRATED, _SCORED, _TOKENS = 8, 24, 128
+_CALIBRATED, _SCORED, _TOKENS = 8, 16, 128
 _FLOAT32, _INT8, _OPENVINO = "Kiln fp32", "Kiln int8, calibrated", "OpenVINO at its default precision"
 _TOLERANCES = {
     "fp32": FLOAT32_TOLERANCE,

@@ -73,4 +73,4 @@ def report(page: Report, races: Races) -> None:
     page.slow_peers(races, {"Inductor": "Inductor, which can be faster than eager"})
 
 
-SECTION = Section("Training", [*zoo.MODELS, *_BATCHED], contenders, report, 5)
+SECTION = Section("Training", [*zoo.MODELS, *_BATCHED], contenders, report, 3)
