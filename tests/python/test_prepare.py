@@ -265,6 +265,17 @@ def test_another_encoding_is_read_by_name_and_otherwise_refused(content, encodin
         text_files.read_text(tmp_path / "a.txt")
 
 
+def test_run_shows_the_label_of_each_token(tmp_path, capsys):
+    model, tokenizer = save_bert(tmp_path, transformers.BertForTokenClassification, id2label=dict(enumerate("XYZ")))
+    assert main(["run", f"hf:{tmp_path}", *(part for each in TEXTS for part in ("--text", each))]) == 0
+    expected = []
+    for each in TEXTS:
+        batch = tokenizer(each, return_tensors="pt")
+        tags = model(**batch).logits[0].argmax(-1)
+        expected += [[token, "XYZ"[tag]] for token, tag in zip(batch.tokens(), tags, strict=True)]
+    assert [line.split() for line in capsys.readouterr().out.splitlines() if line.startswith("  ")] == expected
+
+
 def test_a_revision_chooses_every_file(tmp_path, monkeypatch):
     """In a hub's cache of two commits, with the hub itself switched off."""
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))

@@ -188,6 +188,10 @@ class Tokenizer:
         with _blaming_the_file():
             return str(self._core.decode([token for token in tokens if 0 <= token < end]))
 
+    def piece(self, token: int) -> str:
+        """The token as the vocabulary spells it."""
+        return str(self._core.id_to_token(token))
+
     def padded(self, rows: Sequence[Sequence[int]], on_left: bool, length: int | None = None) -> tuple[Array, Array]:
         """The batch and its attention mask."""
         lengths = np.array([len(row) for row in rows])

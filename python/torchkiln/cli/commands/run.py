@@ -1,7 +1,7 @@
 """Run a model, and optionally check it against PyTorch or profile it."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ from torchkiln.cli import (
     terminal,
     timing,
 )
-from torchkiln.data import images, random_inputs, sound_formats, tensor_files
+from torchkiln.data import images, random_inputs, sound_formats, tensor_files, text
 from torchkiln.data.labels import SCORING_KEY
 from torchkiln.errors import InputError
 from torchkiln.program import CompiledMethod, Program
@@ -88,11 +88,11 @@ def _calls_for(method: CompiledMethod, arrays: list[Array], count: int) -> list[
 
 
 def _show_result(name: str, result: Array) -> None:
-    text = f"{name}: {result.dtype}{list(result.shape)}"
+    head = f"{name}: {result.dtype}{list(result.shape)}"
     if result.size <= 8:
-        terminal.say(f"{text} = {np.array2string(result.ravel(), precision=5, separator=', ')}")
+        terminal.say(f"{head} = {np.array2string(result.ravel(), precision=5, separator=', ')}")
     else:
-        terminal.say(f"{text}, from {result.min():.4g} to {result.max():.4g}")
+        terminal.say(f"{head}, from {result.min():.4g} to {result.max():.4g}")
 
 
 def _show_classes(logits: Array, classes: Sequence[str], samples: Sequence[str], scoring: str) -> None:
@@ -102,6 +102,18 @@ def _show_classes(logits: Array, classes: Sequence[str], samples: Sequence[str],
         for index in np.argsort(-row, kind="stable")[:_TOP_CLASSES]:
             score = f"{row[index]:6.4g}" if scoring == "none" else f"{chances[index]:6.1%}"
             terminal.say(f"  {score}  {classes[index]}")
+
+
+def _show_tags(program: Program, logits: Array, given: Mapping[str, Array], texts: Sequence[str]) -> None:
+    """The likeliest label of each token, if that is what the results are."""
+    tokens, labels = given.get("input_ids"), program.labels
+    if tokens is None or not labels or logits.shape != (len(texts), tokens.shape[-1], len(labels)):
+        return
+    tokenizer, mask = text.Tokenizer(program.metadata), given.get("attention_mask", np.ones_like(tokens))
+    for sample, row, tags, kept in zip(texts, tokens, logits.argmax(-1), mask != 0, strict=True):
+        terminal.say(sample)
+        for token, tag in zip(row[kept], tags[kept], strict=True):
+            terminal.say(f"  {tokenizer.piece(int(token)):16} {labels[tag]}")
 
 
 def _generation_flags(options: argparse.Namespace, has_sound: bool) -> list[str]:
@@ -154,7 +166,7 @@ def execute(options: argparse.Namespace) -> None:
             return
     method = found.program.clone().method(options.method)
     pictures = [str(path) for _, path in map(inputs.split_option, options.input) if images.is_image(path)]
-    texts = [text if isinstance(text, str) else " | ".join(text) for text in inputs.texts_of(options)]
+    texts = [each if isinstance(each, str) else " | ".join(each) for each in inputs.texts_of(options)]
     samples = pictures or texts or list(map(str, sounds))
     arrays, *_ = calls = _calls_for(method, _first_inputs(found, method), len(samples))
     with terminal.working("Running"):
@@ -167,6 +179,9 @@ def execute(options: argparse.Namespace) -> None:
         _show_ctc_transcripts(found.program, results[0], sounds)
     if samples and (labels := found.program.labels) and results[0].shape == (len(samples), len(labels)):
         _show_classes(results[0], labels, samples, found.program.metadata.get(SCORING_KEY, "softmax"))
+    if texts and len(calls) == 1:
+        given = {spec.name: array for spec, array in zip(method.inputs, arrays, strict=True)}
+        _show_tags(found.program, results[0], given, texts)
     if options.output:
         tensor_files.write_tensors(options.output, named_results)
     if options.check:
