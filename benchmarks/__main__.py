@@ -20,6 +20,8 @@ from benchmarks.worker import Worker
 _ROOT = Path(__file__).resolve().parents[1]
 _FOLDER = _ROOT / "build" / "benchmark"
 _RESULTS = _FOLDER / "results.json"
+# Beyond this share of turns, ratios mean nothing: threads that spin lose far more to a rival than others do.
+_MOST_DISTURBED = 0.5
 
 
 def _options() -> argparse.Namespace:
@@ -69,8 +71,9 @@ def _measure(name: str, case: str, options: argparse.Namespace, results: Results
         return
     found = race.run(contenders, options.rounds or section.rounds, section.fresh)
     print("    ms:", "; ".join(f"{contender} {cell(found, contender)}" for contender in found), flush=True)
-    if disturbed := sum(result.disturbed_turns for result in found.values()):
-        print(f"    Another process was running after {disturbed} turns.", flush=True)
+    if section.is_timed and race.disturbed_share(found) > _MOST_DISTURBED:
+        print("    Not kept, since another process was using the CPU. Measure it again on an idle machine.", flush=True)
+        return
     results.sections.setdefault(name, {})[case] = Measurement(str(datetime.date.today()), cache.versions(), found)
     results.save(_RESULTS)
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from benchmarks import chart
-from benchmarks.race import FLOAT32_TOLERANCE, TURN_SECONDS, Race
+from benchmarks.race import FLOAT32_TOLERANCE, TURN_SECONDS, disturbed_share
 from benchmarks.report import TIE, Races, Report
 from benchmarks.results import Results
 from benchmarks.section import Section
@@ -47,9 +47,9 @@ scripts/benchmark --slow-peers                # also Inductor, IREE and ExecuTor
 scripts/benchmark --prepare-only              # captures, exports and quantises, and times nothing
 ```
 
-It needs Linux and an otherwise idle machine, and keeps results and about 25 GB of prepared models in \
-`build/benchmark`. Pretrained models come from the Hugging Face hub. llama.cpp's programs must be on `PATH`, built for \
-this CPU: conda-forge's x86 build has no AVX2, and is refused."""
+It needs Linux, and drops a case if another process ran during most of its turns. It keeps its results and about \
+25 GB of prepared models in `build/benchmark`. Pretrained models come from the Hugging Face hub. llama.cpp's \
+programs must be on `PATH`, built for this CPU: conda-forge's x86 build has no AVX2, and is refused."""
 
 
 def _wrapped(block: str) -> str:
@@ -79,11 +79,6 @@ def _noise(timings: Sequence[Sequence[float]]) -> str:
     return f", which were {statistics.mean(shares):.0%} from their medians on average" if shares else ""
 
 
-def _is_disturbed(race: Race) -> bool:
-    turns = sum(len(result.seconds) for result in race.values())
-    return sum(result.disturbed_turns for result in race.values()) > _DISTURBED_SHARE * turns
-
-
 def _report(name: str, section: Section, results: Results) -> Report:
     report, measured = Report(), results.sections.get(name, {})
     races = {case: measured[case].race for case in section.cases if case in measured}
@@ -96,8 +91,11 @@ def _report(name: str, section: Section, results: Results) -> Report:
     timings = [result.seconds for race in races.values() for result in race.values() if result.seconds]
     rounds = ", ".join(map(str, sorted({len(seconds) for seconds in timings})))
     report.text(f"`scripts/benchmark {name}`; rounds: {rounds or 'none'}{_noise(timings)}.")
-    if section.is_timed and (disturbed := [case for case, race in races.items() if _is_disturbed(race)]):
-        report.blocks[-1] += f" **Another process ran during some turns of these, so trust them less:** {'; '.join(disturbed)}."
+    disturbed = [case for case, race in races.items() if disturbed_share(race) > _DISTURBED_SHARE]
+    if section.is_timed and disturbed:
+        report.blocks[-1] += (
+            f" **Another process ran during some turns of these, so trust them less:** {'; '.join(disturbed)}."
+        )
     if others := [case for case in section.cases if case not in races]:
         report.blocks[-1] += f" Not measured: {'; '.join(others)}."
     return report

@@ -92,6 +92,11 @@ def _steps(contender: Contender) -> Iterator[Result]:
         result.seconds.append(trial.work() if trial.times_itself else _turn(trial.work))
 
 
+def disturbed_share(race: Race) -> float:
+    turns = sum(len(result.seconds) for result in race.values())
+    return sum(result.disturbed_turns for result in race.values()) / max(turns, 1)
+
+
 def _is_machine_busy() -> bool:
     """For when every worker is stopped. A process that only wakes for a moment does not count."""
     for _ in range(_BUSY_SAMPLES):

@@ -32,6 +32,10 @@ def file_megabytes(result: Result) -> str:
     return number(result.facts["bytes"] / 1e6)
 
 
+def error_text(result: Result) -> str:
+    return f"{result.error:.0e}" if result.error else "0"
+
+
 def cell(race: Race, name: str, show: Callable[[Result], str] = milliseconds) -> str:
     """A contender that has no figure shows why."""
     if name not in race:
@@ -128,7 +132,7 @@ class Report:
         """For each case, Kiln's speed-up over the fastest right peer."""
         leads = {case: self.lead(case, race) for case, race in races.items()}
         rows = [
-            [case, *lead.cells(), cell(race, "Kiln"), cell(race, lead.peer), cell(race, "Kiln", _error)]
+            [case, *lead.cells(), cell(race, "Kiln"), cell(race, lead.peer), cell(race, "Kiln", error_text)]
             for (case, race), lead in zip(races.items(), leads.values(), strict=True)
         ]
         header = [title, "Speed-up", "Fastest peer", "Kiln, ms", "That peer, ms", "Kiln's error"]
@@ -143,7 +147,3 @@ class Report:
         """Says which of these contenders were left out, each by its description."""
         if absent := [text for name, text in peers.items() if any(name not in race for race in races.values())]:
             self.text(f"Left out without `--slow-peers`: {', '.join(absent)}.")
-
-
-def _error(result: Result) -> str:
-    return f"{result.error:.0e}" if result.error else "0"

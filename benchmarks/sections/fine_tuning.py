@@ -15,9 +15,10 @@ from torchkiln.backends.backend import Runner
 from benchmarks import cases, hub, zoo
 from benchmarks.cache import Prepared, recipe
 from benchmarks.race import FLOAT32_TOLERANCE, Contender, Result, Settings, Trial, resident_bytes
-from benchmarks.report import Races, Report, cell, median_seconds, megabytes, number
+from benchmarks.report import Races, Report, cell, error_text, median_seconds, megabytes, number
 from benchmarks.section import Section
 from benchmarks.sections import training
+from benchmarks.worker import Failure
 
 _LORA, _VIT = "SmolLM2-135M with LoRA", "ViT-B/16 at batch 16"
 _ROWS, _LENGTH, _RANK, _RATE = 4, 64, 8, 2e-3
@@ -113,6 +114,21 @@ def halved(folder: Path, source: Prepared, unlimited: Prepared) -> None:
     training.trainer_of(source, memory_limit=needed // 2).save(folder / "model.kiln")
 
 
+def _vit_trial(step: Runner, source: Prepared) -> Trial:
+    """A step takes so long that the second, which shows the first's update, is both checked and timed."""
+    case = cases.case_of(source)
+    losses: list[list[Any]] = []
+
+    def work() -> None:
+        losses.append([np.array(np.asarray(result)) for result in step(*case.calls[0])])
+        if len(losses) == len(case.calls) and (complaint := case.check(losses, 0, FLOAT32_TOLERANCE)[1]):
+            raise Failure("failed", complaint)
+
+    work()
+    error = float(abs(losses[0][0] / case.expected[0][0] - 1))
+    return Trial(work, error, error <= FLOAT32_TOLERANCE)
+
+
 def _vit_contenders(threads: int) -> dict[str, Contender]:
     def step_of(saved: Prepared) -> Runner:
         step: Runner = torchkiln.load(saved.file(), threads).step
@@ -122,9 +138,9 @@ def _vit_contenders(threads: int) -> dict[str, Contender]:
     unlimited = training.checkpoint(source)
     limited = halved(source, unlimited)
     return {
-        "Kiln": lambda: training.trial(step_of(unlimited), source),
-        _LIMITED: lambda: training.trial(step_of(limited), source),
-        _EAGER: lambda: training.trial(cases.start("eager", source, threads, cases.model_of(source)), source),
+        "Kiln": lambda: _vit_trial(step_of(unlimited), source),
+        _LIMITED: lambda: _vit_trial(step_of(limited), source),
+        _EAGER: lambda: _vit_trial(cases.start("eager", source, threads, cases.model_of(source)), source),
     }
 
 
@@ -150,7 +166,7 @@ def report(page: Report, races: Races) -> None:
             "Step, s": lambda result: number(median_seconds(result)),
             "Peak, MB": megabytes,
             **({"Of that, beyond the loaded model": _step_megabytes} if case == _LORA else {}),
-            "Error": lambda result: f"{result.error:.0e}",
+            "Error": error_text,
         }
         rows = []
         for name in race:

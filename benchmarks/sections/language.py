@@ -115,7 +115,7 @@ def report(page: Report, races: Races) -> None:
     scored = _PASSAGES * (_SCORED.stop - _SCORED.start)
     page.text(f"""The mean KL divergence of the next token's distribution from float32 eager's, on {scored} tokens of
         Python's manual, and the file's size. llama.cpp's is from `llama-perplexity`. Neither runtime is calibrated, and
-        only Kiln's file holds a tokenizer.""")
+        only Kiln's file holds a tokenizer. This model was published in bfloat16, so that form rounds no weight.""")
     rows = []
     for precision, race in accuracy.items():
         if precision.startswith("int"):

@@ -36,10 +36,9 @@ def report(page: Report, races: Races) -> None:
     vision = {case: race for case, race in races.items() if case != _LANGUAGE}
     names, rows = contenders_in(vision), []
     for case, race in vision.items():
-        page.memory_lead(case, race)
         size = cell(race, "Kiln", file_megabytes)
-        rows.append([case, size, *(cell(race, name, megabytes) for name in names)])
-    page.table(["Model", "Kiln's file", *names], rows)
+        rows.append([case, str(page.memory_lead(case, race)), size, *(cell(race, name, megabytes) for name in names)])
+    page.table(["Model", "Leanest peer's over Kiln's", "Kiln's file", *names], rows)
     if _LANGUAGE in races:
         race = races[_LANGUAGE]
         page.text(f"The same for {_LANGUAGE}, generating 32 tokens after a prompt of 32:")

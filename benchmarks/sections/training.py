@@ -36,7 +36,7 @@ def checkpoint(folder: Path, source: Prepared) -> None:
     trainer_of(source).save(folder / "model.kiln")
 
 
-def trial(step: Runner, source: Prepared) -> Trial:
+def _trial(step: Runner, source: Prepared) -> Trial:
     case = cases.case_of(source)
     losses = [[np.array(np.asarray(result)) for result in step(*call)] for call in case.calls]
     error, complaint = case.check(losses, 0, FLOAT32_TOLERANCE)
@@ -48,11 +48,11 @@ def contenders(name: str, settings: Settings) -> dict[str, Contender]:
     saved = checkpoint(source)
 
     def peer(backend: str) -> Contender:
-        return lambda: trial(cases.start(backend, source, settings.threads, cases.model_of(source)), source)
+        return lambda: _trial(cases.start(backend, source, settings.threads, cases.model_of(source)), source)
 
     peers = _PEERS | ({"Inductor": "inductor"} if settings.slow_peers else {})
     return {
-        "Kiln": lambda: trial(torchkiln.load(saved.file(), settings.threads).step, source),
+        "Kiln": lambda: _trial(torchkiln.load(saved.file(), settings.threads).step, source),
         **{label: peer(backend) for label, backend in peers.items()},
     }
 
