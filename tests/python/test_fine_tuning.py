@@ -9,6 +9,7 @@ from helpers import assert_same
 from language_models import tiny
 from torch import nn
 from torchkiln import InputError, UnsupportedError
+from torchkiln.models import tuning
 
 PROMPT = torch.tensor([[17, 41, 33, 26]])
 
@@ -62,6 +63,40 @@ def test_a_peft_model_follows_eager_with_no_example(tuned):
     assert trainer.state_dict().keys() == eager.state_dict().keys()
     assert_same(trainer.predict(PROMPT).logits, eager(PROMPT).logits, 1e-3)
     assert trainer.predict(**batch_of(2, 3)).logits.shape == (2, 3, 61)
+
+
+def test_memory_limit_needs_the_users_own_batch():
+    with pytest.raises(InputError, match="largest batch"):
+        torchkiln.compile_training(tiny("llama"), memory_limit=1 << 30)
+
+
+def encoder_decoder(model_type):
+    sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 16}
+    sides = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in sizes.items()}
+    config = transformers.AutoConfig.for_model(
+        model_type, vocab_size=61, d_model=16, dropout=0.0, init_std=0.3, max_position_embeddings=32, **sides
+    )
+    return transformers.AutoModelForSeq2SeqLM.from_config(config).train()
+
+
+@pytest.mark.parametrize(("model_type", "is_usual"), [("bart", True), ("m2m_100", True), ("mbart", False)])
+def test_a_decoder_gets_the_shifted_labels_where_its_model_would_make_them(model_type, is_usual):
+    model, batch = encoder_decoder(model_type).eval(), batch_of(3, 9)
+    found = tuning._decoder_default(model, batch)
+    assert bool(found) == is_usual
+    if is_usual:
+        made = torch.from_numpy(found["decoder_input_ids"].beside(batch["labels"], "int64"))
+        assert model(**batch, decoder_input_ids=made).logits.equal(model(**batch).logits)
+
+
+@pytest.mark.slow
+def test_an_encoder_decoder_steps_on_the_tokenizers_output_and_labels(tmp_path):
+    model = encoder_decoder("bart")
+    torchkiln.compile_training(model, cache_length=0).save(tmp_path / "m.kiln")
+    trainer, batch = torchkiln.load(tmp_path / "m.kiln"), batch_of(3, 9) | {"labels": batch_of(3, 5)["labels"]}
+    for more in ({}, {"decoder_input_ids": torch.randint(3, 61, (3, 5))}):
+        assert_same(trainer.evaluate(**batch, **more).loss, model(**batch, **more).loss)
+    assert_same(trainer.step(**batch).loss, model(**batch).loss)
 
 
 def test_the_program_has_merged_adapters_and_a_cache(tuned):

@@ -1,10 +1,14 @@
 """What a trainer is compiled from: a model, its example with labels, and the calls of the program that it will give."""
 
+import contextlib
 import dataclasses
 import sys
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+import torch
+
+from torchkiln import defaults
 from torchkiln._extras import is_transformer
 from torchkiln.capture.eager import evaluating
 from torchkiln.capture.tracing import example_call, positional_parameters
@@ -56,6 +60,25 @@ def _loss_alone(results: Any) -> Any:
     return type(results)(loss=results.loss) if hasattr(results, "loss") else results[:1]
 
 
+def _decoder_default(model: Any, given: Mapping[str, Any]) -> dict[str, defaults.Default]:
+    """How the model itself makes its decoder's input from labels, if that is the usual shift. mBART's is not."""
+    seen: list[Any] = []
+    labels = torch.arange(5, 9).repeat(len(given["labels"]), 1)
+    labels[0, 2:] = defaults.IGNORED
+    arguments = {name: value for name, value in given.items() if not name.startswith("decoder_")} | {"labels": labels}
+    decoder = adapters.transformer_of(model).get_decoder()
+    watching = decoder.register_forward_pre_hook(
+        lambda _, __, kwargs: seen.append(kwargs.get("input_ids")), with_kwargs=True
+    )
+    with watching, evaluating(model), torch.no_grad(), contextlib.suppress(Exception):  # it may need that input too
+        model(**arguments)
+    if not seen or seen[0] is None or seen[0].shape != labels.shape:
+        return {}
+    default = defaults.Default(int(seen[0][0, -1]), "labels", (0, 1), first=int(seen[0][0, 0]))
+    is_usual = default.beside(labels, "int64").tolist() == seen[0].tolist() and default.first not in labels
+    return {"decoder_input_ids": default} if is_usual else {}
+
+
 def tuning_of(
     named: NamedModel, example: Method, has_target: bool, is_own_example: bool, cache_length: int | None
 ) -> Tuning:
@@ -70,6 +93,10 @@ def tuning_of(
     labels = {
         name for name in sys.modules["transformers"].utils.find_labels(type(inner)) if given.get(name) is not None
     }
+    if "labels" in labels and "decoder_input_ids" in given:
+        tuning.metadata |= defaults.as_metadata(
+            defaults.from_metadata(tuning.metadata) | _decoder_default(model, given)
+        )
     own = _by_name(model, named.example) if named.example else {}
     if named.generation_methods and given.keys() - labels - {"use_cache"} <= own.keys():
         tuning.prediction = named.example

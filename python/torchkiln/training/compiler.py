@@ -218,7 +218,12 @@ def compile_training(
         from torchkiln.training import classifiers
         from torchkiln.verify.replay import replay_training
 
-        by_name = isinstance(model, str)
+        by_name, has_example = isinstance(model, str), example.args is not None or example.kwargs is not None
+        if memory_limit is not None and not (has_example or isinstance(model, torch.export.ExportedProgram)):
+            raise InputError(
+                "memory_limit holds for the example's sizes, so give your largest batch as the example: "
+                "compile_training(model, kwargs=batch, dynamic_shapes='auto', memory_limit=...)."
+            )
         model, example, brought = _opened(model, example, loss, tokenizer, cache_length)
         options.metadata = brought.metadata | options.metadata
         if not isinstance(model, torch.nn.Module | torch.export.ExportedProgram):

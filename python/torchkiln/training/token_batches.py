@@ -9,6 +9,7 @@ from torchkiln import _metadata
 from torchkiln._arrays import Array
 from torchkiln._stages import log
 from torchkiln.data import text
+from torchkiln.defaults import IGNORED
 from torchkiln.errors import InputError
 from torchkiln.specs import Dim
 from torchkiln.training.epochs import Samples
@@ -17,7 +18,6 @@ from torchkiln.training.texts import Texts
 from torchkiln.training.trainer import Trainer
 
 USUAL_MAX_LENGTH = 512
-_IGNORED = -100  # as in PyTorch
 
 # The tokens that a model reads, and those that it is to give.
 _Row = tuple[list[int], list[int]]
@@ -46,7 +46,7 @@ class LanguageRows:
 
         replies = [index for index, message in enumerate(messages) if index and message["role"] == "assistant"]
         tokens = finished(replies[-1] + 1)
-        labels = [_IGNORED] * len(tokens)
+        labels = [IGNORED] * len(tokens)
         for index in replies:
             start = _common_length(self._tokenizer.encode_chat(messages[:index]), tokens)
             end = len(tokens) if index == replies[-1] else _common_length(finished(index + 1), tokens)
@@ -72,7 +72,7 @@ class LanguageRows:
         tokens = encode(prompt + " " * (not prompt[-1:].isspace() and not response[:1].isspace()) + response)
         tokens += self._end_for(tokens[-1:])
         start = _common_length(encode(prompt), tokens)
-        return tokens, [_IGNORED] * start + tokens[start:]
+        return tokens, [IGNORED] * start + tokens[start:]
 
 
 def _length_limit(trainer: Trainer, wanted: int | None) -> int:
@@ -88,7 +88,7 @@ def _length_limit(trainer: Trainer, wanted: int | None) -> int:
 
 
 def _padded_labels(rows: Sequence[Sequence[int]]) -> Array:
-    labels = np.full((len(rows), max(map(len, rows))), _IGNORED, np.int64)
+    labels = np.full((len(rows), max(map(len, rows))), IGNORED, np.int64)
     for place, row in zip(labels, rows, strict=True):
         place[: len(row)] = row
     return labels
@@ -116,7 +116,7 @@ def samples_of(texts: Texts, trainer: Trainer, max_length: int | None, progress:
         for sample in texts.samples:
             tokens, labels = language.row(sample) if language else (tokenizer.encode(str(sample)), [])
             cut += max(len(tokens), len(labels)) > limit - (language is None)
-            if not language or has_encoder or any(label != _IGNORED for label in labels[1:limit]):
+            if not language or has_encoder or any(label != IGNORED for label in labels[1:limit]):
                 rows.append((tokens[:limit], labels[:limit]))
             advance(1, "")
     if not rows:
