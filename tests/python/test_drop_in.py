@@ -345,8 +345,18 @@ def test_only_the_last_scores_are_kept_if_asked(writers):
 def test_a_peft_model():
     config = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False)
     model = peft.get_peft_model(tiny("llama", num_hidden_layers=1), config).eval()
-    pipe = pipeline("text-generation", model, tokenizer=causal_tokenizer())
+    model.add_adapter("other", config)
+    pipe = pipeline("text-generation", model.eval(), tokenizer=causal_tokenizer())
     check_pipeline(pipe, TEXTS[:3], do_sample=False, max_new_tokens=8)
+    before = model(input_ids=TOKENS).logits
+    with model.disable_adapter(), pytest.raises(UnsupportedError, match="adapters have changed"):
+        model(input_ids=TOKENS)
+    assert_same(model(input_ids=TOKENS).logits, before)
+    with pytest.raises(InputError, match=r"65 tokens.*truncation=True"):
+        model(input_ids=TOKENS.repeat(1, 13))
+    model.set_adapter("other")
+    with pytest.raises(UnsupportedError, match="adapters have changed"):
+        model.generate(input_ids=TOKENS)
 
 
 @slow

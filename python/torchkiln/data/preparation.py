@@ -89,6 +89,11 @@ class Preparation:
                 "Run it yourself, and give its arrays."
             )
 
+    def _not_taken(self, kind: str, if_none_is: str) -> InputError:
+        kinds = {"text": self.takes_text, "pictures": self.takes_images, "sound": self.takes_sound}
+        taken = " and ".join(name for name, is_taken in kinds.items() if is_taken)
+        return InputError(f"This program takes {taken}, not {kind}." if taken else if_none_is)
+
     def _taken(self, main: TensorSpec, array: Array, others: Mapping[str, Array]) -> dict[str, Array]:
         """Those that the method takes, in its dtypes."""
         arrays = {main.name: array} | {name: value for name, value in others.items() if name in self.inputs}
@@ -100,7 +105,9 @@ class Preparation:
     ) -> dict[str, Array]:
         """Each is a string, a pair of strings, or chat messages."""
         if not self.takes_text:
-            raise InputError("This program has no tokenizer for its input. Compile the model by its hf: name.")
+            raise self._not_taken(
+                "text", "This program has no tokenizer for its input. Compile the model by its hf: name."
+            )
         main = self._input_among("input_ids")
         limit, is_fixed = _size_of(main, -1)
         if text.KEY not in self._metadata and self._own_tokenizer is not None:
@@ -120,7 +127,7 @@ class Preparation:
     def pictures(self, pictures: Sequence[Any], name: str | None = None) -> dict[str, Array]:
         """`name` is that of the input, if it is not the usual one."""
         if not self.takes_images:
-            raise InputError(f"This program does not say how to prepare a picture. {_BY_NAME}")
+            raise self._not_taken("pictures", f"This program does not say how to prepare a picture. {_BY_NAME}")
         main, form = self._input_among(name or "pixel_values"), self._image_format
         prepare = form if form and (form.is_known or not self._processor) else self._processor
         if form and prepare is form and len(main.shape) == 4 and all(isinstance(size, int) for size in main.shape[2:]):
@@ -140,7 +147,7 @@ class Preparation:
     def sounds(self, sounds: Sequence[Any], sampling_rate: int | None = None) -> dict[str, Array]:
         self._refuse_unknown(UNKNOWN_EXTRACTOR)
         if (form := self._sound_format) is None:
-            raise InputError(f"This program does not say how to prepare sound. {_BY_NAME}")
+            raise self._not_taken("sound", f"This program does not say how to prepare sound. {_BY_NAME}")
         rows = [sound.samples_of(each, sampling_rate, form.rate) for each in sounds]
         if 0 < form.least_samples < max(map(len, rows)):
             seconds = form.least_samples / form.rate

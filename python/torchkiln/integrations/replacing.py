@@ -1,5 +1,6 @@
 """Gives a model's work to a program, and makes whatever still needs the model's weights fail with that cause."""
 
+import copy
 import types
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +9,21 @@ import torch
 
 from torchkiln.errors import InputError, UnsupportedError
 from torchkiln.integrations.generating import generate
+from torchkiln.models.hub_inputs import position_limit
 from torchkiln.program import Program
+
+# Where `peft` keeps which adapters are in force, and how strongly.
+_ADAPTER_SETTINGS = frozenset(
+    ("active_adapter", "_active_adapter", "_adapters_disabled", "_disable_adapters", "merged_adapters", "scaling")
+)
+
+
+def _makeup(model: Any) -> list[tuple[type, dict[str, Any]]]:
+    """What a program has fixed, and the libraries change without reading a weight."""
+    return [
+        (type(module), {name: vars(module)[name] for name in vars(module).keys() & _ADAPTER_SETTINGS})
+        for module in model.modules()
+    ]
 
 
 class _Method:
@@ -16,6 +31,7 @@ class _Method:
 
     def __init__(self, function: Callable[..., Any], model: Any, program: Program) -> None:
         self._function, self._model, self._program = function, model, program
+        self._makeup = copy.deepcopy(_makeup(model))
 
     @property
     def __wrapped__(self) -> Any:
@@ -27,6 +43,11 @@ class _Method:
             raise UnsupportedError(
                 "After drop_in() a model cannot train, and this one is in training mode. Call .eval()."
             )
+        if _makeup(self._model) != self._makeup:
+            raise UnsupportedError(
+                "The model's layers or adapters have changed since drop_in(), and its program cannot follow. "
+                "Load the model again, choose the adapter, and then call drop_in()."
+            )
         return self._function(self._model, self._program, *args, **kwargs)
 
 
@@ -35,7 +56,15 @@ def forward(model: Any, program: Program, /, *args: Any, **kwargs: Any) -> Any:
     for name in ("output_hidden_states", "output_attentions"):
         if kwargs.get(name) is None and getattr(model.config, name, False):
             kwargs[name] = True
-    return program(*args, **kwargs)
+    tokens, limit = kwargs.get("input_ids"), position_limit(model.config)
+    try:
+        return program(*args, **kwargs)
+    except InputError:
+        if tokens is None or limit is None or tokens.shape[-1] <= limit:
+            raise
+        raise InputError(
+            f"The text has {tokens.shape[-1]} tokens, and this model has {limit} positions. Pass truncation=True."
+        ) from None
 
 
 def _refuse_weights(module: Any, *_: Any) -> None:
