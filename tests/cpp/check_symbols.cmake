@@ -1,4 +1,5 @@
 # An inline function that one instruction set's objects share with the rest could be picked by the linker for all.
+list(FILTER OBJECTS EXCLUDE REGEX "\\.[gp]ch$")
 execute_process(COMMAND ${NM} --defined-only --extern-only --demangle ${OBJECTS} OUTPUT_VARIABLE listing
                 COMMAND_ERROR_IS_FATAL ANY)
 string(REGEX MATCHALL "[0-9a-f]+ [TWi] [^\n]*" symbols "${listing}")
