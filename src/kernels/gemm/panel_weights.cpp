@@ -14,7 +14,8 @@ template <class Body>
 void with_copy_of(int bits, const Body& body) {
   const auto whole = [&]<class T>(T) {
     body([](const std::byte* from, int64_t i, std::byte* to, int64_t j) {
-      std::memcpy(to + j * sizeof(T), from + i * sizeof(T), sizeof(T));
+      constexpr int64_t kBytes = sizeof(T);  // signed, since flipped taps have negative positions
+      std::memcpy(to + j * kBytes, from + i * kBytes, sizeof(T));
     });
   };
   if (bits == 32) return whole(uint32_t{});
