@@ -35,7 +35,7 @@ def squeezed(self, x):
 
 
 def selected(self, x):
-    return self.layer(x[x[..., 0] > -0.5] if x.shape[1] > 4 else x[:, 0]).sum(0)
+    return self.layer(x[x[..., 0] > -0.5] if x.shape[1] > 4 else x[:, 0]).sum(0) / 8  # or steps magnify rounding
 
 
 SHAPES = (2, 5), (3, 8), (4, 1), (2, 3), (5, 4), (1, 7)

@@ -117,6 +117,7 @@ def test_hugging_face_trainer(make, changes, calls, tmp_path, monkeypatch):
         trainer.evaluate()
 
     assert calls.total() >= 2 * 10 + 4
+    step(trainer)  # the profiler would count the products of another trace
     assert products_in_pytorch(lambda: step(trainer)) == 0 < products_in_pytorch(lambda: step(eager))
 
 
