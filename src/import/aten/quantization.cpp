@@ -1,6 +1,8 @@
 // The operators that PT2E and torchao leave in a converted model.
 #include "import/aten/quantization.h"
 
+#include <algorithm>
+#include <array>
 #include <cfloat>
 #include <cmath>
 
@@ -22,8 +24,11 @@ Value beneath_copies(Value x) {
 // Whether `choose_qparams` found this scale from `x` itself, for each row or all of them, and for these integers.
 bool spans(const QuantizationGrid& grid, Value x) {
   const Value scale = beneath_copies(grid.scale);
-  const Sizes claim{beneath_copies(x).id(), static_cast<int64_t>(grid.min), static_cast<int64_t>(grid.max)};
-  return scale.attributes().has("spans") && scale.attributes().integers("spans") == claim;
+  // As reals, since bounds that were left out are infinite.
+  const std::array claim{static_cast<double>(beneath_copies(x).id()), grid.min, grid.max};
+  const auto as_real = [](int64_t number) { return static_cast<double>(number); };
+  return scale.attributes().has("spans") &&
+         std::ranges::equal(scale.attributes().integers("spans"), claim, {}, as_real);
 }
 
 Value shaped(Value parameter, const Shape& shape) {
@@ -126,6 +131,7 @@ struct Extremes {
 
   // At least `epsilon`, and marked for `spans`.
   Value scale(Value step, double epsilon, double min, double max) const {
+    require<UnsupportedError>(std::abs(min) <= 0x1p53 && std::abs(max) <= 0x1p53, "its range is {} to {}", min, max);
     const Sizes claim{beneath_copies(x).id(), static_cast<int64_t>(min), static_cast<int64_t>(max)};
     return x.graph().add(Op::Maximum, {step, scalar(x.graph(), step.dtype(), epsilon)},
                          has_whole_rows ? Attributes{{"spans", claim}} : Attributes());
