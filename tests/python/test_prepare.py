@@ -265,6 +265,12 @@ def test_another_encoding_is_read_by_name_and_otherwise_refused(content, encodin
         text_files.read_text(tmp_path / "a.txt")
 
 
+def test_utf8_with_a_stray_byte_is_refused(tmp_path):
+    (tmp_path / "a.txt").write_bytes("café au lait\n".encode() + b"na\xefve")
+    with pytest.raises(FileError, match="not UTF-8"):
+        text_files.read_text(tmp_path / "a.txt")
+
+
 def test_run_shows_the_label_of_each_token(tmp_path, capsys):
     model, tokenizer = save_bert(tmp_path, transformers.BertForTokenClassification, id2label=dict(enumerate("XYZ")))
     assert main(["run", f"hf:{tmp_path}", *(part for each in TEXTS for part in ("--text", each))]) == 0

@@ -18,8 +18,8 @@ _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", *_JSON_SUFFIXES)
 # Code pages are too alike to tell apart, so any but the commonest must be named.
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
-# What other scripts become in Windows-1252: runs of accents and signs, or a sign inside a word.
-_GARBLED = re.compile(r"[^\0-\x7f\xa0«»\u2013\u2014\u2018\u2019“”„•…€£]{4,}|[a-z][³¹¿£¥¯¾][a-z]")
+# What another script, UTF-8 with a stray byte, or Polish looks like in Windows-1252.
+_GARBLED = re.compile("[^\0-\x7f\xa0\u2014\u2022\u2026]{4,}|[\xc2\xc3\xe2\xef][^\0-\x7f\xa0]|[a-z][³¹¿£¥¯¾][a-z]")
 _DELIMITERS = ",;\t|"
 _UNIT_SEPARATOR = "\x1f"
 # A title or a note may stand above the header.
