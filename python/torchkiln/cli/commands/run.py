@@ -179,7 +179,7 @@ def execute(options: argparse.Namespace) -> None:
         _show_ctc_transcripts(found.program, results[0], sounds)
     if samples and (labels := found.program.labels) and results[0].shape == (len(samples), len(labels)):
         _show_classes(results[0], labels, samples, found.program.metadata.get(SCORING_KEY, "softmax"))
-    if texts and len(calls) == 1:
+    if texts and len(calls) == 1 and text.KEY in found.program.metadata:
         given = {spec.name: array for spec, array in zip(method.inputs, arrays, strict=True)}
         _show_tags(found.program, results[0], given, texts)
     if options.output:
