@@ -56,10 +56,10 @@ def forward(model: Any, program: Program, /, *args: Any, **kwargs: Any) -> Any:
     for name in ("output_hidden_states", "output_attentions"):
         if kwargs.get(name) is None and getattr(model.config, name, False):
             kwargs[name] = True
-    tokens, limit = kwargs.get("input_ids"), position_limit(model.config)
     try:
         return program(*args, **kwargs)
     except InputError:
+        tokens, limit = kwargs.get("input_ids"), position_limit(model.config)
         if tokens is None or limit is None or tokens.shape[-1] <= limit:
             raise
         raise InputError(

@@ -9,6 +9,7 @@ from torchkiln import _core, _heap, _options, models
 from torchkiln._extras import is_transformer, need
 from torchkiln._stages import Stages, log
 from torchkiln.data import text
+from torchkiln.defaults import IGNORED
 from torchkiln.errors import CaptureError, InputError, UnsupportedError
 from torchkiln.example import Method
 from torchkiln.models.named import NamedModel
@@ -52,7 +53,7 @@ def _training_options(
 def _is_plain_cross_entropy(loss: Any) -> bool:
     torch = sys.modules.get("torch")
     if torch is not None and type(loss) is torch.nn.CrossEntropyLoss:
-        return (loss.weight, loss.ignore_index, loss.reduction, loss.label_smoothing) == (None, -100, "mean", 0.0)
+        return (loss.weight, loss.ignore_index, loss.reduction, loss.label_smoothing) == (None, IGNORED, "mean", 0.0)
     return torch is not None and loss is torch.nn.functional.cross_entropy
 
 

@@ -9,7 +9,7 @@ from torchkiln import _metadata
 from torchkiln._arrays import Array
 from torchkiln._stages import log
 from torchkiln.data import text
-from torchkiln.defaults import IGNORED
+from torchkiln.defaults import IGNORED, Default
 from torchkiln.errors import InputError
 from torchkiln.specs import Dim
 from torchkiln.training.epochs import Samples
@@ -131,8 +131,8 @@ def samples_of(texts: Texts, trainer: Trainer, max_length: int | None, progress:
         labels = _padded_labels([rows[index][1] for index in indices]) if language else texts.labels[indices]
         batch = {"input_ids": tokens, "attention_mask": mask, "labels": labels}
         if language and has_encoder:
-            start = np.full((len(labels), 1), language.options.get("decoder_start_token_id", 0))
-            batch["decoder_input_ids"] = np.concatenate([start, labels[:, :-1].clip(0)], axis=1)
+            shift = Default(0, "labels", (0, 1), first=language.options.get("decoder_start_token_id", 0))
+            batch["decoder_input_ids"] = shift.beside(labels, "int64")
         return (), {name: value for name, value in batch.items() if name in taken}
 
     return Samples(arguments, texts.labels[: len(rows)])
