@@ -28,6 +28,30 @@ bool reads_cast_bytes(const Graph& graph, const Node& node) {
          gains_from_narrow_weights(evaluate(source->type.shape, {}), 1);
 }
 
+std::optional<Value> cast_from(DType dtype, Value x) {
+  return x.op() == Op::Cast && x.operand(0).dtype() == dtype ? std::optional(x.operand(0)) : std::nullopt;
+}
+
+// On a CPU with VNNI, torchao writes `x w` with unsigned bytes, as `(x + 128) w - sum(w) 128`.
+Graph unshift_byte_products(const Graph& graph) {
+  const auto is_by_128 = [](Op op, Value x) { return x.op() == op && uniform_value(x.operand(1)) == 128; };
+  return rewrite(graph, [&](const Rewriting& at) -> std::optional<Value> {
+    if (at.node.op != Op::Sub || at.node.type.dtype != DType::Int32 || at.node.type.rank() != 2) return std::nullopt;
+    const Value sums = at.operands[0];
+    if (!reads_cast_bytes(at.graph, sums.node()) || !is_by_128(Op::Mul, at.operands[1])) return std::nullopt;
+    const std::optional<Value> bytes = cast_from(DType::UInt8, sums.operand(0));
+    const std::optional<Value> shifted = bytes ? cast_from(DType::Int32, *bytes) : std::nullopt;
+    if (!shifted || !is_by_128(Op::Add, *shifted) || !cast_from(DType::Int8, shifted->operand(0))) return std::nullopt;
+    const Value totals = at.operands[1].operand(0);
+    if (totals.op() != Op::Sum || totals.attributes().integers("axes") != Sizes{0}) return std::nullopt;
+    const std::optional<Value> summed = cast_from(DType::Int8, totals.operand(0));
+    const std::optional<Value> weights = cast_from(DType::Int8, sums.operand(1));
+    if (!summed || !weights || summed->id() != weights->id()) return std::nullopt;
+    if (shifted->type() != shifted->operand(0).type() || sums.type() != at.node.type) return std::nullopt;
+    return matmul(shifted->operand(0), sums.operand(1));
+  });
+}
+
 // torchao writes its int8 layers with such casts, which folding would make into wide constants.
 Graph dequantize_cast_bytes(const Graph& graph) {
   const auto weights = [](Value x) {
@@ -237,8 +261,8 @@ void settle_quantization(Module& module) {
   };
   if (!has_node(module, is_quantized)) return;
   for (Method& method : module.methods) {
-    for (const auto pass :
-         {dequantize_cast_bytes, widen_halves, fold_constants, choose_fixed_sides, simplify, fold_constants})
+    for (const auto pass : {unshift_byte_products, dequantize_cast_bytes, widen_halves, fold_constants,
+                            choose_fixed_sides, simplify, fold_constants})
       method.graph = remove_dead_nodes(pass(method.graph));
   }
   Settler settler(has_node(module, [](const Graph& graph, const Node& node) {

@@ -137,6 +137,29 @@ def test_torchao_configurations(name, tmp_path):
     assert_same(torchkiln.load(tmp_path / "m.kiln")(x), program(x), 0)
 
 
+@pytest.mark.parametrize("has_vnni", [False, True])
+def test_torchao_products_stay_in_integers_whichever_cpu_traced_them(has_vnni, monkeypatch):
+    monkeypatch.setattr("torchao.kernel.intmm._cpu_is_vnni_supported", lambda: has_vnni)
+    monkeypatch.setattr("torchao.kernel.intmm._cpu_is_amx_tile_supported", lambda: False)
+    model, x = mlp(), torch.randn(48, 128)
+    ao.quantize_(model, TORCHAO["int8 dynamic"][0]())
+    assert ("uint8" in str(torch.export.export(model, (x,)).run_decompositions())) == has_vnni
+    program = torchkiln.compile(model, (x,))
+    assert_nearly_all_same(program(x), model(x))
+    assert program.precision == "int8" and integer_layers(program, x) == 2 * has_integer_kernels()
+
+
+@pytest.mark.parametrize(("shift", "factor", "is_same"), [(127, 128, True), (128, 127, True), (128, 128, False)])
+def test_a_shift_that_is_not_undone_stays(shift, factor, is_same):
+    weights, other = torch.randint(-128, 128, (2, 128, 64), dtype=torch.int8)
+
+    def product(x):
+        totals = (weights if is_same else other).sum(0, keepdim=True, dtype=torch.int32)
+        return ((x.int() + shift).byte().int() @ weights.int() - totals * factor).float()
+
+    check(Function(product), (torch.randint(-128, 128, (8, 128), dtype=torch.int8),), tolerance=0)
+
+
 def test_torchao_embeddings_and_bfloat16():
     model = nn.Sequential(nn.Embedding(50, 64), nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 32)).bfloat16()
     ao.quantize_(model[:2], ao.Int8WeightOnlyConfig(**QUIET), lambda module, _: hasattr(module, "weight"))
@@ -168,8 +191,9 @@ def test_the_replay_allows_for_ties_but_not_for_faults():
             self.layers, self.fault = nn.ModuleList(nn.Linear(256, 256) for _ in range(3)), fault
 
         def forward(self, x):
+            nudge = 1 + 2e-7 * torch.compiler.is_exporting()  # on some CPUs, Kiln's sums have eager's very bits
             for layer in self.layers:
-                x = round_trip("per_tensor", 0.02, 0, -128, 127, torch.int8)(layer(x))[1]
+                x = round_trip("per_tensor", 0.02, 0, -128, 127, torch.int8)(layer(x) * nudge)[1]
             return x * (self.fault if torch.compiler.is_exporting() else 1)
 
     x = torch.randn(1024, 256) * 2
