@@ -134,6 +134,16 @@ def test_a_length_of_one_is_admitted_only_if_the_model_treats_it_alike(example):
         torchkiln.compile(unalike, (torch.randn(2, example),), dynamic_shapes=shapes)(torch.randn(2, 6 - example))
 
 
+@pytest.mark.parametrize("part", [lambda table, n: table[:, :n], lambda table, n: table[:, 12 - n :]])
+def test_a_length_of_one_is_admitted_with_a_slice_that_leaves_out_a_bound(part):
+    def positions(x):
+        table = torch.arange(12.0)[None]
+        return x + part(table, x.shape[1]) if x.shape[1] > 1 or x.dim() == 2 else x
+
+    calls = [(torch.randn(2, n),) for n in (5, 1, 9)]
+    check(in_a_library(positions), *calls, dynamic_shapes=(({1: Dim("length", max=9)},),))
+
+
 def test_an_empty_batch(small_cnn):
     check(small_cnn, (torch.randn(2, 3, 6, 6),), (torch.randn(0, 3, 6, 6),), dynamic_shapes=({0: Dim("batch")},))
 

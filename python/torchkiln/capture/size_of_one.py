@@ -81,6 +81,14 @@ def _through_copies(value: Any, values: dict[Any, int]) -> Any:
     return value
 
 
+def _arguments(node: Any) -> list[Any]:
+    """Indexing leaves a slice's missing bounds as None if another is symbolic, and otherwise fills them in."""
+    if node.target != torch.ops.aten.slice.Tensor:
+        return list(pytree.tree_leaves((node.args, node.kwargs)))
+    given = itertools.zip_longest(node.args, (None, 0, 0, torch.iinfo(torch.int64).max, 1))
+    return [*(default if value is None else value for value, default in given), *node.kwargs.values()]
+
+
 def have_same_steps(general: Any, single: Any) -> bool:
     values = _symbol_values(general, single)
     ours, theirs = _steps(general, values), _steps(single, {})
@@ -98,7 +106,7 @@ def have_same_steps(general: Any, single: Any) -> bool:
         return counterpart.get(mine, other) is other
 
     def same_step(mine: Any, other: Any) -> bool:
-        left, right = (pytree.tree_leaves((node.args, node.kwargs)) for node in (mine, other))
+        left, right = _arguments(mine), _arguments(other)
         same_kind = mine.target == other.target and mine.meta["val"].dim() == other.meta["val"].dim()
         return same_kind and len(left) == len(right) and all(map(agree, left, right))
 
