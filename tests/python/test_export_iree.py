@@ -147,6 +147,25 @@ def test_a_residual_that_a_norm_also_reads(tmp_path):
     torchkiln.export(Function(block), args, tmp_path / "m.vmfb", check=True)
 
 
+@pytest.mark.parametrize("rows", [3, 7])
+def test_a_linear_layer_over_a_batch_meets_a_batched_product(rows, tmp_path):
+    def products(x, y, others, weights):
+        return x @ others + x @ weights.T, (y @ weights.T) @ others
+
+    args = torch.randn(2, rows, 64), torch.randn(2, rows, 64), torch.randn(2, 64, 64), torch.randn(64, 64)
+    torchkiln.export(Function(products), args, tmp_path / "m.vmfb", check=True)
+
+
+def test_a_sum_of_two_products_that_is_kept_twice(tmp_path):
+    def block(x, y, first, second, bias):
+        total = (x @ first + bias) + (y @ second + bias)
+        return total, total.relu()
+
+    args = torch.randn(576, 128), torch.randn(576, 64), torch.randn(128, 128), torch.randn(64, 128), torch.randn(128)
+    written = torchkiln.export(Function(block), args, tmp_path / "m.vmfb")
+    assert_same(written.load(threads=2)(*args), block(*args))  # only a worker's stack is small
+
+
 def test_other_systems(program, tmp_path):
     contents = torchkiln.export(program, tmp_path / "m.vmfb", triple="aarch64-linux-gnu").path.read_bytes()
     assert contents[contents.index(b"\x7fELF") + 18] == ARM_MACHINE

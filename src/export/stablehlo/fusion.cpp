@@ -47,6 +47,48 @@ bool feeds_reduction(Value x, NodeId end) {
   return false;
 }
 
+bool overflows_if_fused(Value product, bool takes_computed_operands) {
+  Graph& graph = product.graph();
+  std::set<NodeId> epilogue{product.id()};
+  std::set<NodeId> dependents{product.id()};
+  std::set<NodeId> kept;
+  const auto keep = [&](const std::vector<NodeId>& ids) {
+    for (const NodeId id : ids) {
+      if (epilogue.contains(id)) kept.insert(beneath_views({graph, id}).id());
+    }
+  };
+  for (NodeId id = product.id() + 1; id < graph.size(); ++id) {
+    const Node& node = graph[id];
+    if (std::ranges::any_of(node.operands, [&](NodeId operand) { return dependents.contains(operand); }))
+      dependents.insert(id);
+    if (std::ranges::none_of(node.operands, [&](NodeId operand) { return epilogue.contains(operand); })) continue;
+    const bool fuses = info(node.op).kind == OpKind::Pointwise || node.op == Op::Reshape || node.op == Op::Permute;
+    const auto is_at_hand = [&](NodeId operand) { return epilogue.contains(operand) || is_stored({graph, operand}); };
+    const auto is_normed = [&](NodeId operand) {
+      return !is_at_hand(operand) && feeds_reduction({graph, operand}, id);
+    };
+    if (fuses && std::ranges::any_of(node.operands, is_normed)) return true;
+    const auto is_taken = [&](NodeId operand) {
+      return is_at_hand(operand) || (takes_computed_operands && !dependents.contains(operand));
+    };
+    if (fuses && std::ranges::all_of(node.operands, is_taken)) {
+      epilogue.insert(id);
+    } else {
+      keep(node.operands);
+    }
+  }
+  keep(graph.roots());
+  return kept.size() > 1;
+}
+
+// The running products of the sizes. A reshape that only merges axes adds none.
+std::set<int64_t> boundaries_of(const Shape& shape) {
+  std::set<int64_t> found{1};
+  int64_t elements = 1;
+  for (const Dim& size : shape) found.insert(elements *= size.constant());
+  return found;
+}
+
 }  // namespace
 
 bool is_stored(Value x) { return info(beneath_views(x).op()).kind == OpKind::Source; }
@@ -80,31 +122,16 @@ bool follows_other_reduction(Value reduction) {
 }
 
 bool has_oversized_epilogue(Value product) {
-  Graph& graph = product.graph();
-  std::set<NodeId> epilogue{product.id()};
-  std::set<NodeId> kept;
-  const auto keep = [&](const std::vector<NodeId>& ids) {
-    for (const NodeId id : ids) {
-      if (epilogue.contains(id)) kept.insert(beneath_views({graph, id}).id());
-    }
-  };
-  for (NodeId id = product.id() + 1; id < graph.size(); ++id) {
-    const Node& node = graph[id];
-    if (std::ranges::none_of(node.operands, [&](NodeId operand) { return epilogue.contains(operand); })) continue;
-    const bool fuses = info(node.op).kind == OpKind::Pointwise || node.op == Op::Reshape || node.op == Op::Permute;
-    const auto is_at_hand = [&](NodeId operand) { return epilogue.contains(operand) || is_stored({graph, operand}); };
-    const auto is_normed = [&](NodeId operand) {
-      return !is_at_hand(operand) && feeds_reduction({graph, operand}, id);
-    };
-    if (fuses && std::ranges::any_of(node.operands, is_normed)) return true;
-    if (fuses && std::ranges::all_of(node.operands, is_at_hand)) {
-      epilogue.insert(id);
-    } else {
-      keep(node.operands);
-    }
-  }
-  keep(graph.roots());
-  return kept.size() > 1;
+  // Whether IREE takes in operands that were computed elsewhere depends on the order of its dispatches.
+  return overflows_if_fused(product, false) || overflows_if_fused(product, true);
+}
+
+bool splits_product(Value reshape) {
+  const Value x = reshape.operand(0);
+  if (!is_static(x.shape()) || !is_static(reshape.shape())) return false;
+  const auto is_product = [](const Producer& each) { return each.result.op() == Op::MatMul; };
+  return !std::ranges::includes(boundaries_of(x.shape()), boundaries_of(reshape.shape())) &&
+         std::ranges::any_of(producers_of(x), is_product);
 }
 
 bool is_shared(Value x) {

@@ -33,6 +33,10 @@ bool follows_other_reduction(Value reduction);
 /// their results is kept, or they take a residual that would be packed for them in the dispatch of its own norm.
 bool has_oversized_epilogue(Value product);
 
+/// Whether a reshape splits an axis of a product's result. If IREE unpacks that and packs it for another product in
+/// one dispatch, it mislays the rows of parts that do not fill its tiles.
+bool splits_product(Value reshape);
+
 /// Whether something else reads the computed memory that `x` lies in. If it reads through a barrier, IREE loses sight
 /// of it, and lets an operator that works in place overwrite that memory.
 bool is_shared(Value x);

@@ -266,6 +266,7 @@ Slot Translator::emit_tensor(Value x) {
     case Op::CheckIndex:
       write_check(function_, tensor_as_size(slot(x.operand(0))), settings.text("what"));
       return slot(x.operand(0));
+    case Op::Reshape: return moved(x, {splits_product(x) ? apart(x.operand(0)) : slot(x.operand(0))});
     case Op::Flip: return moved(x, {unsliced(x.operand(0))});
     case Op::Dequantize: return unpacked(x);
     case Op::Take: return rows_of(x);
