@@ -16,10 +16,10 @@ REFUSED = {
     ("fractional_resize", "tflite"): "float64",
     ("linalg", "tflite"): "float64",
     ("sort", "tflite"): "float64",
-    ("special", "tflite"): "float64",
     ("float64_angles", "mlir"): "float64 sine",
-    ("special", "mlir"): "float64 sine",
 }
+# The derivative of `lgamma` is `digamma`.
+REFUSED_IN_TRAINING = REFUSED | {("special", "mlir"): "float64 sine"}
 # LiteRT's own kernels, unlike XNNPACK's, give the largest float in place of an infinity.
 NEEDS_XNNPACK = {"extreme_functions", "logic", "nan_and_infinity"}
 # iree-compile takes seconds for each case, so only these run by default.
@@ -36,8 +36,8 @@ def across_formats(names, suffixes=SUFFIXES):
 
 def loaded(program, name, suffix, folder, **options):
     path = folder / f"model.{suffix}"
-    if (name, suffix) in REFUSED:
-        with pytest.raises(torchkiln.UnsupportedError, match=REFUSED[name, suffix]):
+    if cause := (REFUSED_IN_TRAINING if options.get("train") else REFUSED).get((name, suffix)):
+        with pytest.raises(torchkiln.UnsupportedError, match=cause):
             torchkiln.export(program, path, **options)
         assert not list(folder.iterdir())
         return []
@@ -70,6 +70,13 @@ def test_gradients(name, suffix, tmp_path):
         results = file.runner.run("forward", [torch.tensor(1.0).numpy()])
         got = dict(zip((spec.name for spec in file.methods[0].outputs), results, strict=True))
         assert_same([got[key] for key in expected], list(expected.values()), 5e-5)
+
+
+@pytest.mark.parametrize("suffix", ["tflite", "mlir"])
+def test_a_fourier_transform_needs_no_float64(suffix, tmp_path):
+    torchkiln.export(
+        Function(lambda x: torch.fft.rfft(x).abs()), (torch.randn(2, 12),), tmp_path / f"m.{suffix}", check=True
+    )
 
 
 @pytest.mark.parametrize("opset", [13, 17, 24])

@@ -82,9 +82,20 @@ Graph lower_loops(const Graph& graph, const RewriteRule& rule, Refusals& refusal
   });
 }
 
+// Its roots of unity are worked out in float64, which a target may lack, so they become constants before it sees them.
+Graph expand_fourier(const Graph& graph) {
+  if (std::ranges::count(graph.nodes(), Op::Fourier, &Node::op) == 0) return graph;
+  return with_constants_folded(rewrite(graph, [](const Rewriting& at) -> std::optional<Value> {
+    if (at.node.op != Op::Fourier) return std::nullopt;
+    if (const std::optional<Value> result = without_empty_tensors(at)) return result;
+    return info(Op::Fourier).expand(at.operands, at.node.attributes);
+  }));
+}
+
 }  // namespace
 
 Graph lower(Graph graph, const RewriteRule& rule, Refusals& refusals) {
+  graph = expand_fourier(graph);
   bool changed = true;
   const auto step = [&](const Rewriting& at) -> std::optional<Value> {
     try {
