@@ -68,3 +68,20 @@ def test_stateful_modules_are_right_or_refused(route, count, tmp_path):
     first = 1000 * ROUTES.index(route)
     accepted = [is_accepted(route, seed, tmp_path) for seed in range(first, first + count)]
     assert sum(accepted) >= count / 4
+
+
+def test_a_fill_through_an_expanded_view_is_undone():
+    class Filling(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("row", torch.arange(3.0))
+
+        def forward(self, x):
+            y = x + self.row
+            self.row.expand(2, 3).fill_(7)
+            return y
+
+    model = Filling()
+    with pytest.raises(torchkiln.UnsupportedError, match="expanded"):
+        torchkiln.compile(model, (torch.ones(3),))
+    assert model.row.tolist() == [0, 1, 2]

@@ -144,7 +144,9 @@ class Recorder(TorchDispatchMode):
         storage = tensor.untyped_storage()
         place = (storage._cdata, geometry(tensor))
         if storage not in self._made and place not in self._backups:
-            self._backups[place] = tensor.data, tensor.detach().clone()
+            # `fill_` writes to an expanded view, but `copy_` would refuse to undo that.
+            view = tensor.data[tuple(slice(None if stride else 1) for stride in tensor.stride())]
+            self._backups[place] = view, view.clone()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
