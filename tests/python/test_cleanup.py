@@ -18,7 +18,7 @@ def die(*_):
 
 model, x = torch.nn.Linear(2, 2).requires_grad_(False), torch.ones(2)
 torch.compile(lambda x: model(x), backend="kiln", options={"runtime": "torchscript"})(x)
-runner._Runner.prepare = die
+runner.Comparison.prepare = die
 torchkiln.compare(model, (x,), backends=["eager"])
 """
 

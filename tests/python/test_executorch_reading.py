@@ -106,9 +106,11 @@ def test_each_operator(name, delegates, tmp_path):
     program, args, expected = cases.captured(name)
     try:
         path = write_stock(copy.deepcopy(program), tmp_path / "m.pte", delegates)
-        Runtime.get().load_program(path).load_method("forward")
+        method = Runtime.get().load_program(path).load_method("forward")
     except Exception:
         pytest.skip("ExecuTorch cannot export or load it")
+    if name == "resize" and delegates:  # XNNPACK's graph keeps the new size but not the scale factor, unlike eager
+        expected = method.execute(args)
     assert_same(torchkiln.compile(path)(*args), expected, cases.TOLERANCES.get(name, 1e-4))
 
 

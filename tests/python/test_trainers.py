@@ -1,6 +1,7 @@
 """`torch.compile(backend="kiln")` under the Hugging Face `Trainer` and Lightning, against the same runs in eager."""
 
 import collections
+import contextlib
 import copy
 
 import lightning
@@ -83,9 +84,11 @@ def classifier():
         ),
     ],
 )
-def test_hugging_face_trainer(make, changes, calls, tmp_path, monkeypatch):
-    # Without it, Dynamo leaves the library's checkpointed layers to eager.
-    monkeypatch.setattr(torch._dynamo.config, "skip_fwd_side_effects_in_bwd_under_checkpoint", bool(changes))
+def test_hugging_face_trainer(make, changes, calls, tmp_path, request):
+    # Without it, Dynamo leaves the library's checkpointed layers to eager. `monkeypatch` would delete the setting.
+    settings = contextlib.ExitStack()
+    settings.enter_context(torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=bool(changes)))
+    request.addfinalizer(settings.close)
     plain = make()
     is_classifier = not plain.can_generate()
     samples = [
