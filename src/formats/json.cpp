@@ -1,6 +1,7 @@
 #include "formats/json.h"
 
 #include <cmath>
+#include <utility>
 
 #include "core/format.h"
 
@@ -23,6 +24,24 @@ void check_depth(std::string_view text) {
 }
 
 }  // namespace
+
+void require_integer(const Json& json, int64_t least, uint64_t most) {
+  constexpr double kExactWholes = 0x1p53;
+  constexpr int kNumberOverflow = 406;  // the library's own code
+  const auto holds = [&](auto whole) { return std::cmp_less_equal(least, whole) && std::cmp_less_equal(whole, most); };
+  bool fits = true;
+  if (const auto* real = json.get_ptr<const double*>()) {
+    fits = std::abs(*real) <= kExactWholes && *real == std::trunc(*real) && holds(static_cast<int64_t>(*real));
+  } else if (const auto* natural = json.get_ptr<const uint64_t*>()) {
+    fits = holds(*natural);
+  } else if (const auto* whole = json.get_ptr<const int64_t*>()) {
+    fits = holds(*whole);
+  }
+  if (!fits) {
+    throw Json::out_of_range::create(kNumberOverflow,
+                                     message("{} is not an integer from {} to {}", json.dump(), least, most), &json);
+  }
+}
 
 Json parse_json(std::string_view text) {
   check_depth(text);

@@ -1,11 +1,28 @@
 #pragma once
 
+#include <limits>
 #include <nlohmann/json.hpp>
 #include <string_view>
 
+#include "formats/json_fwd.h"
+
 namespace kiln {
 
-using Json = nlohmann::json;
+/// Throws Json::exception for a number that is not whole or not in the range.
+void require_integer(const Json& json, int64_t least, uint64_t most);
+
+/// The library would cast any number to an integer, which changes one that does not fit or is undefined.
+template <class T, class>
+struct JsonConversion : nlohmann::adl_serializer<T> {};
+
+template <class T>
+struct JsonConversion<T, std::enable_if_t<std::is_integral_v<T> && !std::is_same_v<T, bool>>>
+    : nlohmann::adl_serializer<T> {
+  static void from_json(const auto& json, T& value) {
+    require_integer(json, std::numeric_limits<T>::min(), std::numeric_limits<T>::max());
+    nlohmann::from_json(json, value);
+  }
+};
 
 constexpr int kMaxJsonDepth = 200;
 constexpr int64_t kMaxJsonBytes = int64_t{1} << 30;

@@ -1,9 +1,9 @@
 #pragma once
 
-#include <nlohmann/json_fwd.hpp>
 #include <optional>
 #include <set>
 
+#include "formats/json_fwd.h"
 #include "ir/builder.h"
 
 namespace kiln {
@@ -18,7 +18,7 @@ class AtenCall {
  public:
   /// The call shows one `part` of each complex argument. The imaginary part of a real one is zero.
   /// If it `widens`, it shows half-precision arguments and results as float32.
-  AtenCall(Scope& scope, const nlohmann::json& node, Part part = Part::Real, bool widens = false)
+  AtenCall(Scope& scope, const Json& node, Part part = Part::Real, bool widens = false)
       : scope_(scope), node_(node), part_(part), widens_(widens) {}
 
   AtenCall imaginary() const { return {scope_, node_, Part::Imaginary, widens_}; }
@@ -90,21 +90,21 @@ class AtenCall {
   void require_all_read() const;
 
  private:
-  const nlohmann::json* find(std::string_view name) const;
-  const nlohmann::json& get(std::string_view name) const;
+  const Json* find(std::string_view name) const;
+  const Json& get(std::string_view name) const;
 
-  const nlohmann::json& first_result() const;
+  const Json& first_result() const;
   DType shown(DType dtype) const { return widens_ ? widened(dtype) : dtype; }
-  Value read(const nlohmann::json& tensor, bool is_index) const;
+  Value read(const Json& tensor, bool is_index) const;
 
   Scope& scope_;
-  const nlohmann::json& node_;
+  const Json& node_;
   Part part_;
   bool widens_;
   mutable std::set<std::string_view> read_;
 };
 
 /// The schema's TensorArguments among a node's outputs, in order; null for a result that is not a tensor.
-std::vector<const nlohmann::json*> tensor_results(const nlohmann::json& node);
+std::vector<const Json*> tensor_results(const Json& node);
 
 }  // namespace kiln
