@@ -148,9 +148,14 @@ def test_a_residual_that_a_norm_also_reads(tmp_path):
 
 
 @pytest.mark.parametrize("rows", [3, 7])
-def test_a_linear_layer_over_a_batch_meets_a_batched_product(rows, tmp_path):
+def test_computed_operands_of_a_batched_product(rows, tmp_path):
     def products(x, y, others, weights):
-        return x @ others + x @ weights.T, (y @ weights.T) @ others
+        return (
+            x @ others + x @ weights.T,
+            (y @ weights.T) @ others,
+            (x + weights[0]) @ others,
+            y @ others + (x * weights[1]).exp(),
+        )
 
     args = torch.randn(2, rows, 64), torch.randn(2, rows, 64), torch.randn(2, 64, 64), torch.randn(64, 64)
     torchkiln.export(Function(products), args, tmp_path / "m.vmfb", check=True)

@@ -81,14 +81,6 @@ bool overflows_if_fused(Value product, bool takes_computed_operands) {
   return kept.size() > 1;
 }
 
-// The running products of the sizes. A reshape that only merges axes adds none.
-std::set<int64_t> boundaries_of(const Shape& shape) {
-  std::set<int64_t> found{1};
-  int64_t elements = 1;
-  for (const Dim& size : shape) found.insert(elements *= size.constant());
-  return found;
-}
-
 }  // namespace
 
 bool is_stored(Value x) { return info(beneath_views(x).op()).kind == OpKind::Source; }
@@ -126,13 +118,7 @@ bool has_oversized_epilogue(Value product) {
   return overflows_if_fused(product, false) || overflows_if_fused(product, true);
 }
 
-bool splits_product(Value reshape) {
-  const Value x = reshape.operand(0);
-  if (!is_static(x.shape()) || !is_static(reshape.shape())) return false;
-  const auto is_product = [](const Producer& each) { return each.result.op() == Op::MatMul; };
-  return !std::ranges::includes(boundaries_of(x.shape()), boundaries_of(reshape.shape())) &&
-         std::ranges::any_of(producers_of(x), is_product);
-}
+bool is_batched(Value product) { return product.rank() > 2; }
 
 bool is_shared(Value x) {
   const std::vector<int> uses = x.graph().use_counts();

@@ -33,9 +33,9 @@ bool follows_other_reduction(Value reduction);
 /// their results is kept, or they take a residual that would be packed for them in the dispatch of its own norm.
 bool has_oversized_epilogue(Value product);
 
-/// Whether a reshape splits an axis of a product's result. If IREE unpacks that and packs it for another product in
-/// one dispatch, it mislays the rows of parts that do not fill its tiles.
-bool splits_product(Value reshape);
+/// IREE merges the batch and the rows in the dispatch that computes such a product's factor, or an operand of its
+/// epilogue. If it also packs them there, it mislays the rows of matrices that do not fill its tiles.
+bool is_batched(Value product);
 
 /// Whether something else reads the computed memory that `x` lies in. If it reads through a barrier, IREE loses sight
 /// of it, and lets an operator that works in place overwrite that memory.

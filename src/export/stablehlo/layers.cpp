@@ -54,10 +54,11 @@ Slot Translator::product_of(Value x) {
   std::vector<Slot> factors;
   const std::array given = factors_of(x.operand(0), is_swapped ? b.operand(0) : b, b.size(-2));
   for (const Value factor : given) {
+    const bool is_computed = info(factor.op()).kind != OpKind::Source && !is_constant_view(factor);
     // IREE fails to compile the packing of a dynamic factor together with what computes it.
     // It also takes a widened byte or truth value for a signed one.
     const bool stays_apart = !is_static(factor.shape()) || !is_floating(x.dtype()) || follows_reduction(factor) ||
-                             is_spread(factor) || follows_stored_mask(factor);
+                             is_spread(factor) || follows_stored_mask(factor) || (is_batched(x) && is_computed);
     factors.push_back(stays_apart ? apart(factor) : layer_operand(factor));
   }
   const Slot sums = function_.apply("stablehlo.dot_general", factors,

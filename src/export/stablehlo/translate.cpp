@@ -266,13 +266,13 @@ Slot Translator::emit_tensor(Value x) {
     case Op::CheckIndex:
       write_check(function_, tensor_as_size(slot(x.operand(0))), settings.text("what"));
       return slot(x.operand(0));
-    case Op::Reshape: return moved(x, {splits_product(x) ? apart(x.operand(0)) : slot(x.operand(0))});
     case Op::Flip: return moved(x, {unsliced(x.operand(0))});
     case Op::Dequantize: return unpacked(x);
     case Op::Take: return rows_of(x);
     case Op::Put:
     case Op::ScatterReduce: return put_rows(x);
     case Op::MatMul:
+      if (is_batched(x)) return barrier(product_of(x), x.shape());
       return saves_for_backward_ || has_oversized_epilogue(x) ? unfused(product_of(x), x.shape()) : product_of(x);
     default: return moved(x, operand_slots(x));
   }
