@@ -45,7 +45,8 @@ void change(Json& root, std::mt19937& chance) {
   if (!known.empty() && chance() % 5 < (json.is_number() ? 1U : 4U)) {
     json = known[chance() % known.size()];
   } else if (json.is_number_integer() && chance() % 2 == 0) {
-    json = static_cast<int64_t>(json.get<uint64_t>() + chance() % 7 - 3);
+    const uint64_t bits = json.is_number_unsigned() ? json.get<uint64_t>() : static_cast<uint64_t>(json.get<int64_t>());
+    json = static_cast<int64_t>(bits + chance() % 7 - 3);
   } else if (json.is_boolean()) {
     json = !json.get<bool>();
   } else if (json.is_string()) {
