@@ -89,6 +89,20 @@ bool is_reduction(Value x) { return has_trait(x.op(), Trait::Reduction); }
 
 bool is_softmax(Value x) { return x.op() == Op::Div && x.operand(0).op() == Op::Exp && x.operand(1).op() == Op::Sum; }
 
+bool is_shared_by_softmax(Value x) {
+  constexpr int kSoftmaxReads = 2;  // for the maximum, and to subtract it
+  if (x.rank() <= 2) return false;
+  int reads = 0;
+  bool has_maximum = false;
+  for (NodeId id = x.id() + 1; id < x.graph().size(); ++id) {
+    const Node& node = x.graph()[id];
+    if (std::ranges::count(node.operands, x.id()) == 0) continue;
+    ++reads;
+    has_maximum = has_maximum || node.op == Op::Max;
+  }
+  return has_maximum && reads > kSoftmaxReads;
+}
+
 bool is_view_of_slice(Value x) {
   while (x.op() == Op::Reshape || x.op() == Op::Permute) x = x.operand(0);
   return x.op() == Op::Slice && !exporting::is_constant_view(x);

@@ -14,6 +14,9 @@ bool is_reduction(Value x);
 /// The last step of a softmax, which must not fuse with a reduction after it.
 bool is_softmax(Value x);
 
+/// A batch of scores that something reads beside their softmax. IREE fails to write both from one dispatch.
+bool is_shared_by_softmax(Value x);
+
 /// A view of a computed slice, which a gather, a reversal or a product must not read directly.
 bool is_view_of_slice(Value x);
 

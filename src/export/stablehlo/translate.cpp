@@ -252,7 +252,8 @@ Slot Translator::emit_tensor(Value x) {
   if (const std::optional<Value> narrow = before_widening(x))
     return converted(is_constant_view(*narrow) ? apart(*narrow) : slot(*narrow), x.type());
   if (is_softmax(x)) return barrier(pointwise(x), x.shape());
-  if (info(x.op()).kind == OpKind::Pointwise) return pointwise(x);
+  if (info(x.op()).kind == OpKind::Pointwise)
+    return is_shared_by_softmax(x) ? barrier(pointwise(x), x.shape()) : pointwise(x);
   if (is_reduction(x)) return reduction(x);
   if (const std::optional<Value> layer = channels_last_layer(x)) {
     return layer->op() == Op::Conv ? convolution(*layer, x.type()) : pool(*layer, x.type());
